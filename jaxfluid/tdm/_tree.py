@@ -1,0 +1,189 @@
+"""The tree whose leaves are the items to retrieve."""
+
+import dataclasses
+from collections.abc import Mapping
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxfluid.errors import ArgumentError, FormatError
+from jaxfluid.tdm import _tree_files as files
+from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
+
+TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tree:
+    """An immutable tree of N nodes, with L layers below the root and at most C children a node.
+
+    Node 0 is the root, and also pads the tables. Leaves may sit on any layer. Every way of making
+    a tree validates it. Trees hash and compare by identity, so one can be a field of a layer.
+
+    Attributes:
+        travel: int32 `[items, L]`. Row i is the path down to item i's leaf, without the root.
+        info: int32 `[N, 3 + C]`. Row n is node n's item id (0 unless it is a leaf), its layer (the
+            root's is 0), its parent, then its children.
+        layers: L int32 arrays with the node ids of each layer, top first, in any order.
+        embeddings: `[N, E]` starting embeddings, or None. Never copied; memory-mapped if loaded.
+
+    Example:
+        >>> Tree.balanced(5)
+        Tree(n_items=5, n_nodes=12, n_layers=3, branching=2)
+    """
+
+    travel: np.ndarray
+    info: np.ndarray
+    layers: tuple[np.ndarray, ...]
+    embeddings: np.ndarray | None = None
+    _sources: Sources = dataclasses.field(default_factory=Sources, kw_only=True)
+
+    def __post_init__(self) -> None:
+        sources = self._sources
+        object.__setattr__(self, "travel", as_ids(self.travel, sources.travel, ndim=2))
+        object.__setattr__(self, "info", as_ids(self.info, sources.info, ndim=2))
+        layers = (as_ids(ids, sources.layer(i), ndim=1) for i, ids in enumerate(self.layers))
+        object.__setattr__(self, "layers", tuple(layers))
+        if self.embeddings is not None:
+            embeddings = np.asanyarray(self.embeddings).view()
+            embeddings.flags.writeable = False
+            object.__setattr__(self, "embeddings", embeddings)
+        self.validate()
+
+    @property
+    def n_items(self) -> int:
+        """The number of leaves. Item ids run from 0 to `n_items - 1`."""
+        return len(self.travel)
+
+    @property
+    def n_nodes(self) -> int:
+        """N, the root included."""
+        return len(self.info)
+
+    @property
+    def n_layers(self) -> int:
+        """L, the number of layers below the root."""
+        return len(self.layers)
+
+    @property
+    def branching(self) -> int:
+        """C, the most children that a node can have."""
+        return self.info.shape[1] - CHILDREN
+
+    @property
+    def layer_sizes(self) -> tuple[int, ...]:
+        """The number of nodes on each of the L layers, top first."""
+        return tuple(len(ids) for ids in self.layers)
+
+    def __repr__(self) -> str:
+        extra = "" if self.embeddings is None else f", embeddings={list(self.embeddings.shape)}"
+        return (
+            f"Tree(n_items={self.n_items}, n_nodes={self.n_nodes}, n_layers={self.n_layers}, "
+            f"branching={self.branching}{extra})"
+        )
+
+    def validate(self) -> None:
+        """Raises a `FormatError`, naming the file and row, unless the tables describe one tree."""
+        check_tree(self.travel, self.info, self.layers, self.embeddings, self._sources)
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> Self:
+        """Reads a folder with PaddleRec's four tree files.
+
+        They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
+        `tree_emb.npy`.
+        """
+        return cls.from_files(*files.locate(Path(folder)))
+
+    @classmethod
+    def from_files(
+        cls,
+        layer_path: str | PathLike[str],
+        travel_path: str | PathLike[str],
+        info_path: str | PathLike[str],
+        emb_path: str | PathLike[str] | None = None,
+    ) -> Self:
+        """Like `load`, for files with other names or in different folders."""
+        layers, lines = files.read_layers(Path(layer_path))
+        sources = Sources(str(travel_path), str(info_path), str(layer_path), str(emb_path), lines)
+        return cls(
+            files.read_array(Path(travel_path)),
+            files.read_array(Path(info_path)),
+            layers,
+            None if emb_path is None else files.read_array(Path(emb_path)),
+            _sources=sources,
+        )
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Writes the files that `load` and PaddleRec read, replacing any tree in `folder`.
+
+        Other files in the folder are left alone, and a failed write leaves the old tree as it was.
+        """
+        files.write_tree(Path(folder), self.travel, self.info, self.layers, self.embeddings)
+
+    def buffers(self) -> dict[str, np.ndarray]:
+        """The tables under the names that they have in a state dict.
+
+        `TDM_Tree_Travel` is `[items, L]`, `TDM_Tree_Info` is `[N, 3 + C]`, and `TDM_Tree_Layer` is
+        `[N - 1, 1]`: the layers' node ids, one layer after another.
+        """
+        layer = np.concatenate(self.layers)[:, None]
+        return {TRAVEL_KEY: self.travel, INFO_KEY: self.info, LAYER_KEY: layer}
+
+    @classmethod
+    def from_buffers(cls, state_dict: Mapping[str, Any]) -> Self:
+        """The tree that a TDM model's state dict holds, without embeddings. Undoes `buffers`."""
+        for key in (TRAVEL_KEY, INFO_KEY, LAYER_KEY):
+            if key not in state_dict:
+                raise FormatError(
+                    f"The state dict has no {key!r}, so it holds no tree. "
+                    "Use the parameters and buffers of a TDM model."
+                )
+        info = as_ids(state_dict[INFO_KEY], INFO_KEY, ndim=2)
+        nodes = as_ids(np.ravel(state_dict[LAYER_KEY]), LAYER_KEY, ndim=1)
+        # Only the info table says where one layer ends. `validate` reports any id out of range.
+        depths = info[:, LAYER : LAYER + 1].take(nodes, mode="clip") if info[:, 1:].size else nodes
+        layers = tuple(np.split(nodes, np.flatnonzero(np.diff(depths)) + 1))
+        sources = Sources(TRAVEL_KEY, INFO_KEY, LAYER_KEY)
+        return cls(state_dict[TRAVEL_KEY], info, layers, _sources=sources)
+
+    @classmethod
+    def balanced(cls, n_items: int, branching: int = 2) -> Self:
+        """The shallowest tree over `n_items` items, with every leaf on the last layer.
+
+        The layers above it are full, and share the leaves evenly. Nodes are numbered breadth
+        first, and item i is the i-th leaf from the left.
+        """
+        for name, value in (("n_items", n_items), ("branching", branching)):
+            if not isinstance(value, Integral) or value < 2:
+                raise ArgumentError(f"{name} must be a whole number of at least 2, not {value!r}.")
+        n_items, branching = int(n_items), int(branching)
+        sizes = [1]
+        while sizes[-1] < n_items:
+            sizes.append(min(sizes[-1] * branching, n_items))
+        if sum(sizes) > np.iinfo(np.int32).max:
+            raise ArgumentError(
+                f"A tree over n_items={n_items} has {sum(sizes)} nodes, too many for int32 ids. "
+                "Use fewer items or a larger branching."
+            )
+
+        starts = np.cumsum([0, *sizes])
+        info = np.zeros((starts[-1], CHILDREN + branching), np.int32)
+        layers = []
+        for depth in range(1, len(sizes)):
+            rank = np.arange(sizes[depth])
+            parent_rank = rank * sizes[depth - 1] // sizes[depth]
+            nodes, parents = starts[depth] + rank, starts[depth - 1] + parent_rank
+            info[nodes, LAYER], info[nodes, PARENT] = depth, parents
+            info[parents, CHILDREN + rank - np.searchsorted(parent_rank, parent_rank)] = nodes
+            layers.append(nodes)
+        info[layers[-1], ITEM] = np.arange(n_items)
+
+        paths = np.empty((len(layers), n_items), np.int32)
+        paths[-1] = layers[-1]
+        for depth in range(len(layers) - 1, 0, -1):
+            paths[depth - 1] = info[paths[depth], PARENT]
+        return cls(paths.T, info, tuple(layers))
