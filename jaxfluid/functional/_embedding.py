@@ -1,0 +1,64 @@
+"""Table lookups that never wrap or clamp an id."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
+
+
+def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = None) -> jax.Array:
+    """`ids` as int32, all in `0 <= id < count`, or `count` itself for those that are not.
+
+    An id outside the range is an error if it is known now, unless it is `allow`. One that is only
+    known inside jit becomes `count`, which lookups turn into NaN.
+    """
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids))
+    ids = jnp.asarray(ids) if traced else np.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer) and ids.size != 0:
+        raise ArgumentTypeError(f"Each {name} must be an integer, but the dtype is {ids.dtype}.")
+    if ids.dtype.itemsize < 4:
+        ids = ids.astype(np.int32)
+    inside = (ids >= 0) & (ids < count)
+    if traced:
+        return jnp.where(inside, ids, count).astype(jnp.int32)
+    if (outside := ids[~inside & (ids != allow)]).size:
+        raise ArgumentError(f"The {name} {outside[0]} is outside the range 0 to {count - 1}.")
+    return jnp.asarray(np.where(inside, ids, count).astype(np.int32))
+
+
+def embedding(
+    x: ArrayLike, weight: ArrayLike, padding_idx: int | None = None, sparse: bool = False
+) -> jax.Array:
+    """Rows `x` (integer `[...]`) of `weight` (`[height, width]`), as `[..., width]`.
+
+    Row `padding_idx` (negative counts from the end) reads as zeros and gets no gradient. With
+    `sparse`, `jf.value_and_grad` gives `weight` a `SelectedRows` gradient. An id out of range is
+    an error, or a row of NaN if it is only known inside jit.
+    """
+    weight = jnp.asarray(weight)
+    height = weight.shape[0]
+    ids = checked_ids(x, height)
+    if padding_idx is None:
+        return take_rows(weight, ids, sparse=sparse)
+    if not -height <= padding_idx < height:
+        raise ArgumentError(f"padding_idx {padding_idx} is outside the table of {height} rows.")
+    padding = ids == padding_idx % height
+    # Sending padding out of range keeps its row out of the gradient, so lazy optimizers skip it.
+    rows = take_rows(weight, jnp.where(padding, height, ids), sparse=sparse)
+    return jnp.where(padding[..., None], 0, rows)
+
+
+def take_rows(
+    table: jax.Array, ids: jax.Array, *, sparse: bool = False, fill: float = np.nan
+) -> jax.Array:
+    """Rows `ids` of `table`; an id out of range reads as `fill` and gets no gradient."""
+    with jax.named_scope(SPARSE_LOOKUP_SCOPE) if sparse else contextlib.nullcontext():
+        # The extra axis keeps a scalar id a gather; a slice's gradient would be dense.
+        rows = table.at[ids[None]].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    return rows[0]

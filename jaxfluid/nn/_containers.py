@@ -1,0 +1,86 @@
+"""Layers that hold others, under Paddle's keys "0", "1", ..."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import flax.linen as linen
+import jax
+
+from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.nn._layer import Initializer, Layer
+
+
+@dataclasses.dataclass(frozen=True)
+class _Children:
+    """Opaque to linen, which would otherwise adopt the layers as "layers_0", "layers_1"."""
+
+    named: tuple[tuple[str, Any], ...]
+
+    def __repr__(self) -> str:
+        return ", ".join(f"({name}) {layer!r}" for name, layer in self.named)
+
+
+def _children(layers: Sequence[Any]) -> _Children:
+    named = []
+    for position, item in enumerate(layers):
+        name, layer = (
+            item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
+        )
+        if not callable(layer) or isinstance(layer, type) or not isinstance(name, int | str):
+            raise ArgumentTypeError(
+                f"Child {position} must be a layer, a function or a (name, layer) pair, not "
+                f"{item!r}. To pass a list of layers, unpack it: Sequential(*layers)."
+            )
+        if isinstance(layer, linen.Module) and layer.scope is None:
+            # Made in a setup() but not assigned there. Without a parent it is copied on adoption,
+            # so that each clone of the container binds a child of its own.
+            object.__setattr__(layer, "parent", None)
+        named.append((str(name), layer))
+    return _Children(tuple(named))
+
+
+class _Container(Layer):
+    children: _Children
+
+    def setup(self) -> None:
+        for name, layer in self.children.named:
+            setattr(self, name, layer)
+
+    def __getitem__(self, index: int | str) -> Any:
+        return getattr(self, index if isinstance(index, str) else self.children.named[index][0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([getattr(self, name) for name, _ in self.children.named])
+
+    def __len__(self) -> int:
+        return len(self.children.named)
+
+
+class Sequential(_Container):
+    """Call layers, functions or `(name, layer)` pairs in order, each on the last one's result."""
+
+    def __init__(self, *layers: Any, children: _Children | None = None, **module_args: Any) -> None:
+        # `children` is how linen's clone() passes the layers back in.
+        _Container.__init__(self, children or _children(layers), **module_args)
+
+    def __call__(self, x: Any) -> Any:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class ParameterList(Layer):
+    """Parameters of the given shapes, under the keys "0", "1", ...; calling it returns them."""
+
+    shapes: Sequence[Sequence[int]]
+    initializer: Initializer | None = None
+
+    def setup(self) -> None:
+        self.values = [
+            self.create_parameter(str(position), shape, self.initializer)
+            for position, shape in enumerate(self.shapes)
+        ]
+
+    def __call__(self) -> Sequence[jax.Array]:
+        return self.values

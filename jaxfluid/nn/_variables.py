@@ -1,0 +1,161 @@
+"""Between flat state dicts and linen's nested variables, and what a model declares."""
+
+import dataclasses
+import difflib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import flax.linen as linen
+import jax
+from flax import traverse_util
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._layer import BUFFERS, Layer
+
+StateDict = dict[str, Any]
+
+# These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
+_SHAPE_KEEPING_LIFTS = ("Checkpoint", "Jit")
+
+
+def nest(params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
+    """linen's variables for flat `params` and `buffers`."""
+    paths = {("params", *key.split(".")): value for key, value in params.items()}
+    for key, value in buffers.items():
+        collection, _, name = key.rpartition(":")
+        paths[(collection or BUFFERS, *name.split("."))] = value
+    return traverse_util.unflatten_dict(paths)
+
+
+def flatten(variables: Mapping[str, Any]) -> tuple[StateDict, StateDict]:
+    """The inverse of `nest`. Keys from linen's other collections start with "collection:"."""
+    params: StateDict = {}
+    buffers: StateDict = {}
+    for (collection, *path), value in traverse_util.flatten_dict(variables).items():
+        if any("." in name or ":" in name for name in path):
+            raise ArgumentError(f"Rename {path}: '.' and ':' separate the parts of a key.")
+        prefix = "" if collection in ("params", BUFFERS) else f"{collection}:"
+        (params if collection == "params" else buffers)[prefix + ".".join(path)] = value
+    return params, buffers
+
+
+def walk(module: linen.Module, seen: set[int] | None = None) -> Iterator[linen.Module]:
+    """Run `setup()` of the bound `module` and its descendants, yielding each once.
+
+    Calling the model instead would miss the layers in a branch that is not taken.
+    """
+    seen = set() if seen is None else seen
+    if id(module) in seen or module.scope is None:
+        return
+    seen.add(id(module))
+    yield module
+    if _is_restacked(module):
+        return
+    hasattr(module, "no such attribute")  # linen runs setup() when an attribute is missing
+    for name, value in list(vars(module).items()):
+        if name != "parent":
+            for child in jax.tree.leaves(value):
+                if isinstance(child, linen.Module):
+                    yield from walk(child, seen)
+
+
+def needs_inputs(module: linen.Module) -> bool:
+    """Whether `module` may declare variables only once it is called."""
+    if isinstance(module, linen.Dropout | linen.Sequential):
+        return False
+    kinds = type(module).__mro__
+    compact = any(hasattr(value, "compact") for kind in kinds for value in vars(kind).values())
+    return compact or _is_restacked(module)
+
+
+def _is_restacked(module: linen.Module) -> bool:
+    return any(
+        kind.__module__ == "flax.linen.transforms"
+        and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
+        for kind in type(module).__mro__
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a model declares in its `setup()` methods.
+
+    Attributes:
+        params, buffers: key to `jax.ShapeDtypeStruct`, in the order of declaration.
+        sparse_tables: the keys of parameters that are read with sparse lookups.
+        open_prefixes: the key prefixes of modules that may declare more when called.
+    """
+
+    params: StateDict
+    buffers: StateDict
+    sparse_tables: frozenset[str]
+    open_prefixes: tuple[str, ...]
+
+    def check(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
+        """Refuse missing, unexpected and misshapen keys; linen lets most of them pass."""
+        problems = [
+            *self._problems("params", params, self.params),
+            *self._problems("buffers", buffers, self.buffers),
+        ]
+        if problems:
+            raise ArgumentError("The state does not fit the model:\n  " + "\n  ".join(problems))
+
+    def _problems(self, name: str, given: Mapping[str, Any], declared: StateDict) -> Iterator[str]:
+        if not isinstance(given, Mapping):
+            raise ArgumentTypeError(
+                f"{name} must be a dict, as jf.init returns, not {type(given).__name__}. "
+                "A model's arguments are (params, buffers, *inputs)."
+            )
+        for key, expected in declared.items():
+            if key not in given:
+                near = difflib.get_close_matches(key, map(str, given.keys() - declared.keys()), 1)
+                yield f"{name} lacks {key!r}" + (f" (it has {near[0]!r})" if near else "")
+            elif _shapes(given[key]) != _shapes(expected):
+                yield f"{key!r} has shape {_shapes(given[key])}, not {_shapes(expected)}"
+        for key in given:
+            if key not in declared and not str(key).split(":")[-1].startswith(self.open_prefixes):
+                yield f"{name} has {key!r}, which the model does not"
+
+
+def _shapes(value: Any) -> Any:
+    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(value)]
+    return shapes[0] if len(shapes) == 1 else shapes
+
+
+# By identity, because a module with a list among its fields cannot be hashed.
+_layouts: dict[int, Layout] = {}
+
+
+def layout(model: linen.Module) -> Layout:
+    """The `Layout` of `model`, found without allocating its arrays."""
+    if not isinstance(model, linen.Module):
+        hint = f"Make an instance: {model.__name__}()." if isinstance(model, type) else ""
+        raise ArgumentTypeError(f"The model must be an nn.Layer or linen module: {model!r}. {hint}")
+    if id(model) not in _layouts:
+        _layouts[id(model)] = _declare(model)
+        weakref.finalize(model, _layouts.pop, id(model), None)
+    return _layouts[id(model)]
+
+
+def _declare(model: linen.Module) -> Layout:
+    tables, open_prefixes, order = [], [], []
+
+    def visit(net: linen.Module) -> None:
+        for module in walk(net):
+            prefix = "".join(f"{name}." for name in module.path)
+            if needs_inputs(module):
+                open_prefixes.append(prefix)
+            if isinstance(module, Layer):
+                tables.extend(prefix + name for name in module.sparse_tables())
+
+    def declare() -> tuple[StateDict, StateDict]:
+        state = flatten(model.init(jax.random.key(0), method=visit))
+        order.extend(map(list, state))  # eval_shape sorts the keys
+        return state
+
+    shapes = jax.eval_shape(declare)
+    params, buffers = (
+        {key: part[key] for key in keys} for part, keys in zip(shapes, order, strict=True)
+    )
+    return Layout(params, buffers, frozenset(tables), tuple(open_prefixes))
