@@ -1,0 +1,116 @@
+"""Finds data files and cuts them into blocks of rows that can be read in any order.
+
+A block is a fixed number of rows rather than of bytes, so line endings, blank lines and padding
+cannot change which rows are shuffled together.
+"""
+
+import codecs
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+from jaxfluid.errors import FormatError, NotFoundError, StorageError
+
+BLOCK_ROWS = 256
+_BLANK = b" \t\r\n,"
+
+
+class Block(NamedTuple):
+    """Where a block lies, and a digest that shows whether it has changed since."""
+
+    file: int
+    offset: int
+    size: int
+    rows: int
+    digest: int
+
+
+class Rows(NamedTuple):
+    """Non-blank lines of one file, with their line numbers."""
+
+    path: Path
+    lines: list[bytes]
+    numbers: list[int]
+
+
+def list_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Files as given, and the visible files under each folder, in name order."""
+    for path in paths:
+        with _reading(path):
+            if path.is_dir():
+                yield from list_files(sorted(p for p in path.iterdir() if p.name[0] != "."))
+            elif path.is_file():
+                yield path
+            elif path.exists():
+                raise FormatError(
+                    f"{path} is a pipe or a device, which cannot be read twice. "
+                    "Write the data to a file first."
+                )
+            else:
+                raise NotFoundError(f"No data at {path}: it does not exist. Check the path.")
+
+
+def cut(path: Path, index: int) -> Iterator[tuple[Block, Rows]]:
+    """Reads file number `index` once, from start to end."""
+    with _reading(path), path.open("rb", buffering=1 << 20) as file:
+        start = _skip_bom(path, file)
+        rows = Rows(path, [], [])
+        for number, line in enumerate(file, 1):
+            if line.lstrip(_BLANK):
+                rows.lines.append(line.removesuffix(b"\n"))
+                rows.numbers.append(number)
+                if len(rows.lines) == BLOCK_ROWS:
+                    yield _block(index, start, file.tell(), rows.lines), rows
+                    start, rows = file.tell(), Rows(path, [], [])
+        if rows.lines:
+            yield _block(index, start, file.tell(), rows.lines), rows
+
+
+def read(path: Path, block: Block) -> list[bytes]:
+    """The lines that `cut` found in this block."""
+    with _reading(path), path.open("rb", buffering=0) as file:
+        file.seek(block.offset)
+        lines = [line for line in file.read(block.size).split(b"\n") if line.lstrip(_BLANK)]
+    if len(lines) != block.rows or _digest(lines) != block.digest:
+        raise FormatError(
+            f"{path} has changed since it was checked. "
+            "Leave data files alone while they are in use, and make a new Dataset."
+        )
+    return lines
+
+
+def _block(index: int, start: int, end: int, lines: list[bytes]) -> Block:
+    return Block(index, start, end - start, len(lines), _digest(lines))
+
+
+def _digest(lines: list[bytes]) -> int:
+    return xxhash.xxh3_64_intdigest(b"".join(lines)) >> 1  # fits the index's int64
+
+
+def _skip_bom(path: Path, file: BinaryIO) -> int:
+    head = file.read(1024)
+    if b"\0" in head:
+        raise FormatError(
+            f"{path} is not UTF-8 text: it looks binary, compressed or UTF-16. "
+            "Save it as plain UTF-8, or move it out of the data folder."
+        )
+    if b"\r" in head.rstrip(b"\r") and b"\n" not in head:
+        raise FormatError(
+            f"{path} ends its lines with a bare carriage return. Save it with LF or CRLF endings."
+        )
+    return file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (NotFoundError, StorageError):
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot read {path}: {error.strerror}. Check that it is there and readable."
+        ) from error

@@ -1,0 +1,209 @@
+"""Samples streamed from text files."""
+
+import contextlib
+import os
+from array import array
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid.errors import ArgumentTypeError, FormatError
+
+from . import _blocks
+from ._blocks import Block, Rows
+from ._checks import whole_number
+from ._fields import Fields
+from ._threads import map_ahead, prefetch
+
+# Rows parsed in one go: enough to hide the cost of a call, whatever the batch size.
+_PARSE_ROWS = 1024
+
+
+class Dataset:
+    """Samples in text files, one per line, read as they are needed.
+
+    The first use checks every line, so that bad input is reported, with its file and line, before
+    any work is done. After that, memory holds one shuffle buffer and 40 bytes per 256 samples.
+
+    Args:
+        paths: A file or a folder, or a list of them. Folders are read with their subfolders, in
+            name order, without hidden files.
+        parser: A `Fields`, or a function from one line of text to a sample: an array or a number,
+            or a tuple or dict of them, with the same shapes for every line.
+        shuffle_buffer: How many samples are shuffled together. They are drawn from all over the
+            data, in runs of 256.
+
+    Example:
+        dataset = Dataset("data/train", Fields(Field("x", 128), Field("y", dtype="int32")))
+        for x, y in dataset.batches(256):
+            ...
+    """
+
+    def __init__(
+        self,
+        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        parser: Fields | Callable[[str], Any],
+        *,
+        shuffle_buffer: int = 16384,
+    ) -> None:
+        if not isinstance(parser, Fields) and not callable(parser):
+            raise ArgumentTypeError(
+                f"parser is {parser!r}. Pass Fields(...), or a function that takes one line."
+            )
+        given = [paths] if isinstance(paths, str | os.PathLike) else paths
+        self.paths = tuple(Path(path).expanduser() for path in given)
+        self.parser = parser
+        self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
+        self._files: list[Path] = []
+        self._index: np.ndarray | None = None  # one `Block` per row
+
+    def __len__(self) -> int:
+        return int(self._rows_per_block().sum())
+
+    def scan(self) -> int:
+        """Checks every line, unless that has been done, and returns the number of samples."""
+        return len(self)
+
+    def batches(
+        self, batch_size: int, *, seed: int | None = None, epoch: int = 0, start: int = 0
+    ) -> Generator[Any, None, None]:
+        """One pass over the data, as NumPy arrays prepared on a thread. The last may be short.
+
+        Args:
+            batch_size: Samples per batch.
+            seed: None keeps the order of the files. Otherwise `seed` and `epoch` fix the shuffle.
+            epoch: Which pass this is.
+            start: Batches to leave out at the beginning. They are not read.
+        """
+        batch_size = whole_number("batch_size", batch_size)
+        skip = whole_number("start", start, 0) * batch_size
+        entropy = None
+        if seed is not None:
+            entropy = [whole_number("seed", seed, 0), whole_number("epoch", epoch, 0)]
+        self.scan()
+        return self._batches(chain.from_iterable(self._buffers(entropy, skip)), batch_size)
+
+    def _batches(self, lines: Iterator[bytes], batch_size: int) -> Generator[Any, None, None]:
+        size = max(1, _PARSE_ROWS // batch_size) * batch_size
+        chunks = iter(lambda: list(islice(lines, size)), [])
+        with contextlib.closing(prefetch(map(self._parse, chunks), depth=3)) as parsed:
+            for chunk in parsed:
+                columns, structure = jax.tree.flatten(chunk)
+                for i in range(0, len(columns[0]), batch_size):
+                    yield structure.unflatten([column[i : i + batch_size] for column in columns])
+
+    def _buffers(self, entropy: list[int] | None, skip: int) -> Iterator[list[bytes]]:
+        """The lines of one pass. Each buffer has its own seed, so a pass can start at any."""
+        rows = self._rows_per_block()
+        order, size = np.arange(len(rows)), _PARSE_ROWS
+        if entropy is not None:
+            order = np.random.default_rng([*entropy, 0]).permutation(order)
+            size = self.shuffle_buffer
+        starts = np.cumsum(rows[order]) - rows[order]
+        edges = np.flatnonzero(np.diff(starts // size)) + 1
+        for number, blocks in enumerate(np.split(order, edges), 1):
+            count = int(rows[blocks].sum())
+            if skip < count:
+                lines = [line for block in blocks for line in self._read(block)]
+                if entropy is not None:
+                    shuffled = np.random.default_rng([*entropy, number]).permutation(count)
+                    lines = [lines[i] for i in shuffled.tolist()]
+                yield lines[skip:]
+                del lines
+            skip = max(0, skip - count)
+
+    def _read(self, number: int) -> list[bytes]:
+        block = Block(*self._scanned()[number].tolist())
+        return _blocks.read(self._files[block.file], block)
+
+    def _parse(self, lines: Sequence[bytes]) -> Any:
+        if isinstance(self.parser, Fields):
+            return self.parser.parse(lines)
+        samples = [self.parser(line.decode().rstrip(" \r")) for line in lines]
+        batch = jax.tree.map(_stack, *samples, is_leaf=lambda x: x is None or type(x) is list)
+        if not jax.tree.leaves(batch):
+            raise FormatError("the parser returned nothing. It must return numbers or arrays.")
+        return batch
+
+    def _rows_per_block(self) -> np.ndarray:
+        return self._scanned()[:, Block._fields.index("rows")]
+
+    def _scanned(self) -> np.ndarray:
+        if self._index is None:
+            self._files = list(_blocks.list_files(self.paths))
+            self._index = self._build_index()
+        return self._index
+
+    def _build_index(self) -> np.ndarray:
+        pieces = chain.from_iterable(_blocks.cut(path, i) for i, path in enumerate(self._files))
+        first = next(pieces, None)
+        if first is None:
+            raise FormatError(
+                f"No data in {', '.join(map(str, self.paths)) or 'an empty list of paths'}: "
+                "there are no lines, blank lines and hidden files aside. Check the path."
+            )
+        layout = self._line_layout(first[1], 0)
+        origin = f"{first[1].path}, line {first[1].numbers[0]}"
+
+        def check(piece: tuple[Block, Rows]) -> Block:
+            self._check(piece[1], layout, origin)
+            return piece[0]
+
+        # A user's function holds the interpreter lock, and may not be safe on several threads.
+        threads = min(os.cpu_count() or 1, 8) if isinstance(self.parser, Fields) else 1
+        index = array("q")
+        for block in map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads):
+            index.extend(block)
+        return np.frombuffer(index, np.int64).reshape(-1, len(Block._fields))
+
+    def _check(self, rows: Rows, layout: str, origin: str) -> None:
+        try:
+            if _layout(self._parse(rows.lines)) == layout:
+                return
+            failure = None
+        except Exception as error:
+            failure = error
+        # Something in the block is wrong. Only now is it worth going line by line.
+        for i, number in enumerate(rows.numbers):
+            found = self._line_layout(rows, i)
+            if found != layout:
+                raise FormatError(
+                    f"{rows.path}, line {number}: the sample is {found}, but that of {origin} is "
+                    f"{layout}. Give every line the same fields, of the same sizes and types."
+                )
+        raise FormatError(
+            f"{rows.path}, lines {rows.numbers[0]} to {rows.numbers[-1]}: the parser gave "
+            "different answers for the same lines. It must depend on the line alone."
+        ) from failure
+
+    def _line_layout(self, rows: Rows, i: int) -> str:
+        try:
+            return _layout(self._parse(rows.lines[i : i + 1]))
+        except FormatError as error:
+            raise FormatError(f"{rows.path}, line {rows.numbers[i]}: {error}") from None
+        except Exception as error:
+            raise FormatError(
+                f"{rows.path}, line {rows.numbers[i]}: the parser raised "
+                f"{type(error).__name__}: {error}. Correct the line or the parser."
+            ) from error
+
+
+def _stack(*values: Any) -> np.ndarray:
+    column = np.asarray(values)
+    if column.dtype.kind not in "biuf":
+        raise FormatError(
+            f"the parser returned {values[0]!r:.60}. It must return numbers or arrays of numbers."
+        )
+    if not np.isfinite(column).all():
+        raise FormatError("the sample holds NaN or infinity. Correct or remove the line.")
+    return column
+
+
+def _layout(batch: Any) -> str:
+    """Types and shapes of one sample, such as "(float32[128], int32[])"."""
+    shapes = jax.tree.map(lambda column: f"{column.dtype}{list(column.shape[1:])}", batch)
+    return str(shapes).replace("'", "")

@@ -1,0 +1,114 @@
+"""The training loop."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxfluid.errors import ArgumentError, JaxfluidError
+from jaxfluid.jit import TrainState
+from jaxfluid.optimizer import current_lr
+
+from ._position import Position
+from ._report import Record, Reporter
+from ._saves import Checkpoints
+from ._settings import Settings
+from ._sources import Source, rows_in
+
+
+@dataclass
+class Loop:
+    """Trains `state` from `position` to the last epoch, or until `stopping()`."""
+
+    step: Callable[..., Any]
+    state: TrainState
+    position: Position
+    data: Source
+    settings: Settings
+    checkpoints: Checkpoints
+    reporter: Reporter
+    stopping: Callable[[], bool]
+    evaluate: Callable[[TrainState], Record] | None
+
+    def run(self) -> None:
+        position, settings = self.position, self.settings
+        batches = self.data.size()["batches"]
+        total = None if batches is None else batches * settings.epochs
+        try:
+            with self.reporter.training(position.step, total):
+                while position.epoch < settings.epochs and not self.stopping():
+                    self._epoch()
+            self._check_loss()
+            if self.stopping() or (settings.save_last and settings.save_dir is None):
+                self.checkpoints.save_step(self.state, position)
+            if self.checkpoints.latest is None or self.checkpoints.latest[0] != position.step:
+                self.checkpoints.check_finite(self.state, position)
+        finally:
+            self.checkpoints.wait()
+
+    def _epoch(self) -> None:
+        position, settings = self.position, self.settings
+        period, epoch = _Speed(), _Speed()
+        with contextlib.closing(self.data.batches(position.epoch, position.batch)) as batches:
+            for batch in batches:
+                self.state, (loss, metrics) = self.step(self.state, *batch)
+                rows = rows_in(batch)
+                position.meter.add(loss, metrics, rows)
+                position.step += 1
+                position.batch += 1
+                period.samples += rows
+                epoch.samples += rows
+                self.reporter.advance(rows)
+                if position.step % settings.print_interval == 0:
+                    self._record("step", period)
+                    period = _Speed()
+                if settings.save_step_interval and position.step % settings.save_step_interval == 0:
+                    self._check_loss()
+                    self.checkpoints.save_step(self.state, position)
+                if self.stopping():
+                    return
+        self._finish_epoch(self._record("epoch", epoch))
+
+    def _finish_epoch(self, record: Record) -> None:
+        settings, epoch = self.settings, self.position.epoch
+        self.position.next_epoch()
+        ranking = settings.keep_best is not None and settings.saves_epoch(epoch)
+        due = settings.eval_interval is not None and epoch % settings.eval_interval == 0
+        if self.evaluate is not None and (ranking or due):
+            record = self.evaluate(self.state)
+        if settings.saves_epoch(epoch):
+            metric = record.get(settings.monitor) if ranking else None
+            self.checkpoints.save_epoch(self.state, self.position, metric)
+        # Refused after the save, so that a misspelt name does not cost the epoch.
+        if ranking and settings.monitor not in record:
+            raise ArgumentError(
+                f"monitor is {settings.monitor!r}, which loss_fn does not report. "
+                "Use 'loss' or the name of one of its metrics, and resume."
+            )
+
+    def _record(self, kind: str, speed: "_Speed") -> Record:
+        position = self.position
+        self._check_loss()
+        record: Record = {"kind": kind, "epoch": position.epoch, "step": position.step}
+        record |= position.meter.read(period=kind == "step")
+        with contextlib.suppress(JaxfluidError):  # stock optax states do not hold their rate
+            record["lr"] = float(current_lr(self.state.opt_state))
+        record["samples_per_s"] = speed.samples / (time.perf_counter() - speed.started)
+        position.history.append(record)
+        self.reporter.show(record)
+        return record
+
+    def _check_loss(self) -> None:
+        position = self.position
+        if batch := position.meter.first_bad_step():
+            raise self.checkpoints.diverged(
+                f"The loss was not finite at step {position.step - position.batch + batch} "
+                f"(batch {batch} of epoch {position.epoch})"
+            )
+
+
+class _Speed:
+    def __init__(self) -> None:
+        self.samples = 0
+        self.started = time.perf_counter()

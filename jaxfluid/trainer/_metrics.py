@@ -1,0 +1,192 @@
+"""Metrics that add up on the device, so that a step never waits for the host."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+
+BINS = 4096  # Paddle's default
+_RESERVED = ("kind", "epoch", "step", "loss", "lr", "samples", "samples_per_s")
+
+
+class AucCounts(NamedTuple):
+    """What `auc` returns: a histogram of negatives, one of positives, then the unusable scores."""
+
+    counts: jax.Array
+
+
+def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = None) -> AucCounts:
+    """A metric from which the `Trainer` reports the area under the ROC curve.
+
+    Under the key "auc" it gives `auc`, over the epoch so far, and `batch_auc`, over the latest
+    batch. Scores fall into 4,096 equal bins, and those that share a bin count as ties.
+
+    Args:
+        probabilities: Scores from 0 to 1, of any shape.
+        labels: Of the same shape; above 0 for a positive.
+        mask: Of the same shape; 0 or False leaves a score out.
+
+    Example:
+        def loss_fn(net, x, y):
+            logits = net(x)
+            loss = optax.sigmoid_binary_cross_entropy(logits, y).mean()
+            return loss, {"auc": auc(jax.nn.sigmoid(logits), y)}
+    """
+    scores = jax.lax.stop_gradient(jnp.asarray(probabilities, jnp.float32))
+    for name, other in (("labels", labels), ("mask", mask)):
+        if other is not None and np.shape(other) != scores.shape:
+            raise ArgumentError(
+                f"auc got probabilities of shape {scores.shape} and {name} of shape "
+                f"{np.shape(other)}. Pass the positive class's probability, one per label."
+            )
+    slots = jnp.minimum((scores * BINS).astype(jnp.int32), BINS - 1)
+    slots = jnp.where(jnp.asarray(labels).astype(jnp.float32) > 0, slots + BINS, slots)
+    # The slack is for probabilities that rounding has pushed just above 1.
+    slots = jnp.where((scores >= 0) & (scores <= 1.001), slots, 2 * BINS)
+    if mask is not None:
+        slots = jnp.where(jnp.asarray(mask).astype(bool), slots, 2 * BINS + 1)
+    return AucCounts(jnp.zeros(2 * BINS + 1, jnp.uint32).at[slots.ravel()].add(1, mode="drop"))
+
+
+class Totals(NamedTuple):
+    """Running totals of one epoch, in pairs of 32-bit words so that long runs lose nothing."""
+
+    steps: Any
+    first_bad: Any  # counted like `steps`, from 1; 0 while every loss has been finite
+    period: dict[str, Any]  # name -> [sum, its rounding error], since the last report
+    epoch: dict[str, Any]  # the same, since the epoch began
+    counts: dict[str, Any]  # name -> [low words, high words, the latest batch]
+
+
+class Meter:
+    """Adds up the loss and the metrics of an epoch's steps. `saved` comes from `to_json`."""
+
+    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+        self._totals = None if saved is None else _from_json(saved)
+
+    def add(self, loss: jax.Array, metrics: Any, rows: int) -> None:
+        """Queues one step's results behind that step, without waiting for it."""
+        metrics = {} if metrics is None else metrics
+        if self._totals is None:
+            self._totals = _zeros(metrics)
+        self._totals = _add(self._totals, loss, dict(metrics), np.float32(rows))
+
+    def first_bad_step(self) -> int:
+        """Which step, counting from 1, first had a non-finite loss. 0 if none did."""
+        return 0 if self._totals is None else int(self._totals.first_bad)
+
+    def read(self, *, period: bool) -> dict[str, float]:
+        """Means over the epoch, or else over the period since the last such call."""
+        if self._totals is None:
+            return {}
+        totals = jax.device_get(self._totals)
+        pairs = totals.period if period else totals.epoch
+        sums = {name: float(pair[0]) - float(pair[1]) for name, pair in pairs.items()}
+        samples = sums.pop("samples")
+        values = {name: sums[name] / samples for name in ("loss", *sums)}
+        for name, (low, high, latest) in totals.counts.items():
+            values[name] = _area(name, low + high * 2.0**32)
+            if period:
+                values[f"batch_{name}"] = _area(name, latest.astype(np.float64))
+        if period:
+            self._totals = totals._replace(period=jax.tree.map(np.zeros_like, pairs))
+        return values
+
+    def to_json(self) -> dict[str, Any] | None:
+        """The totals, bit for bit."""
+        if self._totals is None:
+            return None
+        words = jax.tree.map(lambda x: np.asarray(x).view(np.uint32).tolist(), self._totals)
+        return words._asdict()
+
+
+def _from_json(saved: dict[str, Any]) -> Totals:
+    def arrays(key: str, dtype: type) -> dict[str, np.ndarray]:
+        return {name: np.array(words, np.uint32).view(dtype) for name, words in saved[key].items()}
+
+    return Totals(
+        np.uint32(saved["steps"]),
+        np.uint32(saved["first_bad"]),
+        arrays("period", np.float32),
+        arrays("epoch", np.float32),
+        arrays("counts", np.uint32),
+    )
+
+
+def _zeros(metrics: Any) -> Totals:
+    if not isinstance(metrics, Mapping):
+        raise ArgumentTypeError(
+            f"loss_fn returned the loss and a value of type {type(metrics).__name__}. "
+            "Return the loss alone, or (loss, {name: metric})."
+        )
+    scalars, histograms = ["samples", "loss"], []
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name in _RESERVED:
+            raise ArgumentError(
+                f"loss_fn returned a metric named {name!r}. "
+                f"Name it with a string other than {', '.join(_RESERVED)}."
+            )
+        if isinstance(value, AucCounts):
+            histograms.append(name)
+        elif getattr(value, "shape", None) == ():
+            scalars.append(name)
+        else:
+            raise ArgumentError(
+                f"The metric {name!r} that loss_fn returned is not a scalar. "
+                "Return its mean over the batch, or the result of jaxfluid.trainer.auc."
+            )
+    sums = {name: np.zeros(2, np.float32) for name in scalars}
+    counts = {name: np.zeros((3, 2 * BINS + 1), np.uint32) for name in histograms}
+    return Totals(np.uint32(0), np.uint32(0), sums, sums, counts)
+
+
+@jax.jit
+def _add(totals: Totals, loss: jax.Array, metrics: dict[str, Any], rows: jax.Array) -> Totals:
+    values = {**metrics, "loss": loss, "samples": 1}
+    if values.keys() != {*totals.epoch, *totals.counts}:
+        raise ArgumentError(
+            f"loss_fn returned the metrics {sorted(metrics)}, but other ones earlier in the "
+            "epoch. Return the same metrics for every batch."
+        )
+    add = functools.partial(_add_scalars, values, rows)
+    steps = totals.steps + 1
+    return Totals(
+        steps,
+        jnp.where((totals.first_bad == 0) & ~jnp.isfinite(loss), steps, totals.first_bad),
+        add(totals.period),
+        add(totals.epoch),
+        {name: _add_counts(words, values[name].counts) for name, words in totals.counts.items()},
+    )
+
+
+def _add_scalars(values: dict[str, Any], rows: jax.Array, sums: dict[str, Any]) -> dict[str, Any]:
+    """Kahan summation: a plain float32 sum stops growing after some millions of steps."""
+    result = {}
+    for name, (total, error) in sums.items():
+        term = jnp.asarray(values[name], jnp.float32) * rows - error
+        result[name] = jnp.stack([total + term, (total + term) - total - term])
+    return result
+
+
+def _add_counts(words: jax.Array, counts: jax.Array) -> jax.Array:
+    low = words[0] + counts
+    return jnp.stack([low, words[1] + (low < counts).astype(jnp.uint32), counts])
+
+
+def _area(name: str, counts: np.ndarray) -> float:
+    """The chance that a positive outscores a negative; NaN while either class is missing."""
+    if counts[-1]:
+        raise ArgumentError(
+            f"The metric {name!r} got scores that are NaN or outside 0..1. "
+            "Pass auc probabilities: apply a sigmoid to logits."
+        )
+    negatives, positives = counts[:-1].reshape(2, BINS)
+    pairs = negatives.sum() * positives.sum()
+    wins = (positives * (np.cumsum(negatives) - negatives / 2)).sum()
+    return float(wins / pairs) if pairs else float("nan")

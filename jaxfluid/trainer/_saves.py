@@ -1,0 +1,196 @@
+"""A run's checkpoints: by epoch and by step, in one folder or in two."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid.checkpoint import CheckpointManager
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, TrainingError
+from jaxfluid.jit import TrainState
+
+from ._position import Position
+from ._settings import Settings
+from ._start import first_difference, shapes
+
+
+class Checkpoints:
+    """Saves and restores a `TrainState` with its `Position`.
+
+    `size` is that of the training data. It and the settings that fix the data's order make the
+    recipe, which a resume must match.
+    """
+
+    def __init__(self, settings: Settings, size: dict[str, int | None]) -> None:
+        self._recipe = {
+            "batch_size": settings.batch_size,
+            "seed": settings.seed,
+            "shuffle": bool(settings.shuffle),
+            **{f"the number of {unit}": count for unit, count in size.items()},
+        }
+        self._managers: dict[Path, CheckpointManager] = {}
+        self._epochs = self._manager(settings.save_dir, settings)
+        self._steps = self._manager(settings.step_save_dir or settings.save_dir, settings)
+        self._existing = {folder: manager.entries() for folder, manager in self._managers.items()}
+        # Orders the saves of both folders, and of earlier runs, without trusting a clock.
+        self._serial = max((_serial(e) for es in self._existing.values() for e in es), default=0)
+        self._written: list[Path] = []
+        self.latest: tuple[int, Path] | None = None  # a step of this run, and where it is
+
+    def _manager(self, folder: Path | None, settings: Settings) -> CheckpointManager | None:
+        if folder is None:
+            return None
+        if folder.resolve() not in self._managers:
+            self._managers[folder.resolve()] = CheckpointManager(
+                folder,
+                keep_last=settings.keep_last,
+                keep_best=settings.keep_best,
+                mode=settings.mode,
+                background=settings.background_saves,
+            )
+        return self._managers[folder.resolve()]
+
+    def warn_if_used(self) -> None:
+        """For a run that starts afresh."""
+        for folder, entries in self._existing.items():
+            if entries:
+                warnings.warn(
+                    f"{folder} already holds checkpoints, which this run may replace. "
+                    "Resume to continue from them, or save to another folder.",
+                    JaxfluidWarning,
+                    stacklevel=2,
+                )
+
+    def any_saved(self) -> bool:
+        """Whether there was anything to resume from when the run began."""
+        return any(self._existing.values())
+
+    def restore(self, template: TrainState) -> tuple[TrainState, Position, Path]:
+        """The newest checkpoint that verifies, in either folder."""
+        folders = sorted(
+            (folder for folder, entries in self._existing.items() if entries),
+            key=lambda folder: -_serial(self._existing[folder][-1]),
+        )
+        self._check(self._existing[folders[0]][-1], template)
+        found = self._newest(folders, template)
+        if found is None:
+            raise FormatError(
+                f"Cannot resume: no checkpoint in {folders[0]} is whole. Start afresh."
+            )
+        entry, state = found
+        self._check(entry, template)
+        position = Position.from_json(entry.metadata["trainer"]["position"])
+        self.latest = position.step, entry.path
+        return state, position, entry.path
+
+    def _newest(self, folders: list[Path], template: TrainState) -> tuple[Any, TrainState] | None:
+        def load(folder: Path) -> tuple[Any, TrainState] | None:
+            return self._managers[folder].restore_latest(like=template)
+
+        if len(folders) == 1:
+            return load(folders[0])
+        # Damage may send the first folder back past what the second holds, and then the second
+        # back past the first. Each loser is dropped before the next is read.
+        floor = _serial(self._existing[folders[1]][-1])
+        serial = -1
+        for folder in folders:
+            try:
+                found = load(folder)
+            except FormatError as error:
+                if folder == folders[1] and serial < 0:
+                    raise
+                warnings.warn(f"{error} Trying the other folder.", JaxfluidWarning, stacklevel=2)
+                found = None
+            if found is not None and _serial(found[0]) >= floor:
+                return found
+            if folder == folders[0]:
+                floor = serial = -1 if found is None else _serial(found[0])
+            del found
+        return load(folders[0])
+
+    def _check(self, entry: Any, template: TrainState) -> None:
+        saved = (entry.metadata or {}).get("trainer")
+        refusal = f"Cannot resume from {entry.path}"
+        if saved is None:
+            raise FormatError(f"{refusal}: a Trainer did not save it. Use it as a warm start.")
+        if difference := first_difference(saved["shapes"], shapes(template)):
+            raise ArgumentError(
+                f"{refusal}: {difference}. Use the model and optimizer that it was saved with, "
+                "or start afresh in another folder."
+            )
+        for name, value in self._recipe.items():
+            if saved["recipe"].get(name) != value:
+                raise ArgumentError(
+                    f"{refusal}: {name} was {saved['recipe'].get(name)} and is now {value}. "
+                    "Change it back, or use the checkpoint as a warm start."
+                )
+
+    def save_epoch(self, state: TrainState, position: Position, metric: float | None) -> None:
+        """Saves the epoch before `position`."""
+        metric = metric if metric is not None and math.isfinite(metric) else None
+        self._save(self._epochs, str(position.epoch - 1), state, position, metric)
+
+    def save_step(self, state: TrainState, position: Position) -> None:
+        """Saves the current step, unless that has been done."""
+        if self.latest is None or self.latest[0] != position.step:
+            self._save(self._steps, f"step_{position.step}", state, position, None)
+
+    def _save(
+        self,
+        manager: CheckpointManager | None,
+        name: str,
+        state: TrainState,
+        position: Position,
+        metric: float | None,
+    ) -> None:
+        if manager is None:
+            return
+        self.check_finite(state, position)
+        self._serial += 1
+        details = {
+            "serial": self._serial,
+            "recipe": self._recipe,
+            "shapes": shapes(state),
+            "position": position.to_json(),
+        }
+        path = manager.save(
+            position.step, state, name=name, metric=metric, metadata={"trainer": details}
+        )
+        self._written.append(path)
+        self.latest = position.step, path
+
+    def check_finite(self, state: TrainState, position: Position) -> None:
+        """A step's loss comes before its update, so a finite loss does not vouch for the state."""
+        finite = jax.device_get(_finite({"params": state.params, "buffers": state.buffers}))
+        for name, good in {**finite["params"], **finite["buffers"]}.items():
+            if not good:
+                raise self.diverged(f"{name!r} is not finite after step {position.step}")
+
+    def diverged(self, what: str) -> TrainingError:
+        """The error that ends a run whose numbers have blown up."""
+        kept = f" The last good checkpoint is {self.latest[1]}." if self.latest else ""
+        return TrainingError(
+            f"{what}, so training has stopped. Lower the learning rate, and check the data for "
+            f"NaN and for ids that are out of range.{kept}"
+        )
+
+    def wait(self) -> None:
+        """Finishes background saves, and raises what they failed with."""
+        for manager in self._managers.values():
+            manager.wait()
+
+    def written(self) -> list[Path]:
+        """What this run saved and has kept."""
+        return [path for path in self._written if path.exists()]
+
+
+def _serial(entry: Any) -> int:
+    return (entry.metadata or {}).get("trainer", {}).get("serial", 0)
+
+
+@jax.jit
+def _finite(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.isfinite(x).all(), tree)

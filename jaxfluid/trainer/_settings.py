@@ -1,0 +1,72 @@
+"""The checked settings of a run."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxfluid.errors import ArgumentError
+
+from ._checks import optional_number, whole_number
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The `Trainer` arguments of the same names."""
+
+    epochs: int
+    batch_size: int | None
+    seed: int
+    shuffle: bool
+    print_interval: int
+    eval_interval: int | None
+    save_dir: Path | None
+    save_epoch_interval: int | None
+    save_step_interval: int | None
+    step_save_dir: Path | None
+    save_last: bool
+    keep_last: int | None
+    keep_best: int | None
+    monitor: str
+    mode: str
+    background_saves: bool
+    warm_start: Path | None
+    init_model_dir: Path | None
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        for name, least in (("epochs", 0), ("seed", 0), ("print_interval", 1)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        for name in (
+            "batch_size",
+            "eval_interval",
+            "save_epoch_interval",
+            "save_step_interval",
+            "keep_last",
+            "keep_best",
+        ):
+            object.__setattr__(self, name, optional_number(name, getattr(self, name)))
+        if self.seed >= 2**32:
+            raise ArgumentError(f"seed is {self.seed}. JAX keeps 32 bits: give one below 2**32.")
+        if self.mode not in ("min", "max"):
+            raise ArgumentError(f"mode is {self.mode!r}. Use 'min' or 'max'.")
+        anywhere = self.save_dir or self.step_save_dir
+        for name, folder in (
+            ("save_step_interval", anywhere),
+            ("keep_last", anywhere),
+            ("keep_best", self.save_dir),
+        ):
+            if getattr(self, name) and not folder:
+                raise ArgumentError(f"{name} is set, but there is nowhere to save. Give save_dir.")
+
+    def saves_epoch(self, epoch: int) -> bool:
+        """Whether a checkpoint follows `epoch`, which counts from 0 as in PaddleRec."""
+        regular = self.save_epoch_interval is not None and epoch % self.save_epoch_interval == 0
+        last = self.save_last and epoch == self.epochs - 1
+        return self.save_dir is not None and (regular or last)
+
+
+def as_path(folder: Folder | None) -> Path | None:
+    """`folder` with "~" expanded."""
+    return None if folder is None else Path(folder).expanduser()

@@ -1,0 +1,304 @@
+"""The staged trainer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid import nn
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
+from jaxfluid.io import save_persistables
+from jaxfluid.jit import TrainState, minimize, to_static
+
+from ._loop import Loop
+from ._metrics import Meter
+from ._position import Position
+from ._report import Record, Reporter
+from ._saves import Checkpoints
+from ._settings import Folder, Settings, as_path
+from ._signals import deferred_signals
+from ._sources import as_sources, rows_in
+from ._start import Weights, init_weights, warm_state
+
+Context = dict[str, Any]
+_STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
+
+
+class Trainer:
+    """Trains any model in stages that can be replaced or added to.
+
+        trainer = Trainer(model, loss_fn, optimizer, (x, y), epochs=10, batch_size=64)
+        state = trainer.run()
+
+    Args:
+        model: A layer or any linen module.
+        loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or auc(...)})`.
+        optimizer: One of `jf.optimizer`, or any optax transform.
+        train_data: Arrays (one, a tuple or a dict), a `Dataset`, an iterable of batches, or a
+            function that returns such an iterable and may take the epoch.
+        eval_data: The same. It is evaluated after training.
+        epochs: Passes over `train_data`, counting those made before a resume.
+        batch_size: For arrays and datasets. None makes arrays a single batch.
+        save_dir: Where checkpoints go: `<save_dir>/<epoch>`, from 0.
+        seed: Fixes the initial weights, the steps' random keys and the shuffle.
+        shuffle: Whether arrays and datasets are shuffled anew for each epoch.
+        print_interval: Steps between fetches of the metrics.
+        eval_interval: Also evaluate after each epoch whose number is a multiple of this.
+        save_epoch_interval: Save each epoch whose number is a multiple of this.
+        save_step_interval: Save `step_<n>` every so many steps.
+        step_save_dir: A folder of their own for step checkpoints.
+        save_last: Save the last epoch whatever its number.
+        keep_last: Keep only this many of the newest checkpoints in a folder.
+        keep_best: Keep this many of the best epochs, by `monitor` on `eval_data` if there is any.
+        monitor: "loss", or the name of a metric.
+        mode: Whether "min" or "max" is best.
+        background_saves: Write while training goes on, at the cost of a copy of the state.
+        warm_start: Persistables or a checkpoint to start from, at step 0.
+        init_model_dir: Where to save the state before the first step.
+        params: Starting parameters in place of random ones. They are copied.
+        buffers: The buffers that go with `params`.
+        example_inputs: For `jf.init`. By default the first batch and `loss_fn` supply them.
+        quiet: Print nothing.
+
+    Attributes:
+        settings: The checked arguments.
+        context: The dict that the stages of the latest run shared.
+        interrupted: Whether `stop` or a signal cut the latest run short.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss_fn: Callable[..., Any],
+        optimizer: Any,
+        train_data: Any,
+        eval_data: Any = None,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        save_dir: Folder | None = None,
+        seed: int = 0,
+        *,
+        shuffle: bool = True,
+        print_interval: int = 100,
+        eval_interval: int | None = None,
+        save_epoch_interval: int | None = 1,
+        save_step_interval: int | None = None,
+        step_save_dir: Folder | None = None,
+        save_last: bool = True,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        monitor: str = "loss",
+        mode: str = "min",
+        background_saves: bool = False,
+        warm_start: Folder | None = None,
+        init_model_dir: Folder | None = None,
+        params: dict[str, Any] | None = None,
+        buffers: dict[str, Any] | None = None,
+        example_inputs: Sequence[Any] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
+        self.settings = settings = Settings(
+            epochs=epochs,
+            batch_size=batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            print_interval=print_interval,
+            eval_interval=eval_interval,
+            save_dir=as_path(save_dir),
+            save_epoch_interval=save_epoch_interval,
+            save_step_interval=save_step_interval,
+            step_save_dir=as_path(step_save_dir),
+            save_last=save_last,
+            keep_last=keep_last,
+            keep_best=keep_best,
+            monitor=monitor,
+            mode=mode,
+            background_saves=background_saves,
+            warm_start=as_path(warm_start),
+            init_model_dir=as_path(init_model_dir),
+            quiet=quiet,
+        )
+        if buffers is not None and params is None:
+            raise ArgumentError("buffers was given without params. Pass both, or neither.")
+        self._weights = None if params is None else (dict(params), dict(buffers or {}))
+        self._example_inputs = example_inputs
+        self._train, self._eval = as_sources(train_data, eval_data, settings)
+        self._handlers: dict[str, Callable[[Context], None]] = {}
+        self._step = minimize(model, loss_fn, optimizer, has_aux=None)
+        self._eval_program = to_static(model, method=loss_fn).eval()
+        self._reporter = Reporter(quiet)
+        self._reset(resume=False)
+
+    def _reset(self, resume: bool) -> None:
+        self.context: Context = {"status": "uninit", "is_exit": False, "resume": resume}
+        self.interrupted = False
+        self._position = Position()
+        self.__dict__.pop("_checkpoints", None)
+
+    @property
+    def history(self) -> list[Record]:
+        """A dict for each print period, epoch and evaluation; see "kind". A resume restores it."""
+        return self._position.history
+
+    def register(self, status: str, handler: Callable[[Context], None]) -> None:
+        """Replaces the stage `status`, or adds it. The default is the method of that name."""
+        if not callable(handler):
+            raise ArgumentTypeError(
+                f"The handler for {status!r} is {handler!r}. Pass a function of the context."
+            )
+        self._handlers[status] = handler
+
+    regist_context_processor = register
+
+    def run(self, resume: bool = False) -> TrainState:
+        """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state."""
+        self._reset(resume)
+        context = self.context
+        while not context.get("is_exit"):
+            status = context.get("status")
+            stages = {name: getattr(self, name) for name in _STAGES} | self._handlers
+            if status not in stages:
+                raise TrainingError(
+                    f"There is no stage {status!r}. Register it, or use one of "
+                    f"{', '.join(map(str, stages))}."
+                )
+            stages[status](context)
+            if context.get("status") == status and not context.get("is_exit"):
+                raise TrainingError(
+                    f"The handler of {status!r} did not move on. It must set context['status'] "
+                    "to the next stage, or context['is_exit'] to True."
+                )
+        return context.get("state")  # type: ignore[return-value]
+
+    def stop(self) -> None:
+        """Asks the run to save and stop after the current step. Any thread may call it."""
+        self.interrupted = True
+
+    def say(self, text: str) -> None:
+        """Prints a line, unless the trainer is quiet."""
+        self._reporter.say(text)
+
+    def uninit(self, context: Context) -> None:
+        """Checks that the run can do what was asked."""
+        if context["resume"] and not (self.settings.save_dir or self.settings.step_save_dir):
+            raise ArgumentError("There is nowhere to resume from: save_dir is None. Give it.")
+        context["status"] = "init_pass"
+
+    def init_pass(self, context: Context) -> None:
+        """Checks the data, before anything is written."""
+        for source in filter(None, (self._train, self._eval)):
+            source.size()
+        context["status"] = "startup_pass"
+
+    def startup_pass(self, context: Context) -> None:
+        """Sets `context["state"]`: by resuming, else by a warm start, else by a cold one."""
+        if context["resume"] and self._checkpoints.any_saved():
+            context["state"], self._position, path = self._checkpoints.restore(self._template())
+            self.say(f"Resumed from {path}, after step {self._position.step}.")
+        else:
+            if context["resume"]:
+                self.say("There is no checkpoint to resume from yet, so the run starts afresh.")
+            self._checkpoints.warn_if_used()
+            context["state"] = self._first_state()
+            self._save_initial(context["state"], context["resume"])
+        context["status"] = "train_pass"
+
+    def cold_start(self, params: dict[str, Any], buffers: dict[str, Any]) -> Weights:
+        """A subclass's chance to change fresh weights. Warm starts and resumes skip it."""
+        return params, buffers
+
+    def train_pass(self, context: Context) -> None:
+        """Trains `context["state"]`, saving as it goes. An interrupted run skips "infer_pass"."""
+        if "state" not in context:
+            raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
+        loop = Loop(
+            self._step,
+            context.pop("state"),  # the first step donates it
+            self._position,
+            self._train,
+            self.settings,
+            self._checkpoints,
+            self._reporter,
+            lambda: self.interrupted,
+            None if self._eval is None else self._evaluate,
+        )
+
+        def on_signal(number: int) -> None:
+            context["signal"] = number
+            self.stop()
+
+        with deferred_signals(on_signal):
+            loop.run()
+        context["state"], context["checkpoints"] = loop.state, self._checkpoints.written()
+        context["status"] = "terminal_pass" if self.interrupted else "infer_pass"
+
+    def infer_pass(self, context: Context) -> None:
+        """Evaluates `eval_data` in eval mode, into `context["eval"]` and the history."""
+        if self._eval is not None:
+            done = self.history and self.history[-1]["kind"] == "eval"
+            context["eval"] = self.history[-1] if done else self._evaluate(context["state"])
+        context["status"] = "terminal_pass"
+
+    def terminal_pass(self, context: Context) -> None:
+        """Lists the checkpoints and ends the run."""
+        for path in context.get("checkpoints", ()):
+            self.say(f"Saved {path}")
+        if self.interrupted:
+            advice = "Resume to continue." if self._checkpoints.latest else "Nothing was saved."
+            self.say(f"Interrupted after step {self._position.step}. {advice}")
+        context["is_exit"] = True
+
+    @functools.cached_property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.settings, self._train.size())
+
+    def _key(self, purpose: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.settings.seed), purpose)
+
+    def _fresh_weights(self) -> Weights:
+        if self._weights is not None:
+            return jax.tree.map(jnp.array, self._weights)
+        key = jax.random.key(self.settings.seed)
+        if self._example_inputs is not None:
+            return nn.init(self.model, key, *self._example_inputs)
+        return init_weights(self.model, key, self.loss_fn, self._train)
+
+    def _create(self, weights: Weights) -> TrainState:
+        return TrainState.create(*weights, self.optimizer, self._key(1), copy=False)
+
+    def _template(self) -> TrainState:
+        return jax.eval_shape(lambda: self._create(self._fresh_weights()))
+
+    def _first_state(self) -> TrainState:
+        source = self.settings.warm_start
+        if source is None:
+            return self._create(self.cold_start(*self._fresh_weights()))
+        state = warm_state(source, self._template(), self.optimizer, self._key(1))
+        self.say(f"Warm start from {source}.")
+        return state
+
+    def _save_initial(self, state: TrainState, resume: bool) -> None:
+        folder, source = self.settings.init_model_dir, self.settings.warm_start
+        if folder is None or (resume and folder.is_dir() and any(folder.iterdir())):
+            return
+        if source is None or source.resolve() != folder.resolve():
+            save_persistables(state.params | state.buffers, folder, optimizers=state.opt_state)
+            self.say(f"Saved the initial model to {folder}")
+
+    def _evaluate(self, state: TrainState) -> Record:
+        assert self._eval is not None
+        meter, epoch = Meter(), max(self._position.epoch - 1, 0)
+        with contextlib.closing(self._eval.batches(epoch)) as batches:
+            for i, batch in enumerate(batches):
+                key = jax.random.fold_in(self._key(2), i)
+                out, _ = self._eval_program(state.params, state.buffers, *batch, key=key)
+                loss, metrics = out if isinstance(out, tuple) else (out, None)
+                meter.add(loss, metrics, rows_in(batch))
+        record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
+        self.history.append(record | meter.read(period=False))
+        self._reporter.show(self.history[-1])
+        return self.history[-1]
