@@ -1,0 +1,110 @@
+"""The keys that all dialects share, and the workspace that their paths refer to."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from jaxfluid.tdm.config._schema import Section
+from jaxfluid.tdm.config._types import ModelConfig, Place, Saving, TreeConfig
+
+_WORKSPACE = "{workspace}"
+
+AnyCase = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
+OptimizerName = Annotated[Literal["sgd", "adam", "adagrad"], AnyCase]
+Platform = Annotated[Literal["cpu", "gpu", "tpu"], AnyCase]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+Interval = Annotated[int, Field(ge=-1)]  # PaddleRec writes "never" as -1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The folder that `{workspace}` stands for."""
+
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, config: Path, inputs: Iterable[str | None]) -> Self:
+        """Tries `name` against the current folder, then the config's; else the config's folder.
+
+        A name like `.` is a folder wherever one stands, so a candidate that holds one of the
+        `inputs` (paths as the config writes them) is preferred to one that merely exists.
+        """
+        home = config.absolute().parent
+        named = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+        candidates = [cls(f) for f in (named.absolute(), home / named, home) if os.path.isdir(f)]  # noqa: PTH112
+        texts = [text for text in inputs if text and _WORKSPACE in text]
+        holding = (c for c in candidates if any(os.path.lexists(c.path(text)) for text in texts))
+        return next(holding, candidates[0])
+
+    def path(self, text: str) -> Path:
+        return Path(os.path.expanduser(text).replace(_WORKSPACE, str(self.folder)))  # noqa: PTH111
+
+    def place(self, text: str | None, key: str) -> Place | None:
+        return Place(self.path(text), key) if text else None
+
+    def saving(
+        self, text: str | None, key: str, interval: int, save_last: bool = True
+    ) -> Saving | None:
+        place = self.place(text, key)
+        return Saving(place, interval if interval > 0 else None, save_last) if place else None
+
+
+class HyperParameters(Section):
+    input_emb_size: PositiveInt
+    node_emb_size: PositiveInt | None = None
+    neg_sampling_list: tuple[NonNegativeInt, ...] | None = None
+    output_positive: bool = True
+    top_k: PositiveInt = Field(1, alias="topK")
+    act: str = "tanh"
+    learning_rate: NonNegativeFloat = 0.001
+    reg: NonNegativeFloat = 0.0001
+    beam: PositiveInt | None = None
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    def to_model(self, key: str) -> ModelConfig:
+        return ModelConfig(
+            key=key,
+            input_emb_size=self.input_emb_size,
+            node_emb_size=self.node_emb_size,
+            neg_sampling_list=self.neg_sampling_list,
+            output_positive=self.output_positive,
+            act=self.act,
+            top_k=self.top_k,
+            beam=self.beam,
+            seed=self.seed,
+        )
+
+
+class TreeSizes(Section):
+    max_layers: PositiveInt | None = None
+    node_nums: PositiveInt | None = None
+    leaf_node_nums: PositiveInt | None = None
+    layer_node_num_list: tuple[PositiveInt, ...] | None = None
+    child_nums: PositiveInt | None = None
+
+
+class TreePaths(Section):
+    tree_layer_path: str | None = None
+    tree_travel_path: str | None = None
+    tree_info_path: str | None = None
+    tree_emb_path: str | None = None
+
+    def texts(self) -> list[str | None]:
+        return [getattr(self, name) for name in TreePaths.model_fields]
+
+    def to_tree(
+        self, workspace: Workspace, key: str, switch: str, sizes: TreeSizes, sizes_key: str
+    ) -> TreeConfig:
+        """`switch` is the dialect's name for the key that turns loading on."""
+        layer, travel, info, emb = (
+            workspace.place(getattr(self, name), f"{key}.{name}") for name in TreePaths.model_fields
+        )
+        stated: dict[str, Any] = sizes.model_dump(
+            include=set(TreeSizes.model_fields), exclude_none=True
+        )
+        load_key = None if getattr(self, switch) else f"{key}.{switch}"
+        return TreeConfig(key, load_key, layer, travel, info, emb, sizes_key, stated)

@@ -1,0 +1,229 @@
+"""FleetRec's two dialects, which differ only in where the tree keys sit."""
+
+from pathlib import Path
+
+from pydantic import Field, PositiveInt
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm.config._common import (
+    HyperParameters,
+    Interval,
+    Names,
+    OptimizerName,
+    Platform,
+    TreePaths,
+    TreeSizes,
+    Workspace,
+)
+from jaxfluid.tdm.config._schema import Section, Unused
+from jaxfluid.tdm.config._types import (
+    Data,
+    Device,
+    Export,
+    InferRun,
+    OptimizerConfig,
+    Place,
+    Task,
+    TdmConfig,
+    TrainRun,
+    TreeConfig,
+)
+
+
+class _Trainer(Section):
+    device: Platform | None = None
+    engine: str = "single"
+    strategy: Unused = None
+    threads: Unused = None
+    platform: Unused = None
+    trainer: Unused = None
+
+
+class _Mode(Section):
+    push_num: Unused = None
+
+
+class _Strategy(Section):
+    mode: _Mode = _Mode()
+
+
+class _Reader(Section):
+    batch_size: PositiveInt | None = None
+    train_data_path: str | None = None
+    test_data_path: str | None = None
+    class_: Unused = Field(None, alias="class")
+    dataset_class: Unused = None
+
+
+class _HyperParameters(HyperParameters):
+    optimizer: OptimizerName = "adam"
+
+
+class _Model(Section):
+    hyper_parameters: _HyperParameters
+    tree_parameters: TreeSizes = TreeSizes()
+    models: Unused = None
+
+
+class _Tree(TreePaths):
+    load_tree: bool = True
+
+
+class _InitialModel(Section):
+    save_init_model: bool = False
+    init_model_path: str | None = None
+
+
+class _Single(_Tree, _InitialModel):
+    load_persistables: bool = False
+    persistables_model_path: str | None = None
+
+
+class _Startup(Section):
+    tree: _Tree = _Tree()
+    single: _Single = _Single()
+    cluster: _InitialModel = _InitialModel()
+
+
+class _Increment(Section):
+    dirname: str | None = None
+    epoch_interval: Interval = 1
+    save_last: bool = True
+
+
+class _Inference(_Increment):
+    feed_varnames: Names = ()
+    fetch_varnames: Names = ()
+
+
+class _Save(Section):
+    increment: _Increment = _Increment()
+    inference: _Inference = _Inference()
+
+
+class _Train(Section):
+    workspace: str = "."
+    epochs: PositiveInt = 1
+    trainer: _Trainer = _Trainer()
+    strategy: _Strategy = _Strategy()
+    reader: _Reader = _Reader()
+    model: _Model
+    startup: _Startup = _Startup()
+    save: _Save = _Save()
+
+
+class _Evaluate(Section):
+    workspace: str | None = None
+    reader: _Reader = _Reader()
+
+
+class FleetRec(Section):
+    train: _Train
+    evaluate: _Evaluate = _Evaluate()
+
+    def to_config(self, path: Path, task: Task) -> TdmConfig:
+        train, hyper = self.train, self.train.model.hyper_parameters
+        inputs = [train.reader.train_data_path, train.reader.test_data_path]
+        inputs += train.startup.tree.texts() + train.startup.single.texts()
+        workspace = Workspace.find(train.workspace, path, inputs)
+        test_data = self._test_data(path, workspace)
+
+        runs: list[TrainRun | InferRun] = []
+        if task == "train":
+            runs.append(self._train_run(workspace))
+            if test_data is not None:
+                runs.append(InferRun("evaluate", test_data, None, self._device()))
+        else:
+            if test_data is None:
+                raise ArgumentError("evaluate.reader.test_data_path is missing. Add the queries.")
+            increments = _required(
+                workspace, train.save.increment.dirname, "train.save.increment.dirname"
+            )
+            runs.append(InferRun("evaluate", test_data, increments, self._device()))
+        return TdmConfig(
+            path,
+            hyper.to_model("train.model.hyper_parameters"),
+            OptimizerConfig(hyper.optimizer, hyper.learning_rate, hyper.reg),
+            self._tree(workspace),
+            tuple(runs),
+        )
+
+    def overruled_keys(self) -> list[str]:
+        """Keys that are set but have no effect, given the others."""
+        hyper, keys = self.train.model.hyper_parameters, []
+        if "reg" in hyper.model_fields_set and hyper.optimizer != "sgd":
+            keys.append("train.model.hyper_parameters.reg")
+        if self.train.startup.cluster.model_fields_set and not self._uses_cluster_startup():
+            keys.append("train.startup.cluster")
+        return keys
+
+    def cluster_keys(self) -> list[str]:
+        """Keys that ask for several processes."""
+        return ["train.trainer.engine"] if "cluster" in self.train.trainer.engine.lower() else []
+
+    def _uses_cluster_startup(self) -> bool:
+        startup = self.train.startup
+        return bool(startup.cluster.model_fields_set) and (
+            bool(self.cluster_keys()) or "save_init_model" not in startup.single.model_fields_set
+        )
+
+    def _device(self) -> Device | None:
+        platform = self.train.trainer.device
+        return Device(platform, "train.trainer.device") if platform else None
+
+    def _tree(self, workspace: Workspace) -> TreeConfig:
+        startup, sizes = self.train.startup, self.train.model.tree_parameters
+        early = sorted(startup.single.model_fields_set & set(_Tree.model_fields))
+        if early and startup.tree.model_fields_set:
+            raise ArgumentError(
+                f"train.startup.single.{early[0]} and train.startup.tree both describe the tree. "
+                "Keep the tree keys in one of the two sections."
+            )
+        section, name = (startup.single, "single") if early else (startup.tree, "tree")
+        key = f"train.startup.{name}"
+        return section.to_tree(workspace, key, "load_tree", sizes, "train.model.tree_parameters")
+
+    def _test_data(self, path: Path, workspace: Workspace) -> Data | None:
+        reader, fallback = self.evaluate.reader, self.train.reader
+        if reader.test_data_path:
+            if self.evaluate.workspace not in (None, self.train.workspace):
+                workspace = Workspace.find(self.evaluate.workspace, path, [reader.test_data_path])
+            place = workspace.place(reader.test_data_path, "evaluate.reader.test_data_path")
+        else:
+            place = workspace.place(fallback.test_data_path, "train.reader.test_data_path")
+        return Data((place,), reader.batch_size or fallback.batch_size or 32) if place else None
+
+    def _train_run(self, workspace: Workspace) -> TrainRun:
+        train, single = self.train, self.train.startup.single
+        place = _required(workspace, train.reader.train_data_path, "train.reader.train_data_path")
+
+        warm_start = initial_model = None
+        if single.load_persistables:
+            key = "train.startup.single.persistables_model_path"
+            warm_start = _required(workspace, single.persistables_model_path, key)
+        name = "cluster" if self._uses_cluster_startup() else "single"
+        if (initial := getattr(train.startup, name)).save_init_model:
+            key = f"train.startup.{name}.init_model_path"
+            initial_model = _required(workspace, initial.init_model_path, key)
+
+        by_epoch, exported = (
+            workspace.saving(s.dirname, f"train.save.{k}.dirname", s.epoch_interval, s.save_last)
+            for k, s in (("increment", train.save.increment), ("inference", train.save.inference))
+        )
+        names = train.save.inference.feed_varnames, train.save.inference.fetch_varnames
+        return TrainRun(
+            name="train",
+            data=Data((place,), train.reader.batch_size or 32),
+            epochs=train.epochs,
+            device=self._device(),
+            warm_start=warm_start,
+            initial_model=initial_model,
+            by_epoch=by_epoch,
+            export=Export(exported, *names) if exported else None,
+        )
+
+
+def _required(workspace: Workspace, text: str | None, key: str) -> Place:
+    if (place := workspace.place(text, key)) is None:
+        raise ArgumentError(f"{key} is missing or empty, but this run needs it. Set it to a path.")
+    return place

@@ -1,0 +1,61 @@
+"""Picks the dialect, and says once what in the file has no effect."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+
+from jaxfluid.errors import ArgumentError, JaxfluidWarning
+from jaxfluid.tdm.config._fleetrec import FleetRec
+from jaxfluid.tdm.config._paddlerec import PaddleRec
+from jaxfluid.tdm.config._schema import parse, unused_keys
+from jaxfluid.tdm.config._types import Task, TdmConfig, TrainRun
+from jaxfluid.tdm.config._yaml import read_yaml, with_override
+
+
+def load_config(
+    path: str | PathLike[str], overrides: Sequence[str] = (), *, task: Task = "train"
+) -> TdmConfig:
+    """Reads a PaddleRec or FleetRec config. No file that it names is opened, let alone run.
+
+    Args:
+        path: The YAML file.
+        overrides: `"dotted.key=value"` strings, as the command's `--set` takes them.
+        task: `"train"` selects the runners in `mode`, or FleetRec's training and evaluation.
+            `"infer"` selects the first infer runner, or FleetRec's evaluation.
+    """
+    path = Path(path)
+    document = read_yaml(path)
+    is_fleetrec = not document.keys().isdisjoint(FleetRec.model_fields)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        document = with_override(document, override)
+    try:
+        dialect = parse(FleetRec, document) if is_fleetrec else parse(PaddleRec, document)
+        config = dialect.to_config(path, task)
+        _check_beam(config)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    for note in _notes(dialect, config):
+        warnings.warn(f"{path}: {note}", JaxfluidWarning, stacklevel=2)
+    return config
+
+
+def _check_beam(config: TdmConfig) -> None:
+    model = config.model
+    if model.beam is not None and model.beam < model.top_k:
+        raise ArgumentError(
+            f"{model.key}.beam is {model.beam}, but should be at least topK, {model.top_k}."
+        )
+
+
+def _notes(dialect: FleetRec | PaddleRec, config: TdmConfig) -> Iterator[str]:
+    if unused := [*unused_keys(dialect), *dialect.overruled_keys()]:
+        yield f"these keys are not used, and no Python file is run: {', '.join(unused)}."
+    training = [run for run in config.runs if isinstance(run, TrainRun)]
+    if training and (keys := dialect.cluster_keys()):
+        yield f"{', '.join(keys)} asks for a cluster, but training runs in this one process."
+    if keys := [run.export.saving.place.key for run in training if run.export]:
+        yield (
+            f"inference models are not written ({', '.join(keys)}). "
+            "`jaxfluid infer` searches straight from a checkpoint."
+        )

@@ -1,0 +1,253 @@
+"""PaddleRec 1.8.5's dialect: `mode` selects runners, which run phases, which read datasets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm.config._common import (
+    AnyCase,
+    HyperParameters,
+    Interval,
+    Names,
+    OptimizerName,
+    Platform,
+    TreePaths,
+    TreeSizes,
+    Workspace,
+)
+from jaxfluid.tdm.config._schema import Section, Unused, suggest
+from jaxfluid.tdm.config._types import (
+    Data,
+    Device,
+    Export,
+    InferRun,
+    OptimizerConfig,
+    Place,
+    Saving,
+    Task,
+    TdmConfig,
+    TrainRun,
+)
+
+_RunnerClass = Literal[
+    "train", "infer", "local_cluster_train", "cluster_train", "single_train", "single_infer"
+]
+
+
+class _Named(Section):
+    name: str
+
+
+class _Dataset(_Named):
+    data_path: str
+    batch_size: PositiveInt = 32
+    type: Unused = None
+    data_converter: Unused = None
+
+
+class _Phase(_Named):
+    dataset_name: str
+    model: Unused = None
+    thread_num: Unused = None
+
+
+class _Runner(_Named):
+    kind: Annotated[_RunnerClass, AnyCase] = Field(alias="class")
+    epochs: PositiveInt = 1
+    device: Platform | None = None
+    phases: Names = ()
+    print_interval: PositiveInt | None = None
+    init_model_path: str | None = None
+    runner_result_dump_path: str | None = None
+    save_checkpoint_interval: Interval = 1
+    save_checkpoint_path: str | None = None
+    save_step_interval: Interval = -1
+    save_step_path: str | None = None
+    save_inference_interval: Interval = 1
+    save_inference_path: str | None = None
+    save_inference_feed_varnames: Names = ()
+    save_inference_fetch_varnames: Names = ()
+    selected_gpus: Unused = None
+    startup_class_path: Unused = None
+    fleet_mode: Unused = None
+    worker_num: Unused = None
+    server_num: Unused = None
+    distribute_strategy: Unused = None
+
+    @property
+    def infers(self) -> bool:
+        return self.kind.endswith("infer")
+
+    def key(self, name: str) -> str:
+        return f"runner.{self.name}.{name}"
+
+    def place(self, workspace: Workspace, name: str) -> Place | None:
+        return workspace.place(getattr(self, name), self.key(name))
+
+    def saving(self, workspace: Workspace, what: str) -> Saving | None:
+        name, interval = f"save_{what}_path", getattr(self, f"save_{what}_interval")
+        return workspace.saving(getattr(self, name), self.key(name), interval)
+
+    def to_device(self) -> Device | None:
+        return Device(self.device, self.key("device")) if self.device else None
+
+
+class _Optimizer(Section):
+    kind: OptimizerName = Field("adam", alias="class")
+    learning_rate: NonNegativeFloat | None = None
+    strategy: Unused = None
+
+
+class _Tree(TreePaths):
+    load_tree_from_numpy: bool = True
+    load_paddle_model: bool = False
+
+
+class _HyperParameters(HyperParameters, TreeSizes):
+    optimizer: Annotated[
+        _Optimizer, BeforeValidator(lambda x: {"class": x} if isinstance(x, str) else x)
+    ] = _Optimizer.model_validate({})
+    tree: _Tree = _Tree()
+
+
+class PaddleRec(Section):
+    workspace: str = "."
+    mode: Names = ()
+    debug: Unused = None
+    dataset: tuple[_Dataset, ...]
+    hyper_parameters: _HyperParameters
+    runner: tuple[_Runner, ...]
+    phase: tuple[_Phase, ...]
+
+    def to_config(self, path: Path, task: Task) -> TdmConfig:
+        hyper = self.hyper_parameters
+        inputs = [dataset.data_path for dataset in self.dataset] + hyper.tree.texts()
+        workspace = Workspace.find(self.workspace, path, inputs)
+
+        runs: list[TrainRun | InferRun] = []
+        for runner in self._selected() if task == "train" else [self._first_infer_runner()]:
+            if runner.infers:
+                trained = any(isinstance(run, TrainRun) for run in runs)
+                runs.append(self._infer_run(runner, workspace, trained))
+            else:
+                runs.append(self._train_run(runner, workspace))
+
+        rate = hyper.optimizer.learning_rate
+        rate = hyper.learning_rate if rate is None else rate
+        key = "hyper_parameters"
+        return TdmConfig(
+            path,
+            hyper.to_model(key),
+            OptimizerConfig(hyper.optimizer.kind, rate, hyper.reg),
+            hyper.tree.to_tree(workspace, f"{key}.tree", "load_tree_from_numpy", hyper, key),
+            tuple(runs),
+        )
+
+    def overruled_keys(self) -> list[str]:
+        """Keys that are set but have no effect, given the others."""
+        hyper = self.hyper_parameters
+        overruled = {
+            "reg": hyper.optimizer.kind != "sgd",
+            "learning_rate": hyper.optimizer.learning_rate is not None,
+        }
+        keys = [f"hyper_parameters.{k}" for k in hyper.model_fields_set if overruled.get(k)]
+        dumping = [r for r in self.runner if r.runner_result_dump_path and not r.infers]
+        return sorted(keys) + [runner.key("runner_result_dump_path") for runner in dumping]
+
+    def cluster_keys(self) -> list[str]:
+        """Keys that ask for several processes."""
+        return [runner.key("class") for runner in self._selected() if "cluster" in runner.kind]
+
+    def _selected(self) -> list[_Runner]:
+        if not self.mode:
+            names = ", ".join(runner.name for runner in self.runner)
+            raise ArgumentError(f"mode is missing. Set it to the runners to run, from: {names}.")
+        return [_look_up(name, self.runner, "runner", "mode") for name in self.mode]
+
+    def _first_infer_runner(self) -> _Runner:
+        for runner in self.runner:
+            if runner.infers:
+                return runner
+        raise ArgumentError(
+            "runner has no entry with `class: infer`. Add one, whose init_model_path names the "
+            "checkpoint and whose phases name the queries."
+        )
+
+    def _data(self, runner: _Runner, workspace: Workspace) -> Data:
+        key = runner.key("phases")
+        names = runner.phases or [phase.name for phase in self.phase]
+        if not names:
+            raise ArgumentError("phase is empty. Add an entry with a name and a dataset_name.")
+        datasets = [
+            _look_up(
+                _look_up(name, self.phase, "phase", key).dataset_name,
+                self.dataset,
+                "dataset",
+                f"phase.{name}.dataset_name",
+            )
+            for name in names
+        ]
+        if not runner.infers and len({dataset.batch_size for dataset in datasets}) > 1:
+            raise ArgumentError(
+                f"runner.{runner.name} trains on the phases {', '.join(names)}, whose datasets "
+                f"differ in batch_size. Give them one batch size, or list fewer under {key}."
+            )
+        places = (
+            Place(workspace.path(d.data_path), f"dataset.{d.name}.data_path") for d in datasets
+        )
+        return Data(tuple(places), datasets[0].batch_size)
+
+    def _train_run(self, runner: _Runner, workspace: Workspace) -> TrainRun:
+        warm_start = runner.place(workspace, "init_model_path")
+        if self.hyper_parameters.tree.load_paddle_model and warm_start is None:
+            raise ArgumentError(
+                "hyper_parameters.tree.load_paddle_model is true, but "
+                f"{runner.key('init_model_path')} is empty. Set it to the model to start from."
+            )
+        by_step = runner.saving(workspace, "step") if runner.save_step_interval > 0 else None
+        if runner.save_step_interval > 0 and by_step is None:
+            raise ArgumentError(
+                f"{runner.key('save_step_interval')} is set, but {runner.key('save_step_path')} "
+                "is not. Set it to a folder."
+            )
+        exported = runner.saving(workspace, "inference")
+        names = runner.save_inference_feed_varnames, runner.save_inference_fetch_varnames
+        return TrainRun(
+            name=runner.name,
+            data=self._data(runner, workspace),
+            epochs=runner.epochs,
+            device=runner.to_device(),
+            print_interval=runner.print_interval,
+            warm_start=warm_start,
+            by_epoch=runner.saving(workspace, "checkpoint"),
+            by_step=by_step,
+            export=Export(exported, *names) if exported else None,
+        )
+
+    def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:
+        model = runner.place(workspace, "init_model_path")
+        if model is None and not trained:
+            folders = (other.place(workspace, "save_checkpoint_path") for other in self.runner)
+            if (model := next(filter(None, folders), None)) is None:
+                raise ArgumentError(
+                    f"{runner.key('init_model_path')} is empty. Set it to the model to search with."
+                )
+        output = runner.place(workspace, "runner_result_dump_path")
+        data = self._data(runner, workspace)
+        return InferRun(runner.name, data, model, runner.to_device(), output)
+
+
+N = TypeVar("N", bound=_Named)
+
+
+def _look_up(name: str, entries: Sequence[N], kind: str, key: str) -> N:
+    found = [entry for entry in entries if entry.name == name]
+    if len(found) > 1:
+        raise ArgumentError(f"{kind} has {len(found)} entries named {name!r}. Rename one.")
+    if not found:
+        advice = suggest(name, (entry.name for entry in entries))
+        raise ArgumentError(f"{key} names {name!r}, but no {kind} has that name. {advice}")
+    return found[0]

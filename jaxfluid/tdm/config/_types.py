@@ -1,0 +1,136 @@
+"""What a config means, whichever dialect it was written in.
+
+A value that can only be checked later, against the files or the machine, carries the dotted key
+that it has in the user's own file, so that an error can name it.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Task = Literal["train", "infer"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A path, and the key that gave it."""
+
+    path: Path
+    key: str
+
+
+@dataclass(frozen=True)
+class Device:
+    """A JAX platform, and the key that asked for it."""
+
+    platform: str
+    key: str
+
+
+@dataclass(frozen=True)
+class Data:
+    """Files or folders of data lines."""
+
+    places: tuple[Place, ...]
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The arguments of `TDM` and `search`, from the section `key`. None means "from the tree"."""
+
+    key: str
+    input_emb_size: int
+    node_emb_size: int | None
+    neg_sampling_list: tuple[int, ...] | None
+    output_positive: bool
+    act: str
+    top_k: int
+    beam: int | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The optimizer. Only SGD uses `reg`, its L2 coefficient."""
+
+    name: Literal["sgd", "adam", "adagrad"]
+    learning_rate: float
+    reg: float
+
+
+@dataclass(frozen=True)
+class TreeConfig:
+    """The tree files of a cold start, from the section `key`, and the sizes that the file states.
+
+    `load_key` names the switch that turned loading off, or is None if it is on.
+    """
+
+    key: str
+    load_key: str | None
+    layer: Place | None
+    travel: Place | None
+    info: Place | None
+    emb: Place | None
+    sizes_key: str
+    sizes: dict[str, int | tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Where checkpoints go, every `interval` epochs or steps. None saves only at the end."""
+
+    place: Place
+    interval: int | None
+    save_last: bool = True
+
+
+@dataclass(frozen=True)
+class Export:
+    """A request for inference models."""
+
+    saving: Saving
+    feed_varnames: tuple[str, ...]
+    fetch_varnames: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainRun:
+    """One training run. `warm_start` is read, and `initial_model` is written before step 0."""
+
+    name: str
+    data: Data
+    epochs: int
+    device: Device | None = None
+    print_interval: int | None = None
+    warm_start: Place | None = None
+    initial_model: Place | None = None
+    by_epoch: Saving | None = None
+    by_step: Saving | None = None
+    export: Export | None = None
+
+
+@dataclass(frozen=True)
+class InferRun:
+    """One search over test data.
+
+    `model` is a checkpoint or a folder of them, of which the newest is used. None means the model
+    that the run before this one has just trained.
+    """
+
+    name: str
+    data: Data
+    model: Place | None
+    device: Device | None = None
+    output: Place | None = None
+
+
+@dataclass(frozen=True)
+class TdmConfig:
+    """A validated config. `runs` holds what the task does, in order."""
+
+    path: Path
+    model: ModelConfig
+    optimizer: OptimizerConfig
+    tree: TreeConfig
+    runs: tuple[TrainRun | InferRun, ...]
