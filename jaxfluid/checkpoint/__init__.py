@@ -1,0 +1,15 @@
+"""Checkpoints of any pytree that survive crashes and never load wrong values."""
+
+from jaxfluid.checkpoint._load import is_checkpoint, load, read_metadata, verify
+from jaxfluid.checkpoint._manager import CheckpointEntry, CheckpointManager
+from jaxfluid.checkpoint._save import save
+
+__all__ = [
+    "CheckpointEntry",
+    "CheckpointManager",
+    "is_checkpoint",
+    "load",
+    "read_metadata",
+    "save",
+    "verify",
+]

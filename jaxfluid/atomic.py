@@ -1,0 +1,243 @@
+"""Durable replacement of a file or a folder: after any crash, the old or the new one is whole.
+
+New contents are written to a hidden sibling, flushed to the disk, and swapped in. Writers of one
+path take turns, and each clears what a killed one left behind. Readers need no lock.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, StorageError
+
+PathLike = str | os.PathLike[str]
+
+_LEFTOVER = re.compile(r"\.(.+)\.jaxfluid-(?:lock|previous|[0-9a-f]{8})", re.DOTALL)
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_SYNC_THREADS = 16
+
+
+def local_path(path: PathLike) -> Path:
+    """Makes `path` absolute, with `~` expanded and links followed. URLs are refused."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"The path must be a string or a Path, not {type(path).__name__}. "
+            "Check the order of the arguments."
+        )
+    text = os.fsdecode(path)
+    # Path() turns "gs://bucket" into "gs:/bucket", so one slash is enough to mean a URL.
+    if not text or "\0" in text or re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text):
+        raise ArgumentError(f"{text!r} is not a local path. Name a place on a mounted disk.")
+    return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 (keeps "~unknown")
+
+
+def locate(path: PathLike) -> Path:
+    """Where to read `path`: itself, or its old copy if a writer died between two renames."""
+    path = local_path(path)
+    previous = _sibling(path, "previous")
+    return previous if not os.path.lexists(path) and os.path.lexists(previous) else path
+
+
+def children(directory: Path) -> list[Path]:
+    """The paths in `directory` that `locate` finds, without the hidden files of writers."""
+    paths = {directory / _owner(child.name) for child in directory.iterdir()}
+    return sorted(path for path in paths if os.path.lexists(locate(path)))
+
+
+@contextlib.contextmanager
+def replace_file(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write to, which replaces the file `path` if the block ends normally."""
+    path = local_path(path)
+    with _writing(path) as staging:
+        if path.is_dir():
+            raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
+        yield staging
+        _sync(staging)
+        _keep_mode(path, staging)
+        staging.replace(path)
+        _sync(path.parent)
+
+
+@contextlib.contextmanager
+def replace_directory(path: PathLike, *, check: Callable[[Path], None]) -> Iterator[Path]:
+    """Yields an empty folder to fill, which replaces `path` if the block ends normally.
+
+    Args:
+        path: The folder to create or replace. Missing parents are created.
+        check: Called with an existing folder, before the block and again before the swap. It
+            raises if the folder holds something that must not be destroyed.
+    """
+    path = local_path(path)
+    with _writing(path) as staging:
+        _check_directory(path, check)
+        staging.mkdir()
+        yield staging
+        _sync_tree(staging)
+        _check_directory(path, check)
+        _keep_mode(path, staging)
+        if not path.exists():
+            staging.rename(path)
+        elif not _exchange(staging, path):
+            path.rename(_sibling(path, "previous"))
+            staging.rename(path)
+        _sync(path.parent)
+
+
+def remove_directory(path: PathLike, *, check: Callable[[Path], None]) -> None:
+    """Deletes a folder that passes `check`. A crash leaves it whole or gone, never in part."""
+    path = local_path(path)
+    with _writing(path) as trash:
+        if path.exists():
+            _check_directory(path, check)
+            path.rename(trash)
+            _sync(path.parent)
+
+
+def clean(directory: Path) -> None:
+    """Clears what killed writers left in `directory`, and leaves live writers alone."""
+    names = {_owner(c.name) for c in directory.iterdir() if _LEFTOVER.fullmatch(c.name)}
+    for name in names:
+        with contextlib.suppress(BlockingIOError), _lock(directory / name, wait=False):
+            _tidy(directory / name)
+
+
+def _sibling(path: Path, role: str) -> Path:
+    return path.parent / f".{path.name}.jaxfluid-{role}"
+
+
+def _owner(name: str) -> str:
+    match = _LEFTOVER.fullmatch(name)
+    return match[1] if match else name
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    """Holds the lock of `path` and yields an unused sibling, which is removed afterwards."""
+    try:
+        _make_directory(path.parent)
+        with _lock(path):
+            _tidy(path)
+            try:
+                yield _sibling(path, secrets.token_hex(4))
+            finally:
+                # The next writer tries again, and an error here would hide the real outcome.
+                with contextlib.suppress(OSError):
+                    _tidy(path)
+    except JaxfluidError:
+        raise
+    except OSError as error:
+        failure = StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Nothing saved earlier is damaged. "
+            "Check the free space and the permissions, or use another path."
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
+@contextlib.contextmanager
+def _lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """The kernel drops this lock when its holder dies, so it is never stale."""
+    lock = _sibling(path, "lock")
+    while True:
+        with lock.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:
+                # Some cluster file systems have no locks; one writer is still safe there.
+                if error.errno not in {*_UNSUPPORTED, errno.ENOLCK}:
+                    raise
+            try:
+                held = os.path.samestat(os.fstat(file.fileno()), lock.stat())
+            except FileNotFoundError:
+                held = False
+            if not held:  # The last holder removed the file while we waited on it.
+                continue
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+            return
+
+
+def _tidy(path: Path) -> None:
+    previous = _sibling(path, "previous")
+    if previous.exists() and not path.exists():
+        previous.rename(path)
+    for child in list(path.parent.iterdir()):
+        match = _LEFTOVER.fullmatch(child.name)
+        if match and match[1] == path.name and child != _sibling(path, "lock"):
+            # Renamed first, so that nobody takes a half-deleted folder for a whole one.
+            trash = child.rename(_sibling(path, secrets.token_hex(4)))
+            if trash.is_dir():
+                shutil.rmtree(trash, ignore_errors=True)
+            else:
+                trash.unlink()
+
+
+def _check_directory(path: Path, check: Callable[[Path], None]) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise StorageError(f"Cannot replace {path}: it is a file, not a folder. Use another path.")
+    if path.samefile(os.curdir):
+        raise StorageError(f"Cannot replace {path}: it is the current folder. Use a subfolder.")
+    check(path)
+
+
+def _make_directory(path: Path) -> None:
+    if not path.exists():
+        _make_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync(path.parent)
+
+
+def _keep_mode(path: Path, staging: Path) -> None:
+    # Absent, or on a file system without modes: the default will do.
+    with contextlib.suppress(OSError):
+        staging.chmod(stat.S_IMODE(path.stat().st_mode))
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two paths in one step. False where the system or the file system cannot."""
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if renameat2 is None:
+        return False
+    # A failure changes nothing, and if its cause is real the plain renames will report it.
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _sync(path: PathLike) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin" and stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sync_tree(root: Path) -> None:
+    paths = [f"{at}/{name}" for at, folders, files in os.walk(root) for name in files + folders]
+
+    def sync_share(start: int) -> None:
+        for path in paths[start::_SYNC_THREADS]:
+            _sync(path)
+
+    # Flushes that wait together share one journal commit.
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        list(pool.map(sync_share, range(min(_SYNC_THREADS, len(paths)))))
+    _sync(root)

@@ -1,0 +1,146 @@
+"""Splits a pytree into a JSON description and named arrays, refusing what cannot be stored."""
+
+import re
+import unicodedata
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid.checkpoint import _classes, _manifest, _nodes, _orbax, _zarr
+from jaxfluid.checkpoint._nodes import KeyPath, Node
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+
+_NAME_BYTES = 200  # File systems allow 255, and a repeated name gets a suffix.
+_SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
+
+
+def encode(tree: Any) -> tuple[Node, dict[str, np.ndarray]]:
+    """The description of `tree`, and its arrays on the host, as views where that is possible."""
+    encoder = _Encoder()
+    try:
+        node = encoder.encode(tree, ())
+    except RecursionError:
+        raise ArgumentError(
+            "The tree contains itself, or is nested too deeply to save. Remove the cycle."
+        ) from None
+    for array in encoder.arrays.values():
+        if isinstance(array, jax.Array):
+            array.copy_to_host_async()
+    return node, {name: np.asarray(array) for name, array in encoder.arrays.items()}
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._taken = {name.casefold() for name in (*_orbax.RESERVED, _manifest.NAME)}
+
+    def encode(self, value: Any, path: KeyPath) -> Node:
+        if type(value) in _SCALAR_TYPES:
+            return _encode_scalar(value)
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            return self._encode_array(value, path)
+        if (parts := _nodes.split(value)) is None:
+            raise ArgumentTypeError(
+                f"Cannot save {_nodes.describe(path)}: {type(value).__name__} is not an array, a "
+                "number, a string, bytes or a pytree. Convert it to one, or leave it out."
+            )
+        kind, items = parts
+        node: dict[str, Any] = {"type": kind}
+        if kind not in _nodes.MAPPINGS and kind not in _nodes.SEQUENCES:
+            node["class"] = _classes.name_of(type(value))
+        node["items"] = [
+            [self._encode_key(key, path), self.encode(child, (*path, key))] for key, child in items
+        ]
+        if kind == "dataclass":
+            children = dict(items)
+            node["static"] = {
+                name: self._encode_static(getattr(value, name), (*path, name))
+                for name in _nodes.field_names(value)
+                if name not in children
+            }
+        return node
+
+    def _encode_key(self, key: Any, path: KeyPath) -> Node:
+        if type(key) in _SCALAR_TYPES:
+            return _encode_scalar(key)
+        if type(key) is tuple:
+            items = [[i, self._encode_key(part, path)] for i, part in enumerate(key)]
+            return {"type": "tuple", "items": items}
+        raise ArgumentTypeError(
+            f"Cannot save {_nodes.describe(path)}: its key {key!r} is a {type(key).__name__}. "
+            "Use Python strings, numbers or tuples of them as keys."
+        )
+
+    def _encode_static(self, value: Any, path: KeyPath) -> Node:
+        """A field that is not data, such as a function, is left for `like=` to supply."""
+        known = set(self.arrays)
+        try:
+            node = self.encode(value, path)
+        except ArgumentTypeError:
+            node = None
+        else:
+            if not _needs_template(node):
+                return node
+        self.arrays = {name: array for name, array in self.arrays.items() if name in known}
+        return {"type": "unstored"}
+
+    def _encode_array(self, array: Any, path: KeyPath) -> Node:
+        node: dict[str, Any] = {"type": "array", "kind": "numpy"}
+        if isinstance(array, jax.Array):
+            _check_readable(array, path)
+            node["kind"] = "jax"
+            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+                node["key_impl"] = str(jax.random.key_impl(array))
+                array = jax.random.key_data(array)
+            elif array.weak_type:
+                node["weak"] = True
+        elif isinstance(array, np.generic):
+            node["kind"] = "numpy_scalar"
+            array = np.asarray(array)
+        if isinstance(array, np.ma.MaskedArray) or _zarr.dtype_name(array.dtype) is None:
+            raise ArgumentTypeError(
+                f"Cannot save {_nodes.describe(path)}: a {type(array).__name__} of dtype "
+                f"{array.dtype} is not plain data. Convert it to arrays of numbers or strings."
+            )
+        node["name"] = self._name(path)
+        self.arrays[node["name"]] = array
+        return node
+
+    def _name(self, path: KeyPath) -> str:
+        """The dotted key path, as a folder name that is unique even where case is ignored."""
+        stem = re.sub(r"[^\w.@+=-]", "_", ".".join(map(str, path)))
+        stem = stem.encode()[:_NAME_BYTES].decode(errors="ignore").strip(".") or "array"
+        stem = stem.replace(".__lock", "._lock")  # TensorStore keeps that suffix for itself.
+        name, count = stem, 1
+        while (folded := unicodedata.normalize("NFKD", name).casefold()) in self._taken:
+            count += 1
+            name = f"{stem}~{count}"
+        self._taken.add(folded)
+        return name
+
+
+def _encode_scalar(value: Any) -> Node:
+    kind = type(value).__name__
+    if kind not in _nodes.SCALARS or (kind == "int" and value.bit_length() < 64):
+        return value
+    return {"type": kind, "value": _nodes.SCALARS[kind][0](value)}
+
+
+def _needs_template(node: Node) -> bool:
+    if not isinstance(node, dict):
+        return False
+    children = [*(child for _, child in node.get("items", ())), *node.get("static", {}).values()]
+    return node["type"] in ("custom", "unstored") or any(map(_needs_template, children))
+
+
+def _check_readable(array: jax.Array, path: KeyPath) -> None:
+    if isinstance(array, jax.core.Tracer):
+        cause = "it is being traced. Save outside jit, grad and vmap"
+    elif array.is_deleted():
+        cause = "it was donated or deleted. Save the state that the last step returned"
+    elif not (array.is_fully_addressable or array.is_fully_replicated):
+        cause = "other processes hold parts of it. Gather it first"
+    else:
+        return
+    raise ArgumentError(f"Cannot save {_nodes.describe(path)}: {cause}.")

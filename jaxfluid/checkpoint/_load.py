@@ -1,0 +1,145 @@
+"""Reading and verifying a checkpoint."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxfluid import atomic
+from jaxfluid.checkpoint import _encode, _files, _manifest, _orbax, _zarr
+from jaxfluid.checkpoint._arrays import Source
+from jaxfluid.checkpoint._decode import Decoder
+from jaxfluid.checkpoint._manifest import Manifest
+from jaxfluid.checkpoint._nodes import KeyPath, Node
+from jaxfluid.errors import ArgumentTypeError, FormatError, JaxfluidError, NotFoundError
+
+T = TypeVar("T")
+
+_ATTEMPTS = 20
+
+
+def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
+    """Returns the tree that was saved at `path`, checking every byte that it reads.
+
+    A checkpoint of stock Orbax opens too, as NumPy arrays; it has no checksums to check.
+
+    Args:
+        path: The checkpoint's folder.
+        like: A tree with the same keys, shapes and dtypes, which gives the result its classes and
+            shardings. Its leaves may be `jax.ShapeDtypeStruct`s, or arrays that were donated.
+        keys: Reads only these parts, and returns them in nested dicts. Each is a top-level key,
+            field name or index, or a tuple of them: `["step", ("params", "fc.weight")]`.
+    """
+    wanted = _key_paths(keys)
+    folder = atomic.locate(path)
+    if not is_checkpoint(path) and (plain := _orbax.find(folder)):
+        node, arrays = _encode.encode(_orbax.read(plain))
+        sources = {
+            name: Source(array.shape, array.dtype, functools.partial(_move, arrays, name))
+            for name, array in arrays.items()
+        }
+        return _decode(Decoder(plain, sources), node, like, wanted)
+    return reading(path, functools.partial(read_tree, like=like, wanted=wanted))
+
+
+def read_metadata(path: atomic.PathLike) -> dict[str, Any]:
+    """The `metadata` that a checkpoint was saved with, or `{}`. No array is read."""
+    return reading(path, lambda _, manifest: manifest.metadata)
+
+
+def verify(path: atomic.PathLike) -> None:
+    """Checks every file of a checkpoint in little memory; a `FormatError` names a damaged one."""
+
+    def check(folder: Path, manifest: Manifest) -> None:
+        _check_orbax_files(folder, manifest)
+        for name, stored in manifest.arrays.items():
+            _zarr.read_array(folder / name, stored, None)
+
+    reading(path, check)
+
+
+def is_checkpoint(path: atomic.PathLike) -> bool:
+    """Whether `path` is a checkpoint that `save` wrote, sound or not."""
+    folder = atomic.locate(path)
+    return os.path.lexists(folder / _manifest.NAME) or _orbax.has_our_index(folder)
+
+
+def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
+    """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
+    attempts = 0
+    while True:
+        folder = atomic.locate(path)
+        before = _identity(folder)
+        try:
+            if not is_checkpoint(folder):
+                raise _not_a_checkpoint(folder)
+            return read(folder, _manifest.read(folder))
+        except (FormatError, NotFoundError):
+            attempts += 1
+            if attempts == _ATTEMPTS or _identity(atomic.locate(path)) == before:
+                raise
+
+
+def read_tree(
+    folder: Path, manifest: Manifest, *, like: Any, wanted: list[KeyPath] | None = None
+) -> Any:
+    _check_orbax_files(folder, manifest)
+    sources = {
+        name: Source(a.shape, a.dtype, functools.partial(_zarr.read_array, folder / name, a))
+        for name, a in manifest.arrays.items()
+    }
+    try:
+        return _decode(Decoder(folder, sources), manifest.tree, like, wanted)
+    except JaxfluidError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        if like is not None:  # The template may be at fault, and a sound file must not be blamed.
+            raise
+        raise _files.damaged(folder / _manifest.NAME, f"describes no tree ({error!r})") from error
+
+
+def _decode(decoder: Decoder, node: Node, like: Any, wanted: list[KeyPath] | None) -> Any:
+    if wanted is not None:
+        node = decoder.select(node, wanted)
+    return decoder.decode(node) if like is None else decoder.decode_like(node, like)
+
+
+def _key_paths(keys: Iterable[Any] | None) -> list[KeyPath] | None:
+    if keys is None:
+        return None
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise ArgumentTypeError(f"keys must be a list of keys. Write keys=[{keys!r}].")
+    return [tuple(key) if isinstance(key, tuple | list) else (key,) for key in keys]
+
+
+def _move(arrays: dict[str, np.ndarray], name: str, out: np.ndarray) -> None:
+    out[...] = arrays.pop(name)
+
+
+def _check_orbax_files(folder: Path, manifest: Manifest) -> None:
+    for name, checksum in manifest.files.items():
+        _files.read(folder / name, checksum)
+
+
+def _identity(folder: Path) -> tuple[Path, int, int] | None:
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    return folder, status.st_ino, status.st_ctime_ns
+
+
+def _not_a_checkpoint(folder: Path) -> JaxfluidError:
+    try:
+        inside = [child for child in atomic.children(folder) if is_checkpoint(child)]
+    except FileNotFoundError:
+        return NotFoundError(f"There is no checkpoint at {folder}. Check the path.")
+    except NotADirectoryError:
+        return FormatError(f"{folder} is not a folder, so not a checkpoint. Check the path.")
+    except OSError as error:
+        return _files.unreadable(folder, error)
+    advice = f"Name one of those in it, such as {inside[-1]}" if inside else "Check the path"
+    return FormatError(f"{folder} is not a checkpoint: it has no {_manifest.NAME}. {advice}.")

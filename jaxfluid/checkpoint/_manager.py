@@ -1,0 +1,246 @@
+"""A folder of checkpoints from one training job."""
+
+import dataclasses
+import math
+import operator
+import threading
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
+
+from jaxfluid import atomic
+from jaxfluid.checkpoint import _compat, _files, _load, _manifest, _save
+from jaxfluid.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FormatError,
+    JaxfluidError,
+    JaxfluidWarning,
+    NotFoundError,
+    StorageError,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointEntry:
+    """One checkpoint of a manager. A higher `sequence` means saved later, whatever the step."""
+
+    path: Path
+    name: str
+    step: int
+    metric: float | None
+    metadata: dict[str, Any]
+    sequence: int
+
+
+class CheckpointManager:
+    """Saves numbered checkpoints in one folder, prunes old ones, and finds the newest sound one.
+
+    Use it from one thread. Folders in `directory` that no manager saved are left alone.
+
+    Args:
+        directory: Holds a subfolder per checkpoint. The first save creates it.
+        keep_last: Keeps this many of the most recently saved checkpoints.
+        keep_best: Also keeps this many with the best `metric`. With neither limit, all are kept.
+            The newest is always kept.
+        mode: Whether the best metric is the lowest, `"min"`, or the highest, `"max"`.
+        background: `save` copies the arrays to host memory and a thread writes them. A failure is
+            raised by the next call to the manager, or on leaving its `with` block.
+    """
+
+    def __init__(
+        self,
+        directory: atomic.PathLike,
+        *,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        mode: Literal["min", "max"] = "min",
+        background: bool = False,
+    ) -> None:
+        for option, count in (("keep_last", keep_last), ("keep_best", keep_best)):
+            if count is not None and _integer(option, count) < 1:
+                raise ArgumentError(f"{option} is {count}. Pass 1 or more, or None.")
+        if mode not in ("min", "max"):
+            raise ArgumentError(f"mode is {mode!r}. Pass 'min' or 'max'.")
+        self.directory = atomic.local_path(directory)
+        self.keep_last = keep_last
+        self.keep_best = keep_best
+        self.mode = mode
+        self.background = background
+        self._pending: Future[None] | None = None
+
+    def save(
+        self,
+        step: SupportsIndex,
+        tree: Any,
+        *,
+        name: str | None = None,
+        metric: SupportsFloat | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Saves `tree` as `<directory>/<name or step>`, and returns that path.
+
+        Once this returns, the caller may donate or change the arrays.
+        """
+        step = _integer("step", step)
+        name = str(step) if name is None else name
+        if not isinstance(name, str) or not name or name[0] == "." or set(name) & {"/", "\0"}:
+            raise ArgumentError(f"name is {name!r}. Pass a plain folder name, such as 'step_120'.")
+        entry = {"step": step, "metric": None if metric is None else _number(metric)}
+        path = self.directory / name
+        self.wait()
+        contents = _save.prepare(tree, metadata, copy=self.background)
+        if self.background:
+            self._pending = Future()
+            _unfinished[self._pending] = path
+            work = (self._pending, path, contents, entry)
+            threading.Thread(target=self._write_pending, args=work, name="jaxfluid-save").start()
+        else:
+            self._write(path, contents, entry)
+        return path
+
+    def wait(self) -> None:
+        """Returns when the last save is on disk, or raises its failure, once."""
+        if (pending := self._pending) is not None:
+            failure = pending.exception()  # If this is interrupted, the save is still pending.
+            self._pending = None
+            _unfinished.pop(pending, None)
+            if failure is not None:
+                raise failure
+
+    def entries(self) -> list[CheckpointEntry]:
+        """The checkpoints whose manifest is sound, from the first saved to the last."""
+        self.wait()
+        return self._scan()[0]
+
+    def restore_latest(self, *, like: Any = None) -> tuple[CheckpointEntry, Any] | None:
+        """Loads the most recently saved checkpoint that verifies, or gives None if there is none.
+
+        Each damaged checkpoint that is passed over gives a warning, and if all are damaged the
+        result is a `FormatError`. A `like` that does not fit is an error, not a reason to go back.
+        """
+        self.wait()
+        entries, failures = self._scan()
+
+        def read(folder: Path, manifest: _manifest.Manifest) -> Any:
+            return _load.read_tree(folder, manifest, like=like)
+
+        for entry in reversed(entries):
+            try:
+                tree = _load.reading(entry.path, read)
+            except (FormatError, NotFoundError, StorageError) as error:
+                failures.append(str(error))
+                continue
+            for failure in failures:
+                message = f"Restoring {entry.path}, the newest checkpoint that verifies. {failure}"
+                warnings.warn(message, JaxfluidWarning, stacklevel=2)
+            return entry, tree
+        if failures:
+            raise FormatError(
+                f"No checkpoint in {self.directory} verifies. Restore one from a backup, or start "
+                "again in another folder.\n" + "\n".join(failures)
+            )
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def _write_pending(self, pending: Future[None], *work: Any) -> None:
+        try:
+            self._write(*work)
+        except BaseException as error:
+            pending.set_exception(error)
+        else:
+            _unfinished.pop(pending, None)
+            pending.set_result(None)
+
+    def _write(self, path: Path, contents: _save.Contents, entry: dict[str, Any]) -> None:
+        entries = self._scan()[0]
+        if self.directory.is_dir():
+            atomic.clean(self.directory)  # First, because the leftovers may be filling the disk.
+        sequence = entries[-1].sequence + 1 if entries else 0
+        _save.write(path, contents, {**entry, "sequence": sequence})
+        if self.keep_last is not None or self.keep_best is not None:
+            self._prune()
+
+    def _prune(self) -> None:
+        entries = self._scan()[0]
+        sign = 1 if self.mode == "min" else -1
+        ranked = sorted(
+            (sign * entry.metric, entry.sequence, entry.name)
+            for entry in entries
+            if entry.metric is not None and not math.isnan(entry.metric)
+        )
+        kept = {entry.name for entry in entries[-(self.keep_last or 1) :]}
+        kept |= {name for _, _, name in ranked[: self.keep_best or 0]}
+        for entry in entries:
+            if entry.name not in kept:
+                try:
+                    atomic.remove_directory(entry.path, check=_save.check_replaceable)
+                except StorageError as error:
+                    message = f"An old checkpoint was kept. {error}"
+                    warnings.warn(message, JaxfluidWarning, stacklevel=4)
+
+    def _scan(self) -> tuple[list[CheckpointEntry], list[str]]:
+        """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
+        try:
+            paths = atomic.children(self.directory)
+        except FileNotFoundError:
+            return [], []
+        except OSError as error:
+            raise StorageError(
+                f"Cannot list {self.directory}: {error.strerror}. Name a folder that you can read."
+            ) from error
+        entries, failures = [], []
+        # A link, such as "best", is the user's own name for a checkpoint, not another one.
+        for path in (p for p in paths if not p.is_symlink() and _load.is_checkpoint(p)):
+            try:
+                entry = _entry(path, _load.reading(path, lambda _, manifest: manifest))
+            except JaxfluidError as error:
+                failures.append(str(error))
+            else:
+                entries += [entry] if entry else []
+        return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
+
+
+def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
+    if manifest.entry is None:
+        return None
+    try:
+        return CheckpointEntry(
+            path=path, name=path.name, metadata=manifest.metadata, **manifest.entry
+        )
+    except TypeError as error:
+        raise _files.damaged(path / _manifest.NAME, "has no step or sequence") from error
+
+
+def _integer(option: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{option} is a {type(value).__name__}. Pass an integer.") from None
+
+
+def _number(metric: Any) -> float:
+    try:
+        return float(metric)
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(f"metric is {metric!r}. Pass one number, or None.") from None
+
+
+# Background saves that are running, or whose failure nobody has been told about.
+_unfinished: dict[Future[None], Path] = {}
+
+
+def _finish_saves() -> None:
+    for pending, path in list(_unfinished.items()):
+        if (failure := pending.exception()) is not None:
+            warnings.warn(f"{path} was not saved. {failure}", JaxfluidWarning, stacklevel=1)
+
+
+_compat.before_exit(_finish_saves)

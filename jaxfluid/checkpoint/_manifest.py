@@ -1,0 +1,63 @@
+"""The manifest: the tree, the checksum of every other file, and a checksum of itself."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxfluid.checkpoint import _files
+from jaxfluid.checkpoint._zarr import StoredArray
+from jaxfluid.errors import FormatError
+
+NAME = "jaxfluid.json"
+VERSION = 1
+
+# The file is JSON that opens with the checksum of all the bytes after this prefix.
+_PREFIX = '{{"checksum": "{}", '
+_PREFIX_BYTES = len(_PREFIX.format(_files.checksum(b"")))
+_FILE_NAME = re.compile(r"[^/\0.][^/\0]*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    metadata: dict[str, Any]
+    entry: dict[str, Any] | None  # A manager's step, metric and sequence.
+    tree: Any
+    arrays: dict[str, StoredArray]
+    files: dict[str, str]  # The checksums of Orbax's own files.
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    arrays = {name: stored.to_json() for name, stored in manifest.arrays.items()}
+    body = json.dumps({"version": VERSION, **vars(manifest), "arrays": arrays}).encode()[1:]
+    _files.write(folder / NAME, _seal(body))
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    data = _files.read(path)
+    intact = data == _seal(data[_PREFIX_BYTES:])
+    try:
+        record = json.loads(data)
+        if record["version"] > VERSION:
+            raise FormatError(
+                f"{path} has format version {record['version']}, newer than the version {VERSION} "
+                f"that this jaxfluid reads{'' if intact else ', or is damaged'}. Upgrade jaxfluid."
+            )
+        if not intact:
+            raise _files.damaged(path, "does not match its checksum")
+        for name in (*record["arrays"], *record["files"]):
+            if not _FILE_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not a file of the checkpoint")
+        arrays = {name: StoredArray.from_json(a) for name, a in record["arrays"].items()}
+        metadata, files = dict(record["metadata"]), dict(record["files"])
+        return Manifest(metadata, record["entry"], record["tree"], arrays, files)
+    except FormatError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _files.damaged(path, f"is not a manifest ({error})") from error
+
+
+def _seal(body: bytes) -> bytes:
+    return _PREFIX.format(_files.checksum(body)).encode() + body

@@ -1,0 +1,76 @@
+"""What encoding and decoding share: the kinds of node in a stored tree, and their children.
+
+A stored tree is JSON. None, booleans, strings and 64-bit integers stand for themselves, and every
+other node is an object with a `type`. A container lists `items`, as `[key, node]` pairs.
+"""
+
+import base64
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax.core import FrozenDict
+
+Node = Any
+KeyPath = tuple[Any, ...]
+
+MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "frozen_dict": FrozenDict}
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+# Values that JSON would change or refuse, as (to text, from text).
+SCALARS: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    "int": (hex, lambda text: int(text, 16)),
+    "float": (repr, float),
+    "complex": (repr, complex),
+    "bytes": (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+}
+_BUILT_IN = {cls: kind for kind, cls in (MAPPINGS | SEQUENCES).items()}
+
+
+def describe(path: KeyPath) -> str:
+    """A key path as a message shows it."""
+    return "tree" + "".join(f"[{key!r}]" for key in path)
+
+
+def split(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    """The kind of container that `value` is and its (key, child) pairs, or None for a leaf."""
+    kind = _BUILT_IN.get(type(value))
+    if kind in MAPPINGS:
+        return kind, list(value.items())
+    if kind in SEQUENCES:
+        return kind, list(enumerate(value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return "named_tuple", list(zip(value._fields, value, strict=True))
+    if value is None or not jax.tree_util.is_tree_node(type(value)):
+        return None
+    items = [(_plain_key(path[0]), child) for path, child in flatten_once(value)[0]]
+    return ("dataclass" if _is_only_fields(value, items) else "custom"), items
+
+
+def flatten_once(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    return jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
+
+
+def field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def _is_only_fields(value: Any, items: list[tuple[Any, Any]]) -> bool:
+    """Whether setting the fields of a bare instance gives `value` back."""
+    if not dataclasses.is_dataclass(value):
+        return False
+    fields = set(field_names(value))
+    # A name that the class has too is a cached property, which will be computed again.
+    attributes = {name for name in getattr(value, "__dict__", ()) if not hasattr(type(value), name)}
+    return fields >= attributes | {key for key, _ in items}
+
+
+def _plain_key(key: Any) -> Any:
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return key.name
+    if isinstance(key, jax.tree_util.SequenceKey):
+        return key.idx
+    if isinstance(key, jax.tree_util.DictKey | jax.tree_util.FlattenedIndexKey):
+        return key.key
+    return str(key)

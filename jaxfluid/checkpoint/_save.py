@@ -1,0 +1,102 @@
+"""Writing a checkpoint."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid import atomic
+from jaxfluid.checkpoint import _encode, _files, _load, _manifest, _orbax, _zarr
+from jaxfluid.checkpoint._nodes import Node
+from jaxfluid.errors import ArgumentTypeError, FormatError, StorageError
+
+# File browsers leave these in any folder that they show.
+_LITTER = {".DS_Store", ".directory", "Thumbs.db"}
+
+
+def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+    """Saves a pytree as the folder `path`, atomically and durably.
+
+    Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
+    whole. Arrays are written from their own memory, so do not change them during the call.
+
+    Args:
+        tree: Any pytree of arrays, PRNG keys, Python numbers, strings, bytes and None.
+        path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
+        metadata: A small JSON dict, which `read_metadata` returns without reading any array.
+    """
+    write(atomic.local_path(path), prepare(tree, metadata))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """A tree that is known to be storable."""
+
+    tree: Node
+    arrays: dict[str, np.ndarray]
+    metadata: dict[str, Any]
+
+
+def prepare(tree: Any, metadata: Mapping[str, Any] | None, *, copy: bool = False) -> Contents:
+    """Checks what is to be saved. With `copy`, the result shares no memory with `tree`."""
+    plain = _plain_metadata({} if metadata is None else metadata)
+    node, arrays = _encode.encode(tree)
+    if copy:
+        arrays = {name: array.copy() for name, array in arrays.items()}
+    return Contents(node, arrays, plain)
+
+
+def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -> None:
+    with atomic.replace_directory(path, check=check_replaceable) as folder:
+        arrays = _zarr.write_arrays(folder, contents.arrays)
+        _orbax.write_index(folder, contents.arrays)
+        files = {
+            file.name: _files.checksum(file.read_bytes())
+            for file in folder.iterdir()
+            if file.name not in arrays
+        }
+        manifest = _manifest.Manifest(contents.metadata, entry, contents.tree, arrays, files)
+        _manifest.write(folder, manifest)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuses a folder with anything in it that `save` did not put there."""
+    names = {child.name for child in folder.iterdir()} - _LITTER
+    if names and not _load.is_checkpoint(folder):
+        raise StorageError(
+            f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
+            f"({min(names)}, for one). Use another path, or delete the folder yourself."
+        )
+    try:
+        manifest = _manifest.read(folder)
+        ours = {*manifest.arrays, *manifest.files}
+    except FormatError:  # A damaged checkpoint can be replaced, going by what its parts look like.
+        ours = {_orbax.INDEX, *(name for name in names if (folder / name / _zarr.HEADER).exists())}
+    if foreign := names - ours - {_manifest.NAME}:
+        raise StorageError(
+            f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
+            "deleted with it. Move it out, or use another path."
+        )
+
+
+def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
+            return value.item()
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    if not isinstance(metadata, Mapping):
+        raise ArgumentTypeError(f"metadata is a {type(metadata).__name__}. Pass a dict.")
+    result = {}
+    for key, value in metadata.items():
+        try:
+            result |= json.loads(json.dumps({key: value}, default=plain))
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(
+                f"metadata[{key!r}] is not JSON: {error}. Convert it, or put it in the tree."
+            ) from error
+    return result

@@ -1,0 +1,71 @@
+"""Fluid's persistables: a state dict and the states of its optimizers, in one checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxfluid import jit
+from jaxfluid.atomic import PathLike
+from jaxfluid.errors import ArgumentTypeError, FormatError
+from jaxfluid.io._trees import load, save
+
+
+def save_persistables(
+    state_dict: Mapping[str, Any], dirname: PathLike = "save_dir", optimizers: Any = None
+) -> None:
+    """Saves a model's state and its optimizers' states together, so they are never out of step.
+
+    Args:
+        state_dict: `params | buffers`.
+        dirname: A new or empty folder, or a checkpoint to replace.
+        optimizers: One optimizer state, named `"optimizer"`; a list of them, named
+            `"optimizer_0"`, `"optimizer_1"`, ...; or a dict from name to state.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise ArgumentTypeError(
+            f"state_dict is a {type(state_dict).__name__}, not a dict of arrays. Pass "
+            "`params | buffers`, or use jaxfluid.save for any other tree."
+        )
+    named = _named(optimizers)
+    for name, state in named.items():
+        if isinstance(state, optax.GradientTransformation):
+            raise ArgumentTypeError(
+                f"{name!r} is an optimizer, which holds no state. Pass `state.opt_state`, or what "
+                "its `init` or `update` returned."
+            )
+    entries = state_dict if isinstance(state_dict, dict) else dict(state_dict)
+    save({"state_dict": entries, "optimizers": named}, dirname)
+
+
+def load_persistables(dirname: PathLike = "save_dir") -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns `(state_dict, optimizers)`; `optimizers` maps names to states, and may be `{}`.
+
+    Besides what `save_persistables` wrote, this opens a saved `TrainState`, such as a trainer's
+    checkpoint, and a saved state dict.
+    """
+    tree = load(dirname)
+    if isinstance(tree, jit.TrainState):
+        return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
+    if isinstance(tree, dict):
+        if all(isinstance(value, jax.Array | np.ndarray | np.generic) for value in tree.values()):
+            return tree, {}
+        if tree.keys() == {"state_dict", "optimizers"}:
+            return tree["state_dict"], tree["optimizers"]
+    raise FormatError(
+        f"{dirname} holds a {type(tree).__name__} that is not persistables, a TrainState or a "
+        "state dict. Open it with jaxfluid.load."
+    )
+
+
+def _named(optimizers: Any) -> dict[str, Any]:
+    # A tuple is one state, because optax's states are tuples.
+    if optimizers is None:
+        return {}
+    if isinstance(optimizers, Mapping):
+        return dict(optimizers)
+    if isinstance(optimizers, list):
+        return {f"optimizer_{i}": state for i, state in enumerate(optimizers)}
+    return {"optimizer": optimizers}
