@@ -1,0 +1,160 @@
+"""Walking a tree inside jit: training samples for an item, and the children of a node."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfluid import functional as F
+from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
+from jaxfluid.tdm._tree_checks import CHILDREN
+from jaxfluid.utils import check_key
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TreeTables:
+    """A tree's tables as a pytree. A `Tree` used inside jit is baked into the program; this is not.
+
+    Attributes:
+        travel, info: as in `Tree`.
+        nodes: `[N - 1]`, the layers' node ids, one layer after another.
+    """
+
+    travel: jax.Array
+    info: jax.Array
+    nodes: jax.Array
+    layer_sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: "Tree | TreeTables") -> "TreeTables":
+        """The tables of `tree`, on the device."""
+        if isinstance(tree, TreeTables):
+            return tree
+        tables = jax.tree.map(jnp.asarray, tree.buffers())
+        return cls(tables[TRAVEL_KEY], tables[INFO_KEY], tables[LAYER_KEY][:, 0], tree.layer_sizes)
+
+    @property
+    def layer_starts(self) -> tuple[int, ...]:
+        """Where each layer starts in `nodes`, then where the last one ends."""
+        return (0, *accumulate(self.layer_sizes))
+
+    def layer(self, index: int) -> jax.Array:
+        """The node ids of one layer."""
+        return self.nodes[self.layer_starts[index] : self.layer_starts[index + 1]]
+
+
+class Negatives(NamedTuple):
+    """Negatives for G layers, k for each of B items: `[G, k, B]`.
+
+    Attributes:
+        nodes: node ids.
+        slots: their positions within their layers.
+    """
+
+    nodes: jax.Array
+    slots: jax.Array
+
+
+def tdm_sampler(
+    tree: Tree | TreeTables,
+    items: ArrayLike,
+    neg_sampling_list: Sequence[int] | None,
+    key: jax.Array,
+    *,
+    output_positive: bool = True,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Training samples for `items` (`[B]` or `[B, 1]`): `(nodes, labels, mask)`, int32 `[B, S]`.
+
+    Each layer, top first, gives the node on the item's path (label 1; only if `output_positive`),
+    then its count of distinct other nodes of that layer (label 0), drawn uniformly. Layers below
+    an item's leaf are all zeros. An unknown item is an error; if it is only known inside jit, its
+    nodes are -1 and its mask is 0.
+    """
+    tables = TreeTables.of(tree)
+    counts = negative_counts(tables.layer_sizes, neg_sampling_list)
+    paths = item_paths(tables, items)
+    nodes, labels, mask = [], [], []
+    for layer, layer_key in enumerate(jax.random.split(check_key(key), len(counts))):
+        path = paths[layer][None]
+        drawn = draw_negatives(tables, [layer], path, counts[layer], layer_key).nodes[0]
+        samples = jnp.concatenate([path, drawn]) if output_positive else drawn
+        valid = jnp.broadcast_to(path > 0, samples.shape)
+        nodes.append(jnp.where(valid, samples, path))
+        labels.append(valid & (samples == path))
+        mask.append(valid)
+    return tuple(jnp.concatenate(part).T.astype(jnp.int32) for part in (nodes, labels, mask))  # type: ignore[return-value]
+
+
+def tdm_child(tree: Tree | TreeTables, nodes: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """The children of `nodes` (`[...]`), and which of them are leaves: two int32 `[..., C]`.
+
+    0 pads, so leaves and node 0 have only zeros for children. An unknown node is an error; if it
+    is only known inside jit, its children are -1.
+    """
+    info = jnp.asarray(tree.info)
+    ids = F.checked_ids(nodes, len(info), "node")
+    children = jnp.where(ids[..., None] == 0, 0, F.take_rows(info, ids, fill=-1)[..., CHILDREN:])
+    # Item 0 exists, so an item id of 0 does not tell an inner node; having a child does.
+    leaves = (children > 0) & (F.take_rows(info, children, fill=-1)[..., CHILDREN] == 0)
+    return children, leaves.astype(jnp.int32)
+
+
+def negative_counts(layer_sizes: Sequence[int], counts: Sequence[int] | None) -> tuple[int, ...]:
+    """`counts` checked against the layers; by default 6, or all that a smaller layer can give."""
+    if counts is None:
+        return tuple(min(6, size - 1) for size in layer_sizes)
+    if np.ndim(counts) != 1 or len(counts) != len(layer_sizes):
+        raise ArgumentError(
+            f"neg_sampling_list must have one count for each of the tree's {len(layer_sizes)} "
+            f"layers, got {counts}. Leave it out to derive it from the tree."
+        )
+    for layer, (count, size) in enumerate(zip(counts, layer_sizes, strict=True)):
+        if not isinstance(count, int | np.integer) or not 0 <= count < size:
+            raise ArgumentError(
+                f"neg_sampling_list[{layer}] is {count}, but that layer has {size} nodes, so it "
+                f"can give from 0 to {size - 1} negatives."
+            )
+    return tuple(map(int, counts))
+
+
+def item_paths(tables: TreeTables, items: Any) -> jax.Array:
+    """The paths of `items`, `[L, B]`: 0 below a leaf, and -1 for an unknown item."""
+    ids = F.checked_ids(items, len(tables.travel), "item")
+    if ids.ndim == 0 or ids.shape[1:] not in ((), (1,)):
+        raise ArgumentError(f"items must have shape [batch] or [batch, 1], got {ids.shape}.")
+    return F.take_rows(tables.travel, ids.reshape(-1), fill=-1).T
+
+
+def draw_negatives(
+    tables: TreeTables, layers: Sequence[int], positives: jax.Array, count: int, key: jax.Array
+) -> Negatives:
+    """For each of `positives` (`[G, B]`), `count` distinct other nodes of its layer."""
+    starts = np.array([tables.layer_starts[layer] for layer in layers])[:, None, None]
+    last = np.array([tables.layer_sizes[layer] - 1 for layer in layers])[:, None, None]
+
+    # Floyd's algorithm over all slots but the last: draw i may repeat an earlier one, and then
+    # takes the top of its own range, which no earlier draw could reach.
+    tops = last - count + np.arange(count)[:, None]
+    slots = jax.random.randint(
+        key, (len(layers), count, positives.shape[1]), 0, tops + 1, jnp.int32
+    )
+    position = np.arange(count)[:, None]
+
+    def resolve(i: Any, slots: jax.Array) -> jax.Array:
+        draw = jax.lax.dynamic_index_in_dim(slots, i, axis=1)
+        repeats = jnp.any((slots == draw) & (position < i), axis=1, keepdims=True)
+        return jnp.where(repeats & (position == i), tops, slots)
+
+    if count > 1:
+        slots = jax.lax.fori_loop(1, count, resolve, slots)
+
+    # The last slot stands in for the positive, so its position need not be known.
+    slots = jnp.where(tables.nodes[starts + slots] == positives[:, None], last, slots)
+    return Negatives(tables.nodes[starts + slots], slots)
