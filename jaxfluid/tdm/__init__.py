@@ -1,8 +1,15 @@
 """Tree-based retrieval (TDM): the tree, its sampler, the network, beam search and the trainer."""
 
+from jaxfluid.tdm._demo import DemoResult as DemoResult
+from jaxfluid.tdm._demo import demo as demo
+from jaxfluid.tdm._infer import SearchReport as SearchReport
+from jaxfluid.tdm._jobs import infer as infer
+from jaxfluid.tdm._jobs import train as train
 from jaxfluid.tdm._model import TDM as TDM
 from jaxfluid.tdm._sampler import TreeTables as TreeTables
 from jaxfluid.tdm._sampler import tdm_child as tdm_child
 from jaxfluid.tdm._sampler import tdm_sampler as tdm_sampler
 from jaxfluid.tdm._search import search as search
+from jaxfluid.tdm._trainer import TdmTrainer as TdmTrainer
 from jaxfluid.tdm._tree import Tree as Tree
+from jaxfluid.tdm.config import load_config as load_config

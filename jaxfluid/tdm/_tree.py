@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxfluid import atomic
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.tdm import _tree_files as files
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
@@ -96,7 +97,7 @@ class Tree:
         They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
         `tree_emb.npy`.
         """
-        return cls.from_files(*files.locate(Path(folder)))
+        return cls.from_files(*files.locate(Path(folder).expanduser()))
 
     @classmethod
     def from_files(
@@ -122,7 +123,8 @@ class Tree:
 
         Other files in the folder are left alone, and a failed write leaves the old tree as it was.
         """
-        files.write_tree(Path(folder), self.travel, self.info, self.layers, self.embeddings)
+        folder = atomic.local_path(folder)
+        files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)
 
     def buffers(self) -> dict[str, np.ndarray]:
         """The tables under the names that they have in a state dict.

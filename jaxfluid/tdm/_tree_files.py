@@ -1,13 +1,15 @@
 """Reads and writes PaddleRec's four tree files."""
 
+import contextlib
 import os
 import re
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from jaxfluid import atomic
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
 
 LAYERS, TRAVEL, INFO, EMBEDDINGS = (
@@ -75,32 +77,28 @@ def write_tree(
     embeddings: np.ndarray | None,
 ) -> None:
     """Writes every file aside, then moves them in."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tree-", dir=folder) as name:
-            staged = Path(name)
-            text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in layers)
-            (staged / LAYERS).write_text(text, encoding="utf-8")
-            np.save(staged / TRAVEL, travel.astype(np.int64))
-            np.save(staged / INFO, info.astype(np.int64))
-            if embeddings is not None:
-                np.save(staged / EMBEDDINGS, embeddings)
-            _move_in(staged, folder)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot save the tree in {folder}: {error.strerror or error}. "
-            "Choose a folder that can be written and has room."
-        ) from error
+    text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in layers)
+    tables = {TRAVEL: travel, INFO: info, EMBEDDINGS: embeddings}
+    with contextlib.ExitStack() as replacements:
 
+        @contextlib.contextmanager
+        def staged(name: str) -> Iterator[BinaryIO]:
+            with replacements.enter_context(atomic.replace_file(folder / name)).open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())  # A full disk must show while the old tree is still whole.
 
-def _move_in(staged: Path, folder: Path) -> None:
-    # Four renames are not one atomic step. No tree loads without its layer list, so that goes
-    # first and returns last: a process killed in between leaves nothing that loads as a mixture.
-    (folder / LAYERS).unlink(missing_ok=True)
-    (folder / EMBEDDINGS).unlink(missing_ok=True)
-    for name in (TRAVEL, INFO, EMBEDDINGS, LAYERS):
-        if (staged / name).exists():
-            (staged / name).replace(folder / name)
+        with staged(LAYERS) as file:
+            file.write(text.encode())
+        for name, table in tables.items():
+            if table is not None:
+                with staged(name) as file:
+                    np.save(file, table if name == EMBEDDINGS else table.astype(np.int64))
+        # Four renames are not one atomic step. No tree loads without its layer list, so that goes
+        # now and returns last: a process killed in between leaves nothing that loads as a mixture.
+        atomic.local_path(folder / LAYERS).unlink(missing_ok=True)
+        if embeddings is None:
+            (folder / EMBEDDINGS).unlink(missing_ok=True)
 
 
 def _unreadable(path: Path, error: OSError) -> NotFoundError | StorageError:

@@ -1,0 +1,25 @@
+"""The entry point, which turns the library's refusals and warnings into plain lines."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxfluid.cli._commands import app
+from jaxfluid.errors import JaxfluidError, JaxfluidWarning
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs the command with `args`, by default the process's own, and exits."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", JaxfluidWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(args, prog_name="jaxfluid")
+        except JaxfluidError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)
+
+
+def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
+    print("warning:", *str(message).splitlines(), file=sys.stderr)

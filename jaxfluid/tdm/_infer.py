@@ -1,0 +1,119 @@
+"""Searches for every query in a config's test data."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import jax
+import numpy as np
+
+from jaxfluid import atomic
+from jaxfluid.errors import ArgumentError, StorageError
+from jaxfluid.tdm import _setup, _weights
+from jaxfluid.tdm._model import TDM
+from jaxfluid.tdm._search import search
+from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
+from jaxfluid.tdm.config import InferRun, TdmConfig
+from jaxfluid.trainer import Dataset
+
+
+@dataclass(frozen=True)
+class SearchReport:
+    """What a search over test data did.
+
+    Attributes:
+        checkpoint: The model's folder, or None for the model that had just been trained.
+        recall: The share of queries whose own item is among their `k`, if the lines name items.
+        output: The file of results, if one was written.
+    """
+
+    checkpoint: Path | None
+    n_queries: int
+    k: int
+    recall: float | None
+    output: Path | None
+
+    def __str__(self) -> str:
+        model = self.checkpoint or "the trained model"
+        queries = f"{self.n_queries:,} {'query' if self.n_queries == 1 else 'queries'}"
+        text = f"Searched for the top {self.k} of {queries} with {model}"
+        text += "." if self.recall is None else f": recall@{self.k} {self.recall:.4f}."
+        return text + (f" Wrote {self.output}" if self.output else "")
+
+
+def check_output(config: TdmConfig, run: InferRun) -> None:
+    """Refuses an output that cannot be written, or that would replace one of the job's inputs."""
+    if run.output is None:
+        return
+    path, name = atomic.local_path(run.output.path), f"{run.output.key} is {run.output.path}"
+    nearest = next(folder for folder in path.parents if folder.exists())
+    if (path.exists() and not path.is_file()) or not nearest.is_dir():
+        raise StorageError(f"{name}, where a file cannot be written. Give the path of a file.")
+    tree = config.tree
+    places = [tree.layer, tree.travel, tree.info, tree.emb, run.model]
+    places += [place for other in config.runs for place in other.data.places]
+    for source in (config.path, *(place.path for place in places if place)):
+        if path.is_relative_to(source.resolve()):
+            raise StorageError(f"{name}, which would change the input {source}. Use another path.")
+
+
+def search_saved(config: TdmConfig, run: InferRun, stream: TextIO | None = None) -> SearchReport:
+    """Searches with the checkpoint that the run names."""
+    assert run.model is not None
+    check_output(config, run)
+    with jax.default_device(_setup.find_device(config, run)):
+        with _setup.blaming(config, run.model.key):
+            path, weights = _weights.read_newest(_weights.candidates(run.model.path))
+        model = _setup.model_from_weights(config, weights, str(path))
+        data = _setup.open_data(config, run, model)
+        return search_data(config, run, model, weights, data, path, stream)
+
+
+def search_data(
+    config: TdmConfig,
+    run: InferRun,
+    model: TDM,
+    weights: Mapping[str, Any],
+    data: Dataset,
+    checkpoint: Path | None,
+    stream: TextIO | None = None,
+) -> SearchReport:
+    """Writes a JSON line per query to the run's output, or else to `stream`."""
+    params = jax.device_put(dict(weights), _setup.find_device(config, run))
+    buffers = {key: params.pop(key) for key in (TRAVEL_KEY, INFO_KEY, LAYER_KEY)}
+    k, total = config.model.top_k, data.scan()
+    size, done, hits = min(run.data.batch_size, total), 0, None
+    with _open_output(run, stream) as file, contextlib.closing(data.batches(size)) as batches:
+        for queries, *wanted in batches:
+            count = len(queries)
+            padded = np.pad(queries, ((0, size - count), (0, 0)))  # one shape, one compilation
+            found = search(model, params, buffers, padded, k, config.model.beam)
+            items, scores = (np.asarray(array)[:count] for array in found)
+            if (bad := np.isnan(scores).any(axis=1)).any():
+                raise ArgumentError(
+                    f"Query {done + bad.argmax() + 1} of {run.data.places[0].path} scores NaN. "
+                    "Check the size of its numbers, and that the model's weights are finite."
+                )
+            if wanted:
+                hits = (hits or 0) + int((items == wanted[0][:, None]).sum())
+            if file is not None:
+                file.writelines(map(_json_line, items.tolist(), scores.astype(str).tolist()))
+            done += count
+    recall = None if hits is None else hits / total
+    return SearchReport(checkpoint, total, k, recall, run.output.path if run.output else None)
+
+
+def _json_line(items: list[int], scores: list[str]) -> str:
+    # NumPy's text for a float32 is the shortest that reads back exactly; json's is twice as long.
+    return f'{{"items": {items}, "scores": [{", ".join(scores)}]}}\n'
+
+
+@contextlib.contextmanager
+def _open_output(run: InferRun, stream: TextIO | None) -> Iterator[TextIO | None]:
+    if run.output is None:
+        yield stream
+        return
+    with atomic.replace_file(run.output.path) as path, path.open("w", encoding="utf-8") as file:
+        yield file

@@ -1,0 +1,77 @@
+"""Runs a config, as `jaxfluid train` and `jaxfluid infer` do."""
+
+import dataclasses
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TextIO
+
+from jaxfluid.tdm import _infer, _setup
+from jaxfluid.tdm._infer import SearchReport
+from jaxfluid.tdm._trainer import TdmTrainer
+from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun, load_config
+
+
+def train(
+    path: str | PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    quiet: bool = False,
+) -> TdmTrainer | None:
+    """Runs the runners in a config's `mode`, or FleetRec's training and evaluation.
+
+    Returns the last trainer that ran, or None if the config only searches. If that trainer was
+    `interrupted`, the runners after it have not run.
+    """
+    config = load_config(path, overrides)
+    trainer, runs = None, list(config.runs)
+    while runs:
+        if isinstance(first := runs[0], InferRun):
+            report = _infer.search_saved(config, first)
+            if not quiet:
+                print(report)
+            del runs[0]
+            continue
+        end = next((i for i, r in enumerate(runs) if i and isinstance(r, TrainRun)), len(runs))
+        is_first = trainer is None
+        trainer = TdmTrainer(dataclasses.replace(config, runs=tuple(runs[:end])), quiet=quiet)
+        del runs[:end]
+        if is_first:
+            _check_ahead(config, runs, trainer)
+        trainer.run(resume)
+        if trainer.interrupted:
+            break
+    return trainer
+
+
+def infer(
+    path: str | PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    output: str | PathLike[str] | None = None,
+    stream: TextIO | None = None,
+) -> SearchReport:
+    """Runs a config's first infer runner, or FleetRec's evaluation on the newest increment.
+
+    One JSON line per query, with `items` and `scores`, goes to the file `output`, else to the
+    runner's `runner_result_dump_path`, else to `stream`. A file is replaced only once it is whole.
+    """
+    config = load_config(path, overrides, task="infer")
+    (run,) = config.runs
+    assert isinstance(run, InferRun)
+    if output is not None:
+        run = dataclasses.replace(run, output=Place(Path(output), "The output"))
+    return _infer.search_saved(config, run, stream)
+
+
+def _check_ahead(
+    config: TdmConfig, runs: Sequence[TrainRun | InferRun], trainer: TdmTrainer
+) -> None:
+    # A later trainer may start from a checkpoint that is yet to be written, so it cannot be built
+    # now. Its data is checked against the first one's tree.
+    for run in runs:
+        _setup.find_device(config, run)
+        _setup.open_data(config, run, trainer.model).scan()
+        if isinstance(run, InferRun):
+            _infer.check_output(config, run)

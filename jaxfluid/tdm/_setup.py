@@ -1,0 +1,142 @@
+"""Turns a config into a model, an optimizer and data, or names the key at fault."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from jaxfluid import optimizer
+from jaxfluid.errors import ArgumentError, JaxfluidError, NotFoundError
+from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
+from jaxfluid.trainer import Dataset, Field, Fields
+
+_INPUT_KEY = "trans.input_fc.weight"
+
+
+@contextlib.contextmanager
+def blaming(config: TdmConfig, key: str) -> Iterator[None]:
+    """Puts the config's path and `key` in front of a refusal."""
+    try:
+        yield
+    except JaxfluidError as error:
+        raise type(error)(f"{config.path}: {key}: {error}") from error.__cause__
+
+
+def require(config: TdmConfig, place: Place) -> None:
+    """Refuses an input that does not exist."""
+    if not os.path.lexists(place.path):
+        raise NotFoundError(
+            f"{config.path}: {place.key} is {place.path}, which does not exist. Check the path; "
+            "one without {workspace} is relative to the current folder."
+        )
+
+
+def model_from_files(config: TdmConfig) -> TDM:
+    """The model of a cold start."""
+    files = config.tree
+    if files.load_key:
+        raise ArgumentError(
+            f"{config.path}: {files.load_key} is false and there is no model to start from, so "
+            "there is no tree. Set it to true, or give a model for a warm start."
+        )
+    paths = []
+    for name, place in (("layer", files.layer), ("travel", files.travel), ("info", files.info)):
+        if place is None:
+            raise ArgumentError(f"{config.path}: {files.key}.tree_{name}_path is missing. Add it.")
+        require(config, place)
+        paths.append(place.path)
+    if files.emb:
+        require(config, files.emb)
+        paths.append(files.emb.path)
+    tree = Tree.from_files(*paths)
+    widths = {} if tree.embeddings is None else {"node_emb_size": tree.embeddings.shape[1]}
+    return _model(config, tree, "the tree", widths, str(paths[-1]))
+
+
+def model_from_weights(config: TdmConfig, weights: Mapping[str, Any], source: str) -> TDM:
+    """The model that `weights` belong to, with the tree that they hold."""
+    with blaming(config, source):
+        tree = Tree.from_buffers(weights)
+    sizes = {"node_emb_size": (TABLE_KEY, -1), "input_emb_size": (_INPUT_KEY, 0)}
+    widths = {name: weights[k].shape[axis] for name, (k, axis) in sizes.items() if k in weights}
+    return _model(config, tree, f"the tree in {source}", widths, source)
+
+
+def _model(
+    config: TdmConfig, tree: Tree, tree_source: str, widths: dict[str, int], width_source: str
+) -> TDM:
+    settings = config.model
+    actual = {
+        "max_layers": tree.n_layers,
+        "node_nums": tree.n_nodes,
+        "leaf_node_nums": tree.n_items,
+        "layer_node_num_list": tree.layer_sizes,
+        "child_nums": tree.branching,
+    }
+    for name, stated in config.tree.sizes.items():
+        _check_size(config, f"{config.tree.sizes_key}.{name}", stated, actual[name], tree_source)
+    for name, width in widths.items():
+        _check_size(config, f"{settings.key}.{name}", getattr(settings, name), width, width_source)
+    with blaming(config, settings.key):
+        return TDM(
+            tree,
+            settings.input_emb_size,
+            settings.node_emb_size or widths.get("node_emb_size", TDM.node_emb_size),
+            settings.neg_sampling_list,
+            settings.output_positive,
+            settings.act,
+        )
+
+
+def _check_size(config: TdmConfig, key: str, stated: Any, actual: Any, source: str) -> None:
+    if stated is not None and stated != actual:
+        stated, actual = (list(x) if isinstance(x, tuple) else x for x in (stated, actual))
+        raise ArgumentError(
+            f"{config.path}: {key} is {stated}, but {source} has {actual}. "
+            "Correct the key, or check that these are the files you meant."
+        )
+
+
+def make_optimizer(config: TdmConfig) -> optax.GradientTransformation:
+    """The config's optimizer, which is lazy on the node table."""
+    settings = config.optimizer
+    if settings.name == "sgd":
+        return optimizer.SGD(settings.learning_rate, weight_decay=optimizer.L2Decay(settings.reg))
+    return {"adam": optimizer.Adam, "adagrad": optimizer.Adagrad}[settings.name](
+        settings.learning_rate
+    )
+
+
+def open_data(config: TdmConfig, run: TrainRun | InferRun, model: TDM) -> Dataset:
+    """The run's lines: a query, a tab and an item, which test lines may leave out."""
+    for place in run.data.places:
+        require(config, place)
+    fields = Fields(
+        Field(f"the query ({config.model.key}.input_emb_size)", model.input_emb_size),
+        Field(
+            "the tree's item id",
+            dtype="int32",
+            low=0,
+            high=model.tree.n_items - 1,
+            optional=isinstance(run, InferRun),
+        ),
+    )
+    return Dataset([place.path for place in run.data.places], fields)
+
+
+def find_device(config: TdmConfig, run: TrainRun | InferRun) -> Any:
+    """The device that the run asks for, or None for JAX's default."""
+    if run.device is None:
+        return None
+    try:
+        return jax.local_devices(backend=run.device.platform)[0]
+    except RuntimeError:
+        raise ArgumentError(
+            f"{config.path}: {run.device.key} is {run.device.platform}, but JAX finds no such "
+            f"device here. Install JAX's build for it, or set the key to {jax.default_backend()}."
+        ) from None

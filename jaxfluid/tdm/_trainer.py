@@ -1,0 +1,199 @@
+"""The trainer that a config describes."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
+from jaxfluid.jit import TrainState
+from jaxfluid.tdm import _infer, _setup, _weights
+from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
+from jaxfluid.trainer import Context, Dataset, Trainer, auc
+
+
+class TdmTrainer(Trainer):
+    """A `Trainer` with TDM's start-up and infer stages.
+
+        trainer = TdmTrainer.from_config("config.yaml")
+        state = trainer.run()
+        items, scores = search(trainer.model, state.params, state.buffers, queries)
+
+    The tree and the weights come from the newest checkpoint on a resume, else from the warm start
+    if there is one, else from the tree files. The infer stage leaves a `SearchReport` for each of
+    the config's infer runs in `context["searches"]`.
+
+    Args:
+        config: Its runs must be one training run, then any number of infer runs.
+        quiet: Print nothing.
+    """
+
+    model: TDM
+
+    def __init__(self, config: TdmConfig, *, quiet: bool = False) -> None:
+        run, *later = config.runs
+        self._infer_runs = [other for other in later if isinstance(other, InferRun)]
+        if not isinstance(run, TrainRun) or len(self._infer_runs) < len(later):
+            raise ArgumentError(
+                f"{config.path}: mode is {[other.name for other in config.runs]}, but a TdmTrainer "
+                "runs one train runner and the infer runners after it. Override mode, or call "
+                "jf.tdm.train, which runs any."
+            )
+        self.config, self._run, self._quiet = config, run, quiet
+        self._searches: list[tuple[InferRun, Dataset | None]] = []
+        self._device = _setup.find_device(config, run)
+        try:
+            self._set_up(saved=[])
+        except JaxfluidError:
+            # A resume needs no tree files and no warm start. Any other run fails again in `run`.
+            if not (saved := self._saved()):
+                raise
+            self._set_up(saved)
+
+    @classmethod
+    def from_config(
+        cls, path: str | PathLike[str], overrides: Sequence[str] = (), *, quiet: bool = False
+    ) -> Self:
+        """Reads a PaddleRec or FleetRec config. `overrides` are `"dotted.key=value"` strings."""
+        return cls(load_config(path, overrides), quiet=quiet)
+
+    def run(self, resume: bool = False) -> TrainState:
+        """Runs the stages on the config's device, and returns the final state."""
+        with jax.default_device(self._device):
+            saved = self._saved() if resume else []
+            if saved != self._set_up_from:
+                handlers = self._handlers
+                self._set_up(saved)
+                self._handlers = handlers
+            return super().run(resume)
+
+    def uninit(self, context: Context) -> None:
+        """Checks that a resume has a folder to read, and warns if nothing will be saved."""
+        if not self._save_folders():
+            note = f"{self.config.path} names no folder for the checkpoints of {self._run.name!r}"
+            advice = "Set save_checkpoint_path (PaddleRec) or train.save.increment.dirname."
+            if context["resume"]:
+                raise ArgumentError(f"{note}, so there is nothing to resume from. {advice}")
+            warnings.warn(f"{note}, so the model is not saved. {advice}", JaxfluidWarning, 2)
+        super().uninit(context)
+
+    def init_pass(self, context: Context) -> None:
+        """Checks the training data, and all that the infer stage will need."""
+        super().init_pass(context)
+        self._searches = [self._prepare(run) for run in self._infer_runs]
+
+    def cold_start(
+        self, params: dict[str, Any], buffers: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Fills the node table from `tree_emb.npy`, if the config names one."""
+        embeddings, place = self.model.tree.embeddings, self.config.tree.emb
+        if embeddings is not None and place is not None:
+            params[TABLE_KEY] = _weights.fill_table(params[TABLE_KEY], embeddings, place.path)
+        return params, buffers
+
+    def infer_pass(self, context: Context) -> None:
+        """Searches for the queries of each infer run."""
+        state, latest = context["state"], self._checkpoints.latest
+        final = latest[1].resolve() if latest and latest[0] == state.step else None
+        context["searches"] = []
+        for run, data in self._searches:
+            path = run.model.path if run.model else None
+            if data is not None and (path is None or path.resolve() == final):
+                weights = state.params | state.buffers  # no second copy of the table
+                report = _infer.search_data(self.config, run, self.model, weights, data, path)
+            else:
+                report = _infer.search_saved(self.config, run)
+            context["searches"].append(report)
+            self.say(str(report))
+        context["status"] = "terminal_pass"
+
+    def _save_folders(self) -> list[Path]:
+        return [saving.place.path for saving in (self._run.by_epoch, self._run.by_step) if saving]
+
+    def _saved(self) -> list[Path]:
+        return _weights.saved_in(*self._save_folders())
+
+    def _set_up(self, saved: list[Path]) -> None:
+        """Builds the trainer around the tree in the newest of `saved`, or that of a fresh run."""
+        config, run, warm_start = self.config, self._run, None
+        if saved:
+            path, weights = _weights.read_newest(saved, warn=False)  # the resume itself warns
+            model = _setup.model_from_weights(config, weights, str(path))
+        elif run.warm_start:
+            with _setup.blaming(config, run.warm_start.key):
+                warm_start, weights = _weights.read_newest(_weights.candidates(run.warm_start.path))
+            model = _setup.model_from_weights(config, weights, str(warm_start))
+        else:
+            model = _setup.model_from_files(config)
+
+        options: dict[str, Any] = {}
+        if run.print_interval:
+            options["print_interval"] = run.print_interval
+        if saving := run.by_epoch:
+            options["save_dir"], options["save_last"] = saving.place.path, saving.save_last
+            options["save_epoch_interval"] = saving.interval
+        if saving := run.by_step:
+            options["step_save_dir"] = saving.place.path
+            options["save_step_interval"] = saving.interval
+        super().__init__(
+            model,
+            _loss_and_auc,
+            _setup.make_optimizer(config),
+            _setup.open_data(config, run, model),
+            epochs=run.epochs,
+            batch_size=run.data.batch_size,
+            seed=config.model.seed,
+            warm_start=warm_start,
+            init_model_dir=run.initial_model.path if run.initial_model else None,
+            quiet=self._quiet,
+            **options,
+        )
+        self._set_up_from = saved
+
+    def _prepare(self, run: InferRun) -> tuple[InferRun, Dataset | None]:
+        """Checks an infer run before training. Its data is returned if it is for this model."""
+        config, model = self.config, self.model
+        _setup.find_device(config, run)
+        _infer.check_output(config, run)
+        if run.model and self._skips_epoch(run.model.path):
+            stale = run.model.path.exists()
+            outcome = "is left from an earlier run" if stale else "uses the trained model instead"
+            warnings.warn(
+                f"{config.path}: {run.model.key} is {run.model.path}, an epoch that this run does "
+                f"not save, so {'what is searched' if stale else 'the search'} {outcome}.",
+                JaxfluidWarning,
+                stacklevel=2,
+            )
+            run = run if stale else dataclasses.replace(run, model=None)
+        if run.model and not self._will_write(run.model.path):
+            with _setup.blaming(config, run.model.key):
+                path, weights = _weights.read_newest(
+                    _weights.candidates(run.model.path), warn=False
+                )
+            model = _setup.model_from_weights(config, weights, str(path))
+        data = _setup.open_data(config, run, model)
+        data.scan()
+        return run, data if model is self.model else None
+
+    def _skips_epoch(self, path: Path) -> bool:
+        folder = self.settings.save_dir
+        if not (folder and path.name.isdecimal() and path.resolve().parent == folder.resolve()):
+            return False
+        epoch = int(path.name)
+        return not (epoch < self.settings.epochs and self.settings.saves_epoch(epoch))
+
+    def _will_write(self, path: Path) -> bool:
+        initial, path = self.settings.init_model_dir, path.resolve()
+        return (initial is not None and path == initial.resolve()) or any(
+            folder.resolve() in (path, path.parent) for folder in self._save_folders()
+        )
+
+
+def _loss_and_auc(net: TDM, queries: jax.Array, items: jax.Array) -> tuple[jax.Array, Any]:
+    loss, samples = net.loss_and_scores(queries, items)
+    return loss, {"auc": auc(*samples)}
