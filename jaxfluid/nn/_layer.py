@@ -1,5 +1,7 @@
 """The base class of layers, and the train/eval mode that they read."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,8 @@ Initializer = Callable[..., jax.Array]
 
 # Stock linen's BatchNorm uses this collection too, so one name serves every lifted transform.
 BUFFERS = "batch_stats"
+
+_BLOCK = 2**20
 
 # JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
 training_mode = jax.make_user_context(default_value=False)
@@ -89,4 +93,19 @@ def xavier_uniform(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float3
     for size in shape[2:]:
         fans *= size
     limit = (6 / max(fans, 1)) ** 0.5
-    return jax.random.uniform(key, shape, dtype, -limit, limit)
+    return _uniform(key, tuple(shape), dtype, limit)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any, limit: float) -> jax.Array:
+    """Uniform within `limit`, in blocks of rows: one draw needs four times the result's memory."""
+    if math.prod(shape) <= _BLOCK:
+        return jax.random.uniform(key, shape, dtype, -limit, limit)
+    rows = max(_BLOCK // math.prod(shape[1:]), 1)
+
+    def fill(block: Any, table: jax.Array) -> jax.Array:
+        block_key = jax.random.fold_in(key, block)
+        values = jax.random.uniform(block_key, (rows, *shape[1:]), dtype, -limit, limit)
+        return jax.lax.dynamic_update_slice_in_dim(table, values, block * rows, axis=0)
+
+    return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, jnp.zeros(shape, dtype))

@@ -5,9 +5,12 @@ from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.utils import check_integers
+
+_GOLDEN = np.uint32(2654435761)  # 2**32 / the golden ratio, which spreads neighbours far apart
 
 
 @jax.tree_util.register_dataclass
@@ -45,16 +48,37 @@ class SelectedRows:
         return _add_rows(jnp.zeros(self.shape, self.dtype), self)
 
     def merge(self) -> "SelectedRows":
-        """The same table with each row in one slot, in ascending order, and zeros in the rest."""
+        """The same table with each row summed into its first slot, and zeros in the other slots."""
         rows, values = _checked_rows(self), jnp.asarray(self.values)
         if self.merged or rows.size == 0:
             return dataclasses.replace(self, merged=True)
-        count = rows.size
-        rows = jnp.where((rows >= 0) & (rows < self.height), rows, self.height)
-        unique, slots = jnp.unique(rows, return_inverse=True, size=count, fill_value=self.height)
-        slots = jnp.where(rows < self.height, slots, count)
-        sums = jnp.zeros_like(values).at[slots].add(values, mode="drop")
-        return SelectedRows(unique, sums, self.height, merged=True)
+        first = _first_slots(rows, (rows >= 0) & (rows < self.height))
+        sums = jnp.zeros_like(values).at[first].add(values, mode="drop")
+        rows = jnp.where(first == jnp.arange(rows.size), rows, self.height)
+        return SelectedRows(rows, sums, self.height, merged=True)
+
+
+@jax.jit
+def _first_slots(rows: jax.Array, used: jax.Array) -> jax.Array:
+    """For each used slot the first slot with the same row, and `len(rows)` for the others.
+
+    A hash table, since XLA sorts slowly on CPU. In each round the slots still pending claim a
+    bucket, the first claimant wins, and all slots with the winner's row are settled.
+    """
+    count = rows.size
+    bits = min((4 * count).bit_length(), 30)
+    slots = jnp.arange(count, dtype=jnp.int32)
+
+    def settle(carry: Any) -> Any:
+        first, pending, multiplier = carry
+        buckets = ((rows.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
+        claims = jnp.full(1 << bits, count, jnp.int32)
+        winners = claims.at[buckets].min(jnp.where(pending, slots, count))[buckets]
+        settled = pending & (rows.at[winners].get(mode="clip") == rows)
+        return jnp.where(settled, winners, first), pending & ~settled, multiplier * _GOLDEN
+
+    start = (jnp.full_like(slots, count), used, _GOLDEN)
+    return jax.lax.while_loop(lambda carry: carry[1].any(), settle, start)[0]
 
 
 def is_selected_rows(value: Any) -> TypeGuard[SelectedRows]:

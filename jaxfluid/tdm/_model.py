@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.tdm._loss import LayerStack, sampled_logits
+from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 
@@ -118,40 +118,40 @@ class TDM(nn.Layer):
 
         Node 0, which pads, scores 0.
         """
-        stack = self.layer_stack(queries)
+        scorer = self.scorer(queries)
         ids = F.checked_ids(nodes, self.tree.n_nodes, "node")
-        if ids.ndim != 2 or len(ids) != stack.batch_size:
-            raise ArgumentError(f"nodes must have shape [{stack.batch_size}, n], got {ids.shape}.")
+        if ids.ndim != 2 or len(ids) != scorer.batch_size:
+            raise ArgumentError(f"nodes must have shape [{scorer.batch_size}, n], got {ids.shape}.")
         rows = F.embedding(ids, self.table, padding_idx=0, sparse=True)
         depths = F.take_rows(self.tables.info, ids, fill=1)[..., 1]
         scores = jnp.zeros(ids.shape, rows.dtype)
         for layer in range(self.tree.n_layers):
             scores = jnp.where(
-                depths == layer + 1, jax.nn.sigmoid(stack.logits(layer, rows)), scores
+                depths == layer + 1, jax.nn.sigmoid(scorer.layer_logits(layer, rows)), scores
             )
         return scores
 
     def loss(self, queries: ArrayLike, items: ArrayLike) -> jax.Array:
-        """The mean cross-entropy over samples drawn for `items` (`[B]`) and `queries` (`[B, I]`)."""
+        """The mean cross-entropy over samples for `items` (`[B]`) and `queries` (`[B, I]`)."""
         return self.loss_and_scores(queries, items)[0]
 
     def loss_and_scores(
         self, queries: ArrayLike, items: ArrayLike
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array, jax.Array]]:
         """The `loss`, and the samples' `(probabilities, labels, mask)`, each `[S, B]`."""
-        stack, paths = self.layer_stack(queries), item_paths(self.tables, items)
-        if paths.shape[1] != stack.batch_size:
-            raise ArgumentError(f"Got {stack.batch_size} queries but {paths.shape[1]} items.")
+        scorer, paths = self.scorer(queries), item_paths(self.tables, items)
+        if paths.shape[1] != scorer.batch_size:
+            raise ArgumentError(f"Got {scorer.batch_size} queries but {paths.shape[1]} items.")
         counts: Any = self.neg_sampling_list
-        logits, labels, mask = sampled_logits(
-            stack, self.table, self.tables, paths, counts, self.output_positive, self.next_key()
+        logits, labels, mask = score_samples(
+            scorer, self.table, self.tables, paths, counts, self.output_positive, self.next_key()
         )
         losses = jax.nn.softplus(jnp.where(labels, -logits, logits))
         loss = jnp.where(mask, losses, 0).sum() / jnp.maximum(mask.sum(), 1)
         loss = jnp.where(jnp.any(paths < 0), jnp.nan, loss)
         return loss, (jax.nn.sigmoid(logits), labels, mask)
 
-    def layer_stack(self, queries: ArrayLike) -> LayerStack:
+    def scorer(self, queries: ArrayLike) -> Scorer:
         """The network with `queries` (`[B, I]`) fed in, ready to score nodes."""
         queries = jnp.asarray(queries)
         if queries.shape[1:] != (self.input_emb_size,):
@@ -159,26 +159,14 @@ class TDM(nn.Layer):
                 f"queries must have shape [batch, {self.input_emb_size}] (input_emb_size), "
                 f"got {queries.shape}."
             )
-        act, width = F.activation(self.act), self.node_emb_size
-        query = self.trans.input_fc(queries)
         layer_fc, concat_fc, head = self.trans.layer_fc, self.cls.concat_fc, self.tdm.cls_fc
-        # concat_fc([u, e]) is u @ top half + e @ bottom half, and the first term is the same for
-        # every node of a layer.
-        query_terms = [
-            F.linear(act(F.linear(query, w, b)), joined[:width], bias)
-            for w, b, joined, bias in zip(
-                layer_fc.weight(),
-                layer_fc.bias(),
-                concat_fc.weight(),
-                concat_fc.bias(),
-                strict=True,
-            )
-        ]
-        # A softmax over two logits is the sigmoid of their difference.
-        return LayerStack(
-            query_terms,
-            [joined[width:] for joined in concat_fc.weight()],
-            head.weight[:, 1] - head.weight[:, 0],
-            head.bias[1] - head.bias[0],
-            act,
+        return Scorer(
+            self.trans.input_fc(queries),
+            layer_fc.weight(),
+            layer_fc.bias(),
+            concat_fc.weight(),
+            concat_fc.bias(),
+            head.weight,
+            head.bias,
+            F.activation(self.act),
         )

@@ -51,7 +51,7 @@ class TreeTables:
 
 
 class Negatives(NamedTuple):
-    """Negatives for G layers, k for each of B items: `[G, k, B]`.
+    """Negatives for B items, `[L, largest count, B]`; a layer uses its own count of them.
 
     Attributes:
         nodes: node ids.
@@ -81,9 +81,9 @@ def tdm_sampler(
     counts = negative_counts(tables.layer_sizes, neg_sampling_list)
     paths = item_paths(tables, items)
     nodes, labels, mask = [], [], []
-    for layer, layer_key in enumerate(jax.random.split(check_key(key), len(counts))):
-        path = paths[layer][None]
-        drawn = draw_negatives(tables, [layer], path, counts[layer], layer_key).nodes[0]
+    negatives = draw_negatives(tables, paths, counts, check_key(key))
+    for layer, count in enumerate(counts):
+        path, drawn = paths[layer][None], negatives.nodes[layer, :count]
         samples = jnp.concatenate([path, drawn]) if output_positive else drawn
         valid = jnp.broadcast_to(path > 0, samples.shape)
         nodes.append(jnp.where(valid, samples, path))
@@ -133,28 +133,27 @@ def item_paths(tables: TreeTables, items: Any) -> jax.Array:
 
 
 def draw_negatives(
-    tables: TreeTables, layers: Sequence[int], positives: jax.Array, count: int, key: jax.Array
+    tables: TreeTables, paths: jax.Array, counts: Sequence[int], key: jax.Array
 ) -> Negatives:
-    """For each of `positives` (`[G, B]`), `count` distinct other nodes of its layer."""
-    starts = np.array([tables.layer_starts[layer] for layer in layers])[:, None, None]
-    last = np.array([tables.layer_sizes[layer] - 1 for layer in layers])[:, None, None]
+    """For each node of `paths` (`[L, B]`), that layer's count of distinct other nodes."""
+    starts = np.array(tables.layer_starts[:-1])[:, None, None]
+    last = np.array(tables.layer_sizes)[:, None, None] - 1
+    position = np.arange(max(counts))[:, None]
 
     # Floyd's algorithm over all slots but the last: draw i may repeat an earlier one, and then
     # takes the top of its own range, which no earlier draw could reach.
-    tops = last - count + np.arange(count)[:, None]
-    slots = jax.random.randint(
-        key, (len(layers), count, positives.shape[1]), 0, tops + 1, jnp.int32
-    )
-    position = np.arange(count)[:, None]
+    tops = np.minimum(last - np.array(counts)[:, None, None] + position, last)
+    shape = (len(counts), max(counts), paths.shape[1])
+    slots = jax.random.randint(key, shape, 0, tops + 1, jnp.int32)
 
     def resolve(i: Any, slots: jax.Array) -> jax.Array:
         draw = jax.lax.dynamic_index_in_dim(slots, i, axis=1)
         repeats = jnp.any((slots == draw) & (position < i), axis=1, keepdims=True)
         return jnp.where(repeats & (position == i), tops, slots)
 
-    if count > 1:
-        slots = jax.lax.fori_loop(1, count, resolve, slots)
+    if max(counts) > 1:
+        slots = jax.lax.fori_loop(1, max(counts), resolve, slots)
 
     # The last slot stands in for the positive, so its position need not be known.
-    slots = jnp.where(tables.nodes[starts + slots] == positives[:, None], last, slots)
+    slots = jnp.where(tables.nodes[starts + slots] == paths[:, None], last, slots)
     return Negatives(tables.nodes[starts + slots], slots)

@@ -43,8 +43,8 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
 
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
     """`search` on a bound model."""
-    stack, tables, table = net.layer_stack(queries), net.tables, jnp.asarray(net.table)
-    batch, sizes, branching = stack.batch_size, tables.layer_sizes, net.tree.branching
+    scorer, tables, table = net.scorer(queries), net.tables, jnp.asarray(net.table)
+    batch, sizes, branching = scorer.batch_size, tables.layer_sizes, net.tree.branching
     pool_items, pool_logits = [jnp.full((batch, k), -1)], [jnp.full((batch, k), -jnp.inf)]
     kept = None  # the beam's rows of `info`, or None while it holds whole layers
     for layer, size in enumerate(sizes):
@@ -58,7 +58,7 @@ def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Ar
             if kept is None
             else kept.reshape(batch, kept.shape[1] * branching)
         )
-        logits = jnp.where(nodes > 0, stack.logits(layer, table[nodes]), -jnp.inf)
+        logits = jnp.where(nodes > 0, scorer.layer_logits(layer, table[nodes]), -jnp.inf)
         nodes = jnp.broadcast_to(nodes, logits.shape)
         if prunes:
             logits, best = jax.lax.top_k(logits, beam)

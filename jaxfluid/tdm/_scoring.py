@@ -1,0 +1,136 @@
+"""The TDM network's arithmetic, arranged for speed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid import functional as F
+from jaxfluid.tdm._sampler import TreeTables, draw_negatives
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """The network with a batch of queries fed in. Each sequence has an entry for each layer."""
+
+    query: jax.Array
+    layer_weights: Sequence[jax.Array]
+    layer_biases: Sequence[jax.Array]
+    concat_weights: Sequence[jax.Array]
+    concat_biases: Sequence[jax.Array]
+    head_weight: jax.Array
+    head_bias: jax.Array
+    act: Callable[[jax.Array], jax.Array]
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.query)
+
+    # concat_fc([u, e]) is u @ top half + e @ bottom half. The first term is the same for all of a
+    # query's nodes on a layer, and the second for all queries.
+    def query_terms(self, layers: Sequence[int]) -> jax.Array:
+        """The queries' part of `concat_fc`, `[G, B, E]` for G layers."""
+        width = self.query.shape[1]
+        query = jnp.broadcast_to(self.query, (len(layers), *self.query.shape))
+        own = query @ _stack(self.layer_weights, layers) + _stack(self.layer_biases, layers)[:, None]
+        top = jnp.stack([self.concat_weights[layer][:width] for layer in layers])
+        return self.act(own) @ top + _stack(self.concat_biases, layers)[:, None]
+
+    def node_weight(self, layer: int) -> jax.Array:
+        """The nodes' half of `concat_fc` on one layer, `[E, E]`."""
+        return self.concat_weights[layer][self.query.shape[1] :]
+
+    def logits(self, joined: jax.Array) -> jax.Array:
+        """From the output of `concat_fc`, `[..., E]`, to the log-odds `[...]`."""
+        # A softmax over two logits is the sigmoid of their difference.
+        weight = self.head_weight[:, 1] - self.head_weight[:, 0]
+        return self.act(joined) @ weight + (self.head_bias[1] - self.head_bias[0])
+
+    def layer_logits(self, layer: int, rows: jax.Array) -> jax.Array:
+        """The log-odds `[B, n]` of one layer's nodes, from their embeddings `[B or 1, n, E]`."""
+        return self.logits(rows @ self.node_weight(layer) + self.query_terms([layer])[0][:, None])
+
+
+class Samples(NamedTuple):
+    """The log-odds, labels and mask of S samples for each of B queries, `[S, B]`."""
+
+    logits: jax.Array
+    labels: jax.Array
+    mask: jax.Array
+
+
+def score_samples(
+    scorer: Scorer,
+    table: jax.Array,
+    tables: TreeTables,
+    paths: jax.Array,
+    counts: Sequence[int],
+    output_positive: bool,
+    key: jax.Array,
+) -> Samples:
+    """Draw and score the samples for `paths` (`[L, B]`), with like layers in one batched product."""
+
+    def kind(layer: int) -> tuple[int, bool]:
+        samples = (counts[layer] + output_positive) * scorer.batch_size
+        return counts[layer], tables.layer_sizes[layer] < samples
+
+    query_terms = scorer.query_terms(range(len(counts)))
+    negatives = draw_negatives(tables, paths, counts, key)
+    parts = []
+    for (count, is_narrow), group in groupby(range(len(counts)), kind):
+        layers = list(group)
+        span = slice(layers[0], layers[-1] + 1)
+        positives = paths[span, None]
+        nodes, slots = (part[span, :count] for part in negatives)
+        if output_positive:
+            nodes = jnp.concatenate([positives, nodes], axis=1)
+        mask = jnp.broadcast_to(positives > 0, nodes.shape)
+        if is_narrow:
+            if output_positive:
+                slots = jnp.concatenate([_slots(tables, layers, paths)[:, None], slots], axis=1)
+            terms = _narrow_terms(scorer, table, tables, layers, slots, mask)
+        else:
+            rows = F.take_rows(table, jnp.where(mask, nodes, len(table)), sparse=True, fill=0)
+            weights = jnp.stack([scorer.node_weight(layer) for layer in layers])
+            terms = jnp.einsum("gkbe,gef->gkbf", rows, weights)
+        logits = scorer.logits(terms + query_terms[span, None])
+        parts.append(Samples(logits, mask & (nodes == positives), mask))
+    return Samples(*(jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in xs]) for xs in zip(*parts, strict=True)))
+
+
+def _narrow_terms(
+    scorer: Scorer,
+    table: jax.Array,
+    tables: TreeTables,
+    layers: Sequence[int],
+    slots: jax.Array,
+    mask: jax.Array,
+) -> jax.Array:
+    """The nodes' part of `concat_fc` on layers with fewer nodes than samples: once for each node."""
+    first, *ends = tables.layer_starts[layers[0] : layers[-1] + 2]
+    nodes = tables.nodes[first : ends[-1]]
+    starts = [0, *accumulate(tables.layer_sizes[layer] for layer in layers[:-1])]
+    slots = slots + np.array(starts)[:, None, None]
+    # A node that no sample drew must stay out of the gradient, or its moments would decay.
+    drawn = jnp.zeros(len(nodes), bool).at[jnp.where(mask, slots, len(nodes))].set(True, mode="drop")
+    rows = F.take_rows(table, jnp.where(drawn, nodes, len(table)), sparse=True, fill=0)
+    pieces = zip(layers, jnp.split(rows, starts[1:]), strict=True)
+    terms = jnp.concatenate([piece @ scorer.node_weight(layer) for layer, piece in pieces])
+    return terms[slots]
+
+
+def _slots(tables: TreeTables, layers: Sequence[int], paths: jax.Array) -> jax.Array:
+    """The positions `[G, B]` of the paths' nodes within their layers."""
+    nodes = tables.nodes[tables.layer_starts[layers[0]] : tables.layer_starts[layers[-1] + 1]]
+    positions = np.concatenate([np.arange(tables.layer_sizes[layer]) for layer in layers])
+    order = jnp.argsort(nodes)
+    found = jnp.searchsorted(nodes[order], paths[layers[0] : layers[-1] + 1])
+    return jnp.asarray(positions)[order][found]
+
+
+def _stack(arrays: Sequence[jax.Array], layers: Sequence[int]) -> jax.Array:
+    return jnp.stack([arrays[layer] for layer in layers])
