@@ -6,6 +6,7 @@ cannot change which rows are shuffled together.
 
 import codecs
 import contextlib
+import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -60,7 +61,7 @@ def cut(path: Path, index: int) -> Iterator[tuple[Block, Rows]]:
         rows = Rows(path, [], [])
         for number, line in enumerate(file, 1):
             if line.lstrip(_BLANK):
-                rows.lines.append(line.removesuffix(b"\n"))
+                rows.lines.append(line)
                 rows.numbers.append(number)
                 if len(rows.lines) == BLOCK_ROWS:
                     yield _block(index, start, file.tell(), rows.lines), rows
@@ -73,7 +74,8 @@ def read(path: Path, block: Block) -> list[bytes]:
     """The lines that `cut` found in this block."""
     with _reading(path), path.open("rb", buffering=0) as file:
         file.seek(block.offset)
-        lines = [line for line in file.read(block.size).split(b"\n") if line.lstrip(_BLANK)]
+        # BytesIO finds line ends several times faster than bytes.split.
+        lines = [line for line in io.BytesIO(file.read(block.size)) if line.lstrip(_BLANK)]
     if len(lines) != block.rows or _digest(lines) != block.digest:
         raise FormatError(
             f"{path} has changed since it was checked. "

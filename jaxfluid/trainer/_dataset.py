@@ -123,7 +123,7 @@ class Dataset:
     def _parse(self, lines: Sequence[bytes]) -> Any:
         if isinstance(self.parser, Fields):
             return self.parser.parse(lines)
-        samples = [self.parser(line.decode().rstrip(" \r")) for line in lines]
+        samples = [self.parser(line.decode().rstrip(" \r\n")) for line in lines]
         batch = jax.tree.map(_stack, *samples, is_leaf=lambda x: x is None or type(x) is list)
         if not jax.tree.leaves(batch):
             raise FormatError("the parser returned nothing. It must return numbers or arrays.")

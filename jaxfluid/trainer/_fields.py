@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -118,9 +119,12 @@ def _column(field: Field, cells: pa.Array) -> np.ndarray:
 
 
 def _numbers(field: Field, words: pa.Array) -> np.ndarray:
-    # Ids are read wide, so that one too large for its dtype is reported rather than wrapped.
     whole = field.dtype.startswith("int")
-    kind = pa.int64() if whole else pa.type_for_alias(field.dtype)
+    if whole:
+        # Read wide, so that an id too large for its dtype is reported rather than wrapped.
+        with contextlib.suppress(pa.ArrowInvalid, UnicodeDecodeError):
+            return words.cast(pa.int64()).to_numpy()
+    kind = pa.float64() if whole else pa.type_for_alias(field.dtype)
     try:
         values = words.cast(kind).to_numpy()
     except (pa.ArrowInvalid, UnicodeDecodeError):
@@ -138,7 +142,21 @@ def _numbers(field: Field, words: pa.Array) -> np.ndarray:
             f"{field.name} holds {_shown(words[int(finite.argmin())])!r}, which is not a finite "
             f"{field.dtype} number. Correct or remove the line."
         )
-    return values
+    return _whole_numbers(field, words) if whole else values
+
+
+def _whole_numbers(field: Field, words: pa.Array) -> np.ndarray:
+    """The slow way, for ids written as "7.0" or "7e+00", as pandas and np.savetxt may do."""
+    numbers = []
+    for word in words.to_pylist():
+        number = Decimal(word)
+        if number != number.to_integral_value() or not -(2**63) <= number < 2**63:
+            raise FormatError(
+                f"{field.name} holds {word!r}, which is not a whole number of up to 64 bits. "
+                "Correct or remove the line."
+            )
+        numbers.append(int(number))
+    return np.array(numbers, np.int64)
 
 
 def _first_unreadable(words: pa.Array, kind: pa.DataType) -> pa.Scalar:

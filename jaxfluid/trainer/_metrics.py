@@ -134,7 +134,7 @@ def _zeros(metrics: Any) -> Totals:
             )
         if isinstance(value, AucCounts):
             histograms.append(name)
-        elif getattr(value, "shape", None) == ():
+        elif isinstance(value, int | float) or getattr(value, "shape", None) == ():
             scalars.append(name)
         else:
             raise ArgumentError(

@@ -1,5 +1,6 @@
 """How far a run has got: everything but the `TrainState` that a resume needs."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,15 +22,10 @@ class Position:
         self.epoch, self.batch, self.meter = self.epoch + 1, 0, Meter()
 
     def to_json(self) -> dict[str, Any]:
-        # Records go as pairs to keep their order, and with numbers as text because JSON has no NaN.
-        history = [[[key, str(value)] for key, value in record.items()] for record in self.history]
-        return {**vars(self), "meter": self.meter.to_json(), "history": history}
+        # As one string: the history may hold NaN, and listing checkpoints need not parse it.
+        return {**vars(self), "meter": self.meter.to_json(), "history": json.dumps(self.history)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
-        types = {"kind": str, "epoch": int, "step": int}
-        history = [
-            {key: types.get(key, float)(value) for key, value in record}
-            for record in saved["history"]
-        ]
-        return cls(saved["step"], saved["epoch"], saved["batch"], Meter(saved["meter"]), history)
+        meter, history = Meter(saved["meter"]), json.loads(saved["history"])
+        return cls(saved["step"], saved["epoch"], saved["batch"], meter, history)

@@ -1,6 +1,6 @@
 """A run's checkpoints: by epoch and by step, in one folder or in two."""
 
-import math
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.checkpoint import CheckpointManager
-from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, TrainingError
+from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, verify
+from jaxfluid.errors import (
+    ArgumentError,
+    FormatError,
+    JaxfluidError,
+    JaxfluidWarning,
+    StorageError,
+    TrainingError,
+)
 from jaxfluid.jit import TrainState
 
 from ._position import Position
@@ -44,6 +51,7 @@ class Checkpoints:
         if folder is None:
             return None
         if folder.resolve() not in self._managers:
+            _check_writable(folder)
             self._managers[folder.resolve()] = CheckpointManager(
                 folder,
                 keep_last=settings.keep_last,
@@ -64,55 +72,25 @@ class Checkpoints:
                     stacklevel=2,
                 )
 
-    def any_saved(self) -> bool:
-        """Whether there was anything to resume from when the run began."""
-        return any(self._existing.values())
-
-    def restore(self, template: TrainState) -> tuple[TrainState, Position, Path]:
-        """The newest checkpoint that verifies, in either folder."""
-        folders = sorted(
-            (folder for folder, entries in self._existing.items() if entries),
-            key=lambda folder: -_serial(self._existing[folder][-1]),
-        )
-        self._check(self._existing[folders[0]][-1], template)
-        found = self._newest(folders, template)
-        if found is None:
-            raise FormatError(
-                f"Cannot resume: no checkpoint in {folders[0]} is whole. Start afresh."
-            )
-        entry, state = found
-        self._check(entry, template)
-        position = Position.from_json(entry.metadata["trainer"]["position"])
-        self.latest = position.step, entry.path
-        return state, position, entry.path
-
-    def _newest(self, folders: list[Path], template: TrainState) -> tuple[Any, TrainState] | None:
-        def load(folder: Path) -> tuple[Any, TrainState] | None:
-            return self._managers[folder].restore_latest(like=template)
-
-        if len(folders) == 1:
-            return load(folders[0])
-        # Damage may send the first folder back past what the second holds, and then the second
-        # back past the first. Each loser is dropped before the next is read.
-        floor = _serial(self._existing[folders[1]][-1])
-        serial = -1
+    def restore(self, template: TrainState) -> tuple[TrainState, Position, Path] | None:
+        """The newest checkpoint that verifies, in either folder, or None if nothing was saved."""
+        entries = [(e, folder) for folder, entries in self._existing.items() for e in entries]
+        entries.sort(key=lambda pair: (_serial(pair[0]), pair[0].sequence), reverse=True)
+        folders = list(self._managers)
+        if entries:
+            self._check(entries[0][0], template)
+            folders = [_soundest(entries)]
         for folder in folders:
-            try:
-                found = load(folder)
-            except FormatError as error:
-                if folder == folders[1] and serial < 0:
-                    raise
-                warnings.warn(f"{error} Trying the other folder.", JaxfluidWarning, stacklevel=2)
-                found = None
-            if found is not None and _serial(found[0]) >= floor:
-                return found
-            if folder == folders[0]:
-                floor = serial = -1 if found is None else _serial(found[0])
-            del found
-        return load(folders[0])
+            if found := self._managers[folder].restore_latest(like=template):
+                entry, state = found
+                self._check(entry, template)
+                position = Position.from_json(entry.metadata["trainer"]["position"])
+                self.latest = position.step, entry.path
+                return state, position, entry.path
+        return None
 
-    def _check(self, entry: Any, template: TrainState) -> None:
-        saved = (entry.metadata or {}).get("trainer")
+    def _check(self, entry: CheckpointEntry, template: TrainState) -> None:
+        saved = entry.metadata.get("trainer")
         refusal = f"Cannot resume from {entry.path}"
         if saved is None:
             raise FormatError(f"{refusal}: a Trainer did not save it. Use it as a warm start.")
@@ -130,7 +108,6 @@ class Checkpoints:
 
     def save_epoch(self, state: TrainState, position: Position, metric: float | None) -> None:
         """Saves the epoch before `position`."""
-        metric = metric if metric is not None and math.isfinite(metric) else None
         self._save(self._epochs, str(position.epoch - 1), state, position, metric)
 
     def save_step(self, state: TrainState, position: Position) -> None:
@@ -164,8 +141,7 @@ class Checkpoints:
 
     def check_finite(self, state: TrainState, position: Position) -> None:
         """A step's loss comes before its update, so a finite loss does not vouch for the state."""
-        finite = jax.device_get(_finite({"params": state.params, "buffers": state.buffers}))
-        for name, good in {**finite["params"], **finite["buffers"]}.items():
+        for name, good in jax.device_get(_sound(state.params, state.buffers)).items():
             if not good:
                 raise self.diverged(f"{name!r} is not finite after step {position.step}")
 
@@ -187,10 +163,39 @@ class Checkpoints:
         return [path for path in self._written if path.exists()]
 
 
-def _serial(entry: Any) -> int:
-    return (entry.metadata or {}).get("trainer", {}).get("serial", 0)
+def _serial(entry: CheckpointEntry) -> int:
+    return entry.metadata.get("trainer", {}).get("serial", 0)
+
+
+def _soundest(entries: list[tuple[CheckpointEntry, Path]]) -> Path:
+    """The folder of the first entry that verifies. Its manager reports on that folder's own."""
+    if len({folder for _, folder in entries}) > 1:
+        damaged = []
+        for entry, folder in entries:
+            try:
+                verify(entry.path)
+            except JaxfluidError as error:
+                damaged.append((folder, error))
+                continue
+            for failure in (failure for where, failure in damaged if where != folder):
+                message = f"Restoring {entry.path}, the newest checkpoint that verifies. {failure}"
+                warnings.warn(message, JaxfluidWarning, stacklevel=2)
+            return folder
+    return entries[0][1]
+
+
+def _check_writable(folder: Path) -> None:
+    """Fails now rather than after the first epoch."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise StorageError(
+            f"Cannot save checkpoints in {folder}: {nearest} is not a folder that you can write "
+            "to. Choose another place."
+        )
 
 
 @jax.jit
-def _finite(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.isfinite(x).all(), tree)
+def _sound(params: dict[str, Any], buffers: dict[str, Any]) -> dict[str, jax.Array]:
+    # A buffer may hold infinity on purpose, as an attention mask does.
+    finite = {name: jnp.isfinite(x).all() for name, x in params.items()}
+    return finite | {name: ~jnp.isnan(x).any() for name, x in buffers.items()}

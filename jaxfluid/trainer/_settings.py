@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from jaxfluid.errors import ArgumentError
 
@@ -29,7 +30,7 @@ class Settings:
     keep_last: int | None
     keep_best: int | None
     monitor: str
-    mode: str
+    mode: Literal["min", "max"]
     background_saves: bool
     warm_start: Path | None
     init_model_dir: Path | None

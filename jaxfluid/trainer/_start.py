@@ -1,7 +1,8 @@
 """Builds the first `TrainState` without ever holding two copies of it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,48 +10,96 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import nn
-from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
+from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
+from jaxfluid.optimizer import ScheduleState
+from jaxfluid.utils import check_integers
 
 from ._sources import Source
 
 Weights = tuple[dict[str, Any], dict[str, Any]]  # params, buffers
 
 
-def init_weights(model: Any, key: jax.Array, loss_fn: Callable[..., Any], data: Source) -> Weights:
-    """`jf.init`, with the first batch as the example where the model infers its shapes."""
-    try:
-        return nn.init(model, key)
-    except JaxfluidError:
-        pass
-    return nn.init(model, key, *data.first(), method=loss_fn)
+@dataclass(frozen=True)
+class Starter:
+    """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
 
+    model: Any
+    loss_fn: Callable[..., Any]
+    optimizer: Any
+    data: Source
+    seed: int
+    given: Weights | None
+    example_inputs: Sequence[Any] | None
 
-def warm_state(path: Path, template: TrainState, optimizer: Any, key: jax.Array) -> TrainState:
-    """The weights saved at `path`, and the optimizer state if it fits, at step 0."""
-    loaded, optimizers = load_persistables(dirname=path)
-    found, wanted = shapes(loaded), shapes({**template.params, **template.buffers})
-    if difference := first_difference(found, wanted):
-        raise ArgumentError(
-            f"Cannot warm start from {path}: {difference}. Use the model that it was saved from."
-        )
-    # Popped one by one, so that each host copy is freed as its device copy is made.
-    params = {name: jnp.asarray(loaded.pop(name)) for name in template.params}
-    buffers = {name: jnp.asarray(loaded.pop(name)) for name in template.buffers}
-    opt_state = _fitting(optimizers, template.opt_state)
-    if opt_state is None:
-        if optimizers:
-            warnings.warn(
-                f"The optimizer state in {path} does not fit this optimizer, which starts afresh. "
-                "The weights were loaded.",
-                JaxfluidWarning,
-                stacklevel=2,
+    def weights(self) -> Weights:
+        """Fresh arrays, which the first step is free to donate."""
+        if self.given is not None:
+            check_integers(self.given, "(params, buffers)")
+            return jax.tree.map(jnp.array, self.given)
+        key = jax.random.key(self.seed)
+        if self.example_inputs is not None:
+            return nn.init(self.model, key, *self.example_inputs)
+        try:
+            return nn.init(self.model, key)
+        except ArgumentError:
+            pass  # The model infers its shapes. Any other refusal comes again below.
+        return nn.init(self.model, key, *self.data.first(), method=self.loss_fn)
+
+    def state(self, weights: Weights) -> TrainState:
+        """The state at step 0, which takes `weights` over."""
+        return TrainState.create(*weights, self.optimizer, self._step_key(), copy=False)
+
+    def template(self) -> TrainState:
+        """The shapes of the state, without its memory."""
+        return jax.eval_shape(lambda: self.state(self.weights()))
+
+    def warm(self, path: Path) -> TrainState:
+        """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
+        template = self.template()
+        loaded, optimizers = load_persistables(path)
+        if difference := first_difference(
+            shapes(loaded), shapes(template.params | template.buffers)
+        ):
+            raise ArgumentError(
+                f"Cannot warm start from {path}: {difference}. Use the model it was saved from."
             )
-            optimizers.clear()
-        return TrainState.create(params, buffers, optimizer, key, copy=False)
-    step = jnp.zeros_like(template.step)
-    return template.replace(params=params, buffers=buffers, opt_state=opt_state, key=key, step=step)
+        check_integers(loaded, str(path))
+        # Popped one by one, so that each host copy is freed as its device copy is made.
+        params = {name: jnp.asarray(loaded.pop(name)) for name in template.params}
+        buffers = {name: jnp.asarray(loaded.pop(name)) for name in template.buffers}
+        opt_state = _take_fitting(optimizers, template.opt_state)
+        if opt_state is None:
+            if optimizers:
+                warnings.warn(
+                    f"The optimizer state in {path} does not fit this optimizer, which starts "
+                    "afresh. The weights were loaded.",
+                    JaxfluidWarning,
+                    stacklevel=2,
+                )
+                optimizers.clear()
+            return self.state((params, buffers))
+        opt_state = self._restart_schedules(opt_state, params)
+        return TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
+
+    def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
+        """Or the saved learning rate would override the one that this run was given."""
+
+        def nodes(tree: Any) -> tuple[list[Any], Any]:
+            return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, ScheduleState))
+
+        @jax.jit  # which never computes the fresh moments, since they are not returned
+        def schedules(params: dict[str, Any]) -> list[Any]:
+            fresh, _ = nodes(self.optimizer.init(params))
+            return [node if isinstance(node, ScheduleState) else None for node in fresh]
+
+        saved, structure = nodes(opt_state)
+        pairs = zip(saved, schedules(params), strict=True)
+        return structure.unflatten([old if new is None else new for old, new in pairs])
+
+    def _step_key(self) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.seed), 2)  # jf.init uses 1
 
 
 def shapes(tree: Any) -> dict[str, str]:
@@ -76,7 +125,7 @@ def _shape(leaf: Any) -> str:
     return f"{jax.dtypes.result_type(leaf)}{list(getattr(leaf, 'shape', ()))}"
 
 
-def _fitting(optimizers: dict[str, Any], template: Any) -> Any:
+def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
     for name, saved in optimizers.items():
         leaves, structure = jax.tree.flatten(saved)
         if structure == jax.tree.structure(template) and shapes(saved) == shapes(template):

@@ -3,12 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
-from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
 from jaxfluid.jit import TrainState, minimize, to_static
@@ -21,7 +19,7 @@ from ._saves import Checkpoints
 from ._settings import Folder, Settings, as_path
 from ._signals import deferred_signals
 from ._sources import as_sources, rows_in
-from ._start import Weights, init_weights, warm_state
+from ._start import Starter, Weights
 
 Context = dict[str, Any]
 _STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
@@ -91,7 +89,7 @@ class Trainer:
         keep_last: int | None = None,
         keep_best: int | None = None,
         monitor: str = "loss",
-        mode: str = "min",
+        mode: Literal["min", "max"] = "min",
         background_saves: bool = False,
         warm_start: Folder | None = None,
         init_model_dir: Folder | None = None,
@@ -124,9 +122,11 @@ class Trainer:
         )
         if buffers is not None and params is None:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
-        self._weights = None if params is None else (dict(params), dict(buffers or {}))
-        self._example_inputs = example_inputs
+        given = None if params is None else (dict(params), dict(buffers or {}))
         self._train, self._eval = as_sources(train_data, eval_data, settings)
+        self._starter = Starter(
+            model, loss_fn, optimizer, self._train, settings.seed, given, example_inputs
+        )
         self._handlers: dict[str, Callable[[Context], None]] = {}
         self._step = minimize(model, loss_fn, optimizer, has_aux=None)
         self._eval_program = to_static(model, method=loss_fn).eval()
@@ -196,8 +196,9 @@ class Trainer:
 
     def startup_pass(self, context: Context) -> None:
         """Sets `context["state"]`: by resuming, else by a warm start, else by a cold one."""
-        if context["resume"] and self._checkpoints.any_saved():
-            context["state"], self._position, path = self._checkpoints.restore(self._template())
+        found = self._checkpoints.restore(self._starter.template()) if context["resume"] else None
+        if found is not None:
+            context["state"], self._position, path = found
             self.say(f"Resumed from {path}, after step {self._position.step}.")
         else:
             if context["resume"]:
@@ -256,28 +257,11 @@ class Trainer:
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self.settings, self._train.size())
 
-    def _key(self, purpose: int) -> jax.Array:
-        return jax.random.fold_in(jax.random.key(self.settings.seed), purpose)
-
-    def _fresh_weights(self) -> Weights:
-        if self._weights is not None:
-            return jax.tree.map(jnp.array, self._weights)
-        key = jax.random.key(self.settings.seed)
-        if self._example_inputs is not None:
-            return nn.init(self.model, key, *self._example_inputs)
-        return init_weights(self.model, key, self.loss_fn, self._train)
-
-    def _create(self, weights: Weights) -> TrainState:
-        return TrainState.create(*weights, self.optimizer, self._key(1), copy=False)
-
-    def _template(self) -> TrainState:
-        return jax.eval_shape(lambda: self._create(self._fresh_weights()))
-
     def _first_state(self) -> TrainState:
         source = self.settings.warm_start
         if source is None:
-            return self._create(self.cold_start(*self._fresh_weights()))
-        state = warm_state(source, self._template(), self.optimizer, self._key(1))
+            return self._starter.state(self.cold_start(*self._starter.weights()))
+        state = self._starter.warm(source)
         self.say(f"Warm start from {source}.")
         return state
 
@@ -294,9 +278,9 @@ class Trainer:
         meter, epoch = Meter(), max(self._position.epoch - 1, 0)
         with contextlib.closing(self._eval.batches(epoch)) as batches:
             for i, batch in enumerate(batches):
-                key = jax.random.fold_in(self._key(2), i)
+                key = jax.random.fold_in(state.key, i)
                 out, _ = self._eval_program(state.params, state.buffers, *batch, key=key)
-                loss, metrics = out if isinstance(out, tuple) else (out, None)
+                loss, metrics = out if isinstance(out, tuple | list) else (out, None)
                 meter.add(loss, metrics, rows_in(batch))
         record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
         self.history.append(record | meter.read(period=False))
