@@ -28,8 +28,10 @@ def is_template(like: Any) -> bool:
     return isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)
 
 
-def check(node: Node, source: Source, like: Any, where: str) -> None:
-    """Refuses a template of another shape or dtype: nothing is ever cast or reshaped."""
+def fit(node: Node, source: Source, like: Any, where: str) -> Node:
+    """The node to restore for `like`. Nothing is cast or reshaped: a misfit is refused."""
+    if "key_impl" not in node and (impl := _impl_of_raw_keys(source, like)):
+        node = {**node, "key_impl": impl}
     saved: Any = source
     if "key_impl" in node:
         data = jax.ShapeDtypeStruct(source.shape, source.dtype)
@@ -39,6 +41,7 @@ def check(node: Node, source: Source, like: Any, where: str) -> None:
             f"{where} was saved as {saved.dtype}{list(saved.shape)}, but like= has "
             f"{like.dtype}{list(like.shape)}. Use the model that was saved, or load without like=."
         )
+    return node
 
 
 def restore(node: Node, source: Source, like: Any, where: str) -> Any:
@@ -58,10 +61,24 @@ def restore(node: Node, source: Source, like: Any, where: str) -> Any:
 
     sharding = _sharding(like)
     if "key_impl" in node:
-        keys = jax.random.wrap_key_data(_read(source), impl=node["key_impl"])
+        keys = jax.random.wrap_key_data(jnp.asarray(_read(source)), impl=node["key_impl"])
         return jax.device_put(keys, sharding)
     array = _read_to_device(source, sharding)
     return _compat.weaken(array) if node.get("weak") else array
+
+
+def _impl_of_raw_keys(source: Source, like: Any) -> str | None:
+    """The generator of `like`, if it is a key and `source` is its data, as stock Orbax has it."""
+    if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return None
+    impls = []
+
+    def inspect(keys: jax.Array) -> jax.Array:
+        impls.append(str(jax.random.key_impl(keys)))
+        return jax.random.key_data(keys)
+
+    data = jax.eval_shape(inspect, jax.ShapeDtypeStruct(like.shape, like.dtype))
+    return impls[0] if (data.shape, data.dtype) == (source.shape, source.dtype) else None
 
 
 def _is_numpy(like: Any) -> bool:
@@ -94,5 +111,5 @@ def _read_to_device(source: Source, sharding: jax.sharding.Sharding | None) -> j
 
 
 def _is_one_cpu(sharding: jax.sharding.Sharding | None) -> bool:
-    devices = (sharding or jnp.zeros(()).sharding).device_set
+    devices: set[Any] = (sharding or jnp.zeros(()).sharding).device_set
     return [device.platform for device in devices] == ["cpu"]

@@ -20,7 +20,7 @@ def writable_view(array: jax.Array) -> np.ndarray:
     """The memory of a new, unshared CPU array. The view does not keep the array alive."""
     address = array.block_until_ready().unsafe_buffer_pointer()
     memory = (ctypes.c_char * array.nbytes).from_address(address)
-    return np.frombuffer(memory, array.dtype).reshape(array.shape)
+    return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
 def before_exit(function: Callable[[], None]) -> None:

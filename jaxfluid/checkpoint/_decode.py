@@ -70,8 +70,7 @@ class Decoder:
             if _kind(node) != "array" or not _arrays.is_template(like):
                 return self.decode(node, path)
             source, where = self.arrays[node["name"]], self._where(path)
-            _arrays.check(node, source, like, where)
-            return _arrays.restore(node, source, like, where)
+            return _arrays.restore(_arrays.fit(node, source, like, where), source, like, where)
 
         kind, items = parts
         if node is None and not items:  # How stock Orbax stores an empty named tuple.
@@ -123,7 +122,7 @@ class Decoder:
         if node["type"] == "named_tuple":
             fields = list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else None
         else:
-            is_pytree = dataclasses.is_dataclass(cls) and jax.tree_util.is_tree_node(cls)
+            is_pytree = jax.tree_util.is_tree_node(cls) and dataclasses.is_dataclass(cls)
             fields = _nodes.field_names(cls) if is_pytree else None
         if fields is None or sorted(fields) != sorted(stored):
             raise ArgumentError(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid.checkpoint import _classes, _manifest, _nodes, _orbax, _zarr
+from jaxfluid.checkpoint import _classes, _nodes, _zarr
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
@@ -33,7 +33,7 @@ def encode(tree: Any) -> tuple[Node, dict[str, np.ndarray]]:
 class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Any] = {}
-        self._taken = {name.casefold() for name in (*_orbax.RESERVED, _manifest.NAME)}
+        self._taken: set[str] = set()
 
     def encode(self, value: Any, path: KeyPath) -> Node:
         if type(value) in _SCALAR_TYPES:

@@ -11,7 +11,7 @@ from jaxfluid.errors import FormatError, StorageError
 _FLUSH_EARLY_BYTES = 1 << 20
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: memoryview | bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
@@ -25,14 +25,14 @@ def unreadable(path: Path, error: OSError) -> FormatError | StorageError:
     return StorageError(f"Cannot read {path}: {error.strerror}. Check the disk and permissions.")
 
 
-def write(path: Path, data: memoryview | bytes, padding: int = 0) -> str:
-    """Writes `data` and then `padding` zeros to a new file, and returns the file's checksum."""
+def write(path: Path, *parts: memoryview | bytes) -> str:
+    """Writes a new file, and returns its checksum."""
     digest = xxhash.xxh3_64()
     with path.open("xb") as file:
-        for part in (data, bytes(padding)):
+        for part in parts:
             digest.update(part)
             file.write(part)
-        if len(data) >= _FLUSH_EARLY_BYTES:
+        if file.tell() >= _FLUSH_EARLY_BYTES:
             # Keeps the disk busy while other threads are still copying and hashing.
             file.flush()
             os.fsync(file.fileno())
@@ -50,13 +50,15 @@ def read(path: Path, expected: str | None = None) -> bytes:
     return data
 
 
-def read_into(path: Path, expected: str, out: memoryview, padding: int = 0) -> None:
-    """Fills `out` from a file that `write` made."""
+def read_into(
+    path: Path, expected: str, out: memoryview, *, file_size: int, offset: int, padding: int
+) -> None:
+    """Fills `out` from `offset` on. The checksum covers those bytes and the next `padding`."""
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size != len(out) + padding:
-                raise damaged(path, f"has {size} bytes instead of {len(out) + padding}")
+            if (size := os.fstat(file.fileno()).st_size) != file_size:
+                raise damaged(path, f"has {size} bytes instead of {file_size}")
+            file.seek(offset)
             file.readinto(out)
             digest = xxhash.xxh3_64(out)
             digest.update(file.read(padding))

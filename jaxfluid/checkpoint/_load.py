@@ -1,7 +1,6 @@
 """Reading and verifying a checkpoint."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,8 +54,9 @@ def verify(path: atomic.PathLike) -> None:
 
     def check(folder: Path, manifest: Manifest) -> None:
         _check_orbax_files(folder, manifest)
-        for name, stored in manifest.arrays.items():
-            _zarr.read_array(folder / name, stored, None)
+        reader = _zarr.Reader(folder, manifest.arrays)
+        for name in manifest.arrays:
+            reader.read(name, None)
 
     reading(path, check)
 
@@ -64,7 +64,7 @@ def verify(path: atomic.PathLike) -> None:
 def is_checkpoint(path: atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint that `save` wrote, sound or not."""
     folder = atomic.locate(path)
-    return os.path.lexists(folder / _manifest.NAME) or _orbax.has_our_index(folder)
+    return _manifest.is_in(folder) or _orbax.has_our_index(folder)
 
 
 def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
@@ -87,8 +87,9 @@ def read_tree(
     folder: Path, manifest: Manifest, *, like: Any, wanted: list[KeyPath] | None = None
 ) -> Any:
     _check_orbax_files(folder, manifest)
+    reader = _zarr.Reader(folder, manifest.arrays)
     sources = {
-        name: Source(a.shape, a.dtype, functools.partial(_zarr.read_array, folder / name, a))
+        name: Source(a.shape, a.dtype, functools.partial(reader.read, name))
         for name, a in manifest.arrays.items()
     }
     try:

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 import operator
-import threading
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
@@ -93,10 +92,11 @@ class CheckpointManager:
         self.wait()
         contents = _save.prepare(tree, metadata, copy=self.background)
         if self.background:
-            self._pending = Future()
+            pool = ThreadPoolExecutor(1, thread_name_prefix="jaxfluid-save")
+            self._pending = pool.submit(self._write, path, contents, entry)
+            pool.shutdown(wait=False)
             _unfinished[self._pending] = path
-            work = (self._pending, path, contents, entry)
-            threading.Thread(target=self._write_pending, args=work, name="jaxfluid-save").start()
+            self._pending.add_done_callback(_forget_if_saved)
         else:
             self._write(path, contents, entry)
         return path
@@ -149,15 +149,6 @@ class CheckpointManager:
 
     def __exit__(self, *exception: object) -> None:
         self.wait()
-
-    def _write_pending(self, pending: Future[None], *work: Any) -> None:
-        try:
-            self._write(*work)
-        except BaseException as error:
-            pending.set_exception(error)
-        else:
-            _unfinished.pop(pending, None)
-            pending.set_result(None)
 
     def _write(self, path: Path, contents: _save.Contents, entry: dict[str, Any]) -> None:
         entries = self._scan()[0]
@@ -235,6 +226,11 @@ def _number(metric: Any) -> float:
 
 # Background saves that are running, or whose failure nobody has been told about.
 _unfinished: dict[Future[None], Path] = {}
+
+
+def _forget_if_saved(pending: Future[None]) -> None:
+    if pending.exception() is None:
+        _unfinished.pop(pending, None)
 
 
 def _finish_saves() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ NAME = "jaxfluid.json"
 VERSION = 1
 
 # The file is JSON that opens with the checksum of all the bytes after this prefix.
-_PREFIX = '{{"checksum": "{}", '
-_PREFIX_BYTES = len(_PREFIX.format(_files.checksum(b"")))
+_OPENING = b'{"checksum": "'
+_PREFIX = _OPENING + b'%s", '
+_PREFIX_BYTES = len(_PREFIX % _files.checksum(b"").encode())
 _FILE_NAME = re.compile(r"[^/\0.][^/\0]*")
 
 
@@ -26,6 +28,19 @@ class Manifest:
     tree: Any
     arrays: dict[str, StoredArray]
     files: dict[str, str]  # The checksums of Orbax's own files.
+
+
+def is_in(folder: Path) -> bool:
+    """Whether `folder` has a manifest, as opposed to somebody's file of the same name."""
+    try:
+        with (folder / NAME).open("rb") as file:
+            start = file.read(len(_OPENING))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+    except OSError:  # It may be one, and reading it will say what is wrong.
+        return os.path.lexists(folder / NAME)
+    # Cut short or with one wrong byte, it is still a manifest: a damaged one.
+    return sum(a != b for a, b in zip(start, _OPENING, strict=False)) <= 1
 
 
 def write(folder: Path, manifest: Manifest) -> None:
@@ -60,4 +75,4 @@ def read(folder: Path) -> Manifest:
 
 
 def _seal(body: bytes) -> bytes:
-    return _PREFIX.format(_files.checksum(body)).encode() + body
+    return _PREFIX % _files.checksum(body).encode() + body

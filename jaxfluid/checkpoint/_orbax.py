@@ -11,41 +11,31 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid.checkpoint import _ocdbt, _zarr
 from jaxfluid.errors import FormatError
 
 INDEX = "_METADATA"
-# Names that mean something to Orbax, which an array's folder must not take.
-RESERVED = (
-    INDEX,
-    "_CHECKPOINT_METADATA",
-    "_sharding",
-    "_strings.json",
-    "array_metadatas",
-    "checkpoint",
-    "commit_success.txt",
-    "manifest.ocdbt",
-    "metadata",
-)
+FILES = (INDEX, _ocdbt.MANIFEST, _ocdbt.LEAF)
 
 _MARK = {"written_by": "jaxfluid"}
 _EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")
 _turn = threading.Lock()
 
 
-def write_index(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Has Orbax save a flat dict of the arrays, whose bytes are in `folder` already."""
+def write_index(folder: Path, arrays: Mapping[str, _zarr.StoredArray]) -> None:
+    """Makes `folder`, which has the arrays' bytes, an Orbax checkpoint of a flat dict of them."""
     tree = {name: np.zeros(()) for name, array in arrays.items() if _supports(array)}
     if not tree:  # Orbax refuses an empty tree.
         return
+    _ocdbt.write(folder, dict(e for name in tree for e in _zarr.store_entries(name, arrays[name])))
     with _orbax() as ocp:
-        from etils import epath
 
         class AlreadyWritten(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
             async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
                 return []
 
         handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False,
+            use_ocdbt=True,
             use_zarr3=False,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry(
                 (np.ndarray, AlreadyWritten()),
@@ -53,7 +43,7 @@ def write_index(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
             ),
         )
         with contextlib.closing(handler):
-            handler.save(epath.Path(folder), args=ocp.args.PyTreeSave(tree, custom_metadata=_MARK))
+            handler.save(folder, args=ocp.args.PyTreeSave(tree, custom_metadata=_MARK))
 
 
 def has_our_index(folder: Path) -> bool:
@@ -72,7 +62,6 @@ def find(folder: Path) -> Path | None:
 def read(folder: Path) -> Any:
     """The tree of a stock Orbax checkpoint, on the host, whatever devices it was saved from."""
     with _orbax() as ocp:
-        from etils import epath
 
         def restore_args(leaf: Any) -> Any:
             is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
@@ -81,21 +70,19 @@ def read(folder: Path) -> Any:
 
         try:
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-                args = jax.tree.map(restore_args, handler.metadata(epath.Path(folder)).tree)
-                return handler.restore(
-                    epath.Path(folder), args=ocp.args.PyTreeRestore(restore_args=args)
-                )
+                args = jax.tree.map(restore_args, handler.metadata(folder).tree)
+                return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=args))
         except Exception as error:  # Orbax wraps TensorStore's errors in plain Exception.
             raise FormatError(
                 f"Orbax cannot read its checkpoint {folder}: {error}. Use another copy of it."
             ) from error
 
 
-def _supports(array: np.ndarray) -> bool:
+def _supports(array: _zarr.StoredArray) -> bool:
     """One array that Orbax cannot restore would make it refuse all the others."""
     dtype = array.dtype
     standard = dtype.char in "?bBhHiIlLqQefdFD" and dtype.isbuiltin != 2
-    return array.size > 0 and (standard or dtype.name in _EXTENDED_DTYPES)
+    return 0 not in array.shape and (standard or dtype.name in _EXTENDED_DTYPES)
 
 
 @contextlib.contextmanager

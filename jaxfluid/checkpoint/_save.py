@@ -12,8 +12,9 @@ import numpy as np
 from jaxfluid import atomic
 from jaxfluid.checkpoint import _encode, _files, _load, _manifest, _orbax, _zarr
 from jaxfluid.checkpoint._nodes import Node
-from jaxfluid.errors import ArgumentTypeError, FormatError, StorageError
+from jaxfluid.errors import ArgumentTypeError, StorageError
 
+_OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
 # File browsers leave these in any folder that they show.
 _LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
@@ -53,12 +54,9 @@ def prepare(tree: Any, metadata: Mapping[str, Any] | None, *, copy: bool = False
 def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -> None:
     with atomic.replace_directory(path, check=check_replaceable) as folder:
         arrays = _zarr.write_arrays(folder, contents.arrays)
-        _orbax.write_index(folder, contents.arrays)
-        files = {
-            file.name: _files.checksum(file.read_bytes())
-            for file in folder.iterdir()
-            if file.name not in arrays
-        }
+        _orbax.write_index(folder, arrays)
+        indexes = [folder / name for name in _orbax.FILES if (folder / name).exists()]
+        files = {file.name: _files.checksum(file.read_bytes()) for file in indexes}
         manifest = _manifest.Manifest(contents.metadata, entry, contents.tree, arrays, files)
         _manifest.write(folder, manifest)
 
@@ -71,12 +69,7 @@ def check_replaceable(folder: Path) -> None:
             f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
             f"({min(names)}, for one). Use another path, or delete the folder yourself."
         )
-    try:
-        manifest = _manifest.read(folder)
-        ours = {*manifest.arrays, *manifest.files}
-    except FormatError:  # A damaged checkpoint can be replaced, going by what its parts look like.
-        ours = {_orbax.INDEX, *(name for name in names if (folder / name / _zarr.HEADER).exists())}
-    if foreign := names - ours - {_manifest.NAME}:
+    if foreign := names - _OURS:
         raise StorageError(
             f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
             "deleted with it. Move it out, or use another path."
@@ -91,7 +84,7 @@ def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
     if not isinstance(metadata, Mapping):
         raise ArgumentTypeError(f"metadata is a {type(metadata).__name__}. Pass a dict.")
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in metadata.items():
         try:
             result |= json.loads(json.dumps({key: value}, default=plain))

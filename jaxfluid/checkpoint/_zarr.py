@@ -1,4 +1,7 @@
-"""Arrays in Orbax's layout: uncompressed Zarr 2, a folder per array and a file per chunk.
+"""Array data, as the uncompressed Zarr 2 chunks that Orbax reads.
+
+A large array has a file for each chunk. Small ones share a file, because creating, flushing and
+deleting thousands of files takes seconds.
 
 The bytes move straight between the array and its files, because TensorStore would copy each chunk
 and leave no place to hash it. Every chunk has its own checksum, so any part of an array can be
@@ -18,8 +21,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.checkpoint import _files
+from jaxfluid.checkpoint._ocdbt import Span
 
-HEADER = ".zarray"
+LARGE = "arrays"
+SMALL = "small_arrays"
+SMALL_BYTES = 512 << 10
 CHUNK_BYTES = 8 << 20
 THREADS = 4
 
@@ -34,13 +40,17 @@ _JAX_DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class StoredArray:
-    """What the manifest says about one array's folder."""
+    """What the manifest says about one array."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]
-    header_checksum: str
     chunk_checksums: tuple[str, ...]
+    offset: int | None  # Where its one chunk starts in the shared file, if it is there.
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "dtype": dtype_name(self.dtype)}
@@ -61,7 +71,10 @@ class StoredArray:
         split = next((axis for axis, n in enumerate(chunk_shape) if n > 1), len(shape))
         if checksums and chunk_shape[split + 1 :] != shape[split + 1 :]:
             raise ValueError(f"chunks of shape {chunk_shape} are not contiguous in {shape}")
-        return cls(dtype, shape, chunk_shape, record["header_checksum"], checksums)
+        offset = record["offset"]
+        if offset is not None and not (type(offset) is int and offset >= 0 and len(checksums) == 1):
+            raise ValueError(f"impossible offset {offset!r}")
+        return cls(dtype, shape, chunk_shape, checksums, offset)
 
 
 def dtype_name(dtype: np.dtype) -> str | None:
@@ -72,64 +85,109 @@ def dtype_name(dtype: np.dtype) -> str | None:
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, StoredArray]:
-    """Writes each array to the subfolder of its name."""
+    """Writes the bytes of the arrays, and returns what is needed to read them."""
+    small = {name: array for name, array in arrays.items() if 0 < array.nbytes <= SMALL_BYTES}
     with ThreadPoolExecutor(THREADS) as pool:
         try:
-            started = {name: _start(folder / name, array, pool) for name, array in arrays.items()}
-            return {
-                name: dataclasses.replace(stored, chunk_checksums=tuple(checksums))
-                for name, (stored, checksums) in started.items()
+            started = {
+                name: _start_large(folder / LARGE / name, array, pool)
+                for name, array in arrays.items()
+                if name not in small
             }
+            stored = _write_small(folder / SMALL, small) if small else {}
+            for name, (array, checksums) in started.items():
+                stored[name] = dataclasses.replace(array, chunk_checksums=tuple(checksums))
+            return stored
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def read_array(folder: Path, stored: StoredArray, out: np.ndarray | None) -> None:
-    """Checks every file of one array, and fills the contiguous `out` if it is given."""
-    _files.read(folder / HEADER, stored.header_checksum)
-    size = math.prod(stored.chunk_shape) * stored.dtype.itemsize
+class Reader:
+    """Reads the arrays of one checkpoint."""
 
-    def read_chunk(chunk: tuple[str, Any], checksum: str) -> None:
-        name, index = chunk
-        block = _files.bytes_of(np.empty(size, np.uint8) if out is None else out[index])
-        _files.read_into(folder / name, checksum, block, padding=size - len(block))
+    def __init__(self, folder: Path, arrays: Mapping[str, StoredArray]) -> None:
+        self._folder = folder
+        self._arrays = arrays
+        self._small_bytes = sum(a.chunk_bytes for a in arrays.values() if a.offset is not None)
 
-    chunks = _chunks(stored.shape, stored.chunk_shape)
-    if len(chunks) == 1:
-        read_chunk(chunks[0], stored.chunk_checksums[0])
-    else:
-        # Leaving the block waits for the threads, so none outlives the memory it writes to.
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(read_chunk, chunks, stored.chunk_checksums))
+    def read(self, name: str, out: np.ndarray | None) -> None:
+        """Checks every byte of one array, and fills the contiguous `out` if it is given."""
+        stored = self._arrays[name]
+
+        def read_chunk(chunk: tuple[str, Any], checksum: str) -> None:
+            cell, index = chunk
+            file, offset, size = _span(name, stored, cell)
+            block = _files.bytes_of(np.empty(size, np.uint8) if out is None else out[index])
+            _files.read_into(
+                self._folder / file,
+                checksum,
+                block,
+                file_size=self._small_bytes if file == SMALL else size,
+                offset=offset,
+                padding=size - len(block),
+            )
+
+        chunks = _chunks(stored.shape, stored.chunk_shape)
+        if len(chunks) == 1:
+            read_chunk(chunks[0], stored.chunk_checksums[0])
+        else:
+            # Leaving the block waits for the threads, so none outlives the memory it writes to.
+            with ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(read_chunk, chunks, stored.chunk_checksums))
 
 
-def _start(folder: Path, array: np.ndarray, pool: Executor) -> tuple[StoredArray, Iterator[str]]:
-    """Writes the header. The chunks are on disk once their checksums have been iterated."""
-    chunk_shape = _chunk_shape(array.shape, array.itemsize)
-    size = math.prod(chunk_shape) * array.itemsize
+def store_entries(name: str, stored: StoredArray) -> Iterator[tuple[str, bytes | Span]]:
+    """The keys of one array in a Zarr store: its header, and where each chunk is."""
     header = {
-        "chunks": chunk_shape,
+        "chunks": stored.chunk_shape,
         "compressor": None,
         "dimension_separator": ".",
-        "dtype": dtype_name(array.dtype),
+        "dtype": dtype_name(stored.dtype),
         "fill_value": None,
         "filters": None,
         "order": "C",
-        "shape": array.shape,
+        "shape": stored.shape,
         "zarr_format": 2,
     }
-    folder.mkdir()
-    header_checksum = _files.write(folder / HEADER, json.dumps(header).encode())
+    yield f"{name}/.zarray", json.dumps(header, separators=(",", ":")).encode()
+    for cell, _ in _chunks(stored.shape, stored.chunk_shape):
+        yield f"{name}/{cell}", _span(name, stored, cell)
+
+
+def _span(name: str, stored: StoredArray, cell: str) -> Span:
+    if stored.offset is None:
+        return Span(f"{LARGE}/{name}/{cell}", 0, stored.chunk_bytes)
+    return Span(SMALL, stored.offset, stored.chunk_bytes)
+
+
+def _write_small(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, StoredArray]:
+    stored = {}
+    with path.open("xb") as file:
+        for name, array in arrays.items():
+            block = _files.bytes_of(np.ascontiguousarray(array))
+            checksums = (_files.checksum(block),)
+            stored[name] = StoredArray(
+                array.dtype, array.shape, array.shape, checksums, file.tell()
+            )
+            file.write(block)
+    return stored
+
+
+def _start_large(
+    folder: Path, array: np.ndarray, pool: Executor
+) -> tuple[StoredArray, Iterator[str]]:
+    """The chunks are written once their checksums have been iterated. An empty array has none."""
+    chunk_shape = _chunk_shape(array.shape, array.itemsize)
+    stored = StoredArray(array.dtype, array.shape, chunk_shape, (), None)
 
     def write_chunk(chunk: tuple[str, Any]) -> str:
-        name, index = chunk
+        cell, index = chunk
         block = _files.bytes_of(np.ascontiguousarray(array[index]))
-        return _files.write(folder / name, block, padding=size - len(block))
+        return _files.write(folder / cell, block, bytes(stored.chunk_bytes - len(block)))
 
-    # For a small array, handing over to a thread costs more than writing.
-    chunks = _chunks(array.shape, chunk_shape)
-    checksums = (pool.map if size > CHUNK_BYTES // 16 else map)(write_chunk, chunks)
-    return StoredArray(array.dtype, array.shape, chunk_shape, header_checksum, ()), checksums
+    if array.size:
+        folder.mkdir(parents=True)
+    return stored, pool.map(write_chunk, _chunks(array.shape, chunk_shape))
 
 
 def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -150,7 +208,7 @@ def _grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[int]:
 
 
 def _chunks(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[tuple[str, Any]]:
-    """The file name and the index of each chunk."""
+    """Zarr's name and the index of each chunk."""
     chunks = []
     for cell in itertools.product(*map(range, _grid(shape, chunk_shape))):
         index = (slice(i * n, (i + 1) * n) for i, n in zip(cell, chunk_shape, strict=True))
