@@ -1,0 +1,107 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import functional as F
+from jaxfluid import nn
+
+HEIGHT = 100_003
+KEY = jax.random.key(0)
+IDS, TARGETS = np.array([[3, 3, 0], [7, HEIGHT - 1, 3]]), np.array([[1.0], [-1.0]], np.float32)
+
+
+class Bag(nn.Layer):
+    def setup(self):
+        self.emb = nn.Embedding(HEIGHT, 8, padding_idx=0, sparse=True)
+        self.unused = nn.Embedding(HEIGHT, 8, sparse=True)
+        self.out = nn.Linear(8, 1)
+
+    def __call__(self, ids):
+        return self.out(self.emb(ids).sum(1))
+
+
+def loss_fn(net, ids, targets):
+    return F.mse_loss(net(ids), targets)
+
+
+@pytest.fixture(scope="module")
+def start():
+    return jf.init(Bag(), KEY)
+
+
+def test_steps_match_dense_jax_and_leave_the_callers_arrays(start):
+    params, buffers = start
+    optimizer = jf.optimizer.SGD(0.1)
+    state = jf.TrainState.create(params, buffers, optimizer, KEY)
+    step = jf.minimize(Bag(), loss_fn, optimizer)
+    for _ in range(3):
+        state, loss = step(state, IDS, TARGETS)
+        expected, grads = jax.value_and_grad(
+            lambda p: jf.apply(Bag(), p, buffers, IDS, TARGETS, method=loss_fn)[0]
+        )(params)
+        params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+        np.testing.assert_allclose(loss, expected, rtol=1e-5)
+    assert state.step == 3
+    for key, value in params.items():
+        np.testing.assert_allclose(state.params[key], value, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [jf.optimizer.SGD(0.1, weight_decay=0.1), jf.optimizer.Adagrad(0.1), jf.optimizer.Adam(0.1)],
+)
+def test_the_compiled_step_holds_nothing_table_sized(start, optimizer):
+    state = jf.TrainState.create(*start, optimizer, KEY)
+    step = jf.minimize(Bag(), loss_fn, optimizer)
+    compiled = step.lower(state, IDS, TARGETS).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < HEIGHT
+    assert not re.search(rf"\[{HEIGHT},8\]\S* (copy|broadcast)\(", compiled.as_text())
+
+    state, _ = step(state, IDS, TARGETS)
+    moved = np.any(state.params["emb.weight"] != start[0]["emb.weight"], axis=1)
+    assert np.flatnonzero(moved).tolist() == [3, 7, HEIGHT - 1]
+    np.testing.assert_array_equal(state.params["unused.weight"], start[0]["unused.weight"])
+
+
+def test_a_stock_optimizer_gets_dense_gradients_and_one_warning(start):
+    step = jf.minimize(Bag(), loss_fn, optax.sgd(0.1))
+    with pytest.warns(jf.JaxfluidWarning, match="stock optax.*emb.weight") as caught:
+        state, _ = step(jf.TrainState.create(*start, optax.sgd(0.1), KEY), IDS, TARGETS)
+        step(jax.tree.map(jnp.copy, state), IDS[:1], TARGETS[:1])
+    assert len(caught) == 1
+    ours = jf.optimizer.SGD(0.1)
+    expected, _ = jf.minimize(Bag(), loss_fn, ours)(
+        jf.TrainState.create(*start, ours, KEY), IDS, TARGETS
+    )
+    np.testing.assert_allclose(state.params["emb.weight"], expected.params["emb.weight"], atol=1e-7)
+
+
+def test_each_step_draws_afresh_without_retracing():
+    model, optimizer, traces = nn.Sequential(nn.Dropout(0.5)), jf.optimizer.Adam(), []
+
+    def noisy(net, x):
+        traces.append(x)
+        return net(x).sum(), net(x)
+
+    step = jf.minimize(model, noisy, optimizer, has_aux=True, donate=False)
+    first = jf.TrainState.create(*jf.init(model, KEY), optimizer, KEY)
+    second, (_, mask) = step(first, np.ones(64))
+    assert not np.array_equal(mask, step(second, np.ones(64))[1][1])
+    np.testing.assert_array_equal(mask, step(first, np.ones(64))[1][1])
+    assert len(traces) == 1
+
+
+def test_misuse_is_explained(start):
+    optimizer = jf.optimizer.SGD(0.1)
+    step = jf.minimize(Bag(), loss_fn, optimizer)
+    state = jf.TrainState.create(*start, optimizer, KEY)
+    with pytest.raises(jf.JaxfluidError, match="4294967299.*32-bit"):
+        step(state, np.full((2, 3), 2**32 + 3), TARGETS)
+    assert np.isnan(step(state, IDS + 1, TARGETS)[1])
+    with pytest.raises(jf.JaxfluidError, match="donated"):
+        step(state, IDS, TARGETS)

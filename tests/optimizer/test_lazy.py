@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import optimizer as O
+
+
+def sgd(p, g, slots, t):
+    return p - 0.1 * (g + 0.01 * p)
+
+
+def adagrad(p, g, slots, t):
+    slots[0] += g * g
+    return p - 0.1 * g / (np.sqrt(slots[0]) + 1e-6)
+
+
+def adam(p, g, slots, t):
+    slots[0] = 0.9 * slots[0] + 0.1 * g
+    slots[1] = 0.999 * slots[1] + 0.001 * g * g
+    return p - 0.1 * slots[0] / (1 - 0.9**t) / (np.sqrt(slots[1] / (1 - 0.999**t)) + 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rule"),
+    [
+        (O.SGD(0.1, weight_decay=0.01), sgd),
+        (O.Adagrad(0.1), adagrad),
+        (O.Adam(0.1), adam),
+        (O.lazy(optax.adam(0.1)), adam),
+    ],
+)
+def test_rows_follow_the_formula_and_absent_rows_do_not_move(optimizer, rule):
+    rng = np.random.default_rng(0)
+    # Two tables of one shape, and a dense weight of that shape too, so that slots could be mixed up.
+    expected = {name: rng.normal(size=(9, 2)) for name in ("a", "b", "dense")}
+    slots = {name: np.zeros((9, 2, 2)) for name in expected}
+    params = jax.tree.map(jnp.asarray, expected)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for t in range(1, 6):
+        grads = {
+            name: jf.SelectedRows(rng.integers(0, 10, 6), rng.normal(size=(6, 2)), 9)
+            for name in ("a", "b")
+        } | {"dense": rng.normal(size=(9, 2))}
+        updates, new_state = update(grads, state, params)
+        new_params = jf.apply_updates(params, updates)
+
+        for name, grad in jf.sparse.densify(grads).items():
+            present = np.any(np.asarray(grad) != 0, axis=1)
+            for row in np.flatnonzero(present):
+                g = np.asarray(grad[row], float)
+                expected[name][row] = rule(expected[name][row], g, slots[name][row], t)
+            np.testing.assert_allclose(new_params[name], expected[name], atol=1e-5)
+            pairs = zip(
+                jax.tree.leaves_with_path((params, state)),
+                jax.tree.leaves((new_params, new_state)),
+                strict=True,
+            )
+            for (path, old), new in pairs:
+                if getattr(path[-1], "key", None) == name:
+                    assert old[~present].tobytes() == new[~present].tobytes()
+        params, state = new_params, new_state
+
+
+def test_stock_clipping_sees_merged_rows():
+    stock = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0, momentum=0.9))
+    grad, table = jf.SelectedRows(jnp.array([1, 1, 7]), jnp.ones((3, 2)), 4), jnp.zeros((4, 2))
+    update, _ = O.lazy(stock).update(grad, stock.init(table), table)
+    expected, _ = stock.update(grad.to_dense(), stock.init(table), table)
+    np.testing.assert_allclose(update.to_dense(), expected, rtol=1e-6)
+
+
+def test_a_transform_with_statistics_across_rows_is_refused():
+    optimizer, table = O.lazy(optax.adafactor(0.1, min_dim_size_to_factor=2)), jnp.zeros((9, 4))
+    with pytest.raises(jf.JaxfluidError, match="element-wise"):
+        optimizer.update(
+            jf.SelectedRows(jnp.array([1]), jnp.ones((1, 4)), 9), optimizer.init(table), table
+        )

@@ -1,0 +1,75 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.tdm import TDM, Tree, tdm_sampler
+from tests.tdm.trees import ragged_tree, random_params, score
+
+KEY = jax.random.key(0)
+
+
+# The batch sizes put layers on both sides of "fewer nodes than samples".
+@pytest.mark.parametrize(
+    ("batch", "counts", "output_positive"),
+    [(2, [2, 2, 2, 2, 2], True), (9, [0, 1, 3, 3, 1], True), (5, [1, 0, 2, 2, 2], False)],
+)
+def test_loss_and_gradient_match_the_plain_network(batch, counts, output_positive):
+    tree, rng = ragged_tree(2), np.random.default_rng(0)
+    model = TDM(tree, 5, 4, counts, output_positive)
+    params, buffers = jf.init(model, KEY)
+    params = random_params(params)
+    queries, items = rng.normal(size=(batch, 5)).astype("f"), rng.integers(0, tree.n_items, batch)
+    first_key, _ = jf.apply(model, params, buffers, key=KEY, method="next_key")
+    nodes, labels, mask = map(
+        np.asarray, tdm_sampler(tree, items, counts, first_key, output_positive=output_positive)
+    )
+
+    def plain_loss(p):
+        scores = np.array([score(tree, p, queries[b], nodes[b, s]) for b, s in np.argwhere(mask)])
+        return -np.log(np.where(labels[mask == 1], scores, 1 - scores)).mean()
+
+    program = jf.to_static(model, method="loss")
+    gradient = jf.value_and_grad(lambda p: program(p, buffers, queries, items, key=KEY)[0])
+    loss, grads = jax.jit(gradient)(params)
+    np.testing.assert_allclose(loss, plain_loss(params), rtol=1e-5)
+
+    rows = np.asarray(grads["TDM_Tree_Emb"].rows)
+    assert set(rows[rows < tree.n_nodes]) == set(nodes[mask == 1])
+    exact = {key: value.astype(float) for key, value in params.items()}
+    for key, grad in jf.sparse.densify(grads).items():
+        nudge = 1e-5 * rng.normal(size=grad.shape)
+        up, down = (plain_loss(exact | {key: exact[key] + sign * nudge}) for sign in (1, -1))
+        slope = np.vdot(grad, nudge) * 1e5
+        np.testing.assert_allclose(slope, (up - down) / 2e-5, atol=2e-6, rtol=1e-4, err_msg=key)
+
+
+def test_calling_the_model_scores_nodes_of_any_layer():
+    tree = ragged_tree(3)
+    model = TDM(tree, 5, 4)
+    params, buffers = jf.init(model, KEY)
+    params, query = random_params(params), np.ones((1, 5), "f")
+    scores, _ = jf.to_static(model)(params, buffers, query, np.arange(tree.n_nodes)[None])
+    expected = [0] + [score(tree, params, query[0], node) for node in range(1, tree.n_nodes)]
+    np.testing.assert_allclose(scores[0], expected, atol=1e-6)
+
+
+def test_the_step_bakes_in_no_tree_and_copies_no_table():
+    tree, optimizer = Tree.balanced(2**18, branching=64), jf.optimizer.Adam()
+    model = TDM(tree, 4, 8)
+    state = jf.TrainState.create(*jf.init(model, KEY), optimizer, KEY)
+    step = jf.minimize(model, lambda net, queries, items: net.loss(queries, items), optimizer)
+    queries = np.ones((4, 4), "f")
+    lowered = step.lower(state, queries, np.arange(4))
+    assert len(lowered.as_text()) < tree.n_nodes * 2
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < tree.n_nodes
+    assert np.isnan(step(state, queries, np.array([0, 1, 2, tree.n_items]))[1])
+
+
+def test_wrong_shapes_are_explained():
+    model = TDM(Tree.balanced(4), 3)
+    state = jf.init(model, KEY)
+    with pytest.raises(jf.JaxfluidError, match=r"\[batch, 3\]"):
+        jf.apply(model, *state, np.ones((2, 4)), [0, 1], method="loss", key=KEY)
+    with pytest.raises(jf.JaxfluidError, match="2 queries but 1 items"):
+        jf.apply(model, *state, np.ones((2, 3)), [0], method="loss", key=KEY)

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.tdm import TDM, Tree, search
+from tests.tdm.trees import ragged_tree, random_params, score
+
+TREES = {"ragged": ragged_tree(4), "binary": Tree.balanced(32), "wide": Tree.balanced(50, 4)}
+QUERIES = np.random.default_rng(1).normal(size=(5, 6)).astype("f")
+
+
+def prepared(tree):
+    model = TDM(tree, 6, 4)
+    params, buffers = jf.init(model, jax.random.key(0))
+    return model, random_params(params), buffers
+
+
+def plain_beam_search(tree, params, query, k, beam):
+    pool, candidates = [], tree.layers[0]
+    while len(candidates):
+        kept = sorted(((score(tree, params, query, n), n) for n in candidates), reverse=True)[:beam]
+        pool += [(value, tree.info[n, 0]) for value, n in kept if tree.info[n, 3] == 0]
+        candidates = [child for _, n in kept for child in tree.info[n, 3:] if child]
+    return (sorted(pool, reverse=True) + [(0, -1)] * k)[:k]
+
+
+@pytest.mark.parametrize(("k", "beam", "batch"), [(1, 1, 5), (3, 3, 1), (2, 7, 5)])
+@pytest.mark.parametrize("name", TREES)
+def test_search_matches_a_plain_beam(name, k, beam, batch):
+    model, params, buffers = prepared(TREES[name])
+    items, scores = search(model, params, buffers, QUERIES[:batch], k=k, beam=beam)
+    expected = np.array(
+        [plain_beam_search(model.tree, params, q, k, beam) for q in QUERIES[:batch]]
+    )
+    np.testing.assert_array_equal(items, expected[..., 1])
+    np.testing.assert_allclose(scores, expected[..., 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_a_beam_as_wide_as_the_tree_is_brute_force(name):
+    tree = TREES[name]
+    model, params, buffers = prepared(tree)
+    items, scores = map(np.asarray, search(model, params, buffers, QUERIES, k=tree.n_items + 2))
+    leaves = [path[path > 0][-1] for path in tree.travel]
+    every = np.array([[score(tree, params, query, leaf) for leaf in leaves] for query in QUERIES])
+    np.testing.assert_array_equal(items[:, :-2], np.argsort(-every))
+    np.testing.assert_allclose(scores[:, :-2], -np.sort(-every), atol=1e-5)
+    assert (items[:, -2:] == -1).all() and not scores[:, -2:].any()
+
+
+@pytest.mark.parametrize("count", [0, 131])
+def test_any_number_of_queries_gives_the_same_answers(count):
+    model, params, buffers = prepared(TREES["ragged"])
+    picks = np.arange(count) % len(QUERIES)
+    items, _ = search(model, params, buffers, QUERIES[picks], k=4)
+    np.testing.assert_array_equal(items, search(model, params, buffers, QUERIES, k=4)[0][picks])
+
+
+def test_bad_arguments_are_explained():
+    model, params, buffers = prepared(TREES["binary"])
+    with pytest.raises(jf.JaxfluidError, match="k <= beam"):
+        search(model, params, buffers, QUERIES, k=3, beam=2)
+    with pytest.raises(jf.JaxfluidError, match=r"\[batch, 6\]"):
+        search(model, params, buffers, QUERIES[0], k=3)
