@@ -58,7 +58,12 @@ def take_rows(
     table: jax.Array, ids: jax.Array, *, sparse: bool = False, fill: float = np.nan
 ) -> jax.Array:
     """Rows `ids` of `table`; an id out of range reads as `fill` and gets no gradient."""
+    numbers = jax.lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(ids.ndim, ids.ndim + table.ndim - 1)),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+    )
+    # Not table[ids], which turns a scalar id into a slice, whose gradient is dense.
     with jax.named_scope(SPARSE_LOOKUP_SCOPE) if sparse else contextlib.nullcontext():
-        # The extra axis keeps a scalar id a gather; a slice's gradient would be dense.
-        rows = table.at[ids[None]].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-    return rows[0]
+        sizes = (1, *table.shape[1:])
+        return jax.lax.gather(table, ids[..., None], numbers, sizes, mode="fill", fill_value=fill)

@@ -40,9 +40,9 @@ def init(
         raise ArgumentError(f"{name} declares its arrays when it is called. {_INPUTS_HINT}")
 
     def declare(net: linen.Module) -> None:
+        list(walk(net))
         if call and open_prefixes:
             _call(net, method, inputs, kwargs)
-        list(walk(net))
 
     with training_mode(False):
         variables = model.init(_streams(key), method=declare, mutable=linen.DenyList(_SCRATCH))
@@ -87,11 +87,16 @@ def run(
     A compiled caller that returned the unchanged ones too would copy them on every call.
     """
     layout(model).check(params, buffers)
+
+    def call(net: linen.Module) -> Any:
+        list(walk(net))  # as in init: a shared layer belongs to the first owner that is set up
+        return function(net)
+
     try:
         with training_mode(bool(training)):
             output, variables = model.apply(
                 nest(params, buffers),
-                method=lambda net: function(net),
+                method=call,
                 rngs=None if key is None else _streams(check_key(key)),
                 mutable=linen.DenyList(("params", *_SCRATCH)),
             )

@@ -41,7 +41,7 @@ class SelectedRows:
     @property
     def dtype(self) -> Any:
         """The dtype of the values."""
-        return self.values.dtype
+        return jnp.result_type(self.values)
 
     def to_dense(self) -> jax.Array:
         """The whole table, `[height, ...]`."""

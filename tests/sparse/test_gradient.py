@@ -51,7 +51,7 @@ def test_rows_add_up_to_the_dense_gradient(case, compile):
         ("penalty", "penalty"),
         ("transformed", "transformed"),
         ("scan", "inside a scan"),
-        ("cond", "also used densely"),
+        ("cond", "inside a cond"),
     ],
 )
 def test_other_uses_give_a_dense_gradient_and_one_warning(case, why):
