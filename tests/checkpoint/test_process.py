@@ -64,10 +64,13 @@ def test_quiet_use_on_several_devices_and_saves_that_outlive_the_program(run_pyt
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
     )
     assert checkpoint.load(tmp_path / "four")["w"].tolist() == list(range(8))
-    assert checkpoint.load(tmp_path / "late" / "0").sum() == 2_000_000
-    warning, *source_line = result.stderr.splitlines()
-    assert "blocked/0 was not saved" in warning
-    assert len(source_line) <= 1
+    lines = [line for line in result.stderr.splitlines() if "warnings.warn(" not in line]
+    assert "blocked/0 was not saved" in lines.pop(0)
+    if (3, 12) <= sys.version_info < (3, 12, 3) and lines:  # These start no thread while exiting.
+        assert "late/0 was not saved. can't create new thread" in lines.pop()
+    else:
+        assert checkpoint.load(tmp_path / "late" / "0").sum() == 2_000_000
+    assert not lines
 
 
 def test_the_private_names_of_jax_still_work():
