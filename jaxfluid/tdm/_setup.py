@@ -107,9 +107,9 @@ def make_optimizer(config: TdmConfig) -> optax.GradientTransformation:
     settings = config.optimizer
     if settings.name == "sgd":
         return optimizer.SGD(settings.learning_rate, weight_decay=optimizer.L2Decay(settings.reg))
-    return {"adam": optimizer.Adam, "adagrad": optimizer.Adagrad}[settings.name](
-        settings.learning_rate
-    )
+    if settings.name == "adagrad":
+        return optimizer.Adagrad(settings.learning_rate)
+    return optimizer.Adam(settings.learning_rate)
 
 
 def open_data(config: TdmConfig, run: TrainRun | InferRun, model: TDM) -> Dataset:

@@ -1,5 +1,6 @@
 """The trainer that a config describes."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -51,9 +52,11 @@ class TdmTrainer(Trainer):
             self._set_up(saved=[])
         except JaxfluidError:
             # A resume needs no tree files and no warm start. Any other run fails again in `run`.
-            if not (saved := self._saved()):
-                raise
-            self._set_up(saved)
+            with contextlib.suppress(JaxfluidError):
+                if saved := self._saved():
+                    self._set_up(saved)
+                    return
+            raise
 
     @classmethod
     def from_config(
@@ -161,11 +164,12 @@ class TdmTrainer(Trainer):
         _setup.find_device(config, run)
         _infer.check_output(config, run)
         if run.model and self._skips_epoch(run.model.path):
-            stale = run.model.path.exists()
-            outcome = "is left from an earlier run" if stale else "uses the trained model instead"
+            stale, folder = run.model.path.exists(), run.model.path.parent
+            used = "what an earlier run left there" if stale else "the trained model instead"
             warnings.warn(
                 f"{config.path}: {run.model.key} is {run.model.path}, an epoch that this run does "
-                f"not save, so {'what is searched' if stale else 'the search'} {outcome}.",
+                f"not save, so the search uses {used}. Set the key to the folder {folder} to "
+                "search with the newest checkpoint.",
                 JaxfluidWarning,
                 stacklevel=2,
             )
@@ -189,9 +193,9 @@ class TdmTrainer(Trainer):
 
     def _will_write(self, path: Path) -> bool:
         initial, path = self.settings.init_model_dir, path.resolve()
-        return (initial is not None and path == initial.resolve()) or any(
-            folder.resolve() in (path, path.parent) for folder in self._save_folders()
-        )
+        folders = [folder.resolve() for folder in self._save_folders()]
+        numbered = path.parent in folders and path.name.removeprefix("step_").isdecimal()
+        return numbered or path in folders or (initial is not None and path == initial.resolve())
 
 
 def _loss_and_auc(net: TDM, queries: jax.Array, items: jax.Array) -> tuple[jax.Array, Any]:

@@ -147,7 +147,8 @@ class Tree:
         info = as_ids(state_dict[INFO_KEY], INFO_KEY, ndim=2)
         nodes = as_ids(np.ravel(state_dict[LAYER_KEY]), LAYER_KEY, ndim=1)
         # Only the info table says where one layer ends. `validate` reports any id out of range.
-        depths = info[:, LAYER : LAYER + 1].take(nodes, mode="clip") if info[:, 1:].size else nodes
+        column = info[:, LAYER : LAYER + 1]
+        depths = column.take(nodes, mode="clip") if column.size else np.zeros_like(nodes)
         layers = tuple(np.split(nodes, np.flatnonzero(np.diff(depths)) + 1))
         sources = Sources(TRAVEL_KEY, INFO_KEY, LAYER_KEY)
         return cls(state_dict[TRAVEL_KEY], info, layers, _sources=sources)

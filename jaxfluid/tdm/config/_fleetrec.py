@@ -51,7 +51,7 @@ class _Reader(Section):
     batch_size: PositiveInt | None = None
     train_data_path: str | None = None
     test_data_path: str | None = None
-    class_: Unused = Field(None, alias="class")
+    class_: Unused = Field(default=None, alias="class")
     dataset_class: Unused = None
 
 

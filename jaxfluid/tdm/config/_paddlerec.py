@@ -96,7 +96,7 @@ class _Runner(_Named):
 
 
 class _Optimizer(Section):
-    kind: OptimizerName = Field("adam", alias="class")
+    kind: OptimizerName = Field(default="adam", alias="class")
     learning_rate: NonNegativeFloat | None = None
     strategy: Unused = None
 
@@ -109,7 +109,7 @@ class _Tree(TreePaths):
 class _HyperParameters(HyperParameters, TreeSizes):
     optimizer: Annotated[
         _Optimizer, BeforeValidator(lambda x: {"class": x} if isinstance(x, str) else x)
-    ] = _Optimizer.model_validate({})
+    ] = _Optimizer()
     tree: _Tree = _Tree()
 
 

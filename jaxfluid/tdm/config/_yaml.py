@@ -53,8 +53,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise FormatError(
-            f"{path}{line}: this is not valid YAML ({error.problem}). Indent with spaces, "
-            "and put quotes around a value that starts with {workspace}."
+            f"{path}{line}: this is not valid YAML ({error.problem}). Use plain spaces, not "
+            "tabs or non-breaking ones, and put quotes around a value that starts with {workspace}."
         ) from None
     except (yaml.YAMLError, ValueError):
         raise FormatError(f"{path} is not YAML text. Save the config as UTF-8.") from None

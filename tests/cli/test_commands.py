@@ -1,0 +1,104 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxfluid.cli import main
+from jaxfluid.tdm import TdmTrainer
+from tests.tdm.project import DIALECTS, write_project
+
+
+@pytest.fixture
+def jaxfluid(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder, and returns its status, output and errors."""
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+
+    def run(*args):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, args)))
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_does_not_import_jax():
+    code = "from jaxfluid.cli import main; main(['--help'])"
+    command = [sys.executable, "-X", "importtime", "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("demo", "train", "infer"))
+    assert not re.search(r"\| +(jax|numpy|pydantic)$", done.stderr, re.MULTILINE)
+
+
+def test_a_refusal_is_one_line_with_the_users_text_intact(jaxfluid):
+    status, out, err = jaxfluid("train", "[bold]{x}.yaml")
+    assert (status, out) == (1, "")
+    assert err == "error: The config [bold]{x}.yaml does not exist. Check the path.\n"
+
+
+def test_infer_before_training(jaxfluid, tmp_path):
+    status, _, err = jaxfluid("infer", write_project(tmp_path, "fleetrec"))
+    assert status == 1
+    assert "train.save.increment.dirname: There is no checkpoint in saved. Train first" in err
+
+
+def test_train_interrupted_then_resumed_then_infer(jaxfluid, tmp_path, monkeypatch):
+    config = write_project(tmp_path, "fleetrec")
+
+    def signal_after_one_epoch(self, context):
+        self._reporter.show = lambda record: os.kill(os.getpid(), signal.SIGTERM)
+        super(TdmTrainer, self).train_pass(context)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TdmTrainer, "train_pass", signal_after_one_epoch)
+        status, out, err = jaxfluid("train", config)
+    assert status == 128 + signal.SIGTERM
+    assert "--resume" in err and "Searched" not in out
+
+    overrides = ["--set", "train.epochs=1", "--set", "train.model.models=model.py"]
+    status, out, err = jaxfluid("train", config, "--resume", *overrides)
+    assert status == 0
+    assert "Resumed from" in out and "recall@2" in out
+    assert re.fullmatch(r"warning: .*not used.*train\.model\.models\.\n", err)
+
+    status, out, err = jaxfluid("infer", config)
+    assert status == 0 and "Searched" in err
+    assert [sorted(json.loads(line)) for line in out.splitlines()] == [["items", "scores"]] * 10
+    assert jaxfluid("infer", config, "--output", "found.jsonl")[0] == 0
+    assert Path("found.jsonl").read_text() == out
+
+
+def test_the_demo_beats_popularity_and_leaves_nothing_behind(jaxfluid):
+    status, out, err = jaxfluid("demo")
+    assert (status, err) == (0, "")
+    assert "synthetic" in out and "Resumed from" in out
+    recall, popularity = (float(line.split()[-1]) for line in out.splitlines()[-2:])
+    assert recall > 0.7 and 0.05 < popularity < 0.3
+    assert not list(Path().iterdir())
+    assert not Path(re.search("Resumed from (.*)/checkpoints", out)[1]).exists()
+
+
+def test_the_demo_refuses_a_folder_in_use(jaxfluid):
+    Path("train.txt").write_text("mine")
+    status, _, err = jaxfluid("demo", "--keep", ".")
+    assert status == 1 and "is not empty" in err
+    assert Path("train.txt").read_text() == "mine"
+
+
+def test_paddlerecs_own_demo(jaxfluid, shared_data):
+    folder = shared_data / "tdm-demo"
+    status, out, _ = jaxfluid("train", folder / "paddlerec.yaml")
+    losses = [float(loss) for loss in re.findall(r"done .* loss (\S+)", out)]
+    assert status == 0 and len(losses) == 4
+    assert losses == sorted(losses, reverse=True)
+    for dialect in DIALECTS:
+        # The three describe one job, so each can take up the others' checkpoints.
+        assert jaxfluid("train", folder / f"{dialect}.yaml", "--resume")[0] == 0
+        status, out, _ = jaxfluid("infer", folder / f"{dialect}.yaml")
+        assert status == 0
+        assert [len(json.loads(line)["items"]) for line in out.splitlines()] == [3] * 10
