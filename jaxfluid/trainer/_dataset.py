@@ -94,7 +94,7 @@ class Dataset:
             for chunk in parsed:
                 columns, structure = jax.tree.flatten(chunk)
                 for i in range(0, len(columns[0]), batch_size):
-                    yield structure.unflatten([column[i : i + batch_size] for column in columns])
+                    yield jax.tree.unflatten(structure, [c[i : i + batch_size] for c in columns])
 
     def _buffers(self, entropy: list[int] | None, skip: int) -> Iterator[list[bytes]]:
         """The lines of one pass. Each buffer has its own seed, so a pass can start at any."""

@@ -196,6 +196,10 @@ def _check_writable(folder: Path) -> None:
 
 @jax.jit
 def _sound(params: dict[str, Any], buffers: dict[str, Any]) -> dict[str, jax.Array]:
-    # A buffer may hold infinity on purpose, as an attention mask does.
-    finite = {name: jnp.isfinite(x).all() for name, x in params.items()}
-    return finite | {name: ~jnp.isnan(x).any() for name, x in buffers.items()}
+    # Written as sums, because `isfinite(x).all()` allocates a flag for every element of a table.
+    sound = {name: (x * 0).sum() == 0 for name, x in params.items()}
+    for name, x in buffers.items():
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            # Only NaN is refused: an attention mask holds infinity on purpose.
+            sound[name] = ~jnp.isnan(jnp.vdot(x, x))
+    return sound

@@ -1,6 +1,7 @@
 """Turns SIGINT and SIGTERM into a request to stop between steps."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -16,9 +17,13 @@ def deferred_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    seen = set()
+    seen, process = set(), os.getpid()
 
     def handle(number: int, _frame: object) -> None:
+        if number == signal.SIGTERM and os.getpid() != process:
+            # A data loader's forked worker inherits this handler, but must still be killable.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if number == signal.SIGINT and number in seen:
             raise KeyboardInterrupt
         seen.add(number)

@@ -127,9 +127,11 @@ def _shape(leaf: Any) -> str:
 
 def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
     for name, saved in optimizers.items():
-        leaves, structure = jax.tree.flatten(saved)
-        if structure == jax.tree.structure(template) and shapes(saved) == shapes(template):
+        if list(shapes(saved).items()) == list(shapes(template).items()):
+            leaves, structure = jax.tree.leaves(saved), jax.tree.structure(template)
             del optimizers[name], saved
             leaves.reverse()
-            return structure.unflatten([jnp.asarray(leaves.pop()) for _ in range(len(leaves))])
+            return jax.tree.unflatten(
+                structure, [jnp.asarray(leaves.pop()) for _ in range(len(leaves))]
+            )
     return None

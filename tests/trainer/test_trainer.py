@@ -2,6 +2,7 @@ import io
 import math
 import os
 import signal
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import nn
+from jaxfluid.checkpoint._manifest import NAME as MANIFEST
 from jaxfluid.errors import ArgumentError, FormatError, StorageError, TrainingError
 from jaxfluid.trainer import Dataset, Field, Fields, auc
 
@@ -276,8 +278,10 @@ def test_resume_takes_the_latest_run_and_passes_over_damage(tmp_path):
         expected = regression(seed=1, save_step_interval=2, **folders).run()
     assert_same_state(regression(seed=1, **folders).run(resume=True), expected)
 
-    newest = tmp_path / "epochs" / "0"
-    next(path for path in newest.glob("*weight*/**/*") if path.is_file()).write_bytes(b"")
+    # Everything but the manifest, so that the checkpoint is still listed as the newest.
+    for path in (tmp_path / "epochs" / "0").rglob("*"):
+        if path.is_file() and path.name != MANIFEST:
+            path.write_bytes(b"")
     with pytest.warns(jf.JaxfluidWarning, match="Restoring .*step_2"):
         assert_same_state(regression(seed=1, **folders).run(resume=True), expected)
 
@@ -298,9 +302,9 @@ def click_loss(net, x, ids):
 
 
 def clicks(data, **options):
-    """Three epochs of four steps, with dropout, a sparse table and a schedule."""
+    """Three epochs with dropout, a sparse table and a schedule."""
     optimizer = jf.optimizer.Adam(optax.exponential_decay(0.1, 4, 0.5))
-    defaults = {"epochs": 3, "batch_size": None if callable(data) else 6, "print_interval": 4}
+    defaults = {"epochs": 3, "print_interval": 4}
     return jf.Trainer(Clicks(), click_loss, optimizer, data, quiet=True, **defaults | options)
 
 
@@ -324,15 +328,17 @@ def uninterrupted():
 
 @pytest.mark.parametrize("kind", ["arrays", "files"])
 def test_resume_from_an_epoch_or_a_step_is_exact(tmp_path, kind):
-    data = (X, IDS)
+    data = (X[:20], IDS[:20])
     if kind == "files":
         lines = (f"{' '.join(map(str, x))}\t{i}\n" for x, i in zip(X, IDS, strict=True))
         (tmp_path / "data").write_text("".join(lines))
         data = Dataset(tmp_path / "data", Fields(Field("x", 3), Field("id", dtype="int32")))
-    whole = clicks(data, print_interval=3)
+    # Only the files have a short last batch, because each shape costs a compilation.
+    options = {"print_interval": 3, "batch_size": 6 if kind == "files" else 5}
+    whole = clicks(data, **options)
     whole.run()
 
-    options = {"save_dir": tmp_path / "run", "print_interval": 3, "background_saves": True}
+    options |= {"save_dir": tmp_path / "run", "background_saves": True}
     clicks(data, epochs=1, **options).run()
     # Its only save is at step 7, mid-epoch and mid-period, as if it had been killed later.
     sparing = {"save_epoch_interval": None, "save_last": False, "save_step_interval": 7}
@@ -385,3 +391,18 @@ def test_runs_and_stops_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(trainer.run).result().step == 2
     assert trainer.interrupted
+
+
+def test_a_loader_can_still_terminate_its_forked_workers():
+    code = """
+import multiprocessing, signal
+from jaxfluid.trainer._signals import deferred_signals
+
+with deferred_signals(print):
+    worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[15])
+    worker.start()
+    worker.join()
+print(worker.exitcode)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "-15\n"
