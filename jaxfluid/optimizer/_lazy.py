@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
@@ -77,8 +78,18 @@ def _row_owners(transform: Any, leaves: list[Any], structure: Any) -> list[Selec
 def _gather(table: Any, grad: Any) -> Any:
     if not is_selected_rows(grad):
         return table
-    # Unused slots read the last row; what is computed from it is dropped again.
-    return jnp.asarray(table).at[grad.rows].get(mode="clip", wrap_negative_indices=False)
+    rows = jnp.asarray(grad.rows)
+
+    def take(table: jax.Array) -> jax.Array:
+        return F.take_rows(table, rows, fill=0)
+
+    def take_apart(table: jax.Array) -> jax.Array:
+        # Rows with several readers lose the fast loop of take_rows when XLA:CPU fuses them. It
+        # fuses nothing across a cond, whereas JAX 0.10 ignores an optimization barrier.
+        used = jnp.any(rows < grad.height)
+        return jax.lax.cond(used, take, lambda t: jnp.zeros_like(take(t)), table)
+
+    return jax.lax.platform_dependent(jnp.asarray(table), cpu=take_apart, default=take)
 
 
 def _scatter(table: Any, grad: SelectedRows | None, rows: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.sparse._replay import Densified, RowSum, replay, to_array
+from jaxfluid.sparse._selected_rows import SelectedRows
 from jaxfluid.utils import check_integers
 
 
@@ -38,10 +39,10 @@ def value_and_grad(
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     warned: set[str] = set()
 
-    def gradient(path: Any, result: Any) -> Any:
+    def gradient(value: jax.Array, path: Any, result: Any) -> Any:
         key = getattr(path[-1], "key", None) if path else None
         if isinstance(result, RowSum) and (result.parts or key in tables):
-            return result.selected_rows()
+            return _after(value, result.selected_rows())
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "the table"
         if isinstance(result, Densified) and name not in warned:
             warned.add(name)
@@ -74,11 +75,21 @@ def value_and_grad(
         jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(one)
         results = jax.tree.unflatten(jax.tree.structure(shapes), replay(jaxpr, [one]))
         grads = jax.tree.map_with_path(
-            gradient, results[0] if isinstance(argnums, int) else results
+            functools.partial(gradient, value), results[0] if isinstance(argnums, int) else results
         )
         return ((value, aux) if has_aux else value), grads
 
     return wrapped
+
+
+def _after(loss: jax.Array, grad: SelectedRows) -> SelectedRows:
+    """`grad`, made to wait for `loss`.
+
+    The gradient of a loss that is linear in the rows does not read them. XLA then cannot tell that
+    the lookup is over before the update begins, and copies the table to be safe.
+    """
+    never = (loss < 0) & (loss > 0)
+    return SelectedRows(jnp.where(never, grad.height, grad.rows), grad.values, grad.height)
 
 
 def _check_differentiable(primals: list[Any]) -> None:

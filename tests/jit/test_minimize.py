@@ -68,6 +68,13 @@ def test_the_compiled_step_holds_nothing_table_sized(start, optimizer):
     np.testing.assert_array_equal(state.params["unused.weight"], start[0]["unused.weight"])
 
 
+def test_a_loss_that_is_linear_in_the_rows_copies_no_table(start):
+    optimizer = jf.optimizer.Adam()
+    step = jf.minimize(Bag(), lambda net, ids: net.emb(ids).sum(), optimizer)
+    compiled = step.lower(jf.TrainState.create(*start, optimizer, KEY), IDS).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < HEIGHT
+
+
 def test_a_stock_optimizer_gets_dense_gradients_and_one_warning(start):
     step = jf.minimize(Bag(), loss_fn, optax.sgd(0.1))
     with pytest.warns(jf.JaxfluidWarning, match="stock optax.*emb.weight") as caught:
