@@ -53,9 +53,10 @@ class SelectedRows:
         if self.merged or rows.size == 0:
             return dataclasses.replace(self, merged=True)
         first = _first_slots(rows, (rows >= 0) & (rows < self.height))
-        sums = jnp.zeros_like(values).at[first].add(values, mode="drop")
-        rows = jnp.where(first == jnp.arange(rows.size), rows, self.height)
-        return SelectedRows(rows, sums, self.height, merged=True)
+        is_first = first == jnp.arange(rows.size)
+        sums = jnp.where(jnp.expand_dims(is_first, range(1, values.ndim)), values, 0)
+        sums = sums.at[jnp.where(is_first, rows.size, first)].add(values, mode="drop")
+        return SelectedRows(jnp.where(is_first, rows, self.height), sums, self.height, merged=True)
 
 
 @jax.jit

@@ -126,9 +126,8 @@ class TDM(nn.Layer):
         depths = F.take_rows(self.tables.info, ids, fill=1)[..., 1]
         scores = jnp.zeros(ids.shape, rows.dtype)
         for layer in range(self.tree.n_layers):
-            scores = jnp.where(
-                depths == layer + 1, jax.nn.sigmoid(scorer.layer_logits(layer, rows)), scores
-            )
+            logits = scorer.layer_logits(layer, rows @ scorer.node_weight(layer))
+            scores = jnp.where(depths == layer + 1, jax.nn.sigmoid(logits), scores)
         return scores
 
     def loss(self, queries: ArrayLike, items: ArrayLike) -> jax.Array:

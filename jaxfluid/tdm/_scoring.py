@@ -36,9 +36,10 @@ class Scorer:
         """The queries' part of `concat_fc`, `[G, B, E]` for G layers."""
         width = self.query.shape[1]
         query = jnp.broadcast_to(self.query, (len(layers), *self.query.shape))
-        own = query @ _stack(self.layer_weights, layers) + _stack(self.layer_biases, layers)[:, None]
+        own = query @ _stack(self.layer_weights, layers)
+        own = self.act(own + _stack(self.layer_biases, layers)[:, None])
         top = jnp.stack([self.concat_weights[layer][:width] for layer in layers])
-        return self.act(own) @ top + _stack(self.concat_biases, layers)[:, None]
+        return own @ top + _stack(self.concat_biases, layers)[:, None]
 
     def node_weight(self, layer: int) -> jax.Array:
         """The nodes' half of `concat_fc` on one layer, `[E, E]`."""
@@ -50,9 +51,11 @@ class Scorer:
         weight = self.head_weight[:, 1] - self.head_weight[:, 0]
         return self.act(joined) @ weight + (self.head_bias[1] - self.head_bias[0])
 
-    def layer_logits(self, layer: int, rows: jax.Array) -> jax.Array:
-        """The log-odds `[B, n]` of one layer's nodes, from their embeddings `[B or 1, n, E]`."""
-        return self.logits(rows @ self.node_weight(layer) + self.query_terms([layer])[0][:, None])
+    def layer_logits(self, layer: int, node_terms: jax.Array) -> jax.Array:
+        """The log-odds `[B, n]` of one layer's nodes, from their terms `[B or 1, n, E]`."""
+        own = self.act(F.linear(self.query, self.layer_weights[layer], self.layer_biases[layer]))
+        top = self.concat_weights[layer][: self.query.shape[1]]
+        return self.logits(node_terms + F.linear(own, top, self.concat_biases[layer])[:, None])
 
 
 class Samples(NamedTuple):
@@ -78,7 +81,6 @@ def score_samples(
         samples = (counts[layer] + output_positive) * scorer.batch_size
         return counts[layer], tables.layer_sizes[layer] < samples
 
-    query_terms = scorer.query_terms(range(len(counts)))
     negatives = draw_negatives(tables, paths, counts, key)
     parts = []
     for (count, is_narrow), group in groupby(range(len(counts)), kind):
@@ -97,9 +99,14 @@ def score_samples(
             rows = F.take_rows(table, jnp.where(mask, nodes, len(table)), sparse=True, fill=0)
             weights = jnp.stack([scorer.node_weight(layer) for layer in layers])
             terms = jnp.einsum("gkbe,gef->gkbf", rows, weights)
-        logits = scorer.logits(terms + query_terms[span, None])
+        logits = scorer.logits(terms + scorer.query_terms(layers)[:, None])
         parts.append(Samples(logits, mask & (nodes == positives), mask))
-    return Samples(*(jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in xs]) for xs in zip(*parts, strict=True)))
+    return Samples(
+        *(
+            jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in xs])
+            for xs in zip(*parts, strict=True)
+        )
+    )
 
 
 def _narrow_terms(
@@ -116,20 +123,22 @@ def _narrow_terms(
     starts = [0, *accumulate(tables.layer_sizes[layer] for layer in layers[:-1])]
     slots = slots + np.array(starts)[:, None, None]
     # A node that no sample drew must stay out of the gradient, or its moments would decay.
-    drawn = jnp.zeros(len(nodes), bool).at[jnp.where(mask, slots, len(nodes))].set(True, mode="drop")
+    drawn = (
+        jnp.zeros(len(nodes), bool).at[jnp.where(mask, slots, len(nodes))].set(True, mode="drop")
+    )
     rows = F.take_rows(table, jnp.where(drawn, nodes, len(table)), sparse=True, fill=0)
     pieces = zip(layers, jnp.split(rows, starts[1:]), strict=True)
     terms = jnp.concatenate([piece @ scorer.node_weight(layer) for layer, piece in pieces])
-    return terms[slots]
+    # The scatter keeps XLA:CPU from redoing the concatenation for every element gathered from it.
+    places = jnp.where(drawn, jnp.arange(len(nodes)), len(nodes))
+    return jnp.zeros_like(terms).at[places].set(terms, mode="drop")[slots]
 
 
 def _slots(tables: TreeTables, layers: Sequence[int], paths: jax.Array) -> jax.Array:
     """The positions `[G, B]` of the paths' nodes within their layers."""
-    nodes = tables.nodes[tables.layer_starts[layers[0]] : tables.layer_starts[layers[-1] + 1]]
-    positions = np.concatenate([np.arange(tables.layer_sizes[layer]) for layer in layers])
-    order = jnp.argsort(nodes)
-    found = jnp.searchsorted(nodes[order], paths[layers[0] : layers[-1] + 1])
-    return jnp.asarray(positions)[order][found]
+    return jnp.stack(
+        [jnp.argmax(tables.layer(layer) == paths[layer, :, None], 1) for layer in layers]
+    )
 
 
 def _stack(arrays: Sequence[jax.Array], layers: Sequence[int]) -> jax.Array:

@@ -6,12 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm._model import TDM
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM
+
+# Many queries are searched in blocks, which bounds the memory and keeps it in the cache.
+_BLOCK = 128
 
 
 def search(
@@ -38,7 +43,14 @@ def search(
 
 @partial(jax.jit, static_argnums=(0, 4, 5))
 def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: int) -> Any:
-    return nn.apply(model, params, buffers, queries, k, beam, method=beam_search)[0]
+    def search_block(block: jax.Array) -> Any:
+        return nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0]
+
+    if queries.ndim != 2 or len(queries) <= 2 * _BLOCK:
+        return search_block(queries)
+    count, width = queries.shape
+    blocks = jnp.pad(queries, ((0, -count % _BLOCK), (0, 0))).reshape(-1, _BLOCK, width)
+    return tuple(part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
 
 
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
@@ -46,31 +58,38 @@ def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Ar
     scorer, tables, table = net.scorer(queries), net.tables, jnp.asarray(net.table)
     batch, sizes, branching = scorer.batch_size, tables.layer_sizes, net.tree.branching
     pool_items, pool_logits = [jnp.full((batch, k), -1)], [jnp.full((batch, k), -jnp.inf)]
-    kept = None  # the beam's rows of `info`, or None while it holds whole layers
+    children = None  # of the beam's nodes, or None while the beam holds whole layers
     for layer, size in enumerate(sizes):
         is_last = layer == len(sizes) - 1
         may_have_leaves = is_last or sizes[layer + 1] <= (size - 1) * branching
-        prunes = not is_last and (kept is not None or size > beam)
+        prunes = not is_last and (children is not None or size > beam)
         if not (prunes or may_have_leaves):
             continue
-        nodes = (
-            tables.layer(layer)[None]
-            if kept is None
-            else kept.reshape(batch, kept.shape[1] * branching)
-        )
-        logits = jnp.where(nodes > 0, scorer.layer_logits(layer, table[nodes]), -jnp.inf)
+        nodes = tables.layer(layer)[None] if children is None else children
+        terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
+        logits = jnp.where(nodes > 0, scorer.layer_logits(layer, terms), -jnp.inf)
         nodes = jnp.broadcast_to(nodes, logits.shape)
         if prunes:
             logits, best = jax.lax.top_k(logits, beam)
-            nodes = jnp.take_along_axis(nodes, best, axis=1)
-        info = tables.info[nodes]
+            nodes = jnp.take_along_axis(nodes, best, axis=1, mode="clip")
+        info = F.take_rows(tables.info, nodes, fill=0)
         if prunes:
-            kept = jnp.where(nodes[..., None] > 0, info[..., CHILDREN:], 0)
+            children = jnp.where(nodes[..., None] > 0, info[..., CHILDREN:], 0)
+            children = jax.lax.collapse(children, 1)
         if may_have_leaves:
             is_leaf = (nodes > 0) & (info[..., CHILDREN] == 0)
             pool_items.append(jnp.where(is_leaf, info[..., ITEM], -1))
             pool_logits.append(jnp.where(is_leaf, logits, -jnp.inf))
     logits, best = jax.lax.top_k(jnp.concatenate(pool_logits, axis=1), k)
-    return jnp.take_along_axis(jnp.concatenate(pool_items, axis=1), best, axis=1), jax.nn.sigmoid(
-        logits
-    )
+    items = jnp.take_along_axis(jnp.concatenate(pool_items, axis=1), best, axis=1)
+    return items, jax.nn.sigmoid(logits)
+
+
+def _node_terms(
+    table: jax.Array, nodes: jax.Array, ids: np.ndarray, weight: jax.Array
+) -> jax.Array:
+    """`table[nodes] @ weight`, for nodes `[B, n]` of the layer that has `ids`."""
+    low, high = int(ids.min()), int(ids.max()) + 1
+    if high - low < nodes.size:  # the queries' beams overlap, so multiply each row only once
+        return F.take_rows(table[low:high] @ weight, nodes - low)
+    return (F.take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))

@@ -34,7 +34,7 @@ def adam(p, g, slots, t):
 )
 def test_rows_follow_the_formula_and_absent_rows_do_not_move(optimizer, rule):
     rng = np.random.default_rng(0)
-    # Two tables of one shape, and a dense weight of that shape too, so that slots could be mixed up.
+    # Two tables and a dense weight of one shape, whose slots could be mixed up.
     expected = {name: rng.normal(size=(9, 2)) for name in ("a", "b", "dense")}
     slots = {name: np.zeros((9, 2, 2)) for name in expected}
     params = jax.tree.map(jnp.asarray, expected)

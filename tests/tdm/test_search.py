@@ -49,7 +49,7 @@ def test_a_beam_as_wide_as_the_tree_is_brute_force(name):
     assert (items[:, -2:] == -1).all() and not scores[:, -2:].any()
 
 
-@pytest.mark.parametrize("count", [0, 131])
+@pytest.mark.parametrize("count", [0, 300])
 def test_any_number_of_queries_gives_the_same_answers(count):
     model, params, buffers = prepared(TREES["ragged"])
     picks = np.arange(count) % len(QUERIES)

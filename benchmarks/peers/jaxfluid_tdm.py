@@ -1,0 +1,123 @@
+"""jaxfluid's side of benchmarks/tdm.py, through the public API alone."""
+
+import functools
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from worker import serve
+
+import jaxfluid as jf
+
+folder = Path(sys.argv[1])
+job = json.loads((folder / "job.json").read_text())
+queries, items = np.load(folder / "queries.npy"), np.load(folder / "items.npy")
+optimizer = jf.optimizer.Adam(job["learning_rate"])
+make_tree = jf.tdm.Tree.balanced
+jax.numpy.zeros(()).block_until_ready()
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+interpreter = peak_memory()
+tree = make_tree(job["layer_sizes"][-1])
+model = jf.tdm.TDM(tree, job["query_width"], job["node_width"], job["negatives"])
+params, buffers = jf.init(model, jax.random.key(0))
+state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(1), copy=False)
+
+
+def loss_fn(net, queries, items):
+    return net.loss(queries, items)
+
+
+step = jf.minimize(model, loss_fn, optimizer)
+
+
+def export_state():
+    (folder / "state").mkdir()
+    for name, value in (state.params | state.buffers).items():
+        np.save(folder / "state" / f"{name}.npy", value)
+
+
+def mean_loss():
+    program = jf.to_static(model, method="loss")
+    losses = [
+        program(state.params, state.buffers, q, i, key=jax.random.key(2))[0]
+        for q, i in zip(np.split(queries[:4096], 16), np.split(items[:4096], 16), strict=True)
+    ]
+    return float(np.mean(losses))
+
+
+def train():
+    global state
+    size = job["batch_size"]
+    begin = time.perf_counter()
+    for row in range(0, len(items), size):
+        state, _ = step(state, queries[row : row + size], items[row : row + size])
+    jax.block_until_ready(state)
+    return time.perf_counter() - begin
+
+
+def open_text():
+    Field = jf.trainer.Field
+    fields = Field("query", job["query_width"]), Field("item", None, "int32", 0, tree.n_items - 1)
+    return jf.trainer.Dataset(folder / "text", jf.trainer.Fields(*fields))
+
+
+def scan_text():
+    """Seconds for the check of every line that a run makes once, before its first epoch."""
+    begin = time.perf_counter()
+    open_text().scan()
+    return time.perf_counter() - begin
+
+
+@functools.cache
+def text_trainer():
+    def loss_and_auc(net, queries, items):
+        loss, samples = net.loss_and_scores(queries, items)
+        return loss, {"auc": jf.trainer.auc(*samples)}
+
+    trainer = jf.Trainer(
+        model, loss_and_auc, optimizer, open_text(), batch_size=job["batch_size"], quiet=True
+    )
+    trainer.register(
+        "startup_pass", lambda context: context.update(state=state, status="train_pass")
+    )
+    return trainer
+
+
+def train_from_text():
+    """Seconds for an epoch: parsing, shuffling, steps, and streaming loss and AUC."""
+    global state
+    state = text_trainer().run()
+    return len(items) / text_trainer().history[-1]["samples_per_s"]
+
+
+def search(batch, count):
+    begin = time.perf_counter()
+    for row in range(0, count, batch):
+        found = jf.tdm.search(
+            model, state.params, state.buffers, queries[row : row + batch], k=job["k"]
+        )
+        found_items, scores = map(np.asarray, found)
+    seconds = time.perf_counter() - begin
+    return seconds, tree.travel[found_items, -1].tolist(), scores.tolist()
+
+
+def memory():
+    """Bytes: the peak so far, the interpreter with JAX loaded, and table, moments and tree."""
+    needed = 3 * state.params["TDM_Tree_Emb"].nbytes + sum(b.nbytes for b in state.buffers.values())
+    return peak_memory(), interpreter, needed
+
+
+def version():
+    return jax.__version__
+
+
+serve(export_state, mean_loss, train, scan_text, train_from_text, search, memory, version)
