@@ -36,11 +36,14 @@ class TrainStep:
             )
         check_integers(batch, "batch")
         check_integers(named, "batch")
-        return self._compiled(state, *batch, **named)
+        # Buffers stay out of the donation and, unless the step changes them, out of the result, so
+        # a read-only table may share its memory with the caller.
+        new, result = self._compiled(state.replace(buffers={}), state.buffers, *batch, **named)
+        return new.replace(buffers=state.buffers | new.buffers), result
 
     def lower(self, state: TrainState, /, *batch: Any, **named: Any) -> jax.stages.Lowered:
-        """The step lowered for these shapes, as `jax.jit(...).lower` gives it."""
-        return self._compiled.lower(state, *batch, **named)
+        """The step lowered for these shapes, to read its HLO or its memory analysis."""
+        return self._compiled.lower(state.replace(buffers={}), state.buffers, *batch, **named)
 
 
 def _was_donated(array: jax.Array) -> bool:
@@ -87,15 +90,13 @@ def minimize(
     gradient = value_and_grad(loss_of, has_aux=True, tables=layout(model).sparse_tables)
     update = _sparse_safe_update(optimizer)
 
-    def train_step(state: TrainState, /, *batch: Any, **named: Any) -> tuple[TrainState, Any]:
+    def train_step(state: TrainState, buffers: Any, /, *batch: Any, **named: Any) -> Any:
         key, step_key = jax.random.split(state.key)
-        (loss, (aux, changed)), grads = gradient(
-            state.params, state.buffers, step_key, batch, named
-        )
+        (loss, (aux, changed)), grads = gradient(state.params, buffers, step_key, batch, named)
         updates, opt_state = update(grads, state.opt_state, state.params)
         state = state.replace(
             params=apply_updates(state.params, updates),
-            buffers=state.buffers | changed,
+            buffers=changed,
             opt_state=opt_state,
             key=key,
             step=state.step + 1,

@@ -139,7 +139,9 @@ def layout(model: linen.Module) -> Layout:
 
 
 def _declare(model: linen.Module) -> Layout:
-    tables, open_prefixes, order = [], [], []
+    tables: list[str] = []
+    open_prefixes: list[str] = []
+    order: list[list[str]] = []
 
     def visit(net: linen.Module) -> None:
         for module in walk(net):

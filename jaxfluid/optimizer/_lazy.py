@@ -29,18 +29,17 @@ def lazy(transform: optax.GradientTransformation) -> SparseTransformation:
         if not any(map(is_selected_rows, leaves)):
             return transform.update(grads, state, params, **extra)
         leaves = [leaf.merge() if is_selected_rows(leaf) else leaf for leaf in leaves]
-        merged = structure.unflatten(leaves)
-        slots, state_structure = jax.tree.flatten(state)
-        owners = _row_owners(transform, leaves, structure)
-
-        updates, new_state = transform.update(
-            structure.unflatten(g.values if is_selected_rows(g) else g for g in leaves),
-            state_structure.unflatten(_gather(*pair) for pair in zip(slots, owners, strict=True)),
+        merged = jax.tree.unflatten(structure, leaves)
+        owners = jax.tree.unflatten(
+            jax.tree.structure(state), _row_owners(transform, leaves, structure)
+        )
+        updates, rows = transform.update(
+            jax.tree.unflatten(structure, [g.values if is_selected_rows(g) else g for g in leaves]),
+            jax.tree.map(_gather, state, owners),
             None if params is None else jax.tree.map(_gather, params, merged),
             **extra,
         )
-        new_slots = map(_scatter, slots, owners, state_structure.flatten_up_to(new_state))
-        return jax.tree.map(_like, updates, merged), state_structure.unflatten(new_slots)
+        return jax.tree.map(_like, updates, merged), jax.tree.map(_scatter, state, owners, rows)
 
     return SparseTransformation(transform.init, update)
 

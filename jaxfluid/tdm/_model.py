@@ -1,7 +1,7 @@
 """The TDM network, under PaddleRec's parameter names."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as linen
 import jax
@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
+from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 
 TABLE_KEY = "TDM_Tree_Emb"
@@ -99,8 +99,8 @@ class TDM(nn.Layer):
         self.trans = _QueryLayers(tree.n_layers, self.input_emb_size, width)
         self.cls = _JoinLayers(tree.n_layers, width)
         self.tdm = _Classifier(width)
-        travel = self.create_buffer(TRAVEL_KEY, lambda: tree.travel)
-        info = self.create_buffer(INFO_KEY, lambda: tree.info)
+        travel = self.create_buffer(TRAVEL_KEY, lambda: jax.device_put(tree.travel, may_alias=True))
+        info = self.create_buffer(INFO_KEY, lambda: jax.device_put(tree.info, may_alias=True))
         nodes = self.create_buffer(LAYER_KEY, lambda: tree.buffers()[LAYER_KEY])
         self.tables = TreeTables(
             jnp.asarray(travel.value),
@@ -166,6 +166,6 @@ class TDM(nn.Layer):
             concat_fc.weight(),
             concat_fc.bias(),
             head.weight,
-            head.bias,
+            cast(jax.Array, head.bias),
             F.activation(self.act),
         )

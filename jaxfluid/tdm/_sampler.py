@@ -45,9 +45,9 @@ class TreeTables:
         """Where each layer starts in `nodes`, then where the last one ends."""
         return (0, *accumulate(self.layer_sizes))
 
-    def layer(self, index: int) -> jax.Array:
-        """The node ids of one layer."""
-        return self.nodes[self.layer_starts[index] : self.layer_starts[index + 1]]
+    def layers(self, run: Sequence[int]) -> jax.Array:
+        """The node ids of consecutive layers."""
+        return self.nodes[self.layer_starts[run[0]] : self.layer_starts[run[-1] + 1]]
 
 
 class Negatives(NamedTuple):

@@ -75,23 +75,25 @@ def score_samples(
     output_positive: bool,
     key: jax.Array,
 ) -> Samples:
-    """Draw and score the samples for `paths` (`[L, B]`), with like layers in one batched product."""
+    """Draw and score the samples for `paths` (`[L, B]`), like layers in one batched product."""
 
-    def kind(layer: int) -> tuple[int, bool]:
+    def kind(layer: int) -> int | None:
+        """None for a narrow layer, with fewer nodes than samples; else its count of negatives."""
         samples = (counts[layer] + output_positive) * scorer.batch_size
-        return counts[layer], tables.layer_sizes[layer] < samples
+        return None if tables.layer_sizes[layer] < samples else counts[layer]
 
     negatives = draw_negatives(tables, paths, counts, key)
     parts = []
-    for (count, is_narrow), group in groupby(range(len(counts)), kind):
+    for count, group in groupby(range(len(counts)), kind):
         layers = list(group)
         span = slice(layers[0], layers[-1] + 1)
+        nodes, slots = (part[span, : max(counts[span])] for part in negatives)
+        wanted = np.arange(-output_positive, max(counts[span])) < np.array(counts[span])[:, None]
         positives = paths[span, None]
-        nodes, slots = (part[span, :count] for part in negatives)
+        mask = (positives > 0) & wanted[..., None]
         if output_positive:
             nodes = jnp.concatenate([positives, nodes], axis=1)
-        mask = jnp.broadcast_to(positives > 0, nodes.shape)
-        if is_narrow:
+        if count is None:
             if output_positive:
                 slots = jnp.concatenate([_slots(tables, layers, paths)[:, None], slots], axis=1)
             terms = _narrow_terms(scorer, table, tables, layers, slots, mask)
@@ -100,13 +102,10 @@ def score_samples(
             weights = jnp.stack([scorer.node_weight(layer) for layer in layers])
             terms = jnp.einsum("gkbe,gef->gkbf", rows, weights)
         logits = scorer.logits(terms + scorer.query_terms(layers)[:, None])
-        parts.append(Samples(logits, mask & (nodes == positives), mask))
-    return Samples(
-        *(
-            jnp.concatenate([jax.lax.collapse(x, 0, 2) for x in xs])
-            for xs in zip(*parts, strict=True)
+        parts.append(
+            [jax.lax.collapse(x, 0, 2) for x in (logits, mask & (nodes == positives), mask)]
         )
-    )
+    return Samples(*map(jnp.concatenate, zip(*parts, strict=True)))
 
 
 def _narrow_terms(
@@ -117,9 +116,8 @@ def _narrow_terms(
     slots: jax.Array,
     mask: jax.Array,
 ) -> jax.Array:
-    """The nodes' part of `concat_fc` on layers with fewer nodes than samples: once for each node."""
-    first, *ends = tables.layer_starts[layers[0] : layers[-1] + 2]
-    nodes = tables.nodes[first : ends[-1]]
+    """The nodes' part of `concat_fc` on narrow layers, computed once for each node."""
+    nodes = tables.layers(layers)
     starts = [0, *accumulate(tables.layer_sizes[layer] for layer in layers[:-1])]
     slots = slots + np.array(starts)[:, None, None]
     # A node that no sample drew must stay out of the gradient, or its moments would decay.
@@ -136,9 +134,10 @@ def _narrow_terms(
 
 def _slots(tables: TreeTables, layers: Sequence[int], paths: jax.Array) -> jax.Array:
     """The positions `[G, B]` of the paths' nodes within their layers."""
-    return jnp.stack(
-        [jnp.argmax(tables.layer(layer) == paths[layer, :, None], 1) for layer in layers]
-    )
+    nodes = tables.layers(layers)
+    order = jnp.argsort(nodes)
+    found = order[jnp.searchsorted(nodes[order], paths[layers[0] : layers[-1] + 1])]
+    return found - (np.take(tables.layer_starts, layers) - tables.layer_starts[layers[0]])[:, None]
 
 
 def _stack(arrays: Sequence[jax.Array], layers: Sequence[int]) -> jax.Array:

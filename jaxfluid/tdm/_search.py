@@ -65,7 +65,7 @@ def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Ar
         prunes = not is_last and (children is not None or size > beam)
         if not (prunes or may_have_leaves):
             continue
-        nodes = tables.layer(layer)[None] if children is None else children
+        nodes = tables.layers([layer])[None] if children is None else children
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
         logits = jnp.where(nodes > 0, scorer.layer_logits(layer, terms), -jnp.inf)
         nodes = jnp.broadcast_to(nodes, logits.shape)

@@ -52,7 +52,10 @@ def as_ids(values: Any, source: str, *, ndim: int) -> np.ndarray:
                 f"{where}: {array[at]} is not an id. "
                 "Ids are whole numbers from 0 to 2**31 - 1, and 0 is the padding."
             )
-    ids = np.array(array, np.int32, order="C")
+    # JAX on CPU uses memory that is aligned to 64 bytes as it is, so a model needs no second tree.
+    memory = np.empty(array.size + 16, np.int32)
+    ids = memory[-memory.ctypes.data % 64 // 4 :][: array.size].reshape(array.shape)
+    ids[...] = array
     ids.flags.writeable = False
     return ids
 
