@@ -12,12 +12,11 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentTypeError, FormatError
-
-from . import _blocks
-from ._blocks import Block, Rows
-from ._checks import whole_number
-from ._fields import Fields
-from ._threads import map_ahead, prefetch
+from jaxfluid.trainer import _blocks
+from jaxfluid.trainer._blocks import Block, Rows
+from jaxfluid.trainer._checks import whole_number
+from jaxfluid.trainer._fields import Fields
+from jaxfluid.trainer._threads import map_ahead, prefetch
 
 # Rows parsed in one go: enough to hide the cost of a call, whatever the batch size.
 _PARSE_ROWS = 1024

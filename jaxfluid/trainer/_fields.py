@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-
-from ._checks import optional_number
+from jaxfluid.trainer._checks import optional_number
 
 _DTYPES = ("float32", "float64", "int32", "int64")
 

@@ -9,12 +9,11 @@ from typing import Any
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import current_lr
-
-from ._position import Position
-from ._report import Record, Reporter
-from ._saves import Checkpoints
-from ._settings import Settings
-from ._sources import Source, rows_in
+from jaxfluid.trainer._position import Position
+from jaxfluid.trainer._report import Record, Reporter
+from jaxfluid.trainer._saves import Checkpoints
+from jaxfluid.trainer._settings import Settings
+from jaxfluid.trainer._sources import Source, rows_in
 
 
 @dataclass

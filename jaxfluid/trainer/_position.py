@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._metrics import Meter
-from ._report import Record
+from jaxfluid.trainer._metrics import Meter
+from jaxfluid.trainer._report import Record
 
 
 @dataclass

@@ -18,10 +18,9 @@ from jaxfluid.errors import (
     TrainingError,
 )
 from jaxfluid.jit import TrainState
-
-from ._position import Position
-from ._settings import Settings
-from ._start import first_difference, shapes
+from jaxfluid.trainer._position import Position
+from jaxfluid.trainer._settings import Settings
+from jaxfluid.trainer._start import first_difference, shapes
 
 
 class Checkpoints:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxfluid.errors import ArgumentError
-
-from ._checks import optional_number, whole_number
+from jaxfluid.trainer._checks import optional_number, whole_number
 
 Folder = str | os.PathLike[str]
 

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-
-from ._dataset import Dataset
-from ._settings import Settings
+from jaxfluid.trainer._dataset import Dataset
+from jaxfluid.trainer._settings import Settings
 
 Batch = tuple[Any, ...]  # the arguments of loss_fn after `net`
 Batches = Generator[Batch, None, None]

@@ -14,9 +14,8 @@ from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import ScheduleState
+from jaxfluid.trainer._sources import Source
 from jaxfluid.utils import check_integers
-
-from ._sources import Source
 
 Weights = tuple[dict[str, Any], dict[str, Any]]  # params, buffers
 

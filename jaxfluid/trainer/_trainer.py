@@ -10,16 +10,15 @@ import jax
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
 from jaxfluid.jit import TrainState, minimize, to_static
-
-from ._loop import Loop
-from ._metrics import Meter
-from ._position import Position
-from ._report import Record, Reporter
-from ._saves import Checkpoints
-from ._settings import Folder, Settings, as_path
-from ._signals import deferred_signals
-from ._sources import as_sources, rows_in
-from ._start import Starter, Weights
+from jaxfluid.trainer._loop import Loop
+from jaxfluid.trainer._metrics import Meter
+from jaxfluid.trainer._position import Position
+from jaxfluid.trainer._report import Record, Reporter
+from jaxfluid.trainer._saves import Checkpoints
+from jaxfluid.trainer._settings import Folder, Settings, as_path
+from jaxfluid.trainer._signals import deferred_signals
+from jaxfluid.trainer._sources import as_sources, rows_in
+from jaxfluid.trainer._start import Starter, Weights
 
 Context = dict[str, Any]
 _STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
