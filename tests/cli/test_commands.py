@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from jaxfluid.cli import main
-from jaxfluid.tdm import TdmTrainer
+from jaxfluid.trainer._report import Reporter
 from tests.tdm.project import DIALECTS, write_project
+
+pytestmark = pytest.mark.usefixtures("compile_once")
 
 
 @pytest.fixture
@@ -50,12 +52,9 @@ def test_infer_before_training(jaxfluid, tmp_path):
 def test_train_interrupted_then_resumed_then_infer(jaxfluid, tmp_path, monkeypatch):
     config = write_project(tmp_path, "fleetrec")
 
-    def signal_after_one_epoch(self, context):
-        self._reporter.show = lambda record: os.kill(os.getpid(), signal.SIGTERM)
-        super(TdmTrainer, self).train_pass(context)
-
     with monkeypatch.context() as patch:
-        patch.setattr(TdmTrainer, "train_pass", signal_after_one_epoch)
+        # The first record comes after one epoch.
+        patch.setattr(Reporter, "show", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
         status, out, err = jaxfluid("train", config)
     assert status == 128 + signal.SIGTERM
     assert "--resume" in err and "Searched" not in out

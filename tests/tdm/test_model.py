@@ -6,6 +6,8 @@ import jaxfluid as jf
 from jaxfluid.tdm import TDM, Tree, tdm_sampler
 from tests.tdm.trees import ragged_tree, random_params, score
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 KEY = jax.random.key(0)
 
 

@@ -10,6 +10,8 @@ import jaxfluid as jf
 from jaxfluid.tdm import Tree, tdm_child, tdm_sampler
 from tests.tdm.trees import ragged_tree
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 KEY = jax.random.key(0)
 
 

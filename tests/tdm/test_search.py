@@ -6,6 +6,8 @@ import jaxfluid as jf
 from jaxfluid.tdm import TDM, Tree, search
 from tests.tdm.trees import ragged_tree, random_params, score
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 TREES = {"ragged": ragged_tree(4), "binary": Tree.balanced(32), "wide": Tree.balanced(50, 4)}
 QUERIES = np.random.default_rng(1).normal(size=(5, 6)).astype("f")
 
