@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import importlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.console import Console
@@ -13,6 +15,31 @@ Record = dict[str, Any]
 _NOT_METRICS = ("kind", "epoch", "step", "samples", "samples_per_s")
 
 
+@dataclass
+class _Pace:
+    """The steady speed. A step is left out if it may have waited for a compilation or an import."""
+
+    steps: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    _last: float | None = None
+    _seen: set[Hashable] = field(default_factory=set)
+
+    def note(self, event: Hashable) -> None:
+        """Leaves the step under way out, if this is the first such `event`."""
+        if event not in self._seen:
+            self._seen.add(event)
+            self._last = None
+
+    def count(self, rows: int, now: float) -> None:
+        self.note(rows)
+        if self._last is not None:
+            self.steps += 1
+            self.samples += rows
+            self.seconds += now - self._last
+        self._last = now
+
+
 class Reporter:
     """Prints one run's progress to standard output, or nothing if `quiet`."""
 
@@ -20,15 +47,16 @@ class Reporter:
         self._quiet = quiet
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
+        self._redraw: Callable[[], None] = lambda: None
         self._total: int | None = None
-        self._done = self._steps = self._samples = 0
-        self._started = self._drawn = time.perf_counter()
+        self._done, self._pace = 0, _Pace()
+        self._drawn = time.perf_counter()
 
     def say(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
         if self._quiet:
             return
-        if self._bar is None:
+        if self._bar is None or self._console.is_jupyter:
             print(text, flush=True)
         else:
             self._console.print(text)
@@ -36,8 +64,7 @@ class Reporter:
     @contextlib.contextmanager
     def training(self, done: int, total: int | None) -> Iterator[None]:
         """Shows progress from step `done` towards `total`, where that is known."""
-        self._done, self._total, self._steps, self._samples = done, total, 0, 0
-        self._started = time.perf_counter()
+        self._done, self._total, self._pace = done, total, _Pace()
         if self._quiet or not (self._console.is_interactive or self._console.is_jupyter):
             yield
             return
@@ -51,7 +78,7 @@ class Reporter:
             transient=True,
         )
         bar.add_task("compiling", total=total, completed=done, metrics="")
-        with bar:
+        with (_in_notebook if self._console.is_jupyter else _in_terminal)(bar) as self._redraw:
             self._bar = bar
             try:
                 yield
@@ -62,21 +89,18 @@ class Reporter:
         """Counts one step."""
         self._done += 1
         now = time.perf_counter()
-        if self._samples:
-            self._steps += 1
-        else:
-            # The first step is mostly compilation, which says nothing of the time left.
-            self._started = now
-        self._samples += rows
-        if self._bar is not None and self._steps and now - self._drawn > 0.25:
+        self._pace.count(rows, now)
+        if self._bar is not None and self._pace.seconds and now - self._drawn > 0.25:
             self._drawn = now
-            rate = self._samples * self._steps / (self._steps + 1) / (now - self._started)
+            rate = self._pace.samples / self._pace.seconds
             task = self._bar.tasks[0]
             text = _join(f"{rate:,.0f} samples/s", self._time_left(), task.fields["metrics"])
-            self._bar.update(task.id, completed=self._done, description=text, refresh=True)
+            self._bar.update(task.id, completed=self._done, description=text)
+            self._redraw()
 
     def show(self, record: Record) -> None:
         """Prints a record of the history. With a bar, those of single periods go beside it."""
+        self._pace.note(record["kind"])
         metrics = _join(*(f"{k} {v:.4g}" for k, v in record.items() if k not in _NOT_METRICS))
         if record["kind"] == "step" and self._bar is not None:
             self._bar.update(self._bar.tasks[0].id, metrics=metrics)
@@ -93,10 +117,27 @@ class Reporter:
         )
 
     def _time_left(self) -> str:
-        if self._total is None or not self._steps or self._done >= self._total:
+        if self._total is None or not self._pace.steps or self._done >= self._total:
             return ""
-        seconds = (time.perf_counter() - self._started) / self._steps * (self._total - self._done)
+        seconds = self._pace.seconds / self._pace.steps * (self._total - self._done)
         return f"{datetime.timedelta(seconds=round(seconds))} left"
+
+
+@contextlib.contextmanager
+def _in_terminal(bar: Progress) -> Iterator[Callable[[], None]]:
+    with bar:
+        yield bar.refresh
+
+
+@contextlib.contextmanager
+def _in_notebook(bar: Progress) -> Iterator[Callable[[], None]]:
+    # rich's own display shows nothing without ipywidgets, which a notebook need not have.
+    display = importlib.import_module("IPython.display").display
+    handle = display(bar.make_tasks_table(bar.tasks), display_id=True)
+    try:
+        yield lambda: handle.update(bar.make_tasks_table(bar.tasks))
+    finally:
+        handle.update({"text/plain": ""}, raw=True)
 
 
 def _join(*parts: str) -> str:
