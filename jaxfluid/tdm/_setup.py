@@ -1,6 +1,7 @@
 """Turns a config into a model, an optimizer and data, or names the key at fault."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from jaxfluid import optimizer
 from jaxfluid.errors import ArgumentError, JaxfluidError, NotFoundError
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm._tree_files import surviving
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
 from jaxfluid.trainer import Dataset, Field, Fields
 
@@ -44,15 +46,16 @@ def model_from_files(config: TdmConfig) -> TDM:
             f"{config.path}: {files.load_key} is false and there is no model to start from, so "
             "there is no tree. Set it to true, or give a model for a warm start."
         )
-    paths = []
+    places = []
     for name, place in (("layer", files.layer), ("travel", files.travel), ("info", files.info)):
         if place is None:
             raise ArgumentError(f"{config.path}: {files.key}.tree_{name}_path is missing. Add it.")
-        require(config, place)
-        paths.append(place.path)
+        places.append(place)
     if files.emb:
-        require(config, files.emb)
-        paths.append(files.emb.path)
+        places.append(files.emb)
+    for place in places:
+        require(config, dataclasses.replace(place, path=surviving(place.path)))
+    paths = [place.path for place in places]
     tree = Tree.from_files(*paths)
     widths = {} if tree.embeddings is None else {"node_emb_size": tree.embeddings.shape[1]}
     return _model(config, tree, "the tree", widths, str(paths[-1]))
@@ -110,6 +113,22 @@ def make_optimizer(config: TdmConfig) -> optax.GradientTransformation:
     if settings.name == "adagrad":
         return optimizer.Adagrad(settings.learning_rate)
     return optimizer.Adam(settings.learning_rate)
+
+
+def trainer_options(run: TrainRun) -> dict[str, Any]:
+    """The `Trainer` arguments that say how long the run is, and what it prints and saves."""
+    options: dict[str, Any] = {"epochs": run.epochs, "batch_size": run.data.batch_size}
+    if run.print_interval:
+        options["print_interval"] = run.print_interval
+    if run.initial_model:
+        options["init_model_dir"] = run.initial_model.path
+    if saving := run.by_epoch:
+        options["save_dir"], options["save_last"] = saving.place.path, saving.save_last
+        options["save_epoch_interval"] = saving.interval
+    if saving := run.by_step:
+        options["step_save_dir"] = saving.place.path
+        options["save_step_interval"] = saving.interval
+    return options
 
 
 def open_data(config: TdmConfig, run: TrainRun | InferRun, model: TDM) -> Dataset:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Sequence
 from os import PathLike
@@ -12,6 +13,7 @@ import jax
 
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import TrainState
+from jaxfluid.optimizer import current_lr
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
@@ -45,18 +47,20 @@ class TdmTrainer(Trainer):
                 "runs one train runner and the infer runners after it. Override mode, or call "
                 "jf.tdm.train, which runs any."
             )
-        self.config, self._run, self._quiet = config, run, quiet
+        self.config, self._run = config, run
         self._searches: list[tuple[InferRun, Dataset | None]] = []
         self._device = _setup.find_device(config, run)
-        try:
-            self._set_up(saved=[])
-        except JaxfluidError:
-            # A resume needs no tree files and no warm start. Any other run fails again in `run`.
-            with contextlib.suppress(JaxfluidError):
-                if saved := self._saved():
-                    self._set_up(saved)
-                    return
-            raise
+        self._model_from, (model, warm_start) = self._first_model()
+        super().__init__(
+            model,
+            _loss_and_auc,
+            _setup.make_optimizer(config),
+            _setup.open_data(config, run, model),
+            seed=config.model.seed,
+            warm_start=warm_start,
+            quiet=quiet,
+            **_setup.trainer_options(run),
+        )
 
     @classmethod
     def from_config(
@@ -69,10 +73,11 @@ class TdmTrainer(Trainer):
         """Runs the stages on the config's device, and returns the final state."""
         with jax.default_device(self._device):
             saved = self._saved() if resume else []
-            if saved != self._set_up_from:
-                handlers = self._handlers
-                self._set_up(saved)
-                self._handlers = handlers
+            if saved != self._model_from:
+                model, warm_start = self._find_model(saved)
+                data = _setup.open_data(self.config, self._run, model)
+                self.bind(model, data, warm_start=warm_start)
+                self._model_from = saved
             return super().run(resume)
 
     def uninit(self, context: Context) -> None:
@@ -90,6 +95,19 @@ class TdmTrainer(Trainer):
         super().init_pass(context)
         self._searches = [self._prepare(run) for run in self._infer_runs]
 
+    def startup_pass(self, context: Context) -> None:
+        """Starts as any trainer does, and warns if a resume overrides the config's rate."""
+        super().startup_pass(context)
+        rate = float(current_lr(context["state"].opt_state))
+        asked = self.config.optimizer.learning_rate
+        if not math.isclose(rate, asked, rel_tol=1e-6):
+            warnings.warn(
+                f"{self.config.path}: learning_rate is {asked:g}, but a resume keeps the "
+                f"checkpoint's {rate:g}. To change it, use the checkpoint as a warm start.",
+                JaxfluidWarning,
+                stacklevel=2,
+            )
+
     def cold_start(
         self, params: dict[str, Any], buffers: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -101,12 +119,11 @@ class TdmTrainer(Trainer):
 
     def infer_pass(self, context: Context) -> None:
         """Searches for the queries of each infer run."""
-        state, latest = context["state"], self._checkpoints.latest
-        final = latest[1].resolve() if latest and latest[0] == state.step else None
+        state, final = context["state"], self.final_checkpoint
         context["searches"] = []
         for run, data in self._searches:
             path = run.model.path if run.model else None
-            if data is not None and (path is None or path.resolve() == final):
+            if data is not None and (path is None or (final and path.resolve() == final.resolve())):
                 weights = state.params | state.buffers  # no second copy of the table
                 report = _infer.search_data(self.config, run, self.model, weights, data, path)
             else:
@@ -121,42 +138,28 @@ class TdmTrainer(Trainer):
     def _saved(self) -> list[Path]:
         return _weights.saved_in(*self._save_folders())
 
-    def _set_up(self, saved: list[Path]) -> None:
-        """Builds the trainer around the tree in the newest of `saved`, or that of a fresh run."""
-        config, run, warm_start = self.config, self._run, None
+    def _first_model(self) -> tuple[list[Path], tuple[TDM, Path | None]]:
+        """`_find_model` before it is known whether the run resumes, and the `saved` it took."""
+        try:
+            return [], self._find_model([])
+        except JaxfluidError:
+            # A resume needs no tree files and no warm start. Any other run fails again in `run`.
+            with contextlib.suppress(JaxfluidError):
+                if saved := self._saved():
+                    return saved, self._find_model(saved)
+            raise
+
+    def _find_model(self, saved: list[Path]) -> tuple[TDM, Path | None]:
+        """The model in the newest of `saved`, or else that of a fresh run, and its warm start."""
+        config, place = self.config, self._run.warm_start
         if saved:
             path, weights = _weights.read_newest(saved, warn=False)  # the resume itself warns
-            model = _setup.model_from_weights(config, weights, str(path))
-        elif run.warm_start:
-            with _setup.blaming(config, run.warm_start.key):
-                warm_start, weights = _weights.read_newest(_weights.candidates(run.warm_start.path))
-            model = _setup.model_from_weights(config, weights, str(warm_start))
-        else:
-            model = _setup.model_from_files(config)
-
-        options: dict[str, Any] = {}
-        if run.print_interval:
-            options["print_interval"] = run.print_interval
-        if saving := run.by_epoch:
-            options["save_dir"], options["save_last"] = saving.place.path, saving.save_last
-            options["save_epoch_interval"] = saving.interval
-        if saving := run.by_step:
-            options["step_save_dir"] = saving.place.path
-            options["save_step_interval"] = saving.interval
-        super().__init__(
-            model,
-            _loss_and_auc,
-            _setup.make_optimizer(config),
-            _setup.open_data(config, run, model),
-            epochs=run.epochs,
-            batch_size=run.data.batch_size,
-            seed=config.model.seed,
-            warm_start=warm_start,
-            init_model_dir=run.initial_model.path if run.initial_model else None,
-            quiet=self._quiet,
-            **options,
-        )
-        self._set_up_from = saved
+            return _setup.model_from_weights(config, weights, str(path)), None
+        if place is None:
+            return _setup.model_from_files(config), None
+        with _setup.blaming(config, place.key):
+            path, weights = _weights.read_newest(_weights.candidates(place.path))
+        return _setup.model_from_weights(config, weights, str(path)), path
 
     def _prepare(self, run: InferRun) -> tuple[InferRun, Dataset | None]:
         """Checks an infer run before training. Its data is returned if it is for this model."""

@@ -121,7 +121,8 @@ class Tree:
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes the files that `load` and PaddleRec read, replacing any tree in `folder`.
 
-        Other files in the folder are left alone, and a failed write leaves the old tree as it was.
+        Other files in the folder are left alone. After a failure or a kill, `load` gives the whole
+        old tree or the whole new one.
         """
         folder = atomic.local_path(folder)
         files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)

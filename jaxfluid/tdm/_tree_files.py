@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -10,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid.errors import FormatError, NotFoundError, StorageError
+from jaxfluid.errors import FormatError, JaxfluidWarning, NotFoundError, StorageError
 
 LAYERS, TRAVEL, INFO, EMBEDDINGS = (
     "layer_list.txt",
@@ -19,6 +21,8 @@ LAYERS, TRAVEL, INFO, EMBEDDINGS = (
     "tree_emb.npy",
 )
 
+_NAMES = (LAYERS, TRAVEL, INFO, EMBEDDINGS)
+_PREVIOUS = ".previous-tree"
 _NODE_ID = re.compile(r"[0-9]{1,10}")
 
 
@@ -30,14 +34,28 @@ def locate(folder: Path) -> tuple[Path, Path, Path, Path | None]:
         )
     embeddings = folder / EMBEDDINGS
     # A broken link is reported when it is read, rather than taken for "no embeddings".
-    present = os.path.lexists(embeddings)
+    present = os.path.lexists(surviving(embeddings))
     return folder / LAYERS, folder / TRAVEL, folder / INFO, embeddings if present else None
+
+
+def surviving(path: Path) -> Path:
+    """Where to read a tree file: `path`, or its old copy if a save died between its renames."""
+    return (
+        path.parent / _PREVIOUS / path.name if path.name in _NAMES and _torn(path.parent) else path
+    )
 
 
 def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
     """Each layer's node ids, and the line that it is on."""
+    if (source := surviving(path)) != path:
+        warnings.warn(
+            f"A save to {path.parent} did not finish, so the tree from before it is used. "
+            "Save the tree again.",
+            JaxfluidWarning,
+            stacklevel=2,
+        )
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = source.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise _unreadable(path, error) from error
     except UnicodeDecodeError:
@@ -59,7 +77,7 @@ def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
 def read_array(path: Path) -> np.ndarray:
     """Maps a `.npy` file read-only. Pickles, which can run code, are never opened."""
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return np.lib.format.open_memmap(surviving(path), mode="r")
     except OSError as error:
         raise _unreadable(path, error) from error
     except Exception as error:  # a damaged header raises whatever NumPy's parser trips over
@@ -94,11 +112,34 @@ def write_tree(
             if table is not None:
                 with staged(name) as file:
                     np.save(file, table if name == EMBEDDINGS else table.astype(np.int64))
-        # Four renames are not one atomic step. No tree loads without its layer list, so that goes
-        # now and returns last: a process killed in between leaves nothing that loads as a mixture.
+        # Four renames are not one atomic step. The layer list goes now and returns last, and while
+        # it is missing, readers take the whole old tree from its copy.
+        _keep_previous(folder)
         atomic.local_path(folder / LAYERS).unlink(missing_ok=True)
         if embeddings is None:
             (folder / EMBEDDINGS).unlink(missing_ok=True)
+    atomic.remove_directory(folder / _PREVIOUS, check=_ours)
+
+
+def _torn(folder: Path) -> bool:
+    return not os.path.exists(folder / LAYERS) and os.path.exists(folder / _PREVIOUS / LAYERS)  # noqa: PTH110 (never raises)
+
+
+def _keep_previous(folder: Path) -> None:
+    if not (folder / LAYERS).exists():  # no tree yet, or its copy is there already
+        return
+    with atomic.replace_directory(folder / _PREVIOUS, check=_ours) as copy:
+        for name in _NAMES:
+            if (old := atomic.local_path(folder / name)).exists():
+                try:
+                    (copy / name).hardlink_to(old)
+                except OSError:
+                    shutil.copyfile(old, copy / name)
+
+
+def _ours(previous: Path) -> None:
+    if strays := sorted(path.name for path in previous.iterdir() if path.name not in _NAMES):
+        raise StorageError(f"{previous} holds {strays[0]}, which is no tree file. Move it away.")
 
 
 def _unreadable(path: Path, error: OSError) -> NotFoundError | StorageError:

@@ -1,8 +1,10 @@
 """The staged trainer."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -50,7 +52,7 @@ class Trainer:
         save_last: Save the last epoch whatever its number.
         keep_last: Keep only this many of the newest checkpoints in a folder.
         keep_best: Keep this many of the best epochs, by `monitor` on `eval_data` if there is any.
-        monitor: "loss", or the name of a metric.
+        monitor: "loss", or the name of a metric. A plateau schedule sees it after each epoch.
         mode: Whether "min" or "max" is best.
         background_saves: Write while training goes on, at the cost of a copy of the state.
         warm_start: Persistables or a checkpoint to start from, at step 0.
@@ -97,8 +99,8 @@ class Trainer:
         example_inputs: Sequence[Any] | None = None,
         quiet: bool = False,
     ) -> None:
-        self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
-        self.settings = settings = Settings(
+        self.loss_fn, self.optimizer = loss_fn, optimizer
+        self.settings = Settings(
             epochs=epochs,
             batch_size=batch_size,
             seed=seed,
@@ -121,15 +123,35 @@ class Trainer:
         )
         if buffers is not None and params is None:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
-        given = None if params is None else (dict(params), dict(buffers or {}))
-        self._train, self._eval = as_sources(train_data, eval_data, settings)
-        self._starter = Starter(
-            model, loss_fn, optimizer, self._train, settings.seed, given, example_inputs
-        )
+        self._given = None if params is None else (dict(params), dict(buffers or {}))
+        self._example_inputs = example_inputs
         self._handlers: dict[str, Callable[[Context], None]] = {}
-        self._step = minimize(model, loss_fn, optimizer, has_aux=None)
-        self._eval_program = to_static(model, method=loss_fn).eval()
         self._reporter = Reporter(quiet)
+        self.bind(model, train_data, eval_data, warm_start=warm_start)
+
+    def bind(
+        self,
+        model: Any,
+        train_data: Any,
+        eval_data: Any = None,
+        *,
+        warm_start: Folder | None = None,
+    ) -> None:
+        """Replaces these four arguments, between runs. The others, and the stages, are kept."""
+        settings = dataclasses.replace(self.settings, warm_start=as_path(warm_start))
+        self._train, self._eval = as_sources(train_data, eval_data, settings)
+        self.model, self.settings = model, settings
+        self._starter = Starter(
+            model,
+            self.loss_fn,
+            self.optimizer,
+            self._train,
+            settings.seed,
+            self._given,
+            self._example_inputs,
+        )
+        self._step = minimize(model, self.loss_fn, self.optimizer, has_aux=None, defer_plateau=True)
+        self._eval_program = to_static(model, method=self.loss_fn).eval()
         self._reset(resume=False)
 
     def _reset(self, resume: bool) -> None:
@@ -142,6 +164,12 @@ class Trainer:
     def history(self) -> list[Record]:
         """A dict for each print period, epoch and evaluation; see "kind". A resume restores it."""
         return self._position.history
+
+    @property
+    def final_checkpoint(self) -> Path | None:
+        """The checkpoint of the last step taken, or None if that step was not saved."""
+        latest = self._checkpoints.latest
+        return latest[1] if latest and latest[0] == self._position.step else None
 
     def register(self, status: str, handler: Callable[[Context], None]) -> None:
         """Replaces the stage `status`, or adds it. The default is the method of that name."""

@@ -22,6 +22,8 @@ from jaxfluid.errors import (
 from jaxfluid.tdm import TdmTrainer, Tree, _weights
 from tests.tdm.project import DIALECTS, EMBEDDINGS, TRAVEL, document, write_config, write_project
 
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
+
 TABLE = "TDM_Tree_Emb"
 
 
@@ -118,6 +120,19 @@ def test_a_checkpoint_wins_over_the_tree_files(config, trained, how, tree):
     trainer, state = start(config, *overrides, resume=how == "resume")
     assert_same((state.params, state.buffers), (trained.state.params, trained.state.buffers))
     assert trainer.model.tree.travel.tolist() == TRAVEL
+
+
+def test_a_cold_start_reads_the_tree_from_before_a_killed_save(config):
+    shutil.rmtree("saved")
+    Path("tree").rename("old")
+    shutil.move("old", "tree/.previous-tree")
+    with pytest.warns(JaxfluidWarning, match="did not finish"):
+        assert_same(start(config)[1].params[TABLE], EMBEDDINGS.astype(np.float32))
+
+
+def test_a_resume_says_that_it_keeps_the_saved_learning_rate(config):
+    with pytest.warns(JaxfluidWarning, match="learning_rate is 0.5, .* checkpoint's 0.05"):
+        start(config, "hyper_parameters.optimizer.learning_rate=0.5", resume=True)
 
 
 def test_a_fresh_run_never_borrows_a_checkpoints_tree(config):

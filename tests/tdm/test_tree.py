@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, StorageError
 from jaxfluid.tdm import Tree
 from tests.tdm.project import EMBEDDINGS, INFO, LAYERS, TRAVEL, uneven_tree
 
@@ -98,19 +98,28 @@ def test_a_failed_write_keeps_the_old_tree(folder, monkeypatch):
     assert len(list(folder.iterdir())) == 4
 
 
-def test_a_save_that_dies_between_renames_leaves_no_mixture(folder, monkeypatch):
-    replace = Path.replace
+@pytest.mark.parametrize("name", ["tree_info.npy", "travel_list.npy", "layer_list.txt"])
+def test_a_save_that_dies_between_renames_keeps_the_old_tree(folder, monkeypatch, name):
+    replace, embeddings = Path.replace, np.load(folder / "tree_emb.npy")
 
-    def die_at_info(source, target):
-        if target.name == "tree_info.npy":
+    def die(source, target):
+        if target.name == name:
             raise KeyboardInterrupt
         return replace(source, target)
 
-    monkeypatch.setattr(Path, "replace", die_at_info)
-    with pytest.raises(KeyboardInterrupt):
-        Tree.balanced(4).save(folder)
-    with pytest.raises(NotFoundError, match="layer_list.txt"):
-        Tree.load(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", die)
+        for n_items in (4, 9):
+            with pytest.raises(KeyboardInterrupt):
+                Tree.balanced(n_items).save(folder)
+    with pytest.warns(JaxfluidWarning, match="did not finish"):
+        tree = Tree.load(folder)
+    assert tables(tree) == (TRAVEL, INFO, LAYERS)
+    np.testing.assert_array_equal(tree.embeddings, embeddings)
+
+    tree.save(folder)
+    assert tables(Tree.load(folder)) == (TRAVEL, INFO, LAYERS)
+    assert len(list(folder.iterdir())) == 4
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from jaxfluid.checkpoint._manifest import NAME as MANIFEST
 from jaxfluid.errors import ArgumentError, FormatError, StorageError, TrainingError
 from jaxfluid.trainer import Dataset, Field, Fields, auc
 
+pytestmark = pytest.mark.usefixtures("compile_once")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(22, 3)).astype(np.float32)
 Y = X @ np.array([1, -2, 0.5], np.float32)
@@ -160,6 +162,16 @@ def test_stages_can_be_replaced_and_added():
     trainer.regist_context_processor("report", report)
     assert trainer.run().step == 3
     assert seen == [3]
+
+
+def test_bind_replaces_the_model_and_data_and_keeps_the_rest(tmp_path):
+    trainer = regression(model=nn.Linear(5, 1), save_dir=tmp_path)
+    trainer.register("infer_pass", lambda context: context.update(is_exit=True, mine=True))
+    trainer.bind(nn.Linear(3, 1), (X[:16], Y[:16]))
+    assert trainer.final_checkpoint is None
+    assert trainer.run().step == 2
+    assert trainer.context["mine"]
+    assert trainer.final_checkpoint == tmp_path / "0"
 
 
 @pytest.mark.parametrize(
