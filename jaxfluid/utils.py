@@ -1,5 +1,8 @@
 """Small functions on lists and arrays."""
 
+import inspect
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -9,6 +12,57 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
 # The `jax.named_scope` by which `F.embedding` marks the lookups that `value_and_grad` keeps sparse.
 SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
+
+
+def to_list(value: Any) -> list[Any] | None:
+    """A list or tuple as a list, None as None, and anything else as a list of one."""
+    if value is None:
+        return None
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """A NumPy copy of an array or a number, with the same shape and dtype."""
+    if isinstance(value, jax.core.Tracer):
+        raise ArgumentTypeError("to_numpy got a traced array. Return it from the program first.")
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise ArgumentTypeError(f"to_numpy takes an array or a number, not {type(value).__name__}.")
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise ArgumentTypeError("to_numpy got a random key. Pass jax.random.key_data(key).")
+    return np.array(value)
+
+
+def flatten_list(lists: Sequence[Sequence[Any]]) -> tuple[list[Any], list[int]]:
+    """`[[a, b], [c]]` as the flat list `[a, b, c]` and the lengths `[2, 1]`."""
+    _check_list(lists, "flatten_list's argument")
+    for position, inner in enumerate(lists):
+        _check_list(inner, f"Item {position} of flatten_list's argument")
+    return [item for inner in lists for item in inner], [len(inner) for inner in lists]
+
+
+def restore_flatten_list(flat: Sequence[Any], lengths: Sequence[int]) -> list[list[Any]]:
+    """The inverse of `flatten_list`."""
+    _check_list(flat, "flat")
+    _check_list(lengths, "lengths")
+    if not all(isinstance(length, int | np.integer) and length >= 0 for length in lengths):
+        raise ArgumentError(f"lengths must be whole numbers from 0, got {lengths}.")
+    if sum(lengths) != len(flat):
+        raise ArgumentError(f"lengths add up to {sum(lengths)}, but flat has {len(flat)} items.")
+    return [list(flat[start:end]) for start, end in pairwise([0, *accumulate(lengths)])]
+
+
+def extract_args(function: Callable[..., Any]) -> list[str]:
+    """The names of the arguments that `function` takes by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"Cannot read the arguments of {function!r}: {error}.") from None
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _check_list(value: Any, name: str) -> None:
+    if not isinstance(value, list | tuple):
+        raise ArgumentTypeError(f"{name} must be a list, not {type(value).__name__}.")
 
 
 def check_integers(tree: Any, name: str = "input") -> None:

@@ -57,6 +57,7 @@ def minimize(
     *,
     has_aux: bool | None = False,
     donate: bool = True,
+    defer_plateau: bool = False,
 ) -> TrainStep:
     """Compile one training step: `state, loss = step(state, *batch)`.
 
@@ -68,8 +69,10 @@ def minimize(
             None accepts either kind of `loss_fn`, with None for a missing `aux`.
         donate: let the step reuse the state's memory, after which the old state is gone.
             Without it every step copies the tables.
+        defer_plateau: the optimizer gets each step's loss as `value=`. If True, a plateau schedule
+            of `jf.optimizer` ignores it and waits for `jf.optimizer.report_metric`.
     """
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ArgumentTypeError(
             f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
         )
@@ -89,11 +92,12 @@ def minimize(
 
     gradient = value_and_grad(loss_of, has_aux=True, tables=layout(model).sparse_tables)
     update = _sparse_safe_update(optimizer)
+    deferral = {"defer_plateau": True} if defer_plateau else {}
 
     def train_step(state: TrainState, buffers: Any, /, *batch: Any, **named: Any) -> Any:
         key, step_key = jax.random.split(state.key)
         (loss, (aux, changed)), grads = gradient(state.params, buffers, step_key, batch, named)
-        updates, opt_state = update(grads, state.opt_state, state.params)
+        updates, opt_state = update(grads, state.opt_state, state.params, value=loss, **deferral)
         state = state.replace(
             params=apply_updates(state.params, updates),
             buffers=changed,
@@ -111,7 +115,7 @@ def _sparse_safe_update(optimizer: optax.GradientTransformation) -> Callable[...
         return optimizer.update
     warned = False
 
-    def update(grads: Any, opt_state: Any, params: Any) -> Any:
+    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> Any:
         nonlocal warned
         tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
         if tables and not warned:
@@ -123,6 +127,7 @@ def _sparse_safe_update(optimizer: optax.GradientTransformation) -> Callable[...
                 JaxfluidWarning,
                 stacklevel=2,
             )
-        return optimizer.update(densify(grads), opt_state, params)
+        stock = optax.with_extra_args_support(optimizer)
+        return stock.update(densify(grads), opt_state, params, **extra)
 
     return update

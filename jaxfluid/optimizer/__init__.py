@@ -1,21 +1,52 @@
 """Paddle's optimizers as optax transforms whose state holds the learning-rate schedule."""
 
-from jaxfluid.optimizer._adaptive import Adagrad, Adam
+from jaxfluid.optimizer import decay, lr
+from jaxfluid.optimizer._adam import Adam, Adamax, AdamW, Lamb
+from jaxfluid.optimizer._adaptive import Adadelta, Adagrad, DecayedAdagrad, Ftrl, FtrlState, RMSProp
+from jaxfluid.optimizer._clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
-from jaxfluid.optimizer._momentum import SGD
-from jaxfluid.optimizer._optimizer import OptimizerState
+from jaxfluid.optimizer._optimizer import Optimizer, OptimizerState
+from jaxfluid.optimizer._plateau import PlateauState
 from jaxfluid.optimizer._regularizer import L1Decay, L2Decay
-from jaxfluid.optimizer._schedule_state import ScheduleState, current_lr
+from jaxfluid.optimizer._schedule import Schedule
+from jaxfluid.optimizer._schedule_state import (
+    ScheduleState,
+    current_lr,
+    report_metric,
+    schedules_in,
+    with_schedule,
+)
+from jaxfluid.optimizer._sgd import SGD, Momentum
 
 __all__ = [
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
+    "AdamW",
+    "Adamax",
+    "ClipGradByGlobalNorm",
+    "ClipGradByNorm",
+    "ClipGradByValue",
+    "DecayedAdagrad",
+    "Ftrl",
+    "FtrlState",
     "L1Decay",
     "L2Decay",
+    "Lamb",
+    "Momentum",
+    "Optimizer",
     "OptimizerState",
+    "PlateauState",
+    "RMSProp",
+    "Schedule",
     "ScheduleState",
     "SparseTransformation",
     "current_lr",
+    "decay",
     "lazy",
+    "lr",
+    "report_metric",
+    "schedules_in",
+    "with_schedule",
 ]

@@ -1,15 +1,35 @@
-"""What all optimizers share: the order of penalty, rule and schedule."""
+"""What all optimizers share: freeze, clip, penalise, apply the rule, advance the schedule."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import optax
 
-from jaxfluid.optimizer import _schedule_state
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.optimizer._checks import check_arguments
+from jaxfluid.optimizer._clip import GradClip
+from jaxfluid.optimizer._frozen import Freezer, Frozen
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
 from jaxfluid.optimizer._regularizer import L2Decay, WeightDecay
-from jaxfluid.optimizer._schedule_state import LearningRate, ScheduleState
+from jaxfluid.optimizer._schedule import LearningRate, as_schedule
+from jaxfluid.optimizer._schedule_state import ScheduleState, advance
+from jaxfluid.sparse import densify, is_selected_rows
+
+# The optax transform for one learning rate.
+Rule = Callable[[Any], optax.GradientTransformation]
+
+
+class DecoupledOptions(TypedDict, total=False):
+    grad_clip: GradClip
+    frozen: Frozen
+
+
+class Options(DecoupledOptions, total=False):
+    """The keywords that every optimizer takes; see `Optimizer`."""
+
+    weight_decay: WeightDecay
 
 
 class OptimizerState(NamedTuple):
@@ -19,31 +39,90 @@ class OptimizerState(NamedTuple):
     moments: Any
 
 
+class Optimizer(SparseTransformation):
+    """An optax transform whose state holds its schedule. `update` takes a plateau's `value=`.
+
+    Every optimizer takes a number or a schedule as `learning_rate`, and these keywords:
+
+        grad_clip: `ClipGradByValue`, `ClipGradByNorm` or `ClipGradByGlobalNorm`.
+        weight_decay: `L1Decay`, `L2Decay` or a number, added to the clipped gradient.
+        frozen: parameters to leave alone: keys, layer names, globs, or a function of the key.
+
+    Attributes:
+        kind: the name of the function that made it.
+        arguments: the rule's hyper-parameters, and `learning_rate`.
+    """
+
+    kind: str
+    arguments: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
+
+
 def optimizer(
-    rule: Callable[[Any], optax.GradientTransformation],
+    kind: str,
+    rule: Rule,
     learning_rate: LearningRate,
-    weight_decay: WeightDecay,
-) -> SparseTransformation:
-    """An optimizer from `rule`, which makes the optax transform for one learning rate."""
-    penalty = L2Decay(weight_decay) if isinstance(weight_decay, int | float) else weight_decay
+    arguments: Mapping[str, Any],
+    options: Mapping[str, Any],
+    *,
+    by_rows: bool = True,
+    why_dense: str = "",
+    reads_params: bool = False,
+) -> Optimizer:
+    """An optimizer from its `rule`. Unless `by_rows` it densifies, and warns `why_dense`."""
+    check_arguments(kind, arguments)
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise ArgumentTypeError(
+            f"{kind} has no argument {min(unknown)!r}. It takes "
+            f"{', '.join(['learning_rate', *arguments, *Options.__annotations__])}."
+        )
+    schedule = as_schedule(learning_rate)
+    schedule.check_counts_steps()
+    clip, decay = options.get("grad_clip"), options.get("weight_decay")
+    if clip is not None and not callable(clip):
+        raise ArgumentTypeError(f"grad_clip must be like ClipGradByGlobalNorm(1.0), not {clip!r}.")
+    penalty = decay if decay is None or callable(decay) else L2Decay(decay)
+    freezer = Freezer(options.get("frozen"))
+    warned = False
 
-    def penalised(rate: Any) -> optax.GradientTransformation:
-        inner = rule(rate)
-
-        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def transform(rate: Any) -> SparseTransformation:
+        def update(grads: Any, moments: Any, params: Any = None) -> tuple[Any, Any]:
+            grads = grads if clip is None else clip(grads)
             if penalty is not None:
-                grads = jax.tree.map(lambda g, p: g + penalty(p), grads, params)
-            return inner.update(grads, state, params)
+                grads = jax.tree.map(lambda grad, param: grad + penalty(param), grads, params)
+            return rule(rate).update(grads, moments, params)
 
-        return optax.GradientTransformation(inner.init, update)
+        return lazy(optax.GradientTransformation(rule(rate).init, update))
 
     def init(params: Any) -> OptimizerState:
-        schedule = _schedule_state.start(learning_rate)
-        return OptimizerState(schedule, rule(schedule.rate).init(params))
+        freezer.check(params)
+        start = ScheduleState.create(schedule, own=True)
+        return OptimizerState(start, rule(start.rate).init(freezer.drop(params)))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates, moments = lazy(penalised(state.schedule.rate)).update(grads, state.moments, params)
-        schedule = _schedule_state.advance(state.schedule, learning_rate)
-        return updates, OptimizerState(schedule, moments)
+        nonlocal warned
+        if not isinstance(state, OptimizerState):
+            raise ArgumentTypeError(f"{kind} needs the state from its init, not {type(state)}.")
+        if params is None and (reads_params or penalty is not None):
+            raise ArgumentError(f"{kind} reads the weights: call update(grads, state, params).")
+        live = freezer.drop(grads)
+        if not by_rows and any(map(is_selected_rows, jax.tree.leaves(live, is_selected_rows))):
+            if why_dense and not warned:
+                message = f"{kind} makes sparse gradients dense, because {why_dense}."
+                warnings.warn(message, JaxfluidWarning, stacklevel=2)
+            live, warned = densify(live), True
+        updates, moments = transform(state.schedule.rate).update(
+            live, state.moments, None if params is None else freezer.drop(params)
+        )
+        # A float32 rate must not widen bfloat16 moments, or the next step would retrace.
+        moments = jax.tree.map(lambda new, old: new.astype(old.dtype), moments, state.moments)
+        value = None if extra.get("defer_plateau") else extra.get("value")
+        return freezer.restore(updates, grads), OptimizerState(
+            advance(state.schedule, schedule, value), moments
+        )
 
-    return SparseTransformation(init, update)
+    result = Optimizer(init, update)
+    result.kind, result.arguments = kind, {"learning_rate": learning_rate, **arguments}
+    return result

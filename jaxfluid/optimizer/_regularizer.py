@@ -1,26 +1,30 @@
-"""Penalties on the weights, added to the gradient before the optimizer sees it."""
+"""Penalties on the weights, added to the gradient after clipping."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 
+from jaxfluid.optimizer._checks import check_arguments
+
 
 @dataclasses.dataclass(frozen=True)
-class L1Decay:
-    """Adds `coeff * sign(weight)` to the gradient."""
-
+class _Decay:
     coeff: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_arguments(f"weight_decay {type(self).__name__}", vars(self))
+
+
+class L1Decay(_Decay):
+    """Adds `coeff * sign(weight)` to the gradient."""
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         return self.coeff * jnp.sign(weight)
 
 
-@dataclasses.dataclass(frozen=True)
-class L2Decay:
-    """Adds `coeff * weight` to the gradient."""
-
-    coeff: float = 0.0
+class L2Decay(_Decay):
+    """Adds `coeff * weight` to the gradient. A plain number as `weight_decay` means this."""
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         return self.coeff * weight

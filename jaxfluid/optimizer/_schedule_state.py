@@ -1,4 +1,4 @@
-"""The learning rate as part of the optimizer's state."""
+"""The learning-rate schedule as part of the optimizer's state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,36 +6,124 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
+from jaxfluid.optimizer import _plateau
+from jaxfluid.optimizer._checks import check_arguments
+from jaxfluid.optimizer._plateau import PlateauState
+from jaxfluid.optimizer._schedule import Constant, Schedule, as_schedule
+from jaxfluid.optimizer._spec import Spec, from_spec, to_spec
 
-LearningRate = float | Callable[[Any], Any]
 
+class ScheduleState(flax.struct.PyTreeNode):
+    """A schedule and its position.
 
-@flax.struct.dataclass
-class ScheduleState:
-    """A schedule's position (`count`, the steps taken) and the `rate` of the next step."""
+    Attributes:
+        count: the steps taken.
+        rate: the rate of the next step.
+        plateau: what a plateau schedule remembers, else None.
+        spec: the kind and arguments; None for a constant, so that changing one compiles nothing.
+    """
 
     count: jax.Array
     rate: jax.Array
+    plateau: PlateauState | None
+    spec: Spec | None = flax.struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, learning_rate: Any, position: int = 0, *, own: bool = False) -> "ScheduleState":
+        """The state of a rate or schedule after `position` steps.
+
+        `own` says that the optimizer holds this schedule, and so any function in it.
+        """
+        check_arguments("with_schedule", {"position": position})
+        schedule = as_schedule(learning_rate)
+        schedule.check_counts_steps()
+        count = jnp.asarray(position, jnp.int32)
+        spec = None if isinstance(schedule, Constant) else to_spec(schedule, remember=not own)
+        if plateau := _plateau.plateau_of(schedule)[0]:
+            return cls(count, Constant(plateau.learning_rate)(0), _plateau.start(plateau), spec)
+        return cls(count, schedule(count), None, spec)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule, rebuilt from the state."""
+        return Constant(float(self.rate)) if self.spec is None else from_spec(self.spec)
 
 
-def start(learning_rate: LearningRate) -> ScheduleState:
-    count = jnp.zeros((), jnp.int32)
-    rate = learning_rate(count) if callable(learning_rate) else learning_rate
-    return ScheduleState(count, jnp.asarray(rate, jnp.float32))
-
-
-def advance(state: ScheduleState, learning_rate: LearningRate) -> ScheduleState:
-    count = state.count + 1
-    rate = learning_rate(count) if callable(learning_rate) else state.rate
-    return ScheduleState(count, jnp.asarray(rate, jnp.float32))
+def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> ScheduleState:
+    """The state one step later. `own` is the optimizer's schedule, `value` a plateau's metric."""
+    state = state.replace(count=state.count + 1)
+    if state.plateau is not None:
+        return state if value is None else _observe(state, value, whole_period=False)
+    if state.spec is None:
+        return state
+    rate = from_spec(state.spec, own).following(state.count, state.rate)
+    return state.replace(rate=rate.astype(state.rate.dtype))
 
 
 def current_lr(opt_state: Any) -> jax.Array:
-    """The learning rate of the next step, from the optimizer's state alone."""
-    leaves = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, ScheduleState))
-    found = [leaf for leaf in leaves if isinstance(leaf, ScheduleState)]
+    """The learning rate of the next step, from an optimizer's or a schedule's state alone."""
+    return _only_schedule(opt_state).rate
+
+
+def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None) -> Any:
+    """`opt_state` with another schedule, and the same moments.
+
+    Args:
+        schedule: a number or a schedule, which starts at its beginning or at `position`; or a saved
+            optimizer or schedule state, which brings its own position.
+    """
+    _only_schedule(opt_state)
+    if not schedules_in(schedule):
+        new = ScheduleState.create(schedule, position or 0)
+    elif position is None:
+        new = jax.tree.map(jnp.array, _only_schedule(schedule))  # a step will donate it
+    else:
+        raise ArgumentError("A saved state has its own position. Leave position out.")
+    return _map_schedules(lambda _: new, opt_state)
+
+
+def report_metric(opt_state: Any, value: ArrayLike) -> Any:
+    """Show a plateau schedule one metric, such as an epoch's validation loss, between steps.
+
+    It is Paddle's `scheduler.step(metric)`. Other schedules are left as they are.
+    """
+    return _map_schedules(
+        lambda state: state if state.plateau is None else _observe(state, value, whole_period=True),
+        opt_state,
+    )
+
+
+def schedules_in(tree: Any) -> list[ScheduleState]:
+    """Every `ScheduleState` in a state, which may chain several optimizers."""
+    return list(filter(_is_schedule, jax.tree.leaves(tree, is_leaf=_is_schedule)))
+
+
+def _observe(state: Any, value: ArrayLike, whole_period: bool) -> ScheduleState:
+    plateau, period = _plateau.plateau_of(state.schedule)
+    period = 1 if whole_period else period
+    rate, memory = _plateau.observe(plateau, state.rate, state.plateau, value, period)
+    return state.replace(rate=rate, plateau=memory)
+
+
+def _only_schedule(opt_state: Any) -> ScheduleState:
+    found = schedules_in(opt_state)
     if len(found) != 1:
-        raise ArgumentError(f"Expected the state of one jf.optimizer, but found {len(found)}.")
-    return found[0].rate
+        advice = "Pass one of them." if found else "A stock optax state does not hold its schedule."
+        raise ArgumentError(
+            f"Expected the state of one optimizer of jf.optimizer, but this "
+            f"{type(opt_state).__name__} holds {len(found)}. {advice}"
+        )
+    return found[0]
+
+
+def _map_schedules(function: Callable[[ScheduleState], ScheduleState], tree: Any) -> Any:
+    return jax.tree.map(
+        lambda node: function(node) if _is_schedule(node) else node, tree, is_leaf=_is_schedule
+    )
+
+
+def _is_schedule(node: Any) -> bool:
+    return isinstance(node, ScheduleState)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import TrainState
-from jaxfluid.optimizer import current_lr
+from jaxfluid.optimizer import current_lr, report_metric, schedules_in
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter
 from jaxfluid.trainer._saves import Checkpoints
@@ -74,13 +74,17 @@ class Loop:
         self.position.next_epoch()
         ranking = settings.keep_best is not None and settings.saves_epoch(epoch)
         due = settings.eval_interval is not None and epoch % settings.eval_interval == 0
-        if self.evaluate is not None and (ranking or due):
+        plateau = any(state.plateau is not None for state in schedules_in(self.state.opt_state))
+        if self.evaluate is not None and (ranking or due or plateau):
             record = self.evaluate(self.state)
+        if plateau and settings.monitor in record:
+            opt_state = report_metric(self.state.opt_state, record[settings.monitor])
+            self.state = self.state.replace(opt_state=opt_state)
         if settings.saves_epoch(epoch):
             metric = record.get(settings.monitor) if ranking else None
             self.checkpoints.save_epoch(self.state, self.position, metric)
         # Refused after the save, so that a misspelt name does not cost the epoch.
-        if ranking and settings.monitor not in record:
+        if (ranking or plateau) and settings.monitor not in record:
             raise ArgumentError(
                 f"monitor is {settings.monitor!r}, which loss_fn does not report. "
                 "Use 'loss' or the name of one of its metrics, and resume."

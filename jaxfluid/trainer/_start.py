@@ -86,12 +86,12 @@ class Starter:
         """Or the saved learning rate would override the one that this run was given."""
 
         def nodes(tree: Any) -> tuple[list[Any], Any]:
-            return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, ScheduleState))
+            return jax.tree.flatten(tree, is_leaf=_is_schedule)
 
         @jax.jit  # which never computes the fresh moments, since they are not returned
         def schedules(params: dict[str, Any]) -> list[Any]:
             fresh, _ = nodes(self.optimizer.init(params))
-            return [node if isinstance(node, ScheduleState) else None for node in fresh]
+            return [node if _is_schedule(node) else None for node in fresh]
 
         saved, structure = nodes(opt_state)
         pairs = zip(saved, schedules(params), strict=True)
@@ -125,12 +125,21 @@ def _shape(leaf: Any) -> str:
 
 
 def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
+    """The saved state with the moments of `template`, whatever its schedule, if there is one."""
+
+    def moments(tree: Any) -> list[tuple[str, str]]:
+        bare = jax.tree.map(lambda n: None if _is_schedule(n) else n, tree, is_leaf=_is_schedule)
+        return list(shapes(bare).items())
+
+    structure = jax.tree.structure(template, is_leaf=_is_schedule)
     for name, saved in optimizers.items():
-        if list(shapes(saved).items()) == list(shapes(template).items()):
-            leaves, structure = jax.tree.leaves(saved), jax.tree.structure(template)
+        nodes = jax.tree.leaves(saved, is_leaf=_is_schedule)[::-1]
+        if moments(saved) == moments(template) and len(nodes) == structure.num_leaves:
             del optimizers[name], saved
-            leaves.reverse()
-            return jax.tree.unflatten(
-                structure, [jnp.asarray(leaves.pop()) for _ in range(len(leaves))]
-            )
+            on_device = [jax.tree.map(jnp.asarray, nodes.pop()) for _ in range(len(nodes))]
+            return jax.tree.unflatten(structure, on_device)
     return None
+
+
+def _is_schedule(node: Any) -> bool:
+    return isinstance(node, ScheduleState)

@@ -1,0 +1,169 @@
+"""Adam and its relatives. See `Optimizer` for the shared keywords."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxfluid.optimizer._checks import check_arguments
+from jaxfluid.optimizer._frozen import by_key
+from jaxfluid.optimizer._optimizer import DecoupledOptions, Optimizer, Options, optimizer
+from jaxfluid.optimizer._schedule import LearningRate
+
+_Transform = optax.GradientTransformation
+
+
+def Adam(
+    learning_rate: LearningRate = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    *,
+    amsgrad: bool = False,
+    fluid_epsilon: bool = False,
+    lazy_mode: bool = True,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """`p -= lr * m / (sqrt(v) + epsilon)`, with bias-corrected averages of `g` and `g^2`.
+
+    Args:
+        amsgrad: use the largest `v` so far.
+        fluid_epsilon: add epsilon before the bias correction, as Paddle 1.x does.
+        lazy_mode: if False, a sparse gradient updates every row, as in Paddle by default.
+    """
+    arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    arguments |= {"amsgrad": amsgrad, "fluid_epsilon": fluid_epsilon}
+
+    def rule(rate: Any) -> _Transform:
+        return optax.chain(_scale_by_adam(**arguments), optax.scale(-rate))
+
+    return optimizer("Adam", rule, learning_rate, arguments, options, by_rows=lazy_mode)
+
+
+def AdamW(
+    learning_rate: LearningRate = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    *,
+    weight_decay: float = 0.01,
+    apply_decay_param_fun: Callable[[str], bool] | None = None,
+    amsgrad: bool = False,
+    lazy_mode: bool = True,
+    **options: Unpack[DecoupledOptions],
+) -> Optimizer:
+    """Adam, and `p -= lr * weight_decay * p` for the keys that `apply_decay_param_fun` accepts."""
+    check_arguments("AdamW's weight_decay", {"coeff": weight_decay})
+    arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    arguments["amsgrad"] = amsgrad
+
+    def decay(key: str, update: jax.Array, param: jax.Array) -> jax.Array:
+        applies = apply_decay_param_fun is None or apply_decay_param_fun(key)
+        return update + weight_decay * param if applies else update
+
+    def rule(rate: Any) -> _Transform:
+        return optax.chain(_scale_by_adam(**arguments), _per_key(decay), optax.scale(-rate))
+
+    shown = arguments | {"weight_decay": weight_decay}
+    return optimizer(
+        "AdamW", rule, learning_rate, shown, options, by_rows=lazy_mode, reads_params=True
+    )
+
+
+def Adamax(
+    learning_rate: LearningRate = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """`u = max(abs(g), beta2 * u + epsilon); p -= lr * m / u`. optax adds epsilon to `abs(g)`."""
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count = optax.safe_increment(state.count)
+        mu = optax.tree.update_moment(grads, state.mu, beta1, 1)
+        nu = jax.tree.map(
+            lambda g, u: jnp.maximum(jnp.abs(g), beta2 * u + epsilon), grads, state.nu
+        )
+        updates = jax.tree.map(jnp.divide, optax.tree.bias_correction(mu, beta1, count), nu)
+        return updates, optax.ScaleByAdamState(count, mu, nu)
+
+    def rule(rate: Any) -> _Transform:
+        return optax.chain(_Transform(optax.scale_by_adamax().init, update), optax.scale(-rate))
+
+    arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    return optimizer("Adamax", rule, learning_rate, arguments, options)
+
+
+def Lamb(
+    learning_rate: LearningRate = 0.001,
+    lamb_weight_decay: float = 0.01,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-6,
+    *,
+    exclude_from_weight_decay_fn: Callable[[str], bool] | None = None,
+    always_adapt: bool = False,
+    **options: Unpack[DecoupledOptions],
+) -> Optimizer:
+    """AdamW's step `r`, scaled for each parameter by `norm(p) / norm(r)`.
+
+    A parameter without decay (`exclude_from_weight_decay_fn` gets its key) is scaled only if
+    `always_adapt`. The norms span whole tables, so sparse gradients are made dense.
+    """
+
+    def adapt(key: str, update: jax.Array, param: jax.Array) -> jax.Array:
+        excluded = exclude_from_weight_decay_fn is not None and exclude_from_weight_decay_fn(key)
+        decay = 0 if excluded else lamb_weight_decay
+        if not (decay or always_adapt):
+            return update
+        trust = optax.scale_by_trust_ratio()
+        return trust.update(update + decay * param, trust.init(param), param)[0]
+
+    def rule(rate: Any) -> _Transform:
+        adam = optax.scale_by_adam(beta1, beta2, epsilon)
+        return optax.chain(adam, _per_key(adapt), optax.scale(-rate))
+
+    arguments = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1, "beta2": beta2}
+    arguments |= {"epsilon": epsilon, "always_adapt": always_adapt}
+    return optimizer(
+        "Lamb",
+        rule,
+        learning_rate,
+        arguments,
+        options,
+        by_rows=False,
+        why_dense="it needs the norm of a whole table",
+        reads_params=True,
+    )
+
+
+def _per_key(function: Callable[[str, jax.Array, jax.Array], jax.Array]) -> _Transform:
+    return optax.stateless(
+        lambda updates, params: jax.tree.map(function, by_key(str, updates), updates, params)
+    )
+
+
+def _scale_by_adam(
+    beta1: float, beta2: float, epsilon: float, amsgrad: bool, fluid_epsilon: bool = False
+) -> _Transform:
+    stock = optax.scale_by_adam(beta1, beta2, epsilon)
+    if not (amsgrad or fluid_epsilon):
+        return stock
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, new = stock.update(grads, optax.ScaleByAdamState(*state[:3]))
+        count, mu, nu = new
+        if amsgrad:  # optax takes the maximum after the bias correction, Paddle before it
+            nu = jax.tree.map(jnp.maximum, state.nu_max, nu)
+            new = optax.ScaleByAmsgradState(*new, nu)
+        floor = epsilon / jnp.sqrt(1 - beta2**count) if fluid_epsilon else epsilon
+        return jax.tree.map(
+            lambda m, v: m / (jnp.sqrt(v) + floor),
+            optax.tree.bias_correction(mu, beta1, count),
+            optax.tree.bias_correction(nu, beta2, count),
+        ), new
+
+    return _Transform((optax.scale_by_amsgrad() if amsgrad else stock).init, update)

@@ -1,0 +1,215 @@
+"""Fluid's (Paddle 1.x) learning-rate decays.
+
+Optimizer step k, from 0, uses the formula at `n = begin + k * step`. `q` is `n / decay_steps`,
+rounded down if `staircase`. Fluid's `dtype` argument is accepted and changes nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxfluid.optimizer import _formulas
+from jaxfluid.optimizer._plateau import Plateau
+from jaxfluid.optimizer._schedule import Schedule, as_schedule, call_user_function, compatibility
+
+__all__ = [
+    "CosineDecay",
+    "ExponentialDecay",
+    "InverseTimeDecay",
+    "LambdaDecay",
+    "LinearLrWarmup",
+    "MultiStepDecay",
+    "NaturalExpDecay",
+    "NoamDecay",
+    "PiecewiseDecay",
+    "PolynomialDecay",
+    "ReduceLROnPlateau",
+    "StepDecay",
+]
+
+
+class _StepDecay(Schedule):
+    dtype: str = compatibility("float32")
+
+    def counter(self: Any, step: jax.Array) -> jax.Array:
+        return self.begin + step * self.step
+
+
+class PiecewiseDecay(_StepDecay):
+    """`values[i]`, where i counts the boundaries that n has reached."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+    begin: int = 0
+    step: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _formulas.check_pieces(self.boundaries, self.values)
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return _formulas.piecewise(n, self.boundaries, self.values)
+
+
+class _RateDecay(_StepDecay):
+    learning_rate: float
+    decay_steps: int
+    decay_rate: float
+    staircase: bool = False
+    begin: int = 0
+    step: int = 1
+
+    def _q(self, n: jax.Array) -> jax.Array:
+        return n // self.decay_steps if self.staircase else n / self.decay_steps
+
+
+class NaturalExpDecay(_RateDecay):
+    """`learning_rate * exp(-decay_rate * q)`."""
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return self.learning_rate * jnp.exp(-self.decay_rate * self._q(n))
+
+
+class ExponentialDecay(_RateDecay):
+    """`learning_rate * decay_rate ** q`."""
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return self.learning_rate * _formulas.power(self.decay_rate, self._q(n))
+
+
+class InverseTimeDecay(_RateDecay):
+    """`learning_rate / (1 + decay_rate * q)`."""
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return self.learning_rate / (1 + self.decay_rate * self._q(n))
+
+
+class PolynomialDecay(_StepDecay):
+    """Falls to `end_learning_rate` as `(1 - n / decay_steps) ** power`, and stays there.
+
+    With `cycle`, `decay_steps` grows to its next multiple whenever n passes it.
+    """
+
+    learning_rate: float
+    decay_steps: int
+    end_learning_rate: float = 1e-4
+    power: float = 1.0
+    cycle: bool = False
+    begin: int = 0
+    step: int = 1
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return _formulas.polynomial(
+            n, self.learning_rate, self.end_learning_rate, self.decay_steps, self.power, self.cycle
+        )
+
+
+class CosineDecay(_StepDecay):
+    """Half a cosine from `learning_rate` to 0 over `epochs`, after which it rises again."""
+
+    learning_rate: float
+    step_each_epoch: int
+    epochs: int
+    begin: int = 0
+    step: int = 1
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return _formulas.cosine(n // self.step_each_epoch / self.epochs, self.learning_rate, 0)
+
+
+class NoamDecay(Schedule):
+    """`learning_rate * min(n ** -0.5, n * warmup_steps ** -1.5) / sqrt(d_model)`."""
+
+    d_model: int
+    warmup_steps: int
+    begin: int = 1
+    step: int = 1
+    dtype: str = compatibility("float32", kw_only=False)
+    learning_rate: float = 1.0
+
+    counter = _StepDecay.counter
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return _formulas.noam(n, self.d_model, self.warmup_steps, self.learning_rate)
+
+
+class LinearLrWarmup(_StepDecay):
+    """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`.
+
+    That may be a schedule, which advances during the warm-up too.
+    """
+
+    learning_rate: float | Schedule
+    warmup_steps: int
+    start_lr: float
+    end_lr: float
+    begin: int = 1
+    step: int = 1
+
+    def _unchecked(self) -> tuple[str, ...]:
+        return ("learning_rate",) if callable(self.learning_rate) else ()
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        warming = _formulas.line(n / self.warmup_steps, self.start_lr, self.end_lr)
+        later = as_schedule(self.learning_rate)((n - self.begin) // self.step)
+        return jnp.where(n < self.warmup_steps, warming, later)
+
+
+class _EpochDecay(Schedule):
+    counts_epochs: ClassVar[bool] = True
+    learning_rate: float
+
+
+class StepDecay(_EpochDecay):
+    """Times `decay_rate` every `step_size` epochs. An optimizer takes `.per_epoch(steps)`."""
+
+    step_size: int
+    decay_rate: float = 0.1
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return self.learning_rate * _formulas.power(self.decay_rate, n // self.step_size)
+
+
+class MultiStepDecay(_EpochDecay):
+    """Times `decay_rate` at each epoch in `milestones`. An optimizer takes `.per_epoch(steps)`."""
+
+    milestones: Sequence[int]
+    decay_rate: float = 0.1
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        cuts = _formulas.passed(n, self.milestones)
+        return self.learning_rate * _formulas.power(self.decay_rate, cuts)
+
+
+class LambdaDecay(_EpochDecay):
+    """`learning_rate * lr_lambda(epoch)`. An optimizer takes `.per_epoch(steps)`.
+
+    A checkpoint cannot hold the function: to resume, give the optimizer this schedule again.
+    """
+
+    lr_lambda: Callable[[Any], Any]
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return self.learning_rate * call_user_function(self.lr_lambda, n)
+
+
+class ReduceLROnPlateau(Plateau):
+    """Times `decay_rate` once the metric has failed to improve more than `patience` times."""
+
+    learning_rate: float
+    mode: str = "min"
+    decay_rate: float = 0.1
+    patience: int = 10
+    verbose: bool = compatibility(False, kw_only=False)
+    threshold: float = 1e-4
+    threshold_mode: str = "rel"
+    cooldown: int = 0
+    min_lr: float = 0
+    eps: float = 1e-8
+    dtype: str = compatibility("float32")
+
+    def cut(self) -> tuple[float, float]:
+        return self.decay_rate, self.eps
