@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 # The only modules that a file can have imported. Not all of JAX and flax, because some of their
-# modules import TensorFlow or parse the command line.
+# modules import TensorFlow or parse the command line; nor all of ours, for pyarrow and pydantic.
 _IMPORTABLE = re.compile(
-    r"jaxfluid\.(?!cli\b|.*__)[\w.]+|optax(\.contrib)?"
+    r"jaxfluid\.(jit|nn|optimizer|sparse)(\.(?!__)\w+)*|optax(\.contrib)?"
     r"|flax\.(linen|training\.(train_state|dynamic_scale))"
 )
 

@@ -1,6 +1,7 @@
-"""Files that are hashed as they are written and checked as they are read."""
+"""Checksums, and files that are checked against them as they are read."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,24 @@ import xxhash
 
 from jaxfluid.errors import FormatError, StorageError
 
-_FLUSH_EARLY_BYTES = 1 << 20
+_NAME = re.compile(r"[^/\0.][^/\0]*(/[^/\0.][^/\0]*)*")
 
 
-def checksum(data: memoryview | bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+def digest(*parts: memoryview | bytes) -> xxhash.xxh3_64:
+    result = xxhash.xxh3_64()
+    for part in parts:
+        result.update(part)
+    return result
+
+
+def checksum(*parts: memoryview | bytes) -> str:
+    return digest(*parts).hexdigest()
+
+
+def check_name(name: str) -> None:
+    """Refuses a path that could lead out of the checkpoint."""
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not a file of the checkpoint")
 
 
 def damaged(path: Path, cause: str) -> FormatError:
@@ -25,18 +39,9 @@ def unreadable(path: Path, error: OSError) -> FormatError | StorageError:
     return StorageError(f"Cannot read {path}: {error.strerror}. Check the disk and permissions.")
 
 
-def write(path: Path, *parts: memoryview | bytes) -> str:
-    """Writes a new file, and returns its checksum."""
-    digest = xxhash.xxh3_64()
-    with path.open("xb") as file:
-        for part in parts:
-            digest.update(part)
-            file.write(part)
-        if file.tell() >= _FLUSH_EARLY_BYTES:
-            # Keeps the disk busy while other threads are still copying and hashing.
-            file.flush()
-            os.fsync(file.fileno())
-    return digest.hexdigest()
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def read(path: Path, expected: str | None = None) -> bytes:
@@ -60,11 +65,10 @@ def read_into(
                 raise damaged(path, f"has {size} bytes instead of {file_size}")
             file.seek(offset)
             file.readinto(out)
-            digest = xxhash.xxh3_64(out)
-            digest.update(file.read(padding))
+            actual = checksum(out, file.read(padding))
     except OSError as error:
         raise unreadable(path, error) from error
-    if digest.hexdigest() != expected:
+    if actual != expected:
         raise damaged(path, "does not match its checksum")
 
 

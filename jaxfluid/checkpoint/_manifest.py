@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ VERSION = 1
 _OPENING = b'{"checksum": "'
 _PREFIX = _OPENING + b'%s", '
 _PREFIX_BYTES = len(_PREFIX % _files.checksum(b"").encode())
-_FILE_NAME = re.compile(r"[^/\0.][^/\0]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +44,7 @@ def is_in(folder: Path) -> bool:
 def write(folder: Path, manifest: Manifest) -> None:
     arrays = {name: stored.to_json() for name, stored in manifest.arrays.items()}
     body = json.dumps({"version": VERSION, **vars(manifest), "arrays": arrays}).encode()[1:]
-    _files.write(folder / NAME, _seal(body))
+    (folder / NAME).write_bytes(_seal(body))
 
 
 def read(folder: Path) -> Manifest:
@@ -63,8 +61,7 @@ def read(folder: Path) -> Manifest:
         if not intact:
             raise _files.damaged(path, "does not match its checksum")
         for name in (*record["arrays"], *record["files"]):
-            if not _FILE_NAME.fullmatch(name):
-                raise ValueError(f"{name!r} is not a file of the checkpoint")
+            _files.check_name(name)
         arrays = {name: StoredArray.from_json(a) for name, a in record["arrays"].items()}
         metadata, files = dict(record["metadata"]), dict(record["files"])
         return Manifest(metadata, record["entry"], record["tree"], arrays, files)

@@ -1,8 +1,10 @@
-"""Every call into Orbax: indexing our arrays, and reading checkpoints that are not ours."""
+"""Every call into Orbax: saving our arrays, and reading checkpoints that are not ours."""
 
 import contextlib
 import json
 import logging
+import re
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,34 +13,49 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid.checkpoint import _ocdbt, _zarr
+from jaxfluid.checkpoint import _zarr
+from jaxfluid.checkpoint._writer import Writer
 from jaxfluid.errors import FormatError
 
 INDEX = "_METADATA"
-FILES = (INDEX, _ocdbt.MANIFEST, _ocdbt.LEAF)
+FILES = (INDEX, "manifest.ocdbt", _zarr.INDEX)
 
 _MARK = {"written_by": "jaxfluid"}
 _EXTENDED_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")
+# TensorStore takes a backslash for a separator, and refuses its lock suffix and broken UTF-8.
+_MISREAD = re.compile(r"\\|\.__lock|[\ud800-\udfff]")
 _turn = threading.Lock()
 
 
-def write_index(folder: Path, arrays: Mapping[str, _zarr.StoredArray]) -> None:
-    """Makes `folder`, which has the arrays' bytes, an Orbax checkpoint of a flat dict of them."""
-    tree = {name: np.zeros(()) for name, array in arrays.items() if _supports(array)}
-    if not tree:  # Orbax refuses an empty tree.
-        return
-    _ocdbt.write(folder, dict(e for name in tree for e in _zarr.store_entries(name, arrays[name])))
+def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, _zarr.StoredArray]:
+    """Makes `folder` an Orbax checkpoint of the flat dict, and returns where the bytes went."""
+    tree = {name: array for name, array in arrays.items() if _supports(array)}
+    with _plain_path(folder) as plain, Writer(plain) as writer:
+        if tree:  # Orbax refuses an empty tree.
+            _save(plain, tree, writer)
+        writer.start({name: array for name, array in arrays.items() if name not in tree})
+        return writer.finish()
+
+
+def index_files(folder: Path) -> list[Path]:
+    """The files that `write` made besides the arrays' bytes."""
+    paths = [*(folder / name for name in FILES), *folder.glob(f"{_zarr.INDEX}/*")]
+    return [path for path in paths if path.is_file()]
+
+
+def _save(folder: Path, tree: dict[str, np.ndarray], writer: Writer) -> None:
     with _orbax() as ocp:
 
-        class AlreadyWritten(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
+        class HashingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
             async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-                return []
+                writer.start({info.name: value for info, value in zip(infos, values, strict=True)})
+                return []  # `write` waits for the disk instead, once other threads can use Orbax.
 
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=True,
             use_zarr3=False,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-                (np.ndarray, AlreadyWritten()),
+                (np.ndarray, HashingHandler()),
                 (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
             ),
         )
@@ -61,7 +78,7 @@ def find(folder: Path) -> Path | None:
 
 def read(folder: Path) -> Any:
     """The tree of a stock Orbax checkpoint, on the host, whatever devices it was saved from."""
-    with _orbax() as ocp:
+    with _plain_path(folder) as plain, _orbax() as ocp:
 
         def restore_args(leaf: Any) -> Any:
             is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
@@ -70,19 +87,31 @@ def read(folder: Path) -> Any:
 
         try:
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-                args = jax.tree.map(restore_args, handler.metadata(folder).tree)
-                return handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=args))
+                args = jax.tree.map(restore_args, handler.metadata(plain).tree)
+                return handler.restore(plain, args=ocp.args.PyTreeRestore(restore_args=args))
         except Exception as error:  # Orbax wraps TensorStore's errors in plain Exception.
             raise FormatError(
                 f"Orbax cannot read its checkpoint {folder}: {error}. Use another copy of it."
             ) from error
 
 
-def _supports(array: _zarr.StoredArray) -> bool:
+def _supports(array: np.ndarray) -> bool:
     """One array that Orbax cannot restore would make it refuse all the others."""
     dtype = array.dtype
     standard = dtype.char in "?bBhHiIlLqQefdFD" and dtype.isbuiltin != 2
     return 0 not in array.shape and (standard or dtype.name in _EXTENDED_DTYPES)
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it if TensorStore would misread its name."""
+    if not _MISREAD.search(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        link = Path(temporary, "checkpoint")
+        link.symlink_to(folder)
+        yield link
 
 
 @contextlib.contextmanager

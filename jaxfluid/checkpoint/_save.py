@@ -23,7 +23,7 @@ def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
     """Saves a pytree as the folder `path`, atomically and durably.
 
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
-    whole. Arrays are written from their own memory, so do not change them during the call.
+    whole. Arrays are not copied first, so do not change them during the call.
 
     Args:
         tree: Any pytree of arrays, PRNG keys, Python numbers, strings, bytes and None.
@@ -53,10 +53,11 @@ def prepare(tree: Any, metadata: Mapping[str, Any] | None, *, copy: bool = False
 
 def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -> None:
     with atomic.replace_directory(path, check=check_replaceable) as folder:
-        arrays = _zarr.write_arrays(folder, contents.arrays)
-        _orbax.write_index(folder, arrays)
-        indexes = [folder / name for name in _orbax.FILES if (folder / name).exists()]
-        files = {file.name: _files.checksum(file.read_bytes()) for file in indexes}
+        arrays = _orbax.write(folder, contents.arrays)
+        files = {
+            file.relative_to(folder).as_posix(): _files.checksum(file.read_bytes())
+            for file in _orbax.index_files(folder)
+        }
         manifest = _manifest.Manifest(contents.metadata, entry, contents.tree, arrays, files)
         _manifest.write(folder, manifest)
 

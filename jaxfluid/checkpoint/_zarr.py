@@ -3,28 +3,28 @@
 A large array has a file for each chunk. Small ones share a file, because creating, flushing and
 deleting thousands of files takes seconds.
 
-The bytes move straight between the array and its files, because TensorStore would copy each chunk
-and leave no place to hash it. Every chunk has its own checksum, so any part of an array can be
-read and trusted without the rest.
+TensorStore writes the files. The manifest records where each chunk went, so that it is read
+straight into its array, without a copy. Every chunk has its own checksum, so any part of an array
+can be read and trusted without the rest.
 """
 
+import collections
 import dataclasses
 import itertools
-import json
 import math
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.checkpoint import _files
-from jaxfluid.checkpoint._ocdbt import Span
 
 LARGE = "arrays"
 SMALL = "small_arrays"
+INDEX = "index"
 SMALL_BYTES = 512 << 10
 CHUNK_BYTES = 8 << 20
 THREADS = 4
@@ -38,6 +38,13 @@ _JAX_DTYPES = {
 }
 
 
+class Chunk(NamedTuple):
+    file: str  # Relative to the checkpoint.
+    offset: int
+    length: int  # With the padding that follows it, which the checksum covers too.
+    checksum: str
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredArray:
     """What the manifest says about one array."""
@@ -45,12 +52,41 @@ class StoredArray:
     dtype: np.dtype
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]
-    chunk_checksums: tuple[str, ...]
-    offset: int | None  # Where its one chunk starts in the shared file, if it is there.
+    chunks: tuple[Chunk, ...] = ()
+
+    @classmethod
+    def plan(cls, array: np.ndarray) -> "StoredArray":
+        return cls(array.dtype, array.shape, _chunk_shape(array.shape, array.itemsize))
+
+    def with_chunks(self, chunks: Iterable[Chunk]) -> "StoredArray":
+        return dataclasses.replace(self, chunks=tuple(chunks))
 
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    def cells(self) -> list[tuple[str, Any]]:
+        """Zarr's name and the index of each chunk. An empty array has none."""
+        cells = []
+        for cell in itertools.product(*map(range, _grid(self.shape, self.chunk_shape))):
+            index = (slice(i * n, (i + 1) * n) for i, n in zip(cell, self.chunk_shape, strict=True))
+            # The ellipsis makes a 0-d array give a view, not a scalar.
+            cells.append((".".join(map(str, cell)) or "0", (*index, ...)))
+        return cells
+
+    def header(self) -> dict[str, Any]:
+        """The contents of Zarr's `.zarray`."""
+        return {
+            "chunks": self.chunk_shape,
+            "compressor": None,
+            "dimension_separator": ".",
+            "dtype": dtype_name(self.dtype),
+            "fill_value": None,
+            "filters": None,
+            "order": "C",
+            "shape": self.shape,
+            "zarr_format": 2,
+        }
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "dtype": dtype_name(self.dtype)}
@@ -60,21 +96,22 @@ class StoredArray:
         name = record["dtype"]
         dtype = _JAX_DTYPES[name] if name in _JAX_DTYPES else np.dtype(name)
         shape, chunk_shape = tuple(record["shape"]), tuple(record["chunk_shape"])
-        checksums = tuple(record["chunk_checksums"])
+        chunks = tuple(Chunk(*chunk) for chunk in record["chunks"])
         # Reading file bytes into an object array would let the file choose pointers.
         if dtype_name(dtype) is None:
             raise ValueError(f"unsupported dtype {name!r}")
         if not all(type(n) is int and n >= 0 for n in shape + chunk_shape) or 0 in chunk_shape:
             raise ValueError(f"impossible shape {shape} or chunk shape {chunk_shape}")
-        if math.prod(_grid(shape, chunk_shape)) != len(checksums):
-            raise ValueError(f"{len(checksums)} chunks do not cover the shape {shape}")
+        if math.prod(_grid(shape, chunk_shape)) != len(chunks):
+            raise ValueError(f"{len(chunks)} chunks do not cover the shape {shape}")
         split = next((axis for axis, n in enumerate(chunk_shape) if n > 1), len(shape))
-        if checksums and chunk_shape[split + 1 :] != shape[split + 1 :]:
+        if chunks and chunk_shape[split + 1 :] != shape[split + 1 :]:
             raise ValueError(f"chunks of shape {chunk_shape} are not contiguous in {shape}")
-        offset = record["offset"]
-        if offset is not None and not (type(offset) is int and offset >= 0 and len(checksums) == 1):
-            raise ValueError(f"impossible offset {offset!r}")
-        return cls(dtype, shape, chunk_shape, checksums, offset)
+        for file, offset, length, _ in chunks:
+            _files.check_name(file)
+            if not all(type(n) is int and n >= 0 for n in (offset, length)):
+                raise ValueError(f"impossible offset {offset!r} or length {length!r}")
+        return cls(dtype, shape, chunk_shape, chunks)
 
 
 def dtype_name(dtype: np.dtype) -> str | None:
@@ -84,110 +121,40 @@ def dtype_name(dtype: np.dtype) -> str | None:
     return dtype.str if dtype.kind in _NUMPY_KINDS and dtype.itemsize else None
 
 
-def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, StoredArray]:
-    """Writes the bytes of the arrays, and returns what is needed to read them."""
-    small = {name: array for name, array in arrays.items() if 0 < array.nbytes <= SMALL_BYTES}
-    with ThreadPoolExecutor(THREADS) as pool:
-        try:
-            started = {
-                name: _start_large(folder / LARGE / name, array, pool)
-                for name, array in arrays.items()
-                if name not in small
-            }
-            stored = _write_small(folder / SMALL, small) if small else {}
-            for name, (array, checksums) in started.items():
-                stored[name] = dataclasses.replace(array, chunk_checksums=tuple(checksums))
-            return stored
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
 class Reader:
     """Reads the arrays of one checkpoint."""
 
     def __init__(self, folder: Path, arrays: Mapping[str, StoredArray]) -> None:
         self._folder = folder
         self._arrays = arrays
-        self._small_bytes = sum(a.chunk_bytes for a in arrays.values() if a.offset is not None)
+        self._file_sizes: collections.Counter[str] = collections.Counter()
+        for stored in arrays.values():
+            for chunk in stored.chunks:
+                self._file_sizes[chunk.file] += chunk.length
 
     def read(self, name: str, out: np.ndarray | None) -> None:
         """Checks every byte of one array, and fills the contiguous `out` if it is given."""
         stored = self._arrays[name]
 
-        def read_chunk(chunk: tuple[str, Any], checksum: str) -> None:
-            cell, index = chunk
-            file, offset, size = _span(name, stored, cell)
-            block = _files.bytes_of(np.empty(size, np.uint8) if out is None else out[index])
+        def read_chunk(cell: tuple[str, Any], chunk: Chunk) -> None:
+            size = stored.chunk_bytes
+            block = _files.bytes_of(np.empty(size, np.uint8) if out is None else out[cell[1]])
             _files.read_into(
-                self._folder / file,
-                checksum,
+                self._folder / chunk.file,
+                chunk.checksum,
                 block,
-                file_size=self._small_bytes if file == SMALL else size,
-                offset=offset,
-                padding=size - len(block),
+                file_size=self._file_sizes[chunk.file],
+                offset=chunk.offset,
+                padding=chunk.length - len(block),
             )
 
-        chunks = _chunks(stored.shape, stored.chunk_shape)
-        if len(chunks) == 1:
-            read_chunk(chunks[0], stored.chunk_checksums[0])
+        cells = stored.cells()
+        if len(cells) == 1:
+            read_chunk(cells[0], stored.chunks[0])
         else:
             # Leaving the block waits for the threads, so none outlives the memory it writes to.
             with ThreadPoolExecutor(THREADS) as pool:
-                list(pool.map(read_chunk, chunks, stored.chunk_checksums))
-
-
-def store_entries(name: str, stored: StoredArray) -> Iterator[tuple[str, bytes | Span]]:
-    """The keys of one array in a Zarr store: its header, and where each chunk is."""
-    header = {
-        "chunks": stored.chunk_shape,
-        "compressor": None,
-        "dimension_separator": ".",
-        "dtype": dtype_name(stored.dtype),
-        "fill_value": None,
-        "filters": None,
-        "order": "C",
-        "shape": stored.shape,
-        "zarr_format": 2,
-    }
-    yield f"{name}/.zarray", json.dumps(header, separators=(",", ":")).encode()
-    for cell, _ in _chunks(stored.shape, stored.chunk_shape):
-        yield f"{name}/{cell}", _span(name, stored, cell)
-
-
-def _span(name: str, stored: StoredArray, cell: str) -> Span:
-    if stored.offset is None:
-        return Span(f"{LARGE}/{name}/{cell}", 0, stored.chunk_bytes)
-    return Span(SMALL, stored.offset, stored.chunk_bytes)
-
-
-def _write_small(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, StoredArray]:
-    stored = {}
-    with path.open("xb") as file:
-        for name, array in arrays.items():
-            block = _files.bytes_of(np.ascontiguousarray(array))
-            checksums = (_files.checksum(block),)
-            stored[name] = StoredArray(
-                array.dtype, array.shape, array.shape, checksums, file.tell()
-            )
-            file.write(block)
-    return stored
-
-
-def _start_large(
-    folder: Path, array: np.ndarray, pool: Executor
-) -> tuple[StoredArray, Iterator[str]]:
-    """The chunks are written once their checksums have been iterated. An empty array has none."""
-    chunk_shape = _chunk_shape(array.shape, array.itemsize)
-    stored = StoredArray(array.dtype, array.shape, chunk_shape, (), None)
-
-    def write_chunk(chunk: tuple[str, Any]) -> str:
-        cell, index = chunk
-        block = _files.bytes_of(np.ascontiguousarray(array[index]))
-        return _files.write(folder / cell, block, bytes(stored.chunk_bytes - len(block)))
-
-    if array.size:
-        folder.mkdir(parents=True)
-    return stored, pool.map(write_chunk, _chunks(array.shape, chunk_shape))
+                list(pool.map(read_chunk, cells, stored.chunks))
 
 
 def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -205,13 +172,3 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 def _grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[int]:
     return [-(-n // step) for n, step in zip(shape, chunk_shape, strict=True)]
-
-
-def _chunks(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[tuple[str, Any]]:
-    """Zarr's name and the index of each chunk."""
-    chunks = []
-    for cell in itertools.product(*map(range, _grid(shape, chunk_shape))):
-        index = (slice(i * n, (i + 1) * n) for i, n in zip(cell, chunk_shape, strict=True))
-        # The ellipsis makes a 0-d array give a view, not a scalar.
-        chunks.append((".".join(map(str, cell)) or "0", (*index, ...)))
-    return chunks

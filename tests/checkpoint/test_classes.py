@@ -50,6 +50,12 @@ def test_library_classes_go_by_their_public_name(cls, name):
     assert _classes.find(name) is cls
 
 
+@pytest.mark.parametrize("module", ["jaxfluid.trainer", "jaxfluid.tdm", "jaxfluid.cli"])
+def test_our_modules_that_import_other_libraries_are_never_imported(module, monkeypatch):
+    monkeypatch.setattr(_classes.importlib, "import_module", pytest.fail)
+    assert _classes.find(f"{module}:X") is None
+
+
 def test_constructors_do_not_run(tmp_path):
     tree = [Watched(1), WatchedTuple(2)]
     checkpoint.save(tree, tmp_path / "c")
@@ -79,6 +85,7 @@ def test_a_users_module_is_never_imported(tmp_path, monkeypatch):
         "pathlib:Path",
         "jaxfluid.__main__:X",
         "jaxfluid.absent:X",
+        "jaxfluid.nn.absent:X",
         "flax.metrics.tensorboard:X",
         "optax:ScaleByAdamState",
     ],
@@ -98,9 +105,10 @@ def test_only_the_same_kind_of_class_is_rebuilt(name, tree, tmp_path):
     [
         lambda record: record["arrays"]["array"].update(dtype="|O"),
         lambda record: record["arrays"]["array"].update(shape=[2**50]),
-        lambda record: record["arrays"]["array"].update(chunk_checksums=[]),
+        lambda record: record["arrays"]["array"].update(chunks=[]),
         lambda record: record["arrays"].update({"../other": record["arrays"]["array"]}),
-        lambda record: record["arrays"]["array"].update(offset=-1),
+        lambda record: record["arrays"]["array"].update(chunks=[["file", -1, 16, "0"]]),
+        lambda record: record["arrays"]["array"].update(chunks=[["a/../../file", 0, 16, "0"]]),
         lambda record: record["tree"].update(name="absent"),
         lambda record: record["tree"].update(type="unknown"),
         lambda record: record.pop("tree"),

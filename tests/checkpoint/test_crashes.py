@@ -2,7 +2,6 @@
 
 import sys
 
-import numpy as np
 import pytest
 
 from jaxfluid import checkpoint
@@ -52,6 +51,7 @@ def trial(n):
         return 3
     return 0 if next(steps) <= n else 4
 
+os.fsync = lambda descriptor: None  # It is slow, and matters only when the power fails.
 if not EXCHANGE:
     atomic._exchange = lambda first, second: False
 assert finish(start(save, "old/c", 1)) == 0
@@ -71,7 +71,10 @@ def whole(path):
 
 
 @pytest.mark.parametrize(("fault", "exchange"), [("kill", True), ("kill", False), ("full", False)])
-def test_a_failure_at_any_step_leaves_the_old_or_the_new(fault, exchange, run_python, tmp_path):
+def test_a_failure_at_any_step_leaves_the_old_or_the_new(
+    fault, exchange, run_python, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     run_python(f"{PRELUDE}\nFAULT, EXCHANGE = {fault!r}, {exchange}\n{AT_EVERY_STEP}")
     trials = sorted((tmp_path / "trials").iterdir(), key=lambda path: int(path.name))
     values = [whole(trial / "c") for trial in trials]
@@ -81,7 +84,7 @@ def test_a_failure_at_any_step_leaves_the_old_or_the_new(fault, exchange, run_py
     if fault == "kill" and not exchange:
         assert any(not (trial / "c").exists() for trial in trials)  # Between the two renames.
     for trial in trials:
-        checkpoint.save({"w": np.array(3), "value": 3}, trial / "c")
+        checkpoint.save(3, trial / "c")
         assert [child.name for child in trial.iterdir()] == ["c"]
 
 

@@ -51,17 +51,26 @@ def test_every_cut_extended_or_missing_file_is_reported(saved):
         file.write_bytes(data)
 
 
+@pytest.mark.parametrize(("count", "size"), [(1, 5_000_001), (10, 500_001)])
+def test_the_padding_at_the_end_of_a_large_file_is_checked(count, size, tmp_path):
+    checkpoint.save([np.ones(size, "u1")] * count, tmp_path / "c")
+    checkpoint.verify(tmp_path / "c")
+    file = max(files(tmp_path), key=lambda path: path.stat().st_size)
+    file.write_bytes(file.read_bytes()[:-1] + b"x")
+    assert_refused(tmp_path / "c", file)
+
+
 def test_swapped_chunks_are_reported(saved):
-    first, second = saved / "arrays/w/0", saved / "arrays/w/1"
+    first, second = files(saved / "arrays")
     data = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     assert_refused(saved, first)
 
 
-@pytest.mark.parametrize("name", ["jaxfluid.json", "_METADATA", "small_arrays", "arrays/w/0"])
+@pytest.mark.parametrize("name", ["jaxfluid.json", "_METADATA", "small_arrays/*", "arrays/w/0-*"])
 def test_a_damaged_checkpoint_can_be_saved_over(name, saved):
-    (saved / name).unlink()
+    next(saved.glob(name)).unlink()
     checkpoint.save(1, saved)
     assert checkpoint.load(saved) == 1
 

@@ -1,4 +1,5 @@
 import errno
+import re
 import threading
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import CheckpointManager, _zarr
+from jaxfluid.checkpoint import CheckpointManager, _orbax
 from jaxfluid.errors import (
     ArgumentError,
     FormatError,
@@ -63,16 +64,17 @@ def test_pruning_spares_what_the_manager_did_not_save(tmp_path):
     assert [entry.name for entry in manager.entries()] == ["0", "1"]
 
 
-@pytest.mark.parametrize("file", ["small_arrays", "jaxfluid.json"])
+@pytest.mark.parametrize("file", ["small_arrays/*", "jaxfluid.json"])
 def test_restoring_falls_back_to_the_newest_that_verifies(file, tmp_path):
     manager = CheckpointManager(tmp_path)
     for step in (1, 2):
         manager.save(step, {"w": np.array([step])})
-    (tmp_path / "2" / file).unlink()
-    with pytest.warns(JaxfluidWarning, match=f"2/{file} is missing"):
+    (lost,) = tmp_path.glob(f"2/{file}")
+    lost.unlink()
+    with pytest.warns(JaxfluidWarning, match=re.escape(f"{lost} is missing")):
         entry, tree = manager.restore_latest()
     assert entry.step == tree["w"][0] == 1
-    (tmp_path / "1" / file).unlink()
+    next(tmp_path.glob(f"1/{file}")).unlink()
     with pytest.raises(FormatError, match="No checkpoint in .* verifies"):
         manager.restore_latest()
 
@@ -86,8 +88,8 @@ def test_a_wrong_template_does_not_fall_back(tmp_path):
 
 
 def test_a_background_save_keeps_the_values_of_the_call(tmp_path, monkeypatch):
-    go, write = threading.Event(), _zarr.write_arrays
-    monkeypatch.setattr(_zarr, "write_arrays", lambda *args: go.wait(60) and write(*args))
+    go, write = threading.Event(), _orbax.write
+    monkeypatch.setattr(_orbax, "write", lambda *args: go.wait(60) and write(*args))
     device, host = jnp.ones(4), np.ones(4)
     manager = CheckpointManager(tmp_path, background=True)
     path = manager.save(0, [device, host])
@@ -106,7 +108,7 @@ def test_a_background_failure_surfaces_once_and_prunes_nothing(call, tmp_path, m
     manager = CheckpointManager(tmp_path, keep_last=1, background=True)
     manager.save(0, 0)
     manager.wait()
-    monkeypatch.setattr(_zarr, "write_arrays", full)
+    monkeypatch.setattr(_orbax, "write", full)
     manager.save(1, 1)
     with pytest.raises(StorageError, match="1: No space left"):
         getattr(manager, call)(*((2, 2) if call == "save" else ()))

@@ -6,7 +6,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _orbax, _zarr
+from jaxfluid.checkpoint import _orbax, _writer, _zarr
 from jaxfluid.errors import FormatError, StorageError
 
 
@@ -31,6 +31,23 @@ def test_stock_orbax_restores_onto_devices_and_finds_every_one_of_many_arrays(tm
     checkpoint.save(tree, tmp_path / "c")
     restored = ocp.StandardCheckpointer().restore(tmp_path / "c", tree)
     assert jax.tree.all(jax.tree.map(np.array_equal, restored, tree))
+
+
+def test_stock_orbax_reads_small_arrays_from_several_files_that_are_written_once(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_writer, "_SHARED_FILE_BYTES", 16)
+    tree = {f"w{i}": np.full(1, i) for i in range(5)}
+    checkpoint.save(tree, tmp_path / "c")
+    assert sorted(file.stat().st_size for file in tmp_path.glob("c/small_arrays/*")) == [8, 16, 16]
+    assert len(list(tmp_path.glob("c/index/*"))) == 1
+    assert ocp.StandardCheckpointer().restore(tmp_path / "c") == tree
+    assert checkpoint.load(tmp_path / "c") == tree
+
+
+def test_a_stock_orbax_checkpoint_opens_under_a_name_that_tensorstore_misreads(tmp_path):
+    ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": np.ones(1)})
+    assert checkpoint.load((tmp_path / "c").rename(tmp_path / "a\\b")) == {"w": 1}
 
 
 def test_a_stock_orbax_checkpoint_opens_and_is_never_replaced(tmp_path):

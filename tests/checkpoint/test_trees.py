@@ -217,7 +217,8 @@ def test_a_template_that_does_not_fit_is_refused(like, message, tmp_path):
 def test_keys_read_only_their_own_bytes(tmp_path):
     tree = Pair({"fc.weight": np.ones(2), "fc.bias": np.zeros(2)}, right=7)
     checkpoint.save(tree, tmp_path / "c")
-    (tmp_path / "c" / "small_arrays").write_bytes(np.array([1.0, 1.0, 666, 666]).tobytes())
+    (file,) = tmp_path.glob("c/small_arrays/*")
+    file.write_bytes(np.where(np.fromfile(file) == 0, 666.0, 1.0).tobytes())
     loaded = checkpoint.load(tmp_path / "c", keys=["right", ("left", "fc.weight")])
     assert fingerprint(loaded) == fingerprint({"right": 7, "left": {"fc.weight": np.ones(2)}})
     with pytest.raises(ArgumentError, match=r"no key 'fc.wieght'.*\['fc.weight'\]"):

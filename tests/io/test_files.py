@@ -29,7 +29,10 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize(
     ("path", "place"),
-    [("a/b/", "a/b"), ("~/c", "home/c"), (Path("模型 1"), "模型 1"), ("x/../run:1", "run:1")],
+    [
+        *[("a/b/", "a/b"), ("~/c", "home/c"), (Path("模型 1"), "模型 1"), ("x/../run:1", "run:1")],
+        *[(name, name) for name in ("a%20b?c#d|e", "[a]*\\b", "caf\udce9", "a.__lock/c")],
+    ],
 )
 def test_any_spelling_of_a_path_works(path, place, params, tmp_path):
     jf.save(params, path)
