@@ -6,13 +6,12 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 import optax
+from optax import GradientTransformation
 
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._frozen import by_key
 from jaxfluid.optimizer._optimizer import DecoupledOptions, Optimizer, Options, optimizer
 from jaxfluid.optimizer._schedule import LearningRate
-
-_Transform = optax.GradientTransformation
 
 
 def Adam(
@@ -36,7 +35,7 @@ def Adam(
     arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     arguments |= {"amsgrad": amsgrad, "fluid_epsilon": fluid_epsilon}
 
-    def rule(rate: Any) -> _Transform:
+    def rule(rate: Any) -> GradientTransformation:
         return optax.chain(_scale_by_adam(**arguments), optax.scale(-rate))
 
     return optimizer("Adam", rule, learning_rate, arguments, options, by_rows=lazy_mode)
@@ -63,7 +62,7 @@ def AdamW(
         applies = apply_decay_param_fun is None or apply_decay_param_fun(key)
         return update + weight_decay * param if applies else update
 
-    def rule(rate: Any) -> _Transform:
+    def rule(rate: Any) -> GradientTransformation:
         return optax.chain(_scale_by_adam(**arguments), _per_key(decay), optax.scale(-rate))
 
     shown = arguments | {"weight_decay": weight_decay}
@@ -90,8 +89,10 @@ def Adamax(
         updates = jax.tree.map(jnp.divide, optax.tree.bias_correction(mu, beta1, count), nu)
         return updates, optax.ScaleByAdamState(count, mu, nu)
 
-    def rule(rate: Any) -> _Transform:
-        return optax.chain(_Transform(optax.scale_by_adamax().init, update), optax.scale(-rate))
+    def rule(rate: Any) -> GradientTransformation:
+        return optax.chain(
+            GradientTransformation(optax.scale_by_adamax().init, update), optax.scale(-rate)
+        )
 
     arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     return optimizer("Adamax", rule, learning_rate, arguments, options)
@@ -122,7 +123,7 @@ def Lamb(
         trust = optax.scale_by_trust_ratio()
         return trust.update(update + decay * param, trust.init(param), param)[0]
 
-    def rule(rate: Any) -> _Transform:
+    def rule(rate: Any) -> GradientTransformation:
         adam = optax.scale_by_adam(beta1, beta2, epsilon)
         return optax.chain(adam, _per_key(adapt), optax.scale(-rate))
 
@@ -140,7 +141,7 @@ def Lamb(
     )
 
 
-def _per_key(function: Callable[[str, jax.Array, jax.Array], jax.Array]) -> _Transform:
+def _per_key(function: Callable[[str, jax.Array, jax.Array], jax.Array]) -> GradientTransformation:
     return optax.stateless(
         lambda updates, params: jax.tree.map(function, by_key(str, updates), updates, params)
     )
@@ -148,7 +149,7 @@ def _per_key(function: Callable[[str, jax.Array, jax.Array], jax.Array]) -> _Tra
 
 def _scale_by_adam(
     beta1: float, beta2: float, epsilon: float, amsgrad: bool, fluid_epsilon: bool = False
-) -> _Transform:
+) -> GradientTransformation:
     stock = optax.scale_by_adam(beta1, beta2, epsilon)
     if not (amsgrad or fluid_epsilon):
         return stock
@@ -166,4 +167,4 @@ def _scale_by_adam(
             optax.tree.bias_correction(nu, beta2, count),
         ), new
 
-    return _Transform((optax.scale_by_amsgrad() if amsgrad else stock).init, update)
+    return GradientTransformation((optax.scale_by_amsgrad() if amsgrad else stock).init, update)

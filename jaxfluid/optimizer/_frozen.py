@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.errors import ArgumentError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
 Frozen = str | Iterable[str] | Callable[[str], bool] | None
@@ -28,7 +28,14 @@ class Freezer:
     def __init__(self, frozen: Frozen) -> None:
         self._test = frozen if callable(frozen) else None
         names = () if callable(frozen) or frozen is None else frozen
-        self._patterns = (names,) if isinstance(names, str) else tuple(names)
+        several = isinstance(names, Iterable) and not isinstance(names, str)
+        self._patterns: tuple[Any, ...] = tuple(names) if several else (names,)
+        for pattern in self._patterns:
+            if not isinstance(pattern, str):
+                raise ArgumentTypeError(
+                    "frozen takes keys, layer names, globs or a function of the key, "
+                    f"not {type(pattern).__name__}."
+                )
 
     def __call__(self, key: str) -> bool:
         if self._test is not None:

@@ -12,7 +12,7 @@ from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._clip import GradClip
 from jaxfluid.optimizer._frozen import Freezer, Frozen
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
-from jaxfluid.optimizer._regularizer import L2Decay, WeightDecay
+from jaxfluid.optimizer._regularizer import L1Decay, L2Decay, WeightDecay
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import ScheduleState, advance
 from jaxfluid.sparse import densify, is_selected_rows
@@ -81,8 +81,12 @@ def optimizer(
     schedule = as_schedule(learning_rate)
     schedule.check_counts_steps()
     clip, decay = options.get("grad_clip"), options.get("weight_decay")
-    if clip is not None and not callable(clip):
+    if clip is not None and (isinstance(clip, type) or not callable(clip)):
         raise ArgumentTypeError(f"grad_clip must be like ClipGradByGlobalNorm(1.0), not {clip!r}.")
+    if callable(decay) and not isinstance(decay, L1Decay | L2Decay):
+        raise ArgumentTypeError(
+            f"weight_decay must be a number, or like L1Decay(1e-4) or L2Decay(1e-4), not {decay!r}."
+        )
     penalty = decay if decay is None or callable(decay) else L2Decay(decay)
     freezer = Freezer(options.get("frozen"))
     warned = False

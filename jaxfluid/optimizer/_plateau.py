@@ -28,6 +28,8 @@ class Plateau(Schedule):
         super().__post_init__()
         check_choice(self, "mode", "min", "max")
         check_choice(self, "threshold_mode", "rel", "abs")
+        if (factor := self.cut()[0]) >= 1:
+            raise ArgumentError(f"{self.kind} must cut by a factor below 1, got {factor}.")
 
     def rate(self, n: jax.Array) -> ArrayLike:
         raise ArgumentError(

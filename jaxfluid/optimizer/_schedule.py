@@ -15,7 +15,7 @@ from jaxfluid.optimizer._checks import check_arguments, plain
 KINDS: dict[str, type["Schedule"]] = {}
 
 
-def compatibility(default: Any, *, kw_only: bool = True) -> Any:
+def compatibility(*, default: Any, kw_only: bool) -> Any:
     """A field that Paddle's signature has but that changes nothing here."""
     return dataclasses.field(default=default, kw_only=kw_only, repr=False, compare=False)
 

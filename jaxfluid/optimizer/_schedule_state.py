@@ -65,7 +65,7 @@ def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> Sch
 
 def current_lr(opt_state: Any) -> jax.Array:
     """The learning rate of the next step, from an optimizer's or a schedule's state alone."""
-    return _only_schedule(opt_state).rate
+    return jnp.array(_only_schedule(opt_state).rate)  # a copy, since a step donates the state
 
 
 def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None) -> Any:

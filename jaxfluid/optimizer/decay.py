@@ -32,7 +32,7 @@ __all__ = [
 
 
 class _StepDecay(Schedule):
-    dtype: str = compatibility("float32")
+    dtype: str = compatibility(default="float32", kw_only=True)
 
     def counter(self: Any, step: jax.Array) -> jax.Array:
         return self.begin + step * self.step
@@ -127,7 +127,7 @@ class NoamDecay(Schedule):
     warmup_steps: int
     begin: int = 1
     step: int = 1
-    dtype: str = compatibility("float32", kw_only=False)
+    dtype: str = compatibility(default="float32", kw_only=False)
     learning_rate: float = 1.0
 
     counter = _StepDecay.counter
@@ -203,13 +203,13 @@ class ReduceLROnPlateau(Plateau):
     mode: str = "min"
     decay_rate: float = 0.1
     patience: int = 10
-    verbose: bool = compatibility(False, kw_only=False)
+    verbose: bool = compatibility(default=False, kw_only=False)
     threshold: float = 1e-4
     threshold_mode: str = "rel"
     cooldown: int = 0
     min_lr: float = 0
     eps: float = 1e-8
-    dtype: str = compatibility("float32")
+    dtype: str = compatibility(default="float32", kw_only=True)
 
     def cut(self) -> tuple[float, float]:
         return self.decay_rate, self.eps

@@ -42,7 +42,7 @@ __all__ = [
 
 class _Scheduler(Schedule):
     last_epoch: int = dataclasses.field(default=-1, kw_only=True)
-    verbose: bool = compatibility(False)
+    verbose: bool = compatibility(default=False, kw_only=True)
 
     def counter(self, step: jax.Array) -> jax.Array:
         return step + (self.last_epoch + 1)
@@ -328,7 +328,7 @@ class ReduceOnPlateau(Plateau):
     cooldown: int = 0
     min_lr: float = 0
     epsilon: float = 1e-8
-    verbose: bool = compatibility(False)
+    verbose: bool = compatibility(default=False, kw_only=True)
 
     def cut(self) -> tuple[float, float]:
         return self.factor, self.epsilon

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Sequence
 from os import PathLike
@@ -13,7 +12,6 @@ import jax
 
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import TrainState
-from jaxfluid.optimizer import current_lr
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
@@ -94,19 +92,6 @@ class TdmTrainer(Trainer):
         """Checks the training data, and all that the infer stage will need."""
         super().init_pass(context)
         self._searches = [self._prepare(run) for run in self._infer_runs]
-
-    def startup_pass(self, context: Context) -> None:
-        """Starts as any trainer does, and warns if a resume overrides the config's rate."""
-        super().startup_pass(context)
-        rate = float(current_lr(context["state"].opt_state))
-        asked = self.config.optimizer.learning_rate
-        if not math.isclose(rate, asked, rel_tol=1e-6):
-            warnings.warn(
-                f"{self.config.path}: learning_rate is {asked:g}, but a resume keeps the "
-                f"checkpoint's {rate:g}. To change it, use the checkpoint as a warm start.",
-                JaxfluidWarning,
-                stacklevel=2,
-            )
 
     def cold_start(
         self, params: dict[str, Any], buffers: dict[str, Any]

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxfluid.errors import ArgumentError, JaxfluidError
@@ -29,6 +29,7 @@ class Loop:
     reporter: Reporter
     stopping: Callable[[], bool]
     evaluate: Callable[[TrainState], Record] | None
+    _compiled: bool = field(default=False, init=False)
 
     def run(self) -> None:
         position, settings = self.position, self.settings
@@ -51,9 +52,14 @@ class Loop:
         period, epoch = _Speed(), _Speed()
         with contextlib.closing(self.data.batches(position.epoch, position.batch)) as batches:
             for batch in batches:
+                called = time.perf_counter()
                 self.state, (loss, metrics) = self.step(self.state, *batch)
                 rows = rows_in(batch)
                 position.meter.add(loss, metrics, rows)
+                if not self._compiled:  # The first call's time is compilation, not training.
+                    self._compiled, compiling = True, time.perf_counter() - called
+                    period.started += compiling
+                    epoch.started += compiling
                 position.step += 1
                 position.batch += 1
                 period.samples += rows

@@ -1,5 +1,6 @@
 """Builds the first `TrainState` without ever holding two copies of it."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
-from jaxfluid.optimizer import ScheduleState
+from jaxfluid.optimizer import ScheduleState, schedules_in
 from jaxfluid.trainer._sources import Source
 from jaxfluid.utils import check_integers
 
@@ -82,6 +83,22 @@ class Starter:
         opt_state = self._restart_schedules(opt_state, params)
         return TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
 
+    def warn_if_overridden(self, state: TrainState, path: Path) -> None:
+        """Warns if the state resumed from `path` has another rate or schedule than was given."""
+        if not (kept := schedules_in(state.opt_state)):
+            return
+        own = jax.jit(lambda params: schedules_in(self.optimizer.init(params)))(state.params)
+        for saved, asked in zip(kept, own, strict=False):
+            if saved.spec != asked.spec or (
+                saved.spec is None and not math.isclose(saved.rate, asked.rate, rel_tol=1e-6)
+            ):
+                warnings.warn(
+                    f"learning_rate is {_describe(asked)}, but a resume keeps the checkpoint's "
+                    f"{_describe(saved)}. To change it, use {path} as a warm start.",
+                    JaxfluidWarning,
+                    stacklevel=2,
+                )
+
     def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
         """Or the saved learning rate would override the one that this run was given."""
 
@@ -120,6 +137,15 @@ def first_difference(saved: dict[str, str], ours: dict[str, str]) -> str | None:
     return None
 
 
+def _describe(state: ScheduleState) -> str:
+    if state.spec is None:
+        return f"{float(state.rate):g}"
+    try:
+        return repr(state.schedule)
+    except ArgumentError:  # a state does not hold functions
+        return "schedule with a Python function"
+
+
 def _shape(leaf: Any) -> str:
     return f"{jax.dtypes.result_type(leaf)}{list(getattr(leaf, 'shape', ()))}"
 
@@ -131,10 +157,10 @@ def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
         bare = jax.tree.map(lambda n: None if _is_schedule(n) else n, tree, is_leaf=_is_schedule)
         return list(shapes(bare).items())
 
-    structure = jax.tree.structure(template, is_leaf=_is_schedule)
+    expected, structure = jax.tree.flatten(template, is_leaf=_is_schedule)
     for name, saved in optimizers.items():
         nodes = jax.tree.leaves(saved, is_leaf=_is_schedule)[::-1]
-        if moments(saved) == moments(template) and len(nodes) == structure.num_leaves:
+        if moments(saved) == moments(template) and len(nodes) == len(expected):
             del optimizers[name], saved
             on_device = [jax.tree.map(jnp.asarray, nodes.pop()) for _ in range(len(nodes))]
             return jax.tree.unflatten(structure, on_device)

@@ -227,6 +227,7 @@ class Trainer:
         if found is not None:
             context["state"], self._position, path = found
             self.say(f"Resumed from {path}, after step {self._position.step}.")
+            self._starter.warn_if_overridden(context["state"], path)
         else:
             if context["resume"]:
                 self.say("There is no checkpoint to resume from yet, so the run starts afresh.")

@@ -169,3 +169,11 @@ def test_slow_decays_stay_accurate():
 def test_misuse_is_explained(make, message):
     with pytest.raises(jf.JaxfluidError, match=message):
         make()
+
+
+def test_a_rate_that_was_read_outlives_the_donated_state():
+    optimizer, params = O.SGD(lr.StepDecay(0.5, 1)), {"w": jnp.ones(2)}
+    state = optimizer.init(params)
+    rate = O.current_lr(state)
+    jax.jit(optimizer.update, donate_argnums=1)(params, state)
+    assert float(rate) == 0.5

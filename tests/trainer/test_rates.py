@@ -1,0 +1,58 @@
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import nn
+from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.optimizer import SGD, current_lr, lr
+
+DATA = (np.ones((8, 2), np.float32), np.ones((8, 1), np.float32))
+
+
+def squared_error(net, x, y):
+    return ((net(x) - y) ** 2).mean()
+
+
+def trainer(rate, loss_fn=squared_error, **options):
+    return jf.Trainer(
+        nn.Linear(2, 1), loss_fn, SGD(rate), DATA, batch_size=4, quiet=True, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "message"),
+    [
+        (0.1, 0.2, "is 0.2, .* checkpoint's 0.1"),
+        (lr.StepDecay(0.1, 50), lr.StepDecay(0.1, 1), "step_size=1.* checkpoint's .*step_size=50"),
+        (0.1, lambda step: 0.2, "Python function, .* checkpoint's 0.1"),
+    ],
+)
+def test_a_resume_warns_that_it_keeps_the_saved_schedule(tmp_path, saved, asked, message):
+    trainer(saved, save_dir=tmp_path).run()
+    with pytest.warns(JaxfluidWarning, match=message):
+        state = trainer(asked, save_dir=tmp_path, epochs=2).run(resume=True)
+    assert current_lr(state.opt_state) == pytest.approx(0.1)
+
+
+def test_a_plateau_that_has_cut_its_rate_resumes_silently(tmp_path):
+    plateau = lr.ReduceOnPlateau(0.1, "max", factor=0.5, patience=0)
+    trainer(plateau, save_dir=tmp_path, epochs=2).run()
+    with warnings.catch_warnings(action="error", category=JaxfluidWarning):
+        state = trainer(plateau, save_dir=tmp_path, epochs=3).run(resume=True)
+    assert current_lr(state.opt_state) == pytest.approx(0.025)
+
+
+def test_the_speed_leaves_compilation_out(monkeypatch):
+    clock, hours = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+
+    def slow_to_trace(net, x, y):
+        hours.append(1)
+        return squared_error(net, x, y)
+
+    run = trainer(0.1, slow_to_trace)
+    run.run()
+    assert run.history[-1]["samples_per_s"] > 0.1
