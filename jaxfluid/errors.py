@@ -17,6 +17,14 @@ class ArgumentTypeError(JaxfluidError, TypeError):
     """An argument is the wrong kind of thing."""
 
 
+class CaptureError(JaxfluidError, TypeError):
+    """Python code cannot be turned into a compiled program; the message cites its line."""
+
+
+class LoopBoundError(JaxfluidError, RuntimeError):
+    """A data-dependent loop was still running after `max_loop_steps` steps."""
+
+
 class FormatError(JaxfluidError, ValueError):
     """A file is damaged, inconsistent, or not in the expected format."""
 

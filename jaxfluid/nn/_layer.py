@@ -19,12 +19,13 @@ BUFFERS = "batch_stats"
 _BLOCK = 2**20
 
 # JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
-training_mode = jax.make_user_context(default_value=False)
+# It is None outside any model or program.
+training_mode = jax.make_user_context(default_value=None)
 
 
 def is_training() -> bool:
     """Whether the running program is in train mode; for stock linen modules to read."""
-    return training_mode.value
+    return bool(training_mode.value)
 
 
 class Layer(linen.Module):
@@ -76,6 +77,17 @@ class Layer(linen.Module):
                 "Pass key=jax.random.key(0), or run in eval mode."
             )
         return self.make_rng("dropout")
+
+    @linen.nowrap
+    def make_rng(self, name: str = "params") -> jax.Array:
+        """linen's, but with a counter that may be traced.
+
+        So a captured branch or loop draws exactly the numbers that eager execution does.
+        """
+        if self.scope is None or not self.scope.has_rng(name):
+            return super().make_rng(name) if name == "params" else self.make_rng()
+        self.scope.rng_counters[name] += 1
+        return jax.random.fold_in(self.scope.rngs[name].as_jax_rng(), self.scope.rng_counters[name])
 
     @linen.nowrap
     def sparse_tables(self) -> Sequence[str]:
