@@ -18,6 +18,7 @@ from .io import save_persistables as save_persistables
 from .jit import PartialProgram as PartialProgram
 from .jit import TrainState as TrainState
 from .jit import declarative as declarative
+from .jit import enable_to_static as enable_to_static
 from .jit import minimize as minimize
 from .jit import to_static as to_static
 from .nn import apply as apply

@@ -1,7 +1,16 @@
 """Compiled programs and training steps."""
 
 from jaxfluid.jit._minimize import TrainStep, minimize
-from jaxfluid.jit._program import PartialProgram, declarative, to_static
+from jaxfluid.jit._program import PartialProgram, as_model, declarative, enable_to_static, to_static
 from jaxfluid.jit._state import TrainState
 
-__all__ = ["PartialProgram", "TrainState", "TrainStep", "declarative", "minimize", "to_static"]
+__all__ = [
+    "PartialProgram",
+    "TrainState",
+    "TrainStep",
+    "as_model",
+    "declarative",
+    "enable_to_static",
+    "minimize",
+    "to_static",
+]

@@ -9,6 +9,8 @@ import jax
 import optax
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.jit import flow
+from jaxfluid.jit._program import PartialProgram, as_model, checked_bound, compiling
 from jaxfluid.jit._state import TrainState
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._variables import layout
@@ -38,7 +40,8 @@ class TrainStep:
         check_integers(named, "batch")
         # Buffers stay out of the donation and, unless the step changes them, out of the result, so
         # a read-only table may share its memory with the caller.
-        new, result = self._compiled(state.replace(buffers={}), state.buffers, *batch, **named)
+        with compiling():
+            new, result = self._compiled(state.replace(buffers={}), state.buffers, *batch, **named)
         return new.replace(buffers=state.buffers | new.buffers), result
 
     def lower(self, state: TrainState, /, *batch: Any, **named: Any) -> jax.stages.Lowered:
@@ -51,24 +54,26 @@ def _was_donated(array: jax.Array) -> bool:
 
 
 def minimize(
-    model: linen.Module,
+    model: linen.Module | PartialProgram,
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     *,
     has_aux: bool | None = False,
     donate: bool = True,
+    max_loop_steps: int | None = None,
     defer_plateau: bool = False,
 ) -> TrainStep:
     """Compile one training step: `state, loss = step(state, *batch)`.
 
     Args:
-        model: runs in train mode, with a fresh random key each step.
+        model: a module or a program. It runs in train mode, with a fresh random key each step.
         loss_fn: `(net, *batch)` to a scalar, where `net` is the model bound to the state.
         optimizer: any optax transform. Those of `jf.optimizer` update sparse tables row by row.
         has_aux: if True, `loss_fn` returns `(loss, aux)` and the step `(state, (loss, aux))`.
             None accepts either kind of `loss_fn`, with None for a missing `aux`.
         donate: let the step reuse the state's memory, after which the old state is gone.
             Without it every step copies the tables.
+        max_loop_steps: as for `to_static`. A loop that reaches it makes the loss NaN.
         defer_plateau: the optimizer gets each step's loss as `value=`. If True, a plateau schedule
             of `jf.optimizer` ignores it and waits for `jf.optimizer.report_metric`.
     """
@@ -77,10 +82,19 @@ def minimize(
             f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
         )
 
+    module = as_model(model)
+    if max_loop_steps is None and isinstance(model, PartialProgram):
+        max_loop_steps = model.max_loop_steps
+    checked_bound(max_loop_steps)
+
     def loss_of(params: Any, buffers: Any, key: jax.Array, batch: Any, named: Any) -> Any:
-        result, changed = run(
-            model, params, buffers, lambda net: loss_fn(net, *batch, **named), True, key
-        )
+        def body(convert: Any) -> Any:
+            def call(net: Any) -> Any:
+                return convert(loss_fn)(net, *batch, **named)
+
+            return run(module, params, buffers, call, True, key)
+
+        result, changed = flow.capture(body, max_loop_steps).result
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if has_aux is not None and is_pair != has_aux:
             expected = (
@@ -90,7 +104,7 @@ def minimize(
         loss, aux = result if is_pair else (result, None)
         return loss, (aux, changed)
 
-    gradient = value_and_grad(loss_of, has_aux=True, tables=layout(model).sparse_tables)
+    gradient = value_and_grad(loss_of, has_aux=True, tables=layout(module).sparse_tables)
     update = _sparse_safe_update(optimizer)
     deferral = {"defer_plateau": True} if defer_plateau else {}
 

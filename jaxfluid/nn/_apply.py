@@ -4,6 +4,7 @@ params, buffers = init(model, key)
 output, buffers = apply(model, params, buffers, *inputs)
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -121,7 +122,7 @@ def bound_method(net: Any, method: Method) -> Callable[..., Any]:
         return found
     if isinstance(getattr(method, "__self__", None), linen.Module):  # written as `model.encode`
         return getattr(net, method.__name__)
-    return lambda *args, **kwargs: method(net, *args, **kwargs)
+    return functools.partial(method, net)
 
 
 def _call(net: Any, method: Method, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,11 @@
+"""Python control flow on traced values.
+
+`_source` finds a function's syntax tree. `_jumps` and `_rewrite` turn its statements into calls to
+`_operators`, which run them as Python while the conditions are known. Otherwise `_branch` and
+`_loop` trace the blocks, see through `_slots` what they wrote, and emit `lax.cond` and loops.
+"""
+
+from jaxfluid.jit.flow._capture import Captured, capture, capture_inline
+from jaxfluid.jit.flow._context import report_overflow
+
+__all__ = ["Captured", "capture", "capture_inline", "report_overflow"]

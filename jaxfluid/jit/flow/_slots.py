@@ -1,0 +1,186 @@
+"""Everything that a block could write to, and what it did write.
+
+A block is a closure, so all that it can touch hangs off it: variables, globals, the items of lists
+and dicts, attributes, and a layer's buffers and key counters. Tracing the block and comparing these
+slots finds its effects, wherever in the calls below they happened.
+"""
+
+import collections
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+import flax.core
+import flax.linen as linen
+import numpy as np
+
+from jaxfluid.jit.flow._context import refusal
+from jaxfluid.jit.flow._convert import is_user_function
+from jaxfluid.jit.flow._source import is_user_module, nested_code
+from jaxfluid.nn import Layer
+
+UNSET: Any = type("Unset", (), {"__repr__": lambda _: "no value"})()
+_LARGEST_WATCHED_ARRAY = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A variable's cell, or one entry of a list or dict."""
+
+    key: Any
+    address: int
+    holder: Any = dataclasses.field(compare=False)
+    name: str = dataclasses.field(compare=False)
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.holder, CellType)
+
+    def get(self) -> Any:
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.key, UNSET)
+        try:
+            return self.holder.cell_contents if self.is_variable else self.holder[self.key]
+        except (ValueError, IndexError):
+            return UNSET
+
+    def set(self, value: Any) -> None:
+        if self.is_variable and value is UNSET:
+            del self.holder.cell_contents
+        elif self.is_variable:
+            self.holder.cell_contents = value
+        elif value is UNSET:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = value
+
+
+class Watch:
+    """The slots that can be reached from `roots`, with the values that they have now.
+
+    Attributes:
+        layers: the ids of the layers whose key counters are among the slots.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.before: dict[Slot, Any] = {}
+        self.layers: set[int] = set()
+        self._dicts: list[tuple[dict[Any, Any], str]] = []
+        self._lists: list[tuple[list[Any], list[Any], str]] = []
+        self._fixed: list[tuple[Callable[[], Any], Any, str]] = []
+        seen: dict[int, Any] = {}
+        pending = collections.deque((root, "") for root in roots)
+        while pending:
+            value, name = pending.popleft()
+            if id(value) not in seen and not isinstance(value, int | float | str | None):
+                seen[id(value)] = value
+                pending.extend(self._visit(value, name))
+
+    def changes(self) -> dict[Slot, Any]:
+        """The slots that hold something else by now. A change that JAX cannot carry is refused."""
+        changed = [name for items, old, name in self._lists if len(items) != len(old)]
+        changed += [name for read, old, name in self._fixed if read() != old]
+        if changed:
+            raise refusal(
+                f"{changed[0]} grows, shrinks or changes in place under this traced condition, "
+                "but shapes are fixed when a program is traced. Make a JAX array of the final size "
+                "first, and fill it with x = x.at[i].set(...)."
+            )
+        now = {slot: slot.get() for slot in self._all_slots()}
+        return {slot: value for slot, value in now.items() if value is not self.original(slot)}
+
+    def original(self, slot: Slot) -> Any:
+        return self.before.get(slot, UNSET)
+
+    def restore(self) -> None:
+        for items, old, _ in self._lists:
+            items[:] = old
+        for slot in self._all_slots():
+            if slot.get() is not self.original(slot):
+                slot.set(self.original(slot))
+
+    def _all_slots(self) -> list[Slot]:
+        entries = (_entry(items, key, name) for items, name in self._dicts for key in items)
+        return [*self.before, *(slot for slot in entries if slot not in self.before)]
+
+    def _add(self, slots: Iterable[Slot]) -> list[tuple[Any, str]]:
+        return [(self.before.setdefault(slot, slot.get()), slot.name) for slot in slots]
+
+    def _visit(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+        if isinstance(value, dict):
+            self._dicts.append((value, name))
+            yield from self._add(_entry(value, key, name) for key in value)
+        elif isinstance(value, list):
+            self._lists.append((value, list(value), name))
+            yield from self._add(_entry(value, index, name) for index in range(len(value)))
+        elif isinstance(value, tuple | collections.deque):
+            yield from ((item, f"{name}[{index}]") for index, item in enumerate(value))
+        elif isinstance(value, FunctionType):
+            yield from self._visit_function(value)
+        elif isinstance(value, partial):
+            yield (value.func, value.args, value.keywords), name
+        elif isinstance(value, MethodType) or type(value) is type([].append):
+            yield (value.__self__, getattr(value, "__func__", None)), name
+        elif isinstance(value, linen.Module | flax.core.scope.Variable):
+            yield from self._visit_module(value, name)
+        elif isinstance(value, type):
+            for kind in (kind for kind in value.__mro__ if is_user_module(kind.__module__)):
+                yield from (
+                    (v, f"{name}.{k}")
+                    for k, v in vars(kind).items()
+                    if k == "__call__" or k[:2] != "__"
+                )
+        elif hasattr(value, "__dict__") and not isinstance(value, ModuleType):
+            if is_user_module(type(value).__module__) or type(value).__name__ == "SimpleNamespace":
+                yield from ((vars(value), name), (type(value), name))
+            yield vars(value).get("__wrapped__"), name
+        if (state := _state(value)) is not None:
+            self._fixed.append((partial(_state, value), state, name))
+
+    def _visit_function(self, function: FunctionType) -> Iterator[tuple[Any, str]]:
+        yield vars(function).get("__wrapped__"), function.__name__
+        code = function.__code__
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if is_user_function(function) or function.__globals__.get("__package__") == __package__:
+            yield from self._add(Slot(None, id(cell), cell, name) for name, cell in cells)
+        if is_user_function(function):
+            yield function.__defaults__, f"a default argument of {function.__name__}"
+            names = sorted({name for inner in nested_code(code) for name in inner.co_names})
+            modules = [function.__globals__.get(name) for name in names]
+            spaces = [
+                vars(m) for m in modules if isinstance(m, ModuleType) and is_user_module(m.__name__)
+            ]
+            for space in (function.__globals__, *spaces):
+                yield from self._add(Slot(name, id(space), space, name) for name in names)
+
+    def _visit_module(self, module: Any, name: str) -> Iterator[tuple[Any, str]]:
+        yield type(module), name
+        yield from ((v, f"{name}.{k}") for k, v in vars(module).items() if k != "parent")
+        if (scope := module.scope) is None:
+            return
+        for collection, variables in scope.root.mutable_variables().items():
+            yield variables, collection
+        if isinstance(module, Layer):
+            self.layers.add(id(module))
+            self._add(_entry(scope.rng_counters, stream, "keys") for stream in scope.rngs)
+
+
+def _entry(holder: Any, key: Any, name: str) -> Slot:
+    return Slot(key, id(holder), holder, f"{name}[{key!r}]")
+
+
+def _state(value: Any) -> Any:
+    """A summary of something mutable that has no slots, by which to tell that it has changed."""
+    if isinstance(value, set | collections.deque | bytearray):
+        return list(map(id, value))
+    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_WATCHED_ARRAY:
+        return value.tobytes()
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return (frame.f_lasti, list(map(id, frame.f_locals.values()))) if frame else ()
+    if isinstance(value, Iterator):
+        return operator.length_hint(value), repr(value)
+    return None
