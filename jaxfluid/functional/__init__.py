@@ -1,9 +1,87 @@
 """Array functions with Paddle's semantics, shared by layers and imported programs."""
 
-from jaxfluid.functional._activation import activation
+from jaxfluid.functional._activation import (
+    activation,
+    elu,
+    gelu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_sigmoid,
+    log_softmax,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+    swish,
+    tanh,
+)
+from jaxfluid.functional._cross_entropy import (
+    accuracy,
+    cross_entropy,
+    nll_loss,
+    softmax_with_cross_entropy,
+)
 from jaxfluid.functional._dropout import dropout
 from jaxfluid.functional._embedding import checked_ids, embedding, take_rows
 from jaxfluid.functional._linear import linear
-from jaxfluid.functional._loss import mse_loss
+from jaxfluid.functional._loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    kl_div,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    smooth_l1_loss,
+    square_error_cost,
+)
+from jaxfluid.functional._precision import widened
 
-__all__ = ["activation", "checked_ids", "dropout", "embedding", "linear", "mse_loss", "take_rows"]
+__all__ = [
+    "accuracy",
+    "activation",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "checked_ids",
+    "cross_entropy",
+    "dropout",
+    "elu",
+    "embedding",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "kl_div",
+    "l1_loss",
+    "leaky_relu",
+    "linear",
+    "log_sigmoid",
+    "log_softmax",
+    "margin_ranking_loss",
+    "mish",
+    "mse_loss",
+    "nll_loss",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "smooth_l1_loss",
+    "softmax",
+    "softmax_with_cross_entropy",
+    "softplus",
+    "softsign",
+    "square_error_cost",
+    "swish",
+    "take_rows",
+    "tanh",
+    "widened",
+]

@@ -1,22 +1,156 @@
-"""Activation functions, and finding one by Fluid's `act=` name."""
+"""Activation functions, and finding one by Fluid's `act=` name. All keep their input's shape."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._precision import widened
 
 Activation = Callable[[jax.Array], jax.Array]
 
+
+def relu(x: ArrayLike) -> jax.Array:
+    """`max(x, 0)`."""
+    return jax.nn.relu(x)
+
+
+def relu6(x: ArrayLike) -> jax.Array:
+    """`x` clipped to the range 0 to 6."""
+    return jax.nn.relu6(x)
+
+
+def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> jax.Array:
+    """`x` where it is positive, else `negative_slope * x`."""
+    return jnp.where(jnp.greater(x, 0), x, jnp.multiply(x, negative_slope))
+
+
+def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Array:
+    """`leaky_relu` with slopes `weight`: `[1]`, `[channels]`, or `[1, *x.shape[1:]]`."""
+    x, weight = jnp.asarray(x), jnp.asarray(weight)
+    if data_format not in ("NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC"):
+        raise ArgumentError(f"Unknown data_format {data_format!r}. Use 'NCHW' or 'NHWC'.")
+    axis = 1 if data_format[1] == "C" else x.ndim - 1
+    if weight.size == 1:
+        weight = weight.reshape(())
+    elif x.ndim > 1 and weight.shape == (x.shape[axis],):
+        weight = jnp.expand_dims(weight, [a for a in range(x.ndim) if a != axis])
+    elif weight.shape != (1, *x.shape[1:]):
+        raise ArgumentError(
+            f"Slopes of shape {weight.shape} do not fit an input of shape {x.shape} in the format "
+            f"{data_format}. Give one slope, or one per channel."
+        )
+    return jnp.where(x > 0, x, x * weight)
+
+
+def elu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    return jax.nn.elu(x, alpha)
+
+
+def selu(
+    x: ArrayLike, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
+) -> jax.Array:
+    """`scale * elu(x, alpha)`."""
+    return scale * elu(x, alpha)
+
+
+def gelu(x: ArrayLike, approximate: bool = False) -> jax.Array:
+    """`x` times the normal distribution function at `x`; exact by default, unlike JAX's."""
+    return jax.nn.gelu(x, approximate)
+
+
+def sigmoid(x: ArrayLike) -> jax.Array:
+    """`1 / (1 + exp(-x))`."""
+    return jax.nn.sigmoid(x)
+
+
+def log_sigmoid(x: ArrayLike) -> jax.Array:
+    """`log(sigmoid(x))`."""
+    return jax.nn.log_sigmoid(x)
+
+
+def tanh(x: ArrayLike) -> jax.Array:
+    """The hyperbolic tangent."""
+    return jnp.tanh(x)
+
+
+def silu(x: ArrayLike) -> jax.Array:
+    """`x * sigmoid(x)`, also called swish."""
+    return jax.nn.silu(x)
+
+
+swish = silu
+
+
+def mish(x: ArrayLike) -> jax.Array:
+    """`x * tanh(softplus(x))`."""
+    return jax.nn.mish(x)
+
+
+def softplus(x: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is over `threshold`."""
+    scaled = jnp.multiply(x, beta)
+    return jnp.where(scaled > threshold, x, jax.nn.softplus(scaled) / beta)
+
+
+def softsign(x: ArrayLike) -> jax.Array:
+    """`x / (1 + abs(x))`."""
+    return jax.nn.soft_sign(x)
+
+
+def hardtanh(x: ArrayLike, min: float = -1.0, max: float = 1.0) -> jax.Array:
+    """`x` clipped to the range `min` to `max`, with no slope at either end."""
+    x = jnp.asarray(x)
+    return jnp.where(x <= min, min, jnp.where(x >= max, max, x))
+
+
+def hardsigmoid(x: ArrayLike, slope: float = 1 / 6, offset: float = 0.5) -> jax.Array:
+    """`slope * x + offset`, clipped to the range 0 to 1."""
+    return hardtanh(jnp.multiply(x, slope) + offset, 0.0, 1.0)
+
+
+def hardswish(x: ArrayLike) -> jax.Array:
+    """`x * hardsigmoid(x)`."""
+    return hardsigmoid(x) * x
+
+
+def softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
+    """Probabilities along `axis`, in float32 so that a loss can take their logarithm."""
+    return jax.nn.softmax(widened(x), axis)
+
+
+def log_softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
+    """Log-probabilities along `axis`, in float32."""
+    return jax.nn.log_softmax(widened(x), axis)
+
+
 _BY_NAME: dict[str, Activation] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "leaky_relu": jax.nn.leaky_relu,
-    "relu": jax.nn.relu,
-    "sigmoid": jax.nn.sigmoid,
-    "softmax": jax.nn.softmax,
-    "tanh": jnp.tanh,
+    "elu": elu,
+    "gelu": gelu,
+    "hardsigmoid": hardsigmoid,
+    "hardswish": hardswish,
+    "hardtanh": hardtanh,
+    "leaky_relu": leaky_relu,
+    "log_sigmoid": log_sigmoid,
+    "log_softmax": log_softmax,
+    "mish": mish,
+    "relu": relu,
+    "relu6": relu6,
+    "selu": selu,
+    "sigmoid": sigmoid,
+    "silu": silu,
+    "softmax": softmax,
+    "softplus": softplus,
+    "softsign": softsign,
+    "swish": swish,
+    "tanh": tanh,
+    # Names that only Fluid has keep its defaults.
+    "hard_sigmoid": lambda x: hardsigmoid(x, slope=0.2),
+    "hard_swish": hardswish,
+    "logsigmoid": log_sigmoid,
 }
 
 

@@ -1,14 +1,15 @@
 """Layers that hold others, under Paddle's keys "0", "1", ..."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as linen
 import jax
 
 from jaxfluid.errors import ArgumentTypeError
-from jaxfluid.nn._layer import Initializer, Layer
+from jaxfluid.nn._layer import Layer
+from jaxfluid.nn.initializer import Initializer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,9 @@ class _Container(Layer):
         for name, layer in self.children.named:
             setattr(self, name, layer)
 
-    def __getitem__(self, index: int | str) -> Any:
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
         return getattr(self, index if isinstance(index, str) else self.children.named[index][0])
 
     def __iter__(self) -> Iterator[Any]:
@@ -68,6 +71,18 @@ class Sequential(_Container):
         for layer in self:
             x = layer(x)
         return x
+
+
+class LayerList(_Container):
+    """Layers to index or loop over, under the keys "0", "1", ...
+
+    A plain list assigned in `setup()` works too, but has linen's keys "blocks_0", "blocks_1".
+    """
+
+    def __init__(
+        self, sublayers: Iterable[Any] = (), *, children: _Children | None = None, **args: Any
+    ) -> None:
+        _Container.__init__(self, children or _children(list(sublayers)), **args)
 
 
 class ParameterList(Layer):

@@ -12,6 +12,8 @@ from jaxfluid.nn._layer import Layer
 class Dropout(Layer):
     """Zero each element with probability `p` in train mode; see `F.dropout`."""
 
+    aliases = {"dropout_prob": "p", "dropout_implementation": "mode"}
+
     p: float = 0.5
     axis: int | Sequence[int] | None = None
     mode: str = "upscale_in_train"

@@ -8,7 +8,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Initializer, Layer, xavier_uniform
+from jaxfluid.nn._layer import Layer
+from jaxfluid.nn.initializer import Initializer, XavierUniform
 
 
 class Embedding(Layer):
@@ -19,6 +20,12 @@ class Embedding(Layer):
     and is never trained.
     """
 
+    aliases = {
+        "size": ("num_embeddings", "embedding_dim"),
+        "is_sparse": "sparse",
+        "param_attr": "weight_attr",
+    }
+
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None = None
@@ -26,15 +33,16 @@ class Embedding(Layer):
     weight_attr: Initializer | None = None
 
     def setup(self) -> None:
-        def initializer(*args: Any) -> jax.Array:
-            table = (self.weight_attr or xavier_uniform)(*args)
-            return table if self.padding_idx is None else table.at[self.padding_idx].set(0)
+        def padded(*args: Any) -> jax.Array:
+            return (self.weight_attr or XavierUniform())(*args).at[self.padding_idx].set(0)
 
         shape = (self.num_embeddings, self.embedding_dim)
-        self.weight = self.create_parameter("weight", shape, initializer)
+        attr = self.weight_attr if self.padding_idx is None else padded
+        self.weight = self.create_weight("weight", shape, attr)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.embedding(x, self.weight, self.padding_idx, self.sparse)
+        # The rows are cast, not the table, whose gradient would then be dense.
+        return self.cast(F.embedding(x, self.weight, self.padding_idx, self.sparse))[0]
 
     @linen.nowrap
     def sparse_tables(self) -> Sequence[str]:

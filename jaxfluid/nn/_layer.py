@@ -1,22 +1,28 @@
 """The base class of layers, and the train/eval mode that they read."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._keywords import Aliases, accepting_aliases
+from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform
 
-Initializer = Callable[..., jax.Array]
+# A `weight_attr` or `bias_attr`: an initialiser, None or True for the default, False for no array.
+Attr = Initializer | bool | None
 
 # Stock linen's BatchNorm uses this collection too, so one name serves every lifted transform.
 BUFFERS = "batch_stats"
 
-_BLOCK = 2**20
+_COMPUTE_DTYPES = ("bfloat16", "float16", "float32")
+_ZEROS = Constant(0.0)
+
+_constructions = itertools.count()
 
 # JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
 # It is None outside any model or program.
@@ -32,7 +38,16 @@ class Layer(linen.Module):
     """A `flax.linen.Module`: declare fields, make children in `setup()`, compute in `__call__`.
 
     A layer holds no arrays. `jf.init` makes them and `jf.apply` or `jf.to_static` runs it.
+
+    Attributes:
+        compute_dtype: such as "bfloat16", for the products of this layer and of all below it that
+            name none of their own. Parameters, norms and losses stay float32.
+        aliases: on the class, from Fluid's keywords to the fields that they stand for.
     """
+
+    aliases: ClassVar[Aliases] = {}
+
+    compute_dtype: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "__init__" in vars(cls) and not cls.__module__.startswith("jaxfluid."):
@@ -43,6 +58,28 @@ class Layer(linen.Module):
         if "forward" in vars(cls) and not any("__call__" in vars(base) for base in cls.__mro__):
             raise ArgumentTypeError(f"{cls.__name__} defines forward: rename it to __call__.")
         super().__init_subclass__(**kwargs)
+        cls.__init__ = accepting_aliases(cls)  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        # linen runs this when the layer is made, and again when its owner adopts it.
+        super().__post_init__()
+        owners = list(_owners(self))
+        if "_order" not in vars(self):
+            before = construction_order(owners[0]) if owners else ()
+            object.__setattr__(self, "_order", (*before, next(_constructions)))
+        if self.compute_dtype is not None:
+            _check_compute_dtype(self.compute_dtype)
+        elif self.scope is not None:
+            # Stored, not looked up on use: a lifted transform keeps fields but drops the parent.
+            named = (owner.compute_dtype for owner in owners if owner.compute_dtype is not None)
+            object.__setattr__(self, "compute_dtype", next(named, None))
+
+    @linen.nowrap
+    def clone(self, **updates: Any) -> Self:  # type: ignore[override]
+        """A copy with some fields replaced, as in `model.clone(compute_dtype="bfloat16")`."""
+        copy = super().clone(**updates)
+        object.__setattr__(copy, "_order", construction_order(self))
+        return copy
 
     @property
     def training(self) -> bool:
@@ -60,7 +97,35 @@ class Layer(linen.Module):
         """Declare a trained array. `initializer(key, shape, dtype)` defaults to Xavier uniform."""
         if not all(map(_is_index, shape)):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
-        return self.param(name, initializer or xavier_uniform, tuple(shape), dtype)
+        return self.param(name, initializer or XavierUniform(), tuple(shape), dtype)
+
+    @linen.nowrap
+    def create_weight(
+        self, name: str, shape: Sequence[int], attr: Attr, default: Initializer | None = None
+    ) -> jax.Array:
+        """Declare the parameter that a `weight_attr` describes; `default` stands in for None."""
+        if attr is None or attr is True:
+            return self.create_parameter(name, shape, default)
+        if not callable(attr) or isinstance(attr, type):
+            raise ArgumentTypeError(
+                f"{type(self).__name__}.{name} needs an initialiser such as "
+                f"nn.initializer.Normal(std=0.02), or None for the default, not {attr!r}."
+            )
+        return self.create_parameter(name, shape, attr)
+
+    @linen.nowrap
+    def create_optional(
+        self, name: str, shape: Sequence[int], attr: Attr, default: Initializer = _ZEROS
+    ) -> jax.Array | None:
+        """`create_weight` for a bias or a scale, which `attr=False` leaves out."""
+        return None if attr is False else self.create_weight(name, shape, attr, default)
+
+    @linen.nowrap
+    def cast(self, *arrays: Any) -> tuple[Any, ...]:
+        """The operands of a product in `compute_dtype`, if there is one. None stays None."""
+        if self.compute_dtype is None:
+            return arrays
+        return jax.tree.map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
 
     @linen.nowrap
     def create_buffer(self, name: str, make: Callable[[], Any]) -> linen.Variable:
@@ -95,29 +160,26 @@ class Layer(linen.Module):
         return ()
 
 
+def construction_order(layer: Layer) -> tuple[int, ...]:
+    """A key that sorts the layers of one bound model as Paddle would have constructed them.
+
+    `setup()` is lazy, so a layer's place is that of the layer that made it, then its own count.
+    """
+    return vars(layer)["_order"]
+
+
+def _owners(module: linen.Module) -> Iterator[Layer]:
+    """The layers above `module`, nearest first."""
+    while isinstance(module.parent, linen.Module):
+        module = module.parent
+        if isinstance(module, Layer):
+            yield module
+
+
+def _check_compute_dtype(dtype: Any) -> None:
+    if getattr(dtype, "__name__", str(dtype)) not in _COMPUTE_DTYPES:
+        raise ArgumentError(f"compute_dtype must be one of {_COMPUTE_DTYPES}, not {dtype!r}.")
+
+
 def _is_index(size: Any) -> bool:
     return hasattr(size, "__index__") and size >= 0
-
-
-def xavier_uniform(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-    """Paddle's default initialiser: uniform within `sqrt(6 / (fan_in + fan_out))`."""
-    fans = 2 * (shape[0] if shape else 1) if len(shape) < 2 else shape[0] + shape[1]
-    for size in shape[2:]:
-        fans *= size
-    limit = (6 / max(fans, 1)) ** 0.5
-    return _uniform(key, tuple(shape), dtype, limit)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any, limit: float) -> jax.Array:
-    """Uniform within `limit`, in blocks of rows: one draw needs four times the result's memory."""
-    if math.prod(shape) <= _BLOCK:
-        return jax.random.uniform(key, shape, dtype, -limit, limit)
-    rows = max(_BLOCK // math.prod(shape[1:]), 1)
-
-    def fill(block: Any, table: jax.Array) -> jax.Array:
-        block_key = jax.random.fold_in(key, block)
-        values = jax.random.uniform(block_key, (rows, *shape[1:]), dtype, -limit, limit)
-        return jax.lax.dynamic_update_slice_in_dim(table, values, block * rows, axis=0)
-
-    return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, jnp.zeros(shape, dtype))

@@ -1,12 +1,10 @@
 """The fully connected layer."""
 
-from typing import Literal
-
 import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Initializer, Layer
+from jaxfluid.nn._layer import Attr, Layer
 
 
 class Linear(Layer):
@@ -16,22 +14,22 @@ class Linear(Layer):
     `bias_attr=False` leaves the bias out.
     """
 
+    aliases = {
+        "input_dim": "in_features",
+        "output_dim": "out_features",
+        "param_attr": "weight_attr",
+    }
+
     in_features: int
     out_features: int
-    weight_attr: Initializer | None = None
-    bias_attr: Initializer | Literal[False] | None = None
+    weight_attr: Attr = None
+    bias_attr: Attr = None
     act: str | None = None
 
     def setup(self) -> None:
         shape = (self.in_features, self.out_features)
-        self.weight = self.create_parameter("weight", shape, self.weight_attr)
-        self.bias = (
-            None
-            if self.bias_attr is False
-            else self.create_parameter(
-                "bias", shape[1:], self.bias_attr or jax.nn.initializers.zeros
-            )
-        )
+        self.weight = self.create_weight("weight", shape, self.weight_attr)
+        self.bias = self.create_optional("bias", shape[1:], self.bias_attr)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.activation(self.act)(F.linear(x, self.weight, self.bias))
+        return F.activation(self.act)(F.linear(*self.cast(x, self.weight, self.bias)))

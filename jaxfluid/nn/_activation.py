@@ -1,0 +1,179 @@
+"""Activation functions as layers."""
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxfluid import functional as F
+from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn.initializer import Constant
+
+
+class PReLU(Layer):
+    """`F.prelu` with trained slopes `_weight`: one for all, or one per channel."""
+
+    aliases = {"init": "init_value", "channel": "num_parameters", "param_attr": "weight_attr"}
+
+    num_parameters: int = 1
+    init_value: float = 0.25  # Paddle's `init`, which is the name of a method in linen
+    weight_attr: Attr = None
+    data_format: str = "NCHW"
+
+    def setup(self) -> None:
+        shape, default = (self.num_parameters,), Constant(self.init_value)
+        self.weight = self.create_weight("_weight", shape, self.weight_attr, default)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x, weight = self.cast(x, self.weight)
+        return F.prelu(x, weight, self.data_format)
+
+
+class ReLU(Layer):
+    """`F.relu`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.relu(x)
+
+
+class ReLU6(Layer):
+    """`F.relu6`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.relu6(x)
+
+
+class LeakyReLU(Layer):
+    """`F.leaky_relu`."""
+
+    negative_slope: float = 0.01
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.leaky_relu(x, self.negative_slope)
+
+
+class ELU(Layer):
+    """`F.elu`."""
+
+    alpha: float = 1.0
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.elu(x, self.alpha)
+
+
+class SELU(Layer):
+    """`F.selu`."""
+
+    scale: float = 1.0507009873554805
+    alpha: float = 1.6732632423543772
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.selu(x, self.scale, self.alpha)
+
+
+class GELU(Layer):
+    """`F.gelu`."""
+
+    approximate: bool = False
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.gelu(x, self.approximate)
+
+
+class Sigmoid(Layer):
+    """`F.sigmoid`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.sigmoid(x)
+
+
+class LogSigmoid(Layer):
+    """`F.log_sigmoid`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.log_sigmoid(x)
+
+
+class Tanh(Layer):
+    """`F.tanh`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.tanh(x)
+
+
+class Silu(Layer):
+    """`F.silu`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.silu(x)
+
+
+class Swish(Layer):
+    """`F.swish`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.swish(x)
+
+
+class Mish(Layer):
+    """`F.mish`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.mish(x)
+
+
+class Softplus(Layer):
+    """`F.softplus`."""
+
+    beta: float = 1.0
+    threshold: float = 20.0
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.softplus(x, self.beta, self.threshold)
+
+
+class Softsign(Layer):
+    """`F.softsign`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.softsign(x)
+
+
+class Hardtanh(Layer):
+    """`F.hardtanh`."""
+
+    min: float = -1.0
+    max: float = 1.0
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.hardtanh(x, self.min, self.max)
+
+
+class Hardsigmoid(Layer):
+    """`F.hardsigmoid`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.hardsigmoid(x)
+
+
+class Hardswish(Layer):
+    """`F.hardswish`."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.hardswish(x)
+
+
+class Softmax(Layer):
+    """`F.softmax`."""
+
+    axis: int = -1
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.softmax(x, self.axis)
+
+
+class LogSoftmax(Layer):
+    """`F.log_softmax`."""
+
+    axis: int = -1
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.log_softmax(x, self.axis)

@@ -1,0 +1,176 @@
+"""Paddle's initialisers. Each is hashable and called as JAX's are: `init(key, shape, dtype)`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError
+
+Initializer = Callable[..., jax.Array]
+
+_BLOCK = 2**20
+_GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """Every element is `value`."""
+
+    value: float = 0.0
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return jnp.full(shape, self.value, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    """Uniform from `low` to `high`."""
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return _draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """Normal, not truncated."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return _draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
+
+
+@dataclasses.dataclass(frozen=True)
+class TruncatedNormal:
+    """Normal, kept between the values `a` and `b` (which are not multiples of `std`)."""
+
+    mean: float = 0.0
+    std: float = 1.0
+    a: float = -2.0
+    b: float = 2.0
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return _draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Xavier:
+    fan_in: float | None = None
+    fan_out: float | None = None
+    gain: float = 1.0
+
+    def _std(self, shape: Sequence[int]) -> float:
+        fan_in, fan_out = _fans(shape)
+        return self.gain * (2 / max((self.fan_in or fan_in) + (self.fan_out or fan_out), 1)) ** 0.5
+
+
+class XavierUniform(_Xavier):
+    """Uniform within `gain * sqrt(6 / (fan_in + fan_out))`; the default of most layers."""
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        limit = 3**0.5 * self._std(shape)
+        return Uniform(-limit, limit)(key, shape, dtype)
+
+
+class XavierNormal(_Xavier):
+    """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return Normal(0.0, self._std(shape))(key, shape, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kaiming:
+    fan_in: float | None = None
+    negative_slope: float = 0.0
+    nonlinearity: str = "relu"
+
+    def _std(self, shape: Sequence[int]) -> float:
+        gains = _GAINS | {"leaky_relu": (2 / (1 + self.negative_slope**2)) ** 0.5}
+        if self.nonlinearity not in gains:
+            raise ArgumentError(
+                f"Unknown nonlinearity {self.nonlinearity!r}. Choose from {', '.join(gains)}."
+            )
+        return gains[self.nonlinearity] / max(self.fan_in or _fans(shape)[0], 1) ** 0.5
+
+
+class KaimingUniform(_Kaiming):
+    """Uniform within `gain * sqrt(3 / fan_in)`, where the gain of ReLU is `sqrt(2)`."""
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        limit = 3**0.5 * self._std(shape)
+        return Uniform(-limit, limit)(key, shape, dtype)
+
+
+class KaimingNormal(_Kaiming):
+    """Normal with deviation `gain / sqrt(fan_in)`, where the gain of ReLU is `sqrt(2)`."""
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return Normal(0.0, self._std(shape))(key, shape, dtype)
+
+
+class Assign:
+    """The given array. It compares by identity, so that no call hashes a large table."""
+
+    def __init__(self, value: ArrayLike | Sequence[Any]) -> None:
+        self.value = np.asarray(value)
+
+    def __repr__(self) -> str:
+        return f"Assign({self.value.dtype}{list(self.value.shape)})"
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        if self.value.shape != tuple(shape):
+            raise ArgumentError(
+                f"Assign holds an array of shape {self.value.shape}, but the parameter has shape "
+                f"{tuple(shape)}."
+            )
+        return jnp.array(self.value, dtype)
+
+
+def _fans(shape: Sequence[int]) -> tuple[int, int]:
+    """`(fan_in, fan_out)` of a matrix `[in, out]` or a kernel `[out, in, ...]`."""
+    if len(shape) <= 2:
+        return (shape[0], shape[-1]) if shape else (1, 1)
+    window = math.prod(shape[2:])
+    return shape[1] * window, shape[0] * window
+
+
+def _uniform(key: jax.Array, shape: Sequence[int], dtype: Any, low: Any, high: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, low, high)
+
+
+def _normal(key: jax.Array, shape: Sequence[int], dtype: Any, mean: Any, std: Any) -> jax.Array:
+    return mean + std * jax.random.normal(key, shape, dtype)
+
+
+def _truncated(key: jax.Array, shape: Sequence[int], dtype: Any, *arguments: Any) -> jax.Array:
+    mean, std, low, high = arguments
+    bounds = (low - mean) / std, (high - mean) / std
+    return mean + std * jax.random.truncated_normal(key, *bounds, shape, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    sample: Initializer, shape: tuple[int, ...], dtype: Any, key: jax.Array, *arguments: float
+) -> jax.Array:
+    """`sample` in blocks of rows: one draw needs four times the result's memory."""
+    if math.prod(shape) <= _BLOCK:
+        return sample(key, shape, dtype, *arguments)
+    rows = max(_BLOCK // math.prod(shape[1:]), 1)
+
+    def fill(block: Any, table: jax.Array) -> jax.Array:
+        values = sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
+        return jax.lax.dynamic_update_slice_in_dim(table, values, block * rows, axis=0)
+
+    return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, jnp.zeros(shape, dtype))

@@ -1,0 +1,3 @@
+"""The parity table of convolutions, pools, norms and resizing."""
+
+CASES = []
