@@ -152,10 +152,11 @@ class PartialProgram:
             def call(net: Any) -> Any:
                 return convert(bound_method(net, self.method))(*args, **kwargs)
 
-            return run(self.model, *state[:2], call, training, state[2])
+            params, buffers, key = state
+            return run(self.model, params, buffers, call, training, key)
 
         (output, changed), overflow = flow.capture(body, self.max_loop_steps)
-        if not jax.config.jax_disable_jit:
+        if not jax.config.values["jax_disable_jit"]:
             args, kwargs = join(*inputs)
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named)

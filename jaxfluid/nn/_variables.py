@@ -15,6 +15,8 @@ from jaxfluid.nn._layer import BUFFERS, Layer
 
 StateDict = dict[str, Any]
 
+_MISSING = "no such attribute"
+
 # These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
 _SHAPE_KEEPING_LIFTS = ("Checkpoint", "Jit")
 
@@ -52,7 +54,11 @@ def walk(module: linen.Module, seen: set[int] | None = None) -> Iterator[linen.M
     yield module
     if _is_restacked(module):
         return
-    hasattr(module, "no such attribute")  # linen runs setup() when an attribute is missing
+    try:
+        getattr(module, _MISSING)  # linen runs setup() when an attribute is missing
+    except AttributeError as error:
+        if _MISSING not in str(error):  # a mistake in setup() itself
+            raise
     for name, value in list(vars(module).items()):
         if name != "parent":
             for child in jax.tree.leaves(value):

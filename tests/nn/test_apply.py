@@ -113,6 +113,8 @@ def test_likely_mistakes_are_explained():
         jf.init(Net, KEY)
     with pytest.raises(jf.JaxfluidError, match="jax.random.key"):
         jf.init(Net(), 0)
+    with pytest.raises(AttributeError, match="Liner"):
+        jf.init(type("Typo", (nn.Layer,), {"setup": lambda self: nn.Liner})(), KEY)
     with pytest.raises(jf.JaxfluidError, match="setup"):
         type("Paddle", (nn.Layer,), {"__init__": lambda self: None})
     with pytest.raises(jf.JaxfluidError, match="__call__"):

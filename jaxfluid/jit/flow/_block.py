@@ -109,7 +109,8 @@ def unify(a: Any, b: Any) -> Any:
     """A pytree like both, with a `Variable` wherever they may differ."""
     if a is b:
         return a
-    if a is UNSET or b is UNSET or jax.tree.structure(a) != jax.tree.structure(b):
+    structures = {jax.tree.structure(a), jax.tree.structure(b)}
+    if a is UNSET or b is UNSET or len(structures) > 1:
         raise Mismatch(f"{describe(a)} and {describe(b)}")
     others = iter(jax.tree.leaves(b))
     return _with_leaves(a, [_unify_leaves(leaf, next(others)) for leaf in jax.tree.leaves(a)])

@@ -24,7 +24,7 @@ def convert(function: Any, operators: Any) -> Any:
         inner = convert(function.func, operators)
         return functools.partial(inner, *function.args, **function.keywords)
     if not isinstance(function, FunctionType):
-        call = next(
+        call: Any = next(
             (vars(k)["__call__"] for k in type(function).__mro__ if "__call__" in vars(k)), 0
         )
         return (

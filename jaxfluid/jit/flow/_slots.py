@@ -10,7 +10,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import flax.core
@@ -122,7 +122,7 @@ class Watch:
             yield from self._visit_function(value)
         elif isinstance(value, partial):
             yield (value.func, value.args, value.keywords), name
-        elif isinstance(value, MethodType) or type(value) is type([].append):
+        elif isinstance(value, MethodType | BuiltinMethodType):
             yield (value.__self__, getattr(value, "__func__", None)), name
         elif isinstance(value, linen.Module | flax.core.scope.Variable):
             yield from self._visit_module(value, name)
