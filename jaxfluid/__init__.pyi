@@ -13,8 +13,11 @@ from .errors import JaxfluidError as JaxfluidError
 from .errors import JaxfluidWarning as JaxfluidWarning
 from .io import load as load
 from .io import load_persistables as load_persistables
+from .io import load_program as load_program
 from .io import save as save
 from .io import save_persistables as save_persistables
+from .io import save_program as save_program
+from .jit import InputSpec as InputSpec
 from .jit import PartialProgram as PartialProgram
 from .jit import TrainState as TrainState
 from .jit import declarative as declarative
@@ -23,6 +26,7 @@ from .jit import minimize as minimize
 from .jit import to_static as to_static
 from .nn import apply as apply
 from .nn import init as init
+from .nn import summary as summary
 from .sparse import SelectedRows as SelectedRows
 from .sparse import apply_updates as apply_updates
 from .sparse import value_and_grad as value_and_grad

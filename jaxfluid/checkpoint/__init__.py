@@ -1,6 +1,12 @@
 """Checkpoints of any pytree that survive crashes and never load wrong values."""
 
-from jaxfluid.checkpoint._load import is_checkpoint, load, read_metadata, verify
+from jaxfluid.checkpoint._load import (
+    is_checkpoint,
+    load,
+    load_with_attachment,
+    read_metadata,
+    verify,
+)
 from jaxfluid.checkpoint._manager import CheckpointEntry, CheckpointManager
 from jaxfluid.checkpoint._save import save
 
@@ -9,6 +15,7 @@ __all__ = [
     "CheckpointManager",
     "is_checkpoint",
     "load",
+    "load_with_attachment",
     "read_metadata",
     "save",
     "verify",

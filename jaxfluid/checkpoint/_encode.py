@@ -17,9 +17,15 @@ _SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
 
 def encode(tree: Any) -> tuple[Node, dict[str, np.ndarray]]:
     """The description of `tree`, and its arrays on the host, as views where that is possible."""
+    node, _, arrays = encode_with_attachment(tree, None)
+    return node, arrays
+
+
+def encode_with_attachment(tree: Any, attachment: Any) -> tuple[Node, Node, dict[str, np.ndarray]]:
+    """Like `encode`, for two trees whose arrays are stored together."""
     encoder = _Encoder()
     try:
-        node = encoder.encode(tree, ())
+        node, attached = encoder.encode(tree, ()), encoder.encode(attachment, ("attachment",))
     except RecursionError:
         raise ArgumentError(
             "The tree contains itself, or is nested too deeply to save. Remove the cycle."
@@ -27,7 +33,7 @@ def encode(tree: Any) -> tuple[Node, dict[str, np.ndarray]]:
     for array in encoder.arrays.values():
         if isinstance(array, jax.Array):
             array.copy_to_host_async()
-    return node, {name: np.asarray(array) for name, array in encoder.arrays.items()}
+    return node, attached, {name: np.asarray(array) for name, array in encoder.arrays.items()}
 
 
 class _Encoder:

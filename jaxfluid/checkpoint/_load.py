@@ -1,5 +1,6 @@
 """Reading and verifying a checkpoint."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -42,6 +43,16 @@ def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None 
         }
         return _decode(Decoder(plain, sources), node, like, wanted)
     return reading(path, functools.partial(read_tree, like=like, wanted=wanted))
+
+
+def load_with_attachment(path: atomic.PathLike) -> tuple[Any, Any]:
+    """The tree at `path` and the `attachment` that was saved with it, or None."""
+
+    def read(folder: Path, manifest: Manifest) -> tuple[Any, Any]:
+        attached = dataclasses.replace(manifest, tree=manifest.attachment)
+        return read_tree(folder, manifest, like=None), read_tree(folder, attached, like=None)
+
+    return reading(path, read)
 
 
 def read_metadata(path: atomic.PathLike) -> dict[str, Any]:

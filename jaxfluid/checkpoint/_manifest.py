@@ -26,6 +26,7 @@ class Manifest:
     tree: Any
     arrays: dict[str, StoredArray]
     files: dict[str, str]  # The checksums of Orbax's own files.
+    attachment: Any = None  # A second tree, which `load` passes over.
 
 
 def is_in(folder: Path) -> bool:
@@ -64,7 +65,8 @@ def read(folder: Path) -> Manifest:
             _files.check_name(name)
         arrays = {name: StoredArray.from_json(a) for name, a in record["arrays"].items()}
         metadata, files = dict(record["metadata"]), dict(record["files"])
-        return Manifest(metadata, record["entry"], record["tree"], arrays, files)
+        attached = record.get("attachment")
+        return Manifest(metadata, record["entry"], record["tree"], arrays, files, attached)
     except FormatError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -19,7 +19,13 @@ _OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
 _LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
 
-def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(
+    tree: Any,
+    path: atomic.PathLike,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    attachment: Any = None,
+) -> None:
     """Saves a pytree as the folder `path`, atomically and durably.
 
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
@@ -29,8 +35,9 @@ def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
         tree: Any pytree of arrays, PRNG keys, Python numbers, strings, bytes and None.
         path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
         metadata: A small JSON dict, which `read_metadata` returns without reading any array.
+        attachment: A second tree, which only `load_with_attachment` reads.
     """
-    write(atomic.local_path(path), prepare(tree, metadata))
+    write(atomic.local_path(path), prepare(tree, metadata, attachment))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +47,18 @@ class Contents:
     tree: Node
     arrays: dict[str, np.ndarray]
     metadata: dict[str, Any]
+    attachment: Node
 
 
-def prepare(tree: Any, metadata: Mapping[str, Any] | None, *, copy: bool = False) -> Contents:
+def prepare(
+    tree: Any, metadata: Mapping[str, Any] | None, attachment: Any = None, *, copy: bool = False
+) -> Contents:
     """Checks what is to be saved. With `copy`, the result shares no memory with `tree`."""
     plain = _plain_metadata({} if metadata is None else metadata)
-    node, arrays = _encode.encode(tree)
+    node, attached, arrays = _encode.encode_with_attachment(tree, attachment)
     if copy:
         arrays = {name: array.copy() for name, array in arrays.items()}
-    return Contents(node, arrays, plain)
+    return Contents(node, arrays, plain, attached)
 
 
 def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -> None:
@@ -58,7 +68,9 @@ def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -
             file.relative_to(folder).as_posix(): _files.checksum(file.read_bytes())
             for file in _orbax.index_files(folder)
         }
-        manifest = _manifest.Manifest(contents.metadata, entry, contents.tree, arrays, files)
+        manifest = _manifest.Manifest(
+            contents.metadata, entry, contents.tree, arrays, files, contents.attachment
+        )
         _manifest.write(folder, manifest)
 
 

@@ -1,6 +1,7 @@
-"""The front door for files: saves pytrees and persistables, and opens them again."""
+"""The front door for files: saves pytrees, persistables and programs, and opens them again."""
 
 from jaxfluid.io._persistables import load_persistables, save_persistables
+from jaxfluid.io._programs import load_program, save_program
 from jaxfluid.io._trees import load, save
 
-__all__ = ["load", "load_persistables", "save", "save_persistables"]
+__all__ = ["load", "load_persistables", "load_program", "save", "save_persistables", "save_program"]

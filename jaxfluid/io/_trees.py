@@ -21,6 +21,8 @@ def save(tree: Any, path: PathLike, *, metadata: Mapping[str, Any] | None = None
 def load(path: PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
     """Returns the tree at `path`: a checkpoint of jaxfluid's, verified, or of stock Orbax.
 
+    An exported program gives its weights, as a state dict.
+
     Args:
         path: The checkpoint's folder.
         like: A tree with the same keys, shapes and dtypes, which gives the result its classes and

@@ -1,10 +1,12 @@
 """Compiled programs and training steps."""
 
+from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._minimize import TrainStep, minimize
 from jaxfluid.jit._program import PartialProgram, as_model, declarative, enable_to_static, to_static
 from jaxfluid.jit._state import TrainState
 
 __all__ = [
+    "InputSpec",
     "PartialProgram",
     "TrainState",
     "TrainStep",

@@ -28,7 +28,7 @@ class Scorer:
 
     @property
     def batch_size(self) -> int:
-        return len(self.query)
+        return self.query.shape[0]
 
     # concat_fc([u, e]) is u @ top half + e @ bottom half. The first term is the same for all of a
     # query's nodes on a layer, and the second for all queries.

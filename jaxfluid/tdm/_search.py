@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
@@ -46,7 +47,7 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
     def search_block(block: jax.Array) -> Any:
         return nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0]
 
-    if queries.ndim != 2 or len(queries) <= 2 * _BLOCK:
+    if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
         return search_block(queries)
     count, width = queries.shape
     blocks = jnp.pad(queries, ((0, -count % _BLOCK), (0, 0))).reshape(-1, _BLOCK, width)
@@ -90,6 +91,13 @@ def _node_terms(
 ) -> jax.Array:
     """`table[nodes] @ weight`, for nodes `[B, n]` of the layer that has `ids`."""
     low, high = int(ids.min()), int(ids.max()) + 1
-    if high - low < nodes.size:  # the queries' beams overlap, so multiply each row only once
+
+    def by_row() -> jax.Array:  # the queries' beams overlap, so multiply each row only once
         return F.take_rows(table[low:high] @ weight, nodes - low)
-    return (F.take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))
+
+    def by_node() -> jax.Array:
+        return (F.take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))
+
+    if is_symbolic_dim(nodes.size):  # an export, in which XLA chooses once it knows the batch
+        return jax.lax.cond(high - low < jnp.asarray(nodes.size), by_row, by_node)
+    return by_row() if high - low < nodes.size else by_node()

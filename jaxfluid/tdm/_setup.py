@@ -128,6 +128,10 @@ def trainer_options(run: TrainRun) -> dict[str, Any]:
     if saving := run.by_step:
         options["step_save_dir"] = saving.place.path
         options["save_step_interval"] = saving.interval
+    if export := run.export:
+        options["save_inference_path"] = export.saving.place.path
+        options["save_inference_interval"] = export.saving.interval
+        options["save_inference_last"] = export.saving.save_last
     return options
 
 

@@ -11,11 +11,14 @@ from typing import Any, Self
 import jax
 
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
-from jaxfluid.jit import TrainState
+from jaxfluid.jit import InputSpec, TrainState, to_static
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm._search import beam_search
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
-from jaxfluid.trainer import Context, Dataset, Trainer, auc
+from jaxfluid.trainer import Context, Dataset, Inference, Trainer, auc
+
+_OUTPUTS = ("items", "scores")
 
 
 class TdmTrainer(Trainer):
@@ -101,6 +104,23 @@ class TdmTrainer(Trainer):
         if embeddings is not None and place is not None:
             params[TABLE_KEY] = _weights.fill_table(params[TABLE_KEY], embeddings, place.path)
         return params, buffers
+
+    def inference(self) -> Inference:
+        """The beam search, from queries `[B, I]` to items and scores `[B, topK]`, for any B."""
+        settings, export = self.config.model, self._run.export
+        assert export is not None
+        names = export.fetch_varnames or _OUTPUTS
+        # Our own names choose outputs; any others rename them, in order.
+        chosen = names if set(names) <= set(_OUTPUTS) else _OUTPUTS[: len(names)]
+
+        def search(net: TDM, queries: jax.Array) -> Any:
+            found = beam_search(net, queries, settings.top_k, settings.beam or settings.top_k)
+            outputs = tuple(found[_OUTPUTS.index(name)] for name in chosen)
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        (feed,) = export.feed_varnames or ("queries",)
+        spec = InputSpec([None, self.model.input_emb_size], "float32", feed)
+        return Inference(to_static(self.model, method=search), [spec], names, gradient=False)
 
     def infer_pass(self, context: Context) -> None:
         """Searches for the queries of each infer run."""

@@ -9,6 +9,7 @@ from typing import Any
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import current_lr, report_metric, schedules_in
+from jaxfluid.trainer._exports import Exports
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter
 from jaxfluid.trainer._saves import Checkpoints
@@ -29,6 +30,7 @@ class Loop:
     reporter: Reporter
     stopping: Callable[[], bool]
     evaluate: Callable[[TrainState], Record] | None
+    exports: Exports | None
     _compiled: bool = field(default=False, init=False)
 
     def run(self) -> None:
@@ -86,6 +88,10 @@ class Loop:
         if plateau and settings.monitor in record:
             opt_state = report_metric(self.state.opt_state, record[settings.monitor])
             self.state = self.state.replace(opt_state=opt_state)
+        # Before the checkpoint, since a resume from that would never come back to this epoch.
+        if self.exports is not None and settings.exports_epoch(epoch):
+            self.checkpoints.check_finite(self.state, self.position)
+            self.exports.write(self.state, epoch)
         if settings.saves_epoch(epoch):
             metric = record.get(settings.monitor) if ranking else None
             self.checkpoints.save_epoch(self.state, self.position, metric)

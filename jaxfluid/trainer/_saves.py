@@ -50,7 +50,7 @@ class Checkpoints:
         if folder is None:
             return None
         if folder.resolve() not in self._managers:
-            _check_writable(folder)
+            check_writable(folder)
             self._managers[folder.resolve()] = CheckpointManager(
                 folder,
                 keep_last=settings.keep_last,
@@ -183,7 +183,7 @@ def _soundest(entries: list[tuple[CheckpointEntry, Path]]) -> Path:
     return entries[0][1]
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     """Fails now rather than after the first epoch."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

@@ -33,6 +33,10 @@ class Settings:
     background_saves: bool
     warm_start: Path | None
     init_model_dir: Path | None
+    save_inference_path: Path | None
+    save_inference_interval: int | None
+    save_inference_last: bool
+    max_loop_steps: int | None
     quiet: bool
 
     def __post_init__(self) -> None:
@@ -43,6 +47,8 @@ class Settings:
             "eval_interval",
             "save_epoch_interval",
             "save_step_interval",
+            "save_inference_interval",
+            "max_loop_steps",
             "keep_last",
             "keep_best",
         ):
@@ -59,12 +65,26 @@ class Settings:
         ):
             if getattr(self, name) and not folder:
                 raise ArgumentError(f"{name} is set, but there is nowhere to save. Give save_dir.")
+        exports = self.save_inference_path
+        for folder in filter(None, (self.save_dir, self.step_save_dir, self.init_model_dir)):
+            if exports is not None and exports.resolve() == folder.resolve():
+                raise ArgumentError(
+                    f"save_inference_path is {exports}, where checkpoints go too, and they would "
+                    "replace each other. Give the programs a folder of their own."
+                )
 
     def saves_epoch(self, epoch: int) -> bool:
         """Whether a checkpoint follows `epoch`, which counts from 0 as in PaddleRec."""
         regular = self.save_epoch_interval is not None and epoch % self.save_epoch_interval == 0
         last = self.save_last and epoch == self.epochs - 1
         return self.save_dir is not None and (regular or last)
+
+    def exports_epoch(self, epoch: int) -> bool:
+        """Whether an exported program follows `epoch`."""
+        interval = self.save_inference_interval
+        last = self.save_inference_last and epoch == self.epochs - 1
+        regular = interval is not None and epoch % interval == 0
+        return self.save_inference_path is not None and (regular or last)
 
 
 def as_path(folder: Folder | None) -> Path | None:

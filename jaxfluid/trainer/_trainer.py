@@ -11,7 +11,9 @@ import jax
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
-from jaxfluid.jit import TrainState, minimize, to_static
+from jaxfluid.jit import PartialProgram, TrainState, as_model, minimize, to_static
+from jaxfluid.jit._exported import ExportedLayer
+from jaxfluid.trainer._exports import Exports, Inference
 from jaxfluid.trainer._loop import Loop
 from jaxfluid.trainer._metrics import Meter
 from jaxfluid.trainer._position import Position
@@ -33,7 +35,7 @@ class Trainer:
         state = trainer.run()
 
     Args:
-        model: A layer or any linen module.
+        model: A layer, any linen module, or a program.
         loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or auc(...)})`.
         optimizer: One of `jf.optimizer`, or any optax transform.
         train_data: Arrays (one, a tuple or a dict), a `Dataset`, an iterable of batches, or a
@@ -57,6 +59,13 @@ class Trainer:
         background_saves: Write while training goes on, at the cost of a copy of the state.
         warm_start: Persistables or a checkpoint to start from, at step 0.
         init_model_dir: Where to save the state before the first step.
+        save_inference_path: Where exported programs go: `<save_inference_path>/<epoch>`.
+        save_inference_interval: Export each epoch whose number is a multiple of this.
+        save_inference_last: Export the last epoch whatever its number.
+        save_inference_input_spec: The `input_spec` of `jf.save_program`, which names the feeds.
+        save_inference_fetch_names: Its `fetch_names`.
+        save_inference_method: What to export in place of `__call__`, as `jf.to_static` takes it.
+        max_loop_steps: The bound on data-dependent loops, which their gradients need.
         params: Starting parameters in place of random ones. They are copied.
         buffers: The buffers that go with `params`.
         example_inputs: For `jf.init`. By default the first batch and `loss_fn` supply them.
@@ -94,6 +103,13 @@ class Trainer:
         background_saves: bool = False,
         warm_start: Folder | None = None,
         init_model_dir: Folder | None = None,
+        save_inference_path: Folder | None = None,
+        save_inference_interval: int | None = None,
+        save_inference_last: bool = True,
+        save_inference_input_spec: Sequence[Any] | None = None,
+        save_inference_fetch_names: Sequence[str] | None = None,
+        save_inference_method: str | Callable[..., Any] | None = None,
+        max_loop_steps: int | None = None,
         params: dict[str, Any] | None = None,
         buffers: dict[str, Any] | None = None,
         example_inputs: Sequence[Any] | None = None,
@@ -119,12 +135,18 @@ class Trainer:
             background_saves=background_saves,
             warm_start=as_path(warm_start),
             init_model_dir=as_path(init_model_dir),
+            save_inference_path=as_path(save_inference_path),
+            save_inference_interval=save_inference_interval,
+            save_inference_last=save_inference_last,
+            max_loop_steps=max_loop_steps,
             quiet=quiet,
         )
         if buffers is not None and params is None:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
         self._given = None if params is None else (dict(params), dict(buffers or {}))
         self._example_inputs = example_inputs
+        self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
+        self._inference_method = save_inference_method
         self._handlers: dict[str, Callable[[Context], None]] = {}
         self._reporter = Reporter(quiet)
         self.bind(model, train_data, eval_data, warm_start=warm_start)
@@ -140,7 +162,12 @@ class Trainer:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
         settings = dataclasses.replace(self.settings, warm_start=as_path(warm_start))
         self._train, self._eval = as_sources(train_data, eval_data, settings)
+        bound, method = settings.max_loop_steps, self._inference_method
+        if isinstance(model, PartialProgram):
+            bound, method = bound or model.max_loop_steps, method or model.method
+        model = as_model(model)
         self.model, self.settings = model, settings
+        self._inference_program = to_static(model, method=method, max_loop_steps=bound)
         self._starter = Starter(
             model,
             self.loss_fn,
@@ -150,8 +177,15 @@ class Trainer:
             self._given,
             self._example_inputs,
         )
-        self._step = minimize(model, self.loss_fn, self.optimizer, has_aux=None, defer_plateau=True)
-        self._eval_program = to_static(model, method=self.loss_fn).eval()
+        self._step = minimize(
+            model,
+            self.loss_fn,
+            self.optimizer,
+            has_aux=None,
+            defer_plateau=True,
+            max_loop_steps=bound,
+        )
+        self._eval_program = to_static(model, method=self.loss_fn, max_loop_steps=bound).eval()
         self._reset(resume=False)
 
     def _reset(self, resume: bool) -> None:
@@ -240,10 +274,21 @@ class Trainer:
         """A subclass's chance to change fresh weights. Warm starts and resumes skip it."""
         return params, buffers
 
+    def inference(self) -> Inference:
+        """What `save_inference_path` gets. A subclass may export something else."""
+        if self._input_spec is None and not isinstance(self.model, ExportedLayer):
+            raise ArgumentError(
+                "save_inference_path is set, but the program's inputs are not known. Give "
+                "save_inference_input_spec=[jf.InputSpec([None, ...], dtype), ...]."
+            )
+        return Inference(self._inference_program, self._input_spec, self._fetch_names)
+
     def train_pass(self, context: Context) -> None:
         """Trains `context["state"]`, saving as it goes. An interrupted run skips "infer_pass"."""
         if "state" not in context:
             raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
+        folder = self.settings.save_inference_path
+        exports = Exports(folder, self.inference(), context["state"]) if folder else None
         loop = Loop(
             self._step,
             context.pop("state"),  # the first step donates it
@@ -254,6 +299,7 @@ class Trainer:
             self._reporter,
             lambda: self.interrupted,
             None if self._eval is None else self._evaluate,
+            exports,
         )
 
         def on_signal(number: int) -> None:
@@ -263,6 +309,7 @@ class Trainer:
         with deferred_signals(on_signal):
             loop.run()
         context["state"], context["checkpoints"] = loop.state, self._checkpoints.written()
+        context["programs"] = exports.written if exports else []
         context["status"] = "terminal_pass" if self.interrupted else "infer_pass"
 
     def infer_pass(self, context: Context) -> None:
@@ -276,6 +323,8 @@ class Trainer:
         """Lists the checkpoints and ends the run."""
         for path in context.get("checkpoints", ()):
             self.say(f"Saved {path}")
+        for path in context.get("programs", ()):
+            self.say(f"Exported {path}")
         if self.interrupted:
             advice = "Resume to continue." if self._checkpoints.latest else "Nothing was saved."
             self.say(f"Interrupted after step {self._position.step}. {advice}")

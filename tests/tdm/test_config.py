@@ -67,10 +67,9 @@ def test_every_paddlerec_key_is_accepted_and_the_idle_ones_reported_once(tmp_pat
     ]
     with pytest.warns(JaxfluidWarning) as caught:
         config = load_config(write_config(tmp_path, "paddlerec"), overrides)
-    idle, cluster, export = (str(warning.message) for warning in caught)
+    idle, cluster = (str(warning.message) for warning in caught)
     assert [idle.count(key) for key in unused] == [1] * len(unused)
     assert "runner.learn.class" in cluster and "one process" in cluster
-    assert "not written (runner.learn.save_inference_path)" in export
     train, infer = config.runs
     assert config.optimizer.learning_rate == 0.05
     assert (train.by_epoch.interval, train.by_step.interval, train.print_interval) == (2, 5, 7)
@@ -103,9 +102,8 @@ def test_every_fleetrec_key_is_accepted_and_the_idle_ones_reported_once(tmp_path
     overrides = [f"{key}=x" for key in unused] + [f"train.{text}" for text in used]
     with pytest.warns(JaxfluidWarning) as caught:
         config = load_config(write_config(tmp_path, "fleetrec"), overrides)
-    idle, export = (str(warning.message) for warning in caught)
+    (idle,) = (str(warning.message) for warning in caught)
     assert [idle.count(key) for key in unused] == [1] * len(unused)
-    assert "train.save.inference.dirname" in export
     train = config.runs[0]
     assert config.optimizer == OptimizerConfig("sgd", 0.05, 0.01)
     assert (train.warm_start.path, train.initial_model.path) == (Path("warm"), Path("first"))

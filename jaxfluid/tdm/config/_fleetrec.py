@@ -219,7 +219,7 @@ class FleetRec(Section):
             warm_start=warm_start,
             initial_model=initial_model,
             by_epoch=by_epoch,
-            export=Export(exported, *names) if exported else None,
+            export=Export(exported, *names, "train.save.inference.") if exported else None,
         )
 
 

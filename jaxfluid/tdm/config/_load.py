@@ -54,8 +54,3 @@ def _notes(dialect: FleetRec | PaddleRec, config: TdmConfig) -> Iterator[str]:
     training = [run for run in config.runs if isinstance(run, TrainRun)]
     if training and (keys := dialect.cluster_keys()):
         yield f"{', '.join(keys)} asks for a cluster, but training runs in this one process."
-    if keys := [run.export.saving.place.key for run in training if run.export]:
-        yield (
-            f"inference models are not written ({', '.join(keys)}). "
-            "`jaxfluid infer` searches straight from a checkpoint."
-        )

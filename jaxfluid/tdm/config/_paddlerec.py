@@ -224,7 +224,7 @@ class PaddleRec(Section):
             warm_start=warm_start,
             by_epoch=runner.saving(workspace, "checkpoint"),
             by_step=by_step,
-            export=Export(exported, *names) if exported else None,
+            export=Export(exported, *names, runner.key("save_inference_")) if exported else None,
         )
 
     def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:

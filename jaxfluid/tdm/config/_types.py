@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from jaxfluid.errors import ArgumentError
+
 Task = Literal["train", "infer"]
 
 
@@ -87,11 +89,25 @@ class Saving:
 
 @dataclass(frozen=True)
 class Export:
-    """A request for inference models."""
+    """Where the search is exported, and under which names. `key` + "feed_varnames" is a key."""
 
     saving: Saving
     feed_varnames: tuple[str, ...]
     fetch_varnames: tuple[str, ...]
+    key: str
+
+    def __post_init__(self) -> None:
+        feeds, fetches = list(self.feed_varnames), list(self.fetch_varnames)
+        if len(feeds) > 1:
+            raise ArgumentError(
+                f"{self.key}feed_varnames is {feeds}, but the search has one input, the queries. "
+                "Give one name, or none."
+            )
+        if len(fetches) > 2 or len(set(fetches)) < len(fetches):
+            raise ArgumentError(
+                f"{self.key}fetch_varnames is {fetches}, but the search has two outputs, the items "
+                "and their scores. Give at most one name for each."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,93 @@
+"""Exported programs: a checkpoint of the weights, with the StableHLO attached."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid import checkpoint
+from jaxfluid.atomic import PathLike
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
+from jaxfluid.jit import PartialProgram, to_static
+from jaxfluid.jit._export import export_program
+from jaxfluid.jit._exported import Export, ExportedLayer, Record
+from jaxfluid.jit._stored_layer import StoredState
+
+VERSION = 1
+_VERSION_KEY = "program_version"
+
+
+def save_program(
+    program: Any,
+    params: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    path: PathLike,
+    input_spec: Sequence[Any] | None = None,
+    *,
+    fetch_names: Sequence[str] | None = None,
+    gradient: bool = True,
+) -> None:
+    """Saves both modes of `program`, their gradients and its weights, as one atomic checkpoint.
+
+    Args:
+        program: A program, or a model or function that `jf.to_static` takes.
+        params: The weights; `{}` for a plain function, like `buffers`.
+        buffers: The buffers that go with `params`.
+        path: A new or empty folder, or a checkpoint to replace.
+        input_spec: For each argument a `jf.InputSpec`, an example array, a nest of those, or a
+            static value, which is fixed in the export. A loaded program needs none.
+        fetch_names: A name for each output.
+        gradient: False leaves the gradients out, which is quicker and smaller.
+    """
+    if not (isinstance(params, Mapping) and isinstance(buffers, Mapping)):
+        raise ArgumentTypeError(
+            "params and buffers must be dicts, or {} where there are none. Write "
+            "save_program(program, params, buffers, path, input_spec)."
+        )
+    record = export_program(program, params, buffers, input_spec, fetch_names, gradient)
+    write_program(record, params, buffers, path)
+
+
+def write_program(
+    record: Record, params: Mapping[str, Any], buffers: Mapping[str, Any], path: PathLike
+) -> None:
+    """The second half of `save_program`, for writing one export with many sets of weights."""
+    if both := params.keys() & buffers.keys():
+        raise ArgumentError(f"{min(both)!r} is both a parameter and a buffer. Rename one.")
+    metadata = {_VERSION_KEY: VERSION}
+    checkpoint.save({**params, **buffers}, path, metadata=metadata, attachment=record)
+
+
+def load_program(path: PathLike) -> tuple[PartialProgram, dict[str, Any], dict[str, Any]]:
+    """Returns `(program, params, buffers)`, without the model's source. It starts in eval mode.
+
+    The program takes its inputs in feed order or by feed name, and returns several outputs as a
+    tuple. `program.model` is a layer, with `feed_names`, `fetch_names` and `input_spec`.
+    """
+    version = checkpoint.read_metadata(path).get(_VERSION_KEY)
+    weights_advice = "Its weights still open with jaxfluid.load."
+    if version is None:
+        raise FormatError(
+            f"{path} is a checkpoint with no program. Open it with jaxfluid.load, or write one "
+            "with jaxfluid.save_program."
+        )
+    if version != VERSION:
+        raise FormatError(
+            f"{path} has program format {version}, and this jaxfluid reads format {VERSION}. "
+            f"Upgrade jaxfluid, or export the program again. {weights_advice}"
+        )
+    weights, record = checkpoint.load_with_attachment(path)
+    try:
+        export = Export.open(record)
+        params = {key: jnp.asarray(weights.pop(key)) for key in record["params"]}
+        buffers = {key: jnp.asarray(weights.pop(key)) for key in record["buffers"]}
+    except Exception as error:  # JAX's parsers raise many kinds for another release's bytes
+        writer = record.get("jax_version") if isinstance(record, dict) else None
+        raise FormatError(
+            f"The program in {path} was exported with JAX {writer}, and cannot run with JAX "
+            f"{jax.__version__} here: {str(error).strip().rstrip('.')}. Export it again from the "
+            f"model's source. {weights_advice}"
+        ) from error
+    layer = ExportedLayer(stored=StoredState(params, buffers), export=export)
+    return to_static(layer).eval(), dict(params), dict(buffers)

@@ -1,0 +1,269 @@
+"""Traces a program into an export: both modes and their gradients, with free sizes."""
+
+import inspect
+import itertools
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import flax.linen as linen
+import jax
+import numpy as np
+from jax import export
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
+from jaxfluid.jit import _nesting, _stablehlo
+from jaxfluid.jit._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
+from jaxfluid.jit._input_spec import InputSpec
+from jaxfluid.jit._opaque import floating
+from jaxfluid.jit._program import PartialProgram, to_static
+from jaxfluid.nn._variables import layout
+from jaxfluid.utils import check_integers
+
+_FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
+
+# Ways to name the None at (input, axis), from the loosest. The first that traces is kept.
+_NAMINGS: tuple[Callable[[int, int], str], ...] = (
+    lambda i, axis: f"size{i}_{axis}",
+    lambda i, axis: f"size{i}_{axis}" if axis else "batch_size",
+    lambda i, axis: f"axis{axis}_size" if axis else "batch_size",
+)
+
+
+def export_program(
+    program: Any,
+    params: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    input_spec: Sequence[Any] | None,
+    fetch_names: Sequence[str] | None = None,
+    gradient: bool = True,
+) -> Record:
+    """The record of `program`, for any weights with the shapes of `params` and `buffers`."""
+    program = program if isinstance(program, PartialProgram) else to_static(program)
+    model = program.model
+    if model is not None:
+        layout(model).check(params, buffers)
+    elif params or buffers:
+        raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
+    if isinstance(model, ExportedLayer) and program.method is None and input_spec is None:
+        if fetch_names is None and gradient:
+            return model.export.record
+        input_spec = model.input_spec
+    tracer = _Tracer(program, params, buffers, input_spec)
+    evaluate, train = tracer.modes()
+    names = _fetch_names(evaluate[0]["outputs"], fetch_names)
+    same = not isinstance(train, str) and _equal(evaluate[0], train[0])
+    for traced in (evaluate,) if same else (evaluate, train):
+        if gradient and not isinstance(traced, str):
+            traced[0]["backward"] = traced[1]()
+    return Record(
+        jax_version=jax.__version__,
+        params=list(params),
+        buffers=list(buffers),
+        feeds=tracer.feeds,
+        fetch_names=names,
+        eval=evaluate[0],
+        train=None if same else train if isinstance(train, str) else train[0],
+    )
+
+
+# A mode without its gradient, and the function that exports that.
+_Traced = tuple[Mode, Callable[[], np.ndarray | str]]
+
+
+class _Tracer:
+    def __init__(
+        self,
+        program: PartialProgram,
+        params: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        input_spec: Sequence[Any] | None,
+    ) -> None:
+        if not isinstance(input_spec, list | tuple | None):
+            raise ArgumentTypeError(
+                f"input_spec is {input_spec!r}. Pass a list with a jf.InputSpec for each input."
+            )
+        self.program, self.params, self.buffers = program, list(params), list(buffers)
+        self.weights = [_weight(key, value) for key, value in (*params.items(), *buffers.items())]
+        self.arguments: list[_nesting.Nesting] = []
+        self.feeds: dict[str, _nesting.Nesting] = {}
+        self.specs: list[InputSpec] = []
+        defaults = _argument_names(program)
+        for i, item in enumerate(input_spec or ()):
+            leaves: list[Any] = []
+            self.arguments.append(_nesting.describe(item, f"input_spec[{i}]", leaves))
+            self.specs += [
+                x if isinstance(x, InputSpec) else InputSpec(x.shape, x.dtype) for x in leaves
+            ]
+            if not leaves:  # a static argument, which becomes part of the program
+                continue
+            name = item.name if isinstance(item, InputSpec) else None
+            name = name or (defaults[i] if i < len(defaults) else f"x{i}")
+            if name in self.feeds:
+                raise ArgumentError(f"Two inputs are named {name!r}. Rename one in input_spec.")
+            self.feeds[name] = self.arguments[-1]
+
+    def modes(self) -> tuple[_Traced, _Traced | str]:
+        """Eval, and train or why it failed, under the loosest naming of sizes that works."""
+        eval_only, failure = None, None
+        for inputs in self._inputs():
+            evaluate = None
+            try:
+                evaluate = self._trace(self.program.eval(), inputs)
+                return evaluate, self._trace(self.program.train(), inputs)
+            except Exception as error:  # the user's code may raise anything
+                failure = error
+                if evaluate is not None and eval_only is None:
+                    eval_only = evaluate, _reason(error)
+        if eval_only is not None:
+            message = f"Only eval mode is exported, because train mode failed: {eval_only[1]}."
+            warnings.warn(message, JaxfluidWarning, stacklevel=4)
+            return eval_only
+        assert failure is not None
+        advice = "Check that input_spec has an entry of the right shape for each input."
+        if any(not isinstance(size, int) for spec in self.specs for size in spec.shape):
+            advice += (
+                " A None size is symbolic: write x.shape[0], not len(x), and do not branch or loop "
+                "on it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
+            )
+        raise CaptureError(
+            f"Cannot export the program for [{', '.join(map(str, self.specs))}]: "
+            f"{_reason(failure)}. {advice}"
+        ) from failure
+
+    def _inputs(self) -> Iterator[list[jax.ShapeDtypeStruct]]:
+        tried: list[list[int]] = []
+        free = [
+            (i, a) for i, s in enumerate(self.specs) for a, d in enumerate(s.shape) if d is None
+        ]
+        for naming in _NAMINGS:
+            names = list(itertools.starmap(naming, free))
+            if (ties := list(map(names.index, names))) in tried:
+                continue
+            tried.append(ties)
+            if [axis for _, axis in free].count(0) == 1:
+                names = [n if a else "batch_size" for n, (_, a) in zip(names, free, strict=True)]
+            scope, rest = export.SymbolicScope(), iter(names)
+            yield [_symbolic(spec, rest, scope) for spec in self.specs]
+
+    def _trace(self, program: PartialProgram, inputs: list[jax.ShapeDtypeStruct]) -> _Traced:
+        found: dict[str, Any] = {}
+
+        def forward(key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+            rest = iter(arrays)
+            params = {name: next(rest) for name in self.params}
+            buffers = {name: next(rest) for name in self.buffers}
+            args = [_nesting.build(nesting, rest) for nesting in self.arguments]
+            call: Any = program
+            if program.model is None:
+                output, after = call(*args), {}
+            else:
+                key = jax.random.wrap_key_data(key, impl=KEY_IMPL)
+                output, after = call(params, buffers, *args, key=key)
+            results: list[jax.Array] = []
+            output = tuple(output) if isinstance(output, list) else output
+            found["outputs"] = _nesting.describe(output, "The output", results)
+            found["changed"] = [name for name in buffers if after[name] is not buffers[name]]
+            return (*results, *(after[name] for name in found["changed"]))
+
+        arguments = [KEY, *self.weights, *inputs]
+        exported, reads = _stablehlo.lower(forward, arguments)
+        mode = Mode(
+            forward=_as_array(exported),
+            backward="it was exported without one",
+            outputs=found["outputs"],
+            changed=found["changed"],
+            draws=reads[0],
+        )
+        return mode, lambda: _gradient(forward, arguments, exported.out_avals)
+
+
+def _gradient(
+    forward: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any]
+) -> np.ndarray | str:
+    """The serialised gradient, in the form that `Opaque` takes, or why there is none."""
+    sources, targets = floating(arguments), floating(results)
+    if not (sources and targets):
+        return "no floating-point output depends on a floating-point input"
+
+    def backward(*arrays: jax.Array) -> Any:
+        def of_floats(*floats: jax.Array) -> list[jax.Array]:
+            given = dict(zip(sources, floats, strict=True))
+            outputs = forward(*(given.get(i, arrays[i]) for i in range(len(arguments))))
+            return [outputs[i] for i in targets]
+
+        _, pullback = jax.vjp(of_floats, *(arrays[i] for i in sources))
+        return pullback(list(arrays[len(arguments) :]))
+
+    cotangents = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in targets]
+    try:
+        return _as_array(_stablehlo.lower(backward, [*arguments, *cotangents])[0])
+    except Exception as error:  # reported if the loaded program is ever differentiated
+        return _reason(error)
+
+
+def _as_array(exported: export.Exported) -> np.ndarray:
+    return np.frombuffer(_stablehlo.serialize(exported), np.uint8)
+
+
+def _equal(a: Mode, b: Mode) -> bool:
+    # By repr, since the static outputs 1, 1.0 and True are equal.
+    same_nesting = repr((a["outputs"], a["changed"])) == repr((b["outputs"], b["changed"]))
+    return same_nesting and np.array_equal(a["forward"], b["forward"])
+
+
+def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:
+    if not isinstance(getattr(value, "dtype", None), np.dtype):
+        raise ArgumentTypeError(
+            f"{key!r} is a {type(value).__name__}, which an export cannot take as a weight. Keep "
+            "plain arrays of numbers in params and buffers."
+        )
+    check_integers(value, repr(key))
+    return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+
+
+def _symbolic(spec: InputSpec, names: Iterator[str], scope: Any) -> jax.ShapeDtypeStruct:
+    text = ", ".join(next(names) if size is None else str(size) for size in spec.shape)
+    try:
+        shape = export.symbolic_shape(text, scope=scope)
+    except ValueError:
+        shape = None
+    if shape is None or len(shape) != len(spec.shape):
+        raise ArgumentError(f"Cannot read the sizes of {spec!r}. Write them like 'n' or '2*n + 1'.")
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _argument_names(program: PartialProgram) -> Sequence[str]:
+    model, method = program.model, program.method
+    if isinstance(model, ExportedLayer) and method is None:
+        return model.feed_names
+    function: Any = program if model is None else method
+    if model is not None and not callable(method):
+        function = getattr(type(model), method or "__call__", None)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    is_bound = isinstance(getattr(function, "__self__", None), linen.Module)
+    return names if model is None or is_bound else names[1:]
+
+
+def _fetch_names(outputs: _nesting.Nesting, given: Sequence[str] | None) -> list[str]:
+    keys = [0] if outputs[0] in ("array", "static") else list(outputs[1])
+    if given is None:
+        return [key if isinstance(key, str) else f"output{key}" for key in keys]
+    names = [given] if isinstance(given, str) else list(map(str, given))
+    if not len(keys) == len(names) == len(set(names)):
+        raise ArgumentError(
+            f"fetch_names is {names}, but the program has {len(keys)} outputs. Give each one name."
+        )
+    return names
+
+
+def _reason(error: Exception) -> str:
+    """The gist of `error`, with any file's folder left out, since it may be stored."""
+    text = _FOLDER.sub("", str(error).strip().partition("\n\n")[0]) or type(error).__name__
+    return textwrap.shorten(text, 600).rstrip(".")

@@ -1,0 +1,84 @@
+"""The nesting of an exported program's inputs and outputs, as data that needs no source code."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.jit._input_spec import InputSpec
+from jaxfluid.jit._signature import split
+
+# ("array",), ("static", value), or (kind, {key: Nesting}) for a tuple, list, dict or record.
+Nesting = tuple[Any, ...]
+
+ARRAY: Nesting = ("array",)
+_STATIC_TYPES = (type(None), bool, int, float, complex, str, bytes)
+
+
+def describe(tree: Any, what: str, arrays: list[Any]) -> Nesting:
+    """The nesting of `tree`, whose arrays and `InputSpec`s are appended to `arrays`."""
+    if type(tree) in _STATIC_TYPES:
+        return ("static", tree)
+    if isinstance(tree, InputSpec) or (jax.tree_util.all_leaves([tree]) and split(tree)[0]):
+        arrays.append(tree)
+        return ARRAY
+    kind, items = children(tree)
+    if kind is None:
+        raise ArgumentTypeError(
+            f"{what} is a {type(tree).__name__}, which an export cannot hold. Use arrays, numbers, "
+            "strings and None, in tuples, lists, dicts or dataclasses."
+        )
+    return (kind, {k: describe(item, f"{what}[{k!r}]", arrays) for k, item in items.items()})
+
+
+def children(tree: Any) -> tuple[str | None, dict[Any, Any]]:
+    """The kind of container that `tree` is, or None, and what it holds."""
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return "record", dict(zip(tree._fields, tree, strict=True))
+    if isinstance(tree, tuple | list):
+        return "tuple" if isinstance(tree, tuple) else "list", dict(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return "dict", dict(tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return "record", {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)}
+    return None, {}
+
+
+def build(nesting: Nesting, arrays: Iterator[Any]) -> Any:
+    """The inverse of `describe`. A record comes back as a named tuple."""
+    kind = nesting[0]
+    if kind == "array":
+        return next(arrays)
+    if kind == "static":
+        return nesting[1]
+    items = {key: build(child, arrays) for key, child in nesting[1].items()}
+    if kind == "record":
+        return _record(tuple(items))(*items.values())
+    return items if kind == "dict" else (tuple if kind == "tuple" else list)(items.values())
+
+
+def match(nesting: Nesting, tree: Any, what: str) -> Iterator[tuple[str, Any]]:
+    """The parts of `tree` that stand where `nesting` has arrays, each with its description."""
+    if nesting[0] == "array":
+        yield what, tree
+    elif nesting[0] == "static":
+        if type(tree) is not type(nesting[1]) or tree != nesting[1]:
+            raise ArgumentTypeError(f"{what} was fixed at {nesting[1]!r} by the export. Pass that.")
+    else:
+        kind, items = children(tree)
+        if kind is None or items.keys() != nesting[1].keys():
+            raise ArgumentTypeError(
+                f"{what} does not have the nesting that was exported. Pass a {nesting[0]} with the "
+                f"items {list(nesting[1])}."
+            )
+        for key, child in nesting[1].items():
+            yield from match(child, items[key], f"{what}[{key!r}]")
+
+
+@functools.cache
+def _record(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Record", fields, rename=True)

@@ -1,0 +1,82 @@
+"""The base of layers that come from a file: a state dict, and no source."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flax.linen as linen
+import jax.numpy as jnp
+
+from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.nn._layer import BUFFERS, Layer
+from jaxfluid.nn._variables import StateDict
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class StoredState:
+    """The arrays that a file held. It compares by identity, so a layer with one can be hashed."""
+
+    params: Mapping[str, Any]
+    buffers: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"StoredState({len(self.params)} params, {len(self.buffers)} buffers)"
+
+
+class StoredLayer(Layer):
+    """Declares exactly the keys of `stored`; `jf.init` gives copies of the stored arrays.
+
+    A subclass computes in `__call__`, from `read_state()`, and ends with `write_buffers`.
+    """
+
+    stored: StoredState
+
+    def setup(self) -> None:
+        self._params = {
+            key: self._declare("params", key, value) for key, value in self.stored.params.items()
+        }
+        self._buffers = {
+            key: self._declare(key.rpartition(":")[0] or BUFFERS, key.rpartition(":")[2], value)
+            for key, value in self.stored.buffers.items()
+        }
+
+    @linen.nowrap
+    def read_state(self) -> tuple[StateDict, StateDict]:
+        """The running call's `(params, buffers)`, under the stored keys."""
+        params = {key: self._params[key].value for key in self.stored.params}
+        return params, {key: self._buffers[key].value for key in self.stored.buffers}
+
+    @linen.nowrap
+    def write_buffers(self, changed: Mapping[str, Any]) -> None:
+        """Gives new values to some of the buffers."""
+        if not self.is_initializing():
+            for key, value in changed.items():
+                self._buffers[key].value = value
+
+    @linen.nowrap
+    def _declare(self, collection: str, key: str, value: Any) -> linen.Variable:
+        # Scopes rather than child modules, because a part of a key may be any word, even "parent".
+        *path, name = key.split(".")
+        scope: Any = self.scope
+        for part in path:
+            scope = scope.push(part, reuse=True)
+        return scope.variable(collection, name, functools.partial(jnp.array, value))
+
+
+def order_feeds(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """A call's inputs in the order of `names`; each was passed by position or by name."""
+    given = dict(zip(names, args, strict=False))
+    if len(args) > len(names):
+        problem = f"got {len(args)} inputs"
+    elif unknown := [name for name in named if name not in names]:
+        problem = f"has no input {unknown[0]!r}"
+    elif twice := [name for name in named if name in given]:
+        problem = f"got {twice[0]!r} twice"
+    elif missing := [name for name in names if name not in given and name not in named]:
+        problem = f"did not get {missing[0]!r}"
+    else:
+        return [given[name] if name in given else named[name] for name in names]
+    raise ArgumentTypeError(
+        f"The program {problem}. Pass params, buffers, then {list(names)} in order or by name."
+    )
