@@ -23,6 +23,23 @@ from jaxfluid.functional._activation import (
     swish,
     tanh,
 )
+from jaxfluid.functional._adaptive_pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
+from jaxfluid.functional._attention import attention_weights
+from jaxfluid.functional._conv import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+)
 from jaxfluid.functional._cross_entropy import (
     accuracy,
     cross_entropy,
@@ -31,6 +48,7 @@ from jaxfluid.functional._cross_entropy import (
 )
 from jaxfluid.functional._dropout import dropout
 from jaxfluid.functional._embedding import checked_ids, embedding, take_rows
+from jaxfluid.functional._interpolate import interpolate
 from jaxfluid.functional._linear import linear
 from jaxfluid.functional._loss import (
     binary_cross_entropy,
@@ -42,32 +60,73 @@ from jaxfluid.functional._loss import (
     smooth_l1_loss,
     square_error_cost,
 )
+from jaxfluid.functional._norm import batch_norm, group_norm, instance_norm, layer_norm
+from jaxfluid.functional._pool import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    pool2d,
+)
 from jaxfluid.functional._precision import widened
+from jaxfluid.functional._rnn import gru, lstm
+from jaxfluid.functional._shape import flatten, pad
 
 __all__ = [
     "accuracy",
     "activation",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "attention_weights",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "checked_ids",
+    "conv1d",
+    "conv1d_transpose",
+    "conv2d",
+    "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
     "cross_entropy",
     "dropout",
     "elu",
     "embedding",
+    "flatten",
     "gelu",
+    "group_norm",
+    "gru",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "instance_norm",
+    "interpolate",
     "kl_div",
     "l1_loss",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "log_sigmoid",
     "log_softmax",
+    "lstm",
     "margin_ranking_loss",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
+    "pad",
+    "pool2d",
     "prelu",
     "relu",
     "relu6",

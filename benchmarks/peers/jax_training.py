@@ -1,0 +1,100 @@
+"""jaxfluid's or stock flax's side of benchmarks/training.py: `jax_training.py FOLDER`."""
+
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import flax_models
+import jax
+import numpy as np
+import optax
+from training_models import LAYERS, LEARNING_RATE, logits
+from worker import serve
+
+import jaxfluid as jf
+from jaxfluid import functional as F
+from jaxfluid import nn
+
+folder, running, calls = Path(sys.argv[1]), {}, {}
+
+
+class Model(nn.Layer):
+    kind: str
+
+    def setup(self):
+        self.layers = nn.LayerList(LAYERS[self.kind](nn))
+
+    def __call__(self, x, labels):
+        return F.cross_entropy(logits(self.layers, x), labels)
+
+
+def ours(name, x, labels):
+    model, key, optimizer = Model(name), jax.random.key(0), jf.optimizer.Adam(LEARNING_RATE)
+    params, buffers = jf.init(model, key)
+    np.savez(folder / f"{name}-weights.npz", **params)
+    step = jf.minimize(model, lambda net, *batch: net(*batch), optimizer)
+    return step, jf.TrainState.create(params, buffers, optimizer, key), (x, labels)
+
+
+def flax(name, x, labels):
+    module, params = flax_models.build(name, np.load(folder / f"{name}-weights.npz"))
+    optimizer = optax.adam(LEARNING_RATE)
+
+    def loss_of(params, x, labels):
+        y = module.apply({"params": params}, x)
+        return optax.softmax_cross_entropy_with_integer_labels(y, labels).mean()
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, *batch):
+        loss, grads = jax.value_and_grad(loss_of)(state[0], *batch)
+        updates, opt_state = optimizer.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), loss
+
+    x = np.moveaxis(x, 1, -1) if name == "LeNet" else x
+    return step, (params, optimizer.init(params)), (x, labels)
+
+
+def advance(count):
+    for _ in range(count):
+        running["state"], loss = running["step"](running["state"], *running["batch"])
+    jax.block_until_ready(running["state"])
+    return float(loss)
+
+
+def start(model, mode):
+    """Build the step; return the seconds of the first, which compiles, and three losses."""
+    build = {"jaxfluid": ours, "flax": flax}[mode]
+    step, state, batch = build(model, *np.load(folder / f"{model}.npz").values())
+    running.update(step=step, state=jax.block_until_ready(state), batch=jax.device_put(batch))
+    began = time.perf_counter()
+    first = advance(1)
+    return time.perf_counter() - began, [first, advance(1), advance(1)]
+
+
+def train(count):
+    advance(1)
+    began = time.perf_counter()
+    advance(count)
+    return (time.perf_counter() - began) / count
+
+
+def call(mode, count):
+    """Seconds for one call of a model with 60 arrays, so small that dispatch is all its cost."""
+    if not calls:
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(30)))
+        arguments = *jf.init(model, jax.random.key(0)), jax.numpy.ones((1, 8))
+        calls["program"] = partial(jf.to_static(model).eval(), *arguments)
+        calls["jit"] = partial(jax.jit(partial(jf.apply, model)), *arguments)
+        np.testing.assert_allclose(calls["program"]()[0], calls["jit"]()[0], atol=1e-6)
+    function, began = calls[mode], time.perf_counter()
+    for _ in range(count):
+        function()[0].block_until_ready()
+    return (time.perf_counter() - began) / count
+
+
+def version():
+    return jax.__version__
+
+
+serve(start, train, call, version)

@@ -1,0 +1,136 @@
+"""Batch, layer, group and instance normalisation.
+
+Statistics are biased, and are taken in at least float32. The result has the input's dtype.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._precision import widened
+from jaxfluid.functional._spatial import from_channels_first, per_channel, to_channels_first
+
+
+def batch_norm(
+    x: ArrayLike,
+    running_mean: jax.Array,
+    running_var: jax.Array,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_format: str | None = None,
+    use_global_stats: bool | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Normalise each channel of `[N, C, ...]`; return `(y, running_mean, running_var)`.
+
+    Training uses the batch's statistics and returns `momentum * running + (1 - momentum) * batch`.
+    Otherwise the running ones, each `[C]`, are used and returned as they are. `use_global_stats`
+    picks the running statistics (True) or the batch's (False) whatever the mode.
+    """
+    if not 0 <= momentum <= 1:
+        raise ArgumentError(f"momentum must be from 0 to 1, not {momentum}.")
+    x = to_channels_first(x, data_format, None, "batch_norm")
+    mean = per_channel(running_mean, x, "The running mean")
+    variance = per_channel(running_var, x, "The running variance")
+    if training if use_global_stats is None else not use_global_stats:
+        mean, variance = _moments(x, (0, *range(2, x.ndim)))
+        if training:
+            running_mean, running_var = (
+                momentum * old + (1 - momentum) * lax.stop_gradient(new).ravel().astype(old.dtype)
+                for old, new in ((running_mean, mean), (running_var, variance))
+            )
+    y = _scale_channels(_standardise(x, mean, variance, epsilon), weight, bias)
+    return from_channels_first(y.astype(x.dtype), data_format), running_mean, running_var
+
+
+def layer_norm(
+    x: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    epsilon: float = 1e-5,
+) -> jax.Array:
+    """Normalise `[..., *normalized_shape]` over those last axes.
+
+    `weight` and `bias` have that shape or, as Paddle stores them, are flat.
+    """
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    shape = tuple(
+        normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ArgumentError(
+            f"layer_norm over {shape} needs an input that ends in that shape, not {x.shape}."
+        )
+
+    def shaped(values: ArrayLike) -> jax.Array:
+        if jnp.shape(values) not in (shape, (math.prod(shape),)):
+            raise ArgumentError(
+                f"layer_norm over {shape} got a weight or bias of shape {jnp.shape(values)}."
+            )
+        return jnp.reshape(values, (1,) * (jnp.ndim(x) - len(shape)) + shape)
+
+    y = _standardise(x, *_moments(x, range(-len(shape), 0)), epsilon)
+    y = y if weight is None else y * shaped(weight)
+    return (y if bias is None else y + shaped(bias)).astype(x.dtype)
+
+
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    data_format: str | None = None,
+) -> jax.Array:
+    """Normalise each sample of `[N, C, ...]` within `num_groups` runs of channels."""
+    x = to_channels_first(x, data_format, None, "group_norm")
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ArgumentError(
+            f"{x.shape[1]} channels do not split into {num_groups} groups. Choose a divisor."
+        )
+    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
+    y = _standardise(groups, *_moments(groups, [2]), epsilon).reshape(x.shape)
+    return from_channels_first(_scale_channels(y, weight, bias).astype(x.dtype), data_format)
+
+
+def instance_norm(
+    x: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    data_format: str | None = None,
+) -> jax.Array:
+    """Normalise each channel of each sample of `[N, C, *spatial]`."""
+    x = to_channels_first(x, data_format, None, "instance_norm")
+    if x.ndim < 3:
+        raise ArgumentError(f"instance_norm needs a spatial axis: [N, C, L], not {x.shape}.")
+    y = _standardise(x, *_moments(x, range(2, x.ndim)), eps)
+    return from_channels_first(_scale_channels(y, weight, bias).astype(x.dtype), data_format)
+
+
+def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+    # Two passes: mean(x^2) - mean(x)^2 loses every digit when the mean is large.
+    mean = widened(x).mean(tuple(axes), keepdims=True)
+    return mean, jnp.square(widened(x) - mean).mean(tuple(axes), keepdims=True)
+
+
+def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
+    if isinstance(epsilon, bool) or epsilon < 0:
+        raise ArgumentError(
+            f"epsilon must be a number from 0, not {epsilon}. Pass the arguments by keyword."
+        )
+    return (widened(x) - mean) * lax.rsqrt(widened(variance) + epsilon)
+
+
+def _scale_channels(y: jax.Array, weight: ArrayLike | None, bias: ArrayLike | None) -> jax.Array:
+    y = y if weight is None else y * per_channel(weight, y, "weight")
+    return y if bias is None else y + per_channel(bias, y, "bias")

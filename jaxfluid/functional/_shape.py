@@ -1,0 +1,62 @@
+"""Padding and flattening."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._spatial import is_channels_last, per_axis
+
+_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(
+    x: ArrayLike,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: float = 0.0,
+    data_format: str | None = None,
+) -> jax.Array:
+    """Extend the axes of `x` by `(before, after)` amounts, listed flat in `pad`.
+
+    Amounts for the spatial axes of `[N, C, *spatial]` start at the last one:
+    `[left, right, top, bottom]`. Amounts for all the axes start at the first.
+    `mode` is "constant" (filled with `value`), "reflect", "replicate" or "circular".
+    """
+    x = jnp.asarray(x)
+    if mode not in _MODES:
+        raise ArgumentError(f"Unknown padding mode {mode!r}. Choose from {', '.join(_MODES)}.")
+    if len(pad) not in (2 * x.ndim, 2 * x.ndim - 4):
+        raise ArgumentError(
+            f"pad has {len(pad)} amounts for an input of shape {x.shape}. Give two for each "
+            "spatial axis, or two for every axis."
+        )
+    amounts = per_axis(pad, len(pad), "pad", least=0)
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    if len(pairs) < x.ndim:
+        pairs = [(0, 0), *reversed(pairs)]
+        pairs.insert(len(pairs) if is_channels_last(data_format) else 1, (0, 0))
+    if mode == "constant":
+        return jnp.pad(x, pairs, constant_values=value)
+    for size, pair in zip(x.shape, pairs, strict=True):
+        if mode == "reflect" and isinstance(size, int) and max(pair) >= max(size, 1):
+            raise ArgumentError(
+                f"Cannot reflect {max(pair)} elements of an axis of {size}. Pad by less than the "
+                "size, or use mode='replicate'."
+            )
+    return jnp.pad(x, pairs, _MODES[mode])
+
+
+def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array:
+    """Merge the axes from `start_axis` to `stop_axis`, both included, into one."""
+    x = jnp.atleast_1d(x)
+    start, stop = (axis + x.ndim if axis < 0 else axis for axis in (start_axis, stop_axis))
+    if not 0 <= start <= stop < x.ndim:
+        raise ArgumentError(
+            f"Cannot flatten axes {start_axis} to {stop_axis} of shape {x.shape}. "
+            "Both must exist, in that order."
+        )
+    return x.reshape(*x.shape[:start], math.prod(x.shape[start : stop + 1]), *x.shape[stop + 1 :])

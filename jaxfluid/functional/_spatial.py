@@ -1,0 +1,146 @@
+"""The arguments that functions on `[N, C, *spatial]` arrays share: layouts, sizes and padding."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError
+
+Sizes = int | Sequence[int]
+Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+Result = TypeVar("Result")
+
+_AXES = {1: "L", 2: "HW", 3: "DHW"}
+_CHANNELS_LAST = {"NC": False, "NCL": False, "NCW": False, "NCHW": False, "NCDHW": False} | {
+    "NLC": True,
+    "NWC": True,
+    "NHWC": True,
+    "NDHWC": True,
+}
+
+
+def for_ranks(function: Callable[..., Result], name: str) -> list[Callable[..., Result]]:
+    """`function(rank, ...)` for 1, 2 and 3 spatial axes, each named `name.format(rank)`."""
+
+    def bind(rank: int) -> Callable[..., Result]:
+        def bound(*args: Any, **kwargs: Any) -> Result:
+            return function(rank, *args, **kwargs)
+
+        bound.__name__ = bound.__qualname__ = name.format(rank)
+        bound.__doc__, bound.__module__ = function.__doc__, function.__module__
+        vars(bound)["__signature__"] = inspect.signature(functools.partial(function, rank))
+        return bound
+
+    return [bind(rank) for rank in _AXES]
+
+
+def is_channels_last(data_format: str | None) -> bool:
+    """Whether `data_format` puts the channels last. None is channels first."""
+    if data_format is not None and data_format not in _CHANNELS_LAST:
+        raise ArgumentError(
+            f"Unknown data_format {data_format!r}. Choose from {', '.join(_CHANNELS_LAST)}."
+        )
+    return data_format is not None and _CHANNELS_LAST[data_format]
+
+
+def to_channels_first(x: ArrayLike, data_format: str | None, rank: int | None, what: str) -> Any:
+    """`x` as a float `[N, C, *spatial]`, with `rank` spatial axes unless that is None."""
+    x, last = jnp.asarray(x), is_channels_last(data_format)
+    if x.ndim < 2 or rank not in (None, x.ndim - 2):
+        axes = list(_AXES.get(rank or 0, ["..."]))
+        expected = ", ".join(["N", *axes, "C"] if last else ["N", "C", *axes])
+        raise ArgumentError(
+            f"{what} takes an input of shape [{expected}], not {x.shape}. "
+            "Add a missing batch or channel axis with x[None] or x[:, None]."
+        )
+    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    return jnp.moveaxis(x, -1, 1) if last else x
+
+
+def from_channels_first(y: jax.Array, data_format: str | None) -> jax.Array:
+    """The inverse of `to_channels_first`."""
+    return jnp.moveaxis(y, 1, -1) if is_channels_last(data_format) else y
+
+
+def per_channel(values: ArrayLike, x: jax.Array, name: str) -> jax.Array:
+    """`[C]` reshaped to broadcast against the `[N, C, ...]` array `x`."""
+    if jnp.shape(values) != x.shape[1:2]:
+        raise ArgumentError(
+            f"{name} has shape {jnp.shape(values)}, but the input has {x.shape[1]} channels. "
+            "Check the layer's number of channels and its data_format."
+        )
+    return jnp.reshape(values, (1, -1) + (1,) * (x.ndim - 2))
+
+
+def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
+    """One whole number for each of `rank` axes, from one number or a sequence."""
+    values = tuple(value) if np.ndim(value) == 1 else (value,) * rank
+    if len(values) != rank or not all(_is_whole(v) and v >= least for v in values):
+        raise ArgumentError(
+            f"{name} must be a whole number from {least}, or {rank} of them, not {value!r}."
+        )
+    return tuple(v if jax.export.is_symbolic_dim(v) else operator.index(v) for v in values)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int | np.integer) or jax.export.is_symbolic_dim(value)
+
+
+def is_same(padding: Padding) -> bool:
+    return isinstance(padding, str) and padding.upper() == "SAME"
+
+
+def padding_pairs(
+    padding: Padding,
+    sizes: Sequence[int],
+    window: Sequence[int],
+    stride: Sequence[int],
+    data_format: str | None,
+) -> Pairs:
+    """`(before, after)` for each spatial axis, from any of Paddle's ways to write padding."""
+    rank = len(sizes)
+    if is_same(padding):
+        totals = [
+            jax.core.max_dim((n - 1) // s * s + k - n, 0)
+            for n, k, s in zip(sizes, window, stride, strict=True)
+        ]
+        return tuple((total // 2, total - total // 2) for total in totals)
+    flat: Any = 0 if isinstance(padding, str) and padding.upper() == "VALID" else padding
+    flat = list(flat) if isinstance(flat, list | tuple | np.ndarray) else [flat] * rank
+    if all(np.shape(pair) == (2,) for pair in flat):
+        if len(flat) == rank + 2:
+            channel = -1 if is_channels_last(data_format) else 1
+            if any((*flat.pop(channel), *flat.pop(0))):
+                raise ArgumentError(f"padding must be 0 on the batch and channel axes: {padding}.")
+        flat = [side for pair in flat for side in pair] if len(flat) == rank else []
+    elif len(flat) == rank:
+        flat = [side for side in flat for _ in range(2)]
+    if len(flat) != 2 * rank or not all(_is_whole(side) and side >= 0 for side in flat):
+        raise ArgumentError(
+            f"padding must be 'SAME', 'VALID', a whole number from 0, {rank} of them, or "
+            f"{2 * rank} (before and after each axis), not {padding!r}."
+        )
+    return tuple(zip(flat[::2], flat[1::2], strict=True))
+
+
+def check_fits(sizes: Sequence[int], window: Sequence[int], pairs: Pairs, what: str) -> None:
+    """Refuse a window larger than the padded input, for which XLA returns an empty array."""
+    padded = tuple(n + sum(pair) for n, pair in zip(sizes, pairs, strict=True))
+    if is_static(padded) and any(n < k for n, k in zip(padded, window, strict=True)):
+        raise ArgumentError(
+            f"{what} has a window of {tuple(window)}, but its padded input is only {padded}. "
+            "Use a larger input, more padding or a smaller kernel."
+        )
+
+
+def is_static(shape: Sequence[Any]) -> bool:
+    """Whether no size is one of `jax.export`'s symbols."""
+    return not any(map(jax.export.is_symbolic_dim, shape))
