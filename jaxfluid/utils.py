@@ -12,6 +12,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
 # The `jax.named_scope` by which `F.embedding` marks the lookups that `value_and_grad` keeps sparse.
 SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
+_HOST_NUMBERS = (np.ndarray, np.generic, int)
 
 
 def to_list(value: Any) -> list[Any] | None:
@@ -70,7 +71,9 @@ def check_integers(tree: Any, name: str = "input") -> None:
 
     Without this check the int64 id `2**32 + 3` reads row 3.
     """
-    if not any(map(_would_wrap, jax.tree.leaves(tree))):
+    leaves = jax.tree.leaves(tree)
+    on_host = any(issubclass(kind, _HOST_NUMBERS) for kind in set(map(type, leaves)))
+    if not (on_host and any(map(_would_wrap, leaves))):
         return
     path, leaf = next(item for item in jax.tree.leaves_with_path(tree) if _would_wrap(item[1]))
     extreme = max(int(np.min(leaf)), int(np.max(leaf)), key=abs)
@@ -81,7 +84,7 @@ def check_integers(tree: Any, name: str = "input") -> None:
 
 
 def _would_wrap(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, (np.ndarray, np.generic)):
         if leaf.dtype.kind not in "iu" or leaf.dtype.itemsize < 8 or leaf.size == 0:
             return False
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))

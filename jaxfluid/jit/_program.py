@@ -17,7 +17,7 @@ from jaxfluid.jit._traces import TraceLog
 from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._layer import training_mode
 from jaxfluid.nn._variables import layout
-from jaxfluid.utils import check_integers, extract_args
+from jaxfluid.utils import extract_args
 
 _settings = {"compile": True}
 
@@ -138,13 +138,12 @@ class PartialProgram:
                     "the two dicts from jf.init."
                 )
             state, args = (*args[:2], kwargs.pop("key", None)), args[2:]
-        inputs = split((args, kwargs))
-        check_integers(inputs[0])
-        return self._training, state, inputs
+        return self._training, state, split((args, kwargs))
 
     def _trace(self, training: bool, state: Any, inputs: Any) -> Any:
         def body(convert: Any) -> Any:
-            args, kwargs = join(*inputs)  # afresh, in case a first attempt changed a list
+            # A copy of the containers, in case a first attempt changes a list.
+            args, kwargs = jax.tree.map(lambda leaf: leaf, join(*inputs))
             if self.model is None:
                 with training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}

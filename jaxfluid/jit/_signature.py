@@ -2,17 +2,25 @@
 
 import dataclasses
 import enum
-from types import FunctionType, ModuleType
+import sys
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.errors import ArgumentTypeError, CaptureError
+from jaxfluid.utils import check_integers
 
 _ARRAYS = (jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct)
 _PLAIN = (int, str, bytes, type, FunctionType, ModuleType, enum.Enum)
 _DEEPEST = 4
+_device_types: set[type] = set()  # of the JAX arrays met so far; faster than isinstance
+
+PYTREE_ADVICE = (
+    "JAX cannot see the arrays in such an object. Use a NamedTuple or a dict, or put "
+    "@jax.tree_util.register_dataclass on the dataclass."
+)
 
 
 @jax.tree_util.register_static
@@ -25,26 +33,51 @@ class Skeleton:
     statics: tuple[Any, ...] = dataclasses.field(compare=False)
 
 
-def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton]:
-    """The arrays of `tree`, and the rest."""
-    leaves, structure = jax.tree.flatten(tree)
+def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | None]:
+    """The arrays of `tree`, and the rest. A tree of nothing but arrays stays whole, with None."""
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    if _device_types.issuperset(map(type, leaves)):
+        return [tree], None
     arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+    _device_types.update(type(array) for array in arrays if isinstance(array, jax.Array))
+    if not is_result:
+        check_integers(arrays)
     if len(arrays) == len(leaves):
-        return arrays, Skeleton(structure, (), ())
+        return [tree], None
     statics = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+    if is_result and (opaque := next(filter(_holds_tracer, statics), None)) is not None:
+        raise CaptureError(f"The result has a {type(opaque).__name__}. {PYTREE_ADVICE}")
     return arrays, Skeleton(
         structure, tuple(map(id if is_result else _fingerprint, statics)), statics
     )
 
 
-def join(arrays: list[Any], skeleton: Skeleton) -> Any:
+def join(arrays: list[Any], skeleton: Skeleton | None) -> Any:
     """The inverse of `split`."""
-    if not skeleton.statics:
-        return skeleton.structure.unflatten(arrays)
+    if skeleton is None:
+        return arrays[0]
     rest = iter(arrays)
     return skeleton.structure.unflatten(
         [next(rest) if leaf is None else leaf for leaf in skeleton.statics]
     )
+
+
+def slot_descriptors(kind: type) -> list[Any]:
+    """The descriptor of each of the `__slots__` of a class."""
+    spaces = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [v for space in spaces for v in space.values() if isinstance(v, MemberDescriptorType)]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    names = (member.__name__ for member in slot_descriptors(type(value)))
+    return {**getattr(value, "__dict__", {}), **{n: getattr(value, n, None) for n in names}}
+
+
+def _holds_tracer(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, _ARRAYS + _PLAIN) or depth > _DEEPEST:
+        return isinstance(value, jax.core.Tracer)
+    parts = jax.tree.leaves(list(_attributes(value).values()))
+    return any(_holds_tracer(part, depth + 1) for part in parts)
 
 
 def _fingerprint(value: Any, depth: int = 0) -> Any:
@@ -65,7 +98,10 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
         return kind, *((key, _fingerprint(item, depth + 1)) for key, item in items)
     if isinstance(value, slice):
         return kind, _fingerprint((value.start, value.stop, value.step), depth)
-    state = _fingerprint(vars(value), depth) if getattr(value, "__dict__", None) else None
+    # A library object such as a path fills its slots as caches, and already compares by value.
+    has_state = kind.__module__ not in sys.stdlib_module_names or hasattr(value, "__dict__")
+    attributes = _attributes(value) if has_state else None
+    state = _fingerprint(attributes, depth) if attributes else None
     try:
         hash(value)
     except TypeError:

@@ -102,3 +102,22 @@ def test_misuse_is_explained():
         jf.to_static(abs)(np.array([2**32]))
     with pytest.raises(jf.JaxfluidError, match="hashable"):
         jf.to_static(len)(bytearray(1))
+
+
+class Box:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def test_a_changed_slot_of_a_static_argument_is_traced_anew():
+    program, box = jf.to_static(lambda x, box: x * box.value), Box(2)
+    assert program(np.float32(1), box) == 2
+    box.value = 3
+    assert program(np.float32(1), box) == 3
+
+
+def test_an_opaque_result_that_holds_traced_arrays_is_refused():
+    with pytest.raises(jf.JaxfluidError, match="Box.*register_dataclass"):
+        jf.to_static(lambda x: Box([x * 2]))(np.float32(1))

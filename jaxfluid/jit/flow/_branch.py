@@ -1,10 +1,13 @@
 """A branch on a traced condition."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxfluid.jit._signature import PYTREE_ADVICE
 from jaxfluid.jit.flow._block import Mismatch, Traced, alone, pack, trace, unify, unpack
 from jaxfluid.jit.flow._context import current, here, refusal
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
@@ -22,6 +25,8 @@ def branch(
     unread: set[tuple[Slot, int]] = set()
     for slot in blocks[0].writes | blocks[1].writes:
         values = [block.writes.get(slot, watch.original(slot)) for block in blocks]
+        if slot.name == no_jumped and values[0] is True:  # set on both paths, so known
+            values[1] = True
         try:
             types[slot] = unify(*values)
         except Mismatch as mismatch:
@@ -45,6 +50,8 @@ def branch(
 def give_up(slot: Slot, problem: str) -> None:
     """Leave a variable without a value, which is an error only if it is read. Refuse the rest."""
     advice = "Give it the same structure, shape and dtype on every path."
+    if "Tracer" in problem:  # an array inside an object that JAX cannot open
+        advice = PYTREE_ADVICE
     if slot.name == RESULT or not slot.is_variable:
         raise refusal(f"{'The result' if slot.name == RESULT else slot.name} {problem}. {advice}")
     current().unbound[slot.name] = f"\n{here()}\nThere, {slot.name} {problem}. {advice}"
@@ -62,4 +69,13 @@ def _is_unread(slot: Slot, value: Any, jump: str) -> bool:
     if slot.name == RESULT:
         return value is UNSET
     never_set = value is UNSET and slot.name not in current().unbound
-    return slot.is_variable and (jump == RETURNED or (bool(jump) and never_set))
+    return bool(jump) and _is_local(slot) and (jump == RETURNED or never_set)
+
+
+def _is_local(slot: Slot) -> bool:
+    """Whether `slot` is a variable of the function that jumps, and so does not outlive it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        names = frame.f_code.co_cellvars
+        if any(name == RETURNED or name.startswith(SKIP) for name in names):
+            return slot.is_variable and slot.name in names
+    return False

@@ -105,10 +105,16 @@ def explained(error: Exception, context: Context, in_block: bool) -> Exception:
         problem = f"{name[1]} has no value here, because of {context.unbound[name[1]]}"
     elif isinstance(error, CONCRETIZATION_ERRORS):
         problem = _needs_value(frame)
+    elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):
+        problem = (
+            "NumPy needs the value of a traced array here. Use jax.numpy, and pass a table through "
+            "jnp.asarray before indexing it with a traced number."
+        )
     elif in_block:
         problem = (
             f"{type(error).__name__}: {error}\nThis was raised under a traced condition. Such code "
-            "is traced whatever the condition's value, so it cannot raise. Return a flag instead."
+            "is traced whatever the condition's value, so it must work on every path. In place of "
+            "a raise or an assert, return a flag."
         )
     else:
         return error
@@ -125,8 +131,8 @@ def _needs_value(found: tuple[FrameType, int] | None) -> str:
         )
     return (
         "Python needs the value of a traced array here. if, while, for, and, or and not are "
-        "converted; assert, a comprehension's filter, a list index and a shape are not. Use "
-        "jnp.where, make the value a static argument, or put @jf.to_static on a callback."
+        "converted; assert, match, a comprehension's filter, a list index and a shape are not. "
+        "Use jnp.where, make the value a static argument, or put @jf.to_static on a callback."
     )
 
 

@@ -105,6 +105,12 @@ def _always_leaves(statements: Sequence[Any]) -> bool:
         if isinstance(node, ast.Try):
             parts = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
             return all(map(_always_leaves, parts))
+        if isinstance(node, ast.Match):
+            last = node.cases[-1]
+            catches_all = isinstance(last.pattern, ast.MatchAs) and not last.pattern.pattern
+            return (
+                catches_all and not last.guard and all(_always_leaves(c.body) for c in node.cases)
+            )
         if isinstance(node, ast.With):
             return _always_leaves(node.body)
         return isinstance(node, ast.Return | ast.Raise)

@@ -1,17 +1,18 @@
 """What converted code calls. Each is plain Python until it meets a traced condition."""
 
 import builtins
-import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import CaptureError
+from jaxfluid.jit.flow import _sequences
 from jaxfluid.jit.flow._branch import branch
 from jaxfluid.jit.flow._context import current, refusal
 from jaxfluid.jit.flow._convert import convert
@@ -77,6 +78,14 @@ def not_(condition: Any) -> Any:
     return ~condition if _is_traced(condition) else not condition
 
 
+def in_(item: Any, items: Any) -> Any:
+    if _is_traced(items) or (_is_traced(item) and isinstance(items, jax.Array)):
+        return (items == item).any()
+    if _is_traced(item) and isinstance(items, list | tuple | set | frozenset):
+        return callee(any)(item is other or item == other for other in items)
+    return item in items
+
+
 def while_(test: Block, body: Block, stopped: Block) -> None:
     def goes_on() -> Any:
         return and_(not_(stopped()), test)
@@ -92,25 +101,9 @@ def while_(test: Block, body: Block, stopped: Block) -> None:
     loop(active, step)
 
 
-@dataclasses.dataclass(frozen=True)
-class _TracedRange:
-    start: Any
-    stop: Any
-    step: Any = 1
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.start + index * self.step
-
-    def has(self, index: Any) -> Any:
-        return jnp.where(self.step > 0, self[index] < self.stop, self[index] > self.stop)
-
-    def __iter__(self) -> Iterator[Any]:
-        raise refusal("A range of traced length can only be looped over directly, by a for.")
-
-
 def for_(items: Any, body: Callable[[Any], Any], stopped: Block) -> None:
-    if isinstance(items, _TracedRange):
-        _loop_over(items, items.has, body, stopped)
+    if isinstance(items, _sequences.TracedSequence):
+        _loop_over(items, body, stopped)
         return
     iterator, guarded = iter(items), 0
     indexed = isinstance(items, jax.Array | range)
@@ -132,10 +125,8 @@ def _try_rolling(items: Any, body: Callable[[Any], Any], stopped: Block) -> bool
     """Run the rest of a long loop as one traced loop, unless its body needs Python values."""
     context, count = current(), len(items)
     failure, unbound = context.failure, dict(context.unbound)
-    if isinstance(items, range):
-        items = _TracedRange(items.start, items.stop, items.step)
     try:
-        _loop_over(items, lambda index: index < count, body, stopped, count)
+        _loop_over(_sequences.indexable(items), body, stopped, count)
     except CaptureError:
         context.failure, context.unbound = failure, unbound
         return False
@@ -143,22 +134,13 @@ def _try_rolling(items: Any, body: Callable[[Any], Any], stopped: Block) -> bool
 
 
 def _loop_over(
-    items: Any, has: Callable[[Any], Any], body: Any, stopped: Block, length: int | None = None
+    items: _sequences.TracedSequence, body: Any, stopped: Block, length: int | None = None
 ) -> None:
     def step(index: jax.Array) -> Any:
-        body(items[index])
-        return has(index + 1) & not_(stopped())
+        body(items.item(index))
+        return items.has(index + 1) & not_(stopped())
 
-    loop(has(0) & not_(stopped()), step, length)
-
-
-def _range(*args: Any) -> Any:
-    if not any(map(_is_traced, args)):
-        return range(*args)
-    if not all(jnp.issubdtype(jnp.result_type(arg), jnp.integer) for arg in args):
-        raise refusal("range needs integers. Convert its argument with int(...).")
-    bounds = [arg.reshape(()) if _is_traced(arg) else arg for arg in args]
-    return _TracedRange(0, *bounds) if len(args) == 1 else _TracedRange(*bounds)
+    loop(items.has(0) & not_(stopped()), step, length)
 
 
 def _extreme(builtin: Any, beats: Any) -> Callable[..., Any]:
@@ -194,6 +176,11 @@ def _cast(builtin: type) -> Callable[..., Any]:
     return cast
 
 
+def _item(array: jax.Array, *index: Any) -> Any:
+    """A Python number has no gradient."""
+    return array.item(*index) if index else jax.lax.stop_gradient(array.reshape(()))
+
+
 def _taking_a_function(transform: Any) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
         return transform(*map(callee, args[:1]), *args[1:], **options)
@@ -203,7 +190,10 @@ def _taking_a_function(transform: Any) -> Callable[..., Any]:
 
 _TRANSFORMS = (map, jax.vmap, jax.grad, jax.value_and_grad, jax.jit, jax.checkpoint)
 _OVERLOADS: dict[int, Any] = {
-    id(range): _range,
+    id(range): _sequences.range_,
+    id(reversed): _sequences.reversed_,
+    id(enumerate): _sequences.enumerate_,
+    id(zip): _sequences.zip_,
     id(max): _extreme(max, operator.gt),
     id(min): _extreme(min, operator.lt),
     id(any): _quantifier(operator.or_, False),
@@ -218,4 +208,7 @@ _OVERLOADS: dict[int, Any] = {
 
 def callee(function: Any) -> Any:
     """What to call in place of `function`."""
+    array: Any = function.__self__ if isinstance(function, MethodType) else None
+    if _is_traced(array) and function == array.item:
+        return functools.partial(_item, array)
     return _OVERLOADS.get(id(function)) or convert(function, sys.modules[__name__])

@@ -103,6 +103,9 @@ class _Rewriter(ast.NodeTransformer):
         return expression(f"{PREFIX}.not_(X)", node, X=self.visit(self._truth(node.operand)))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            code = f"{'not ' * isinstance(node.ops[0], ast.NotIn)}{PREFIX}.in_(A, B)"
+            return self.visit(expression(code, node, A=node.left, B=node.comparators[0]))
         if len(node.ops) == 1 or _binds(*node.comparators[1:]):
             return self.generic_visit(node)
         # a < b < c is (lambda l, r: l < r and r < c)(a, b), which evaluates b once.

@@ -8,6 +8,7 @@ slots finds its effects, wherever in the calls below they happened.
 import collections
 import dataclasses
 import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -17,13 +18,14 @@ import flax.core
 import flax.linen as linen
 import numpy as np
 
+from jaxfluid.jit._signature import slot_descriptors
 from jaxfluid.jit.flow._context import refusal
 from jaxfluid.jit.flow._convert import is_user_function
 from jaxfluid.jit.flow._source import is_user_module, nested_code
 from jaxfluid.nn import Layer
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "no value"})()
-_LARGEST_WATCHED_ARRAY = 1 << 20
+_NAMESPACES = ("SimpleNamespace", "Namespace")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,30 @@ class Slot:
             self.holder.pop(self.key, None)
         else:
             self.holder[self.key] = value
+
+
+class _ClassAttribute(Slot):
+    def get(self) -> Any:
+        return vars(self.holder).get(self.key, UNSET)
+
+    def set(self, value: Any) -> None:
+        setattr(self.holder, self.key, value)
+
+
+class _Member(Slot):
+    """One of an object's `__slots__`; the key is its descriptor."""
+
+    def get(self) -> Any:
+        try:
+            return self.key.__get__(self.holder)
+        except AttributeError:
+            return UNSET
+
+    def set(self, value: Any) -> None:
+        if value is not UNSET:
+            self.key.__set__(self.holder, value)
+        elif self.get() is not UNSET:
+            self.key.__delete__(self.holder)
 
 
 class Watch:
@@ -128,17 +154,26 @@ class Watch:
             yield from self._visit_module(value, name)
         elif isinstance(value, type):
             for kind in (kind for kind in value.__mro__ if is_user_module(kind.__module__)):
-                yield from (
-                    (v, f"{name}.{k}")
-                    for k, v in vars(kind).items()
-                    if k == "__call__" or k[:2] != "__"
+                yield from self._add(
+                    _ClassAttribute(key, id(kind), kind, f"{kind.__name__}.{key}")
+                    for key in vars(kind)
+                    if key == "__call__" or key[:2] != "__"
                 )
-        elif hasattr(value, "__dict__") and not isinstance(value, ModuleType):
-            if is_user_module(type(value).__module__) or type(value).__name__ == "SimpleNamespace":
-                yield from ((vars(value), name), (type(value), name))
-            yield vars(value).get("__wrapped__"), name
+        elif not isinstance(value, ModuleType):
+            yield from self._visit_object(value, name)
         if (state := _state(value)) is not None:
             self._fixed.append((partial(_state, value), state, name))
+
+    def _visit_object(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+        kind, attributes = type(value), getattr(value, "__dict__", None)
+        if is_user_module(kind.__module__) or kind.__name__ in _NAMESPACES:
+            yield from ((attributes, name), (kind, name))
+            yield from self._add(
+                _Member(member, id(value), value, f"{name}.{member.__name__}")
+                for member in slot_descriptors(kind)
+            )
+        if attributes:
+            yield attributes.get("__wrapped__"), name
 
     def _visit_function(self, function: FunctionType) -> Iterator[tuple[Any, str]]:
         yield vars(function).get("__wrapped__"), function.__name__
@@ -147,7 +182,9 @@ class Watch:
         if is_user_function(function) or function.__globals__.get("__package__") == __package__:
             yield from self._add(Slot(None, id(cell), cell, name) for name, cell in cells)
         if is_user_function(function):
-            yield function.__defaults__, f"a default argument of {function.__name__}"
+            defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+            yield defaults, f"a default argument of {function.__name__}"
+            yield vars(function), function.__name__
             names = sorted({name for inner in nested_code(code) for name in inner.co_names})
             modules = [function.__globals__.get(name) for name in names]
             spaces = [
@@ -176,8 +213,10 @@ def _state(value: Any) -> Any:
     """A summary of something mutable that has no slots, by which to tell that it has changed."""
     if isinstance(value, set | collections.deque | bytearray):
         return list(map(id, value))
-    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_WATCHED_ARRAY:
-        return value.tobytes()
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return (
+            value.tobytes() if value.dtype.hasobject else zlib.crc32(np.ravel(value).view("B").data)
+        )
     if isinstance(value, GeneratorType):
         frame = value.gi_frame
         return (frame.f_lasti, list(map(id, frame.f_locals.values()))) if frame else ()

@@ -1,5 +1,6 @@
 """Captured control flow against eager execution, in values and gradients."""
 
+import dataclasses
 import linecache
 import random
 
@@ -160,6 +161,51 @@ def with_and_try(x):
     return y * x[1]
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float
+
+
+def attributes_and_defaults(x):
+    class Settings:
+        scale = 1
+
+    slotted, box = Slotted(1.0), {"n": 1}
+
+    def bump(*, box=box):
+        box["n"] = 5
+
+    bump.calls = 0
+    if x[0] > 0:
+        slotted.value, Settings.scale, bump.calls = x[1], 3, 1
+        bump()
+    return x * slotted.value * Settings.scale * box["n"] + bump.calls
+
+
+def returns_within_match(x, mode="signed"):
+    match mode:
+        case "signed":
+            if x[0] > 0:
+                return x
+            return -x
+        case "plain":
+            return x
+
+
+def wrapped_ranges(x):
+    n = int(abs(x[0]) * 3)
+    for j, i in enumerate(reversed(range(1, n, 2)), 1):
+        x = x * 0.5 + i * j
+    for i, value in zip(range(n), x, strict=False):
+        x = x + i * value
+    return x
+
+
+def membership(x):
+    token = x.argmax().item()
+    return x * x[0].item() if token in {0, 1} and token not in (1, 7) and "a" in "abc" else x
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -172,6 +218,10 @@ def with_and_try(x):
         containers,
         long_loops,
         with_and_try,
+        attributes_and_defaults,
+        returns_within_match,
+        wrapped_ranges,
+        membership,
     ],
 )
 def test_written_programs(function):

@@ -1,6 +1,7 @@
 """What cannot be converted is an error that cites the user's line, never a wrong value."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import inspect
 import linecache
@@ -120,12 +121,47 @@ def filters(x):
     return [v for v in x if v > 0]  # here
 
 
+def sets_an_outer_variable_and_returns(x):
+    best = None
+
+    def consider():
+        nonlocal best
+        if x[0] > 0:  # here
+            best = x
+            return
+
+    consider()
+    return x * 2 if best is None else best
+
+
+def writes_a_large_numpy_array(x):
+    table = np.zeros(300_000, np.float32)
+    if x[0] > 0:  # here
+        table[0] = 1
+    return x + table[0]
+
+
+@dataclasses.dataclass
+class Unregistered:
+    h: jax.Array
+
+
+def carries_an_unregistered_dataclass(x):
+    state = Unregistered(x)
+    while state.h.sum() < 9:  # here
+        state = Unregistered(state.h * 2)
+    return state.h
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (grows_a_list, "found grows"),
         (grows_a_global_in_a_helper, "LOG grows"),
         (adds_a_key_on_one_path, r"found\['k'\] is int32\[\] and no value"),
+        (sets_an_outer_variable_and_returns, "best has no value"),
+        (writes_a_large_numpy_array, "table .* in place"),
+        (carries_an_unregistered_dataclass, "register_dataclass"),
         (adds_to_a_set, "found grows"),
         (writes_numpy, "counts .* in place"),
         (advances_an_iterator, "numbers .* in place"),
