@@ -24,7 +24,7 @@ def relu6(x: ArrayLike) -> jax.Array:
 
 def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> jax.Array:
     """`x` where it is positive, else `negative_slope * x`."""
-    return jnp.where(jnp.greater(x, 0), x, jnp.multiply(x, negative_slope))
+    return jnp.where(jnp.greater_equal(x, 0), x, jnp.multiply(x, negative_slope))
 
 
 def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Array:

@@ -42,21 +42,18 @@ def cross_entropy(
     scale = _class_weights(weight, classes)
     if soft_label:
         target, counted, keep_axis = _soft_labels(label, jnp.shape(input), axis), True, True
+        losses, shares = _spread_loss(x, target, scale, label_smoothing, use_softmax)
     else:
         ids, counted, keep_axis = _hard_labels(label, jnp.shape(input), axis, ignore_index)
-        target = _one_hot(ids, classes)
-    if soft_label or label_smoothing:
-        target = (1 - label_smoothing) * target + label_smoothing / classes
-        # Where the target is 0, a probability of 0 or a logit of -inf must not give NaN.
-        logs = jax.nn.log_softmax(x) if use_softmax else jnp.log(jnp.where(target == 0, 1, x))
-        losses = -(target * jnp.where(target == 0, 0, logs)).sum(-1)
-    elif use_softmax:
-        losses = _softmax_loss(x, ids)
-    else:
-        losses = -jnp.log(jnp.where(counted, _pick(x, ids), 1))
-    shares = jnp.ones_like(losses) if scale is None else target @ scale
-    if not soft_label:
-        shares = jnp.where(ids < classes, shares, jnp.nan)
+        shares = jnp.take(scale, ids, mode="fill")  # NaN for a label that is no class
+        if label_smoothing:
+            target = _one_hot(ids, classes)
+            losses, spread = _spread_loss(x, target, scale, label_smoothing, use_softmax)
+            shares = jnp.where(ids < classes, spread, jnp.nan)
+        elif use_softmax:
+            losses = _softmax_loss(x.reshape(ids.size, classes), ids.ravel()).reshape(ids.shape)
+        else:
+            losses = -jnp.log(jnp.where(counted, _pick(x, ids), 1))
     losses = _weighted(losses, shares, counted, reduction)
     return jnp.expand_dims(losses, axis) if keep_axis and reduction == "none" else losses
 
@@ -84,8 +81,7 @@ def nll_loss(
     """`cross_entropy` of log-probabilities `[batch, classes, ...]` and labels `[batch, ...]`."""
     x = jnp.moveaxis(widened(input), 1, -1)
     ids, counted, _ = _hard_labels(label, jnp.shape(input), 1, ignore_index)
-    scale = _class_weights(weight, x.shape[-1])
-    shares = jnp.take(jnp.ones(x.shape[-1]) if scale is None else scale, ids, mode="fill")
+    shares = jnp.take(_class_weights(weight, x.shape[-1]), ids, mode="fill")
     return _weighted(-_pick(x, ids), shares, counted, reduction)
 
 
@@ -102,6 +98,16 @@ def accuracy(input: ArrayLike, label: ArrayLike, k: int = 1) -> jax.Array:
     earlier = jax.lax.broadcasted_iota(ids.dtype, x.shape, x.ndim - 1) < ids[..., None]
     hits = (jnp.where(earlier, x >= own, x > own).sum(-1) < k) & ~jnp.isnan(own[..., 0])
     return jnp.where(ids < x.shape[-1], hits, jnp.nan).mean()
+
+
+def _spread_loss(
+    x: jax.Array, target: jax.Array, scale: jax.Array, smoothing: float, use_softmax: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The losses against the distributions `target`, and the weight of each."""
+    target = (1 - smoothing) * target + smoothing / x.shape[-1]
+    # Where the target is 0, a probability of 0 or a logit of -inf must not give NaN.
+    logs = jax.nn.log_softmax(x) if use_softmax else jnp.log(jnp.where(target == 0, 1, x))
+    return -(target * jnp.where(target == 0, 0, logs)).sum(-1), target @ scale
 
 
 @jax.custom_jvp
@@ -156,9 +162,9 @@ def _soft_labels(label: ArrayLike, shape: tuple[int, ...], axis: int) -> jax.Arr
     return jnp.moveaxis(widened(label), axis, -1)
 
 
-def _class_weights(weight: ArrayLike | None, classes: int) -> jax.Array | None:
+def _class_weights(weight: ArrayLike | None, classes: int) -> jax.Array:
     if weight is None:
-        return None
+        return jnp.ones(classes, jnp.float32)
     if (weight := widened(weight)).shape != (classes,):
         raise ArgumentError(f"weight needs one value per class, ({classes},), not {weight.shape}.")
     return weight

@@ -1,5 +1,7 @@
 """The affine map."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -14,5 +16,7 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> ja
         raise ArgumentError(
             f"A linear layer with {weight.shape[0]} input features got an input of shape {x.shape}."
         )
-    y = x @ weight
-    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+    # As one matrix, or XLA:CPU makes the gradient of a wide output once for each of its shapes.
+    y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight
+    y = y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+    return y.reshape(*x.shape[:-1], *weight.shape[1:])

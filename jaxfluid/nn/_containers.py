@@ -1,6 +1,7 @@
 """Layers that hold others, under Paddle's keys "0", "1", ..."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxfluid.nn.initializer import Initializer
 
 
 @dataclasses.dataclass(frozen=True)
-class _Children:
+class Children:
     """Opaque to linen, which would otherwise adopt the layers as "layers_0", "layers_1"."""
 
     named: tuple[tuple[str, Any], ...]
@@ -22,13 +23,15 @@ class _Children:
         return ", ".join(f"({name}) {layer!r}" for name, layer in self.named)
 
 
-def _children(layers: Sequence[Any]) -> _Children:
+def hold(layers: Sequence[Any]) -> Children:
+    """`layers`, or `(name, layer)` pairs, as the field of a container."""
     named = []
     for position, item in enumerate(layers):
         name, layer = (
             item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
         )
-        if not callable(layer) or isinstance(layer, type) or not isinstance(name, int | str):
+        usable = isinstance(layer, linen.Module) or (callable(layer) and not inspect.isclass(layer))
+        if not usable or not isinstance(name, int | str):
             raise ArgumentTypeError(
                 f"Child {position} must be a layer, a function or a (name, layer) pair, not "
                 f"{item!r}. To pass a list of layers, unpack it: Sequential(*layers)."
@@ -38,11 +41,11 @@ def _children(layers: Sequence[Any]) -> _Children:
             # so that each clone of the container binds a child of its own.
             object.__setattr__(layer, "parent", None)
         named.append((str(name), layer))
-    return _Children(tuple(named))
+    return Children(tuple(named))
 
 
 class _Container(Layer):
-    children: _Children
+    children: Children
 
     def setup(self) -> None:
         for name, layer in self.children.named:
@@ -63,9 +66,9 @@ class _Container(Layer):
 class Sequential(_Container):
     """Call layers, functions or `(name, layer)` pairs in order, each on the last one's result."""
 
-    def __init__(self, *layers: Any, children: _Children | None = None, **module_args: Any) -> None:
+    def __init__(self, *layers: Any, children: Children | None = None, **module_args: Any) -> None:
         # `children` is how linen's clone() passes the layers back in.
-        _Container.__init__(self, children or _children(layers), **module_args)
+        _Container.__init__(self, children or hold(layers), **module_args)
 
     def __call__(self, x: Any) -> Any:
         for layer in self:
@@ -80,9 +83,9 @@ class LayerList(_Container):
     """
 
     def __init__(
-        self, sublayers: Iterable[Any] = (), *, children: _Children | None = None, **args: Any
+        self, sublayers: Iterable[Any] = (), *, children: Children | None = None, **args: Any
     ) -> None:
-        _Container.__init__(self, children or _children(list(sublayers)), **args)
+        _Container.__init__(self, children or hold(list(sublayers)), **args)
 
 
 class ParameterList(Layer):

@@ -47,7 +47,8 @@ class Layer(linen.Module):
 
     aliases: ClassVar[Aliases] = {}
 
-    compute_dtype: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+    _: dataclasses.KW_ONLY
+    compute_dtype: Any = dataclasses.field(default=None, repr=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "__init__" in vars(cls) and not cls.__module__.startswith("jaxfluid."):

@@ -1,0 +1,34 @@
+"""Scaled dot-product attention."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._precision import widened
+
+
+def attention_weights(
+    query: ArrayLike, key: ArrayLike, attn_mask: ArrayLike | None = None
+) -> jax.Array:
+    """How much each query attends to each key: float32 `[batch, heads, queries, keys]`.
+
+    Args:
+        query, key: `[batch, queries, heads, width]` and `[batch, keys, heads, width]`.
+        attn_mask: broadcasts to the result. Floats are added to the scores; with booleans or
+            integers, a key is hidden where the mask is 0.
+    """
+    query = jnp.asarray(query)
+    scores = widened(jnp.einsum("bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key))
+    if attn_mask is None:
+        return jax.nn.softmax(scores)
+    mask = jnp.asarray(attn_mask)
+    pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
+    if mask.ndim > 4 or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ArgumentError(
+            f"attn_mask has shape {mask.shape}, which does not broadcast to (batch, heads, queries,"
+            f" keys) = {scores.shape}. For a padding mask [batch, keys], pass mask[:, None, None]."
+        )
+    if not jnp.issubdtype(mask.dtype, jnp.floating):
+        mask = jnp.where(mask, 0.0, -1e9)  # finite, so a query that sees no key gives no NaN
+    return jax.nn.softmax(scores + jnp.broadcast_to(mask, scores.shape))

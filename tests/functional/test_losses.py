@@ -1,0 +1,63 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import functional as F
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
+SCORES = np.array([[0.1, 0.7, 0.2], [0.4, 0.4, 0.2]], np.float32)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.cross_entropy,
+        functools.partial(F.cross_entropy, label_smoothing=0.1),
+        functools.partial(F.cross_entropy, use_softmax=False),
+        F.nll_loss,
+        F.accuracy,
+    ],
+)
+def test_a_label_that_is_no_class_is_an_error_or_nan(loss):
+    compiled = jax.jit(loss)
+    for label in (-1, 3):
+        assert np.isnan(compiled(SCORES, np.array([0, label])))
+    for label in (-1, 3, 2**32 + 1):
+        with pytest.raises(jf.JaxfluidError, match=f"label {label} is outside"):
+            loss(SCORES, np.array([0, label]))
+    with pytest.raises(jf.JaxfluidError, match="must be an integer"):
+        loss(SCORES, np.array([0.0, 1.0]))
+    with pytest.raises(jf.JaxfluidError, match=r"labels of shape \(2,\) or \(2, 1\)"):
+        loss(SCORES, np.array([[0, 1]]))
+
+
+def test_ignored_labels_count_for_nothing():
+    loss = jax.jit(jax.value_and_grad(F.cross_entropy))
+    logits = jnp.array([[0, 0, -np.inf], [1, 2, 3]], jnp.bfloat16)
+    value, grad = loss(logits, np.array([1, -100]))
+    assert value.dtype == np.float32 and value == pytest.approx(np.log(2))
+    assert grad.tolist() == [[0.5, -0.5, 0], [0, 0, 0]]
+    assert loss(logits, np.array([-100, -100]))[0] == 0
+
+
+def test_accuracy_gives_a_tie_to_the_lower_class():
+    accuracy = jax.jit(F.accuracy, static_argnums=2)
+    assert accuracy(SCORES, np.array([[1], [1]]), 1) == 0.5
+    assert accuracy(SCORES, np.array([[2], [1]]), 2) == 1
+    assert accuracy(SCORES * np.nan, np.array([[0], [0]]), 1) == 0
+
+
+def test_binary_losses_are_finite_and_check_their_labels():
+    loss = jax.jit(jax.value_and_grad(F.binary_cross_entropy))
+    value, grad = loss(np.array([0.0, 1.0]), np.array([1, 1]))
+    assert value == 50 and np.isfinite(grad).all()
+    assert np.isnan(loss(np.array([0.5, 0.5]), np.array([1, -1]))[0])
+    with pytest.raises(jf.JaxfluidError, match="from 0 to 1"):
+        F.binary_cross_entropy_with_logits(np.zeros(2), np.array([1, -1]))
+    with pytest.raises(jf.JaxfluidError, match="Reshape"):
+        F.l1_loss(np.zeros((2, 1)), np.zeros(2))
