@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit._input_spec import InputSpec
-from jaxfluid.jit._signature import split
 
 # ("array",), ("static", value), or (kind, {key: Nesting}) for a tuple, list, dict or record.
 Nesting = tuple[Any, ...]
 
 ARRAY: Nesting = ("array",)
+_ARRAY_TYPES = (InputSpec, jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.number, np.bool_)
 _STATIC_TYPES = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -23,7 +24,7 @@ def describe(tree: Any, what: str, arrays: list[Any]) -> Nesting:
     """The nesting of `tree`, whose arrays and `InputSpec`s are appended to `arrays`."""
     if type(tree) in _STATIC_TYPES:
         return ("static", tree)
-    if isinstance(tree, InputSpec) or (jax.tree_util.all_leaves([tree]) and split(tree)[0]):
+    if isinstance(tree, _ARRAY_TYPES):
         arrays.append(tree)
         return ARRAY
     kind, items = children(tree)

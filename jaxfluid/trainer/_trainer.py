@@ -287,7 +287,8 @@ class Trainer:
         """Trains `context["state"]`, saving as it goes. An interrupted run skips "infer_pass"."""
         if "state" not in context:
             raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
-        folder = self.settings.save_inference_path
+        finished = self._position.epoch >= self.settings.epochs
+        folder = None if finished else self.settings.save_inference_path
         exports = Exports(folder, self.inference(), context["state"]) if folder else None
         loop = Loop(
             self._step,
