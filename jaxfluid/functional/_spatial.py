@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -82,12 +81,12 @@ def per_channel(values: ArrayLike, x: jax.Array, name: str) -> jax.Array:
 
 def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
     """One whole number for each of `rank` axes, from one number or a sequence."""
-    values = tuple(value) if np.ndim(value) == 1 else (value,) * rank
+    values: Any = tuple(value) if np.ndim(value) == 1 else (value,) * rank
     if len(values) != rank or not all(_is_whole(v) and v >= least for v in values):
         raise ArgumentError(
             f"{name} must be a whole number from {least}, or {rank} of them, not {value!r}."
         )
-    return tuple(v if jax.export.is_symbolic_dim(v) else operator.index(v) for v in values)
+    return tuple(int(v) if isinstance(v, np.integer) else v for v in values)
 
 
 def _is_whole(value: Any) -> bool:
