@@ -5,6 +5,7 @@ from . import io as io
 from . import jit as jit
 from . import nn as nn
 from . import optimizer as optimizer
+from . import paddle as paddle
 from . import sparse as sparse
 from . import tdm as tdm
 from . import trainer as trainer
@@ -27,6 +28,7 @@ from .jit import to_static as to_static
 from .nn import apply as apply
 from .nn import init as init
 from .nn import summary as summary
+from .paddle import uncombined_weight_to_state_dict as uncombined_weight_to_state_dict
 from .sparse import SelectedRows as SelectedRows
 from .sparse import apply_updates as apply_updates
 from .sparse import value_and_grad as value_and_grad

@@ -1,6 +1,7 @@
 """Checkpoints of any pytree that survive crashes and never load wrong values."""
 
 from jaxfluid.checkpoint._load import (
+    can_load,
     is_checkpoint,
     load,
     load_with_attachment,
@@ -13,6 +14,7 @@ from jaxfluid.checkpoint._save import save
 __all__ = [
     "CheckpointEntry",
     "CheckpointManager",
+    "can_load",
     "is_checkpoint",
     "load",
     "load_with_attachment",

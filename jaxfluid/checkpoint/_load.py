@@ -78,6 +78,18 @@ def is_checkpoint(path: atomic.PathLike) -> bool:
     return _manifest.is_in(folder) or _orbax.has_our_index(folder)
 
 
+def can_load(path: atomic.PathLike) -> bool:
+    """Whether `path` is for `load` to open or explain: a checkpoint, Orbax's, or a folder of them."""
+    folder = atomic.locate(path)
+    try:
+        places = [folder, *atomic.children(folder)]
+    except OSError:
+        return False
+    return any(
+        is_checkpoint(place) or _orbax.find(place) for place in places if not place.is_file()
+    )
+
+
 def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
     """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
     attempts = 0

@@ -7,10 +7,13 @@ import jax
 import numpy as np
 import optax
 
-from jaxfluid import jit
+from jaxfluid import checkpoint, jit, paddle
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.io._trees import load, save
+from jaxfluid.sparse import SelectedRows
+
+_TENSORS = (jax.Array, np.ndarray, np.generic, SelectedRows)
 
 
 def save_persistables(
@@ -44,14 +47,15 @@ def load_persistables(dirname: PathLike = "save_dir") -> tuple[dict[str, Any], d
     """Returns `(state_dict, optimizers)`; `optimizers` maps names to states, and may be `{}`.
 
     Besides what `save_persistables` wrote, this opens a saved `TrainState`, such as a trainer's
-    checkpoint, and a saved state dict.
+    checkpoint, a saved state dict, and Paddle's weights. The decays that Fluid pickled under
+    `optimizers/` become schedule states.
     """
     tree = load(dirname)
     if isinstance(tree, jit.TrainState):
         return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
     if isinstance(tree, dict):
-        if all(isinstance(value, jax.Array | np.ndarray | np.generic) for value in tree.values()):
-            return tree, {}
+        if all(isinstance(value, _TENSORS) for value in tree.values()):
+            return tree, {} if checkpoint.can_load(dirname) else paddle.load_decays(dirname)
         if tree.keys() == {"state_dict", "optimizers"}:
             return tree["state_dict"], tree["optimizers"]
     raise FormatError(

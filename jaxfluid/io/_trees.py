@@ -1,10 +1,11 @@
 """Saving and loading any pytree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxfluid import checkpoint
+from jaxfluid import checkpoint, paddle
 from jaxfluid.atomic import PathLike
+from jaxfluid.errors import ArgumentError
 
 
 def save(tree: Any, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
@@ -18,16 +19,33 @@ def save(tree: Any, path: PathLike, *, metadata: Mapping[str, Any] | None = None
     checkpoint.save(tree, path, metadata=metadata)
 
 
-def load(path: PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
-    """Returns the tree at `path`: a checkpoint of jaxfluid's, verified, or of stock Orbax.
+def load(
+    path: PathLike,
+    *,
+    like: Any = None,
+    keys: Iterable[Any] | None = None,
+    names: Sequence[str] | None = None,
+) -> Any:
+    """Returns the tree at `path`: a checkpoint of jaxfluid's or stock Orbax's, or Paddle's weights.
 
     An exported program gives its weights, as a state dict.
 
     Args:
-        path: The checkpoint's folder.
-        like: A tree with the same keys, shapes and dtypes, which gives the result its classes and
-            shardings.
-        keys: Reads only these parts, and returns them in nested dicts. Each is a top-level key or
-            a tuple of keys: `["step", ("params", "fc.weight")]`.
+        path: A checkpoint's folder; or a Paddle file, folder or prefix.
+        like: For a checkpoint, a tree with the same keys, shapes and dtypes, which gives the result
+            its classes and shardings.
+        keys: For a checkpoint, reads only these parts, and returns them in nested dicts. Each is a
+            top-level key or a tuple of keys: `["step", ("params", "fc.weight")]`.
+        names: For a combined Paddle file with no program beside it, its variables' names.
     """
-    return checkpoint.load(path, like=like, keys=keys)
+    if checkpoint.can_load(path):
+        if names is not None:
+            raise ArgumentError(f"names= is for Paddle's combined files, and {path} is not one.")
+        return checkpoint.load(path, like=like, keys=keys)
+    tree = paddle.load(path, names=names)
+    if like is not None or keys is not None:
+        raise ArgumentError(
+            f"like= and keys= are for checkpoints, and {path} is Paddle's. Load it whole, and fit "
+            "it to a model with jf.from_state_dict."
+        )
+    return tree

@@ -1,0 +1,156 @@
+"""Telling Paddle's formats apart, by content, and finding the files that belong together."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxfluid.atomic import PathLike
+from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
+from jaxfluid.paddle import _combined, _folder, _pickle, _safetensors
+from jaxfluid.paddle._files import as_path, head, reading
+from jaxfluid.paddle._program import starts_as_program, stored_variables
+from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
+
+_PROGRAM_SUFFIXES = (".json", ".pdmodel")
+_WEIGHT_SUFFIXES = (".pdiparams", ".pdparams")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """What a Paddle file holds.
+
+    Attributes:
+        format: its kind, in words.
+        value: an array, a `SelectedRows`, or a tree of them.
+        automatic_names: structured key to Paddle's automatic name, where the files record both.
+    """
+
+    format: str
+    value: Any
+    automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
+    """The arrays in any of Paddle's weight files or folders, as NumPy, with their exact dtypes.
+
+    Args:
+        path: a file, a folder, or the prefix of an export's files.
+        names: the variables of a combined file that has no program beside it, in any order.
+    """
+    return read(path, names=names).value
+
+
+def read(path: PathLike, *, names: Sequence[str] | None = None) -> Loaded:
+    """Like `load`, with the format and the table of names."""
+    path = as_path(path)
+    with reading(path):
+        if path.is_dir():
+            return _read_folder(path, names)
+        return _read_file(path if path.is_symlink() or path.exists() else _of_prefix(path), names)
+
+
+def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
+    start = head(path)
+    if starts_as_tensor(start):
+        return _read_tensor_file(scan(path), names)
+    if starts_as_program(start):
+        return _read_beside_program(path, names)
+    if names is not None:
+        raise ArgumentError(f"names= is for combined files, and {path} is not one. Leave it out.")
+    if _safetensors.starts_as_safetensors(start):  # first, since its length can look like a pickle
+        return Loaded("safetensors", _safetensors.read(path))
+    if _pickle.starts_as_pickle(start):
+        return Loaded("Paddle pickle", *_pickle.read(path))
+    pointer = start.startswith(b"version https://git-lfs")
+    cause = "a Git LFS pointer: fetch the file" if pointer else "not a Paddle weight file"
+    raise FormatError(f"{path} is {cause if start else 'empty'}.")
+
+
+def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loaded:
+    path = tensors.path
+    if names is not None:
+        return Loaded("Paddle combined file", _combined.read_with_names(tensors, names))
+    if tensors.count == 1 and not _combined.is_named_as_combined(path):
+        return Loaded(
+            "Paddle tensor" if tensors.height is None else "Paddle SelectedRows",
+            *tensors.read()[:1],
+        )
+    own = [p for suffix in _PROGRAM_SUFFIXES if (p := path.with_suffix(suffix)).is_file()]
+    programs = [p for p in own if starts_as_program(head(p))][:1]
+    if path.suffix != ".pdiparams":  # whose program always shares its prefix
+        programs = programs or _programs(path.parent)
+    if len(programs) != 1:
+        raise FormatError(
+            f"{path} holds {tensors.count} tensors without their names, and {len(programs) or 'no'} "
+            "program files that could name them lie beside it. Keep its one __model__, .pdmodel or "
+            ".json there, or pass names=[...]."
+        )
+    return _read_combined(tensors, programs[0])
+
+
+def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
+    state = _combined.read_with_program(tensors, program)
+    info, names = Path(f"{tensors.path}.info"), {}
+    if info.is_file() and isinstance(table := _pickle.read(info)[0], dict):
+        for name in state:
+            match table.get(name):
+                case {"structured_name": str(key)}:
+                    names[key] = name
+    return Loaded("Paddle combined file", state, names)
+
+
+def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:
+    for weights in map(program.with_suffix, _WEIGHT_SUFFIXES):
+        if weights.is_file() and names is None and starts_as_tensor(head(weights)):
+            return _read_combined(scan(weights), program)
+        if weights.is_file():
+            return _read_file(weights, names)
+    if not stored_variables(program):
+        return Loaded("Paddle program without weights", OrderedDict())
+    if program.suffix in _PROGRAM_SUFFIXES and program.stem != "__model__":
+        raise NotFoundError(f"{program} has no weights: {program.stem}.pdiparams is not beside it.")
+    return _read_folder(program.parent, names)
+
+
+def _read_folder(folder: Path, names: Sequence[str] | None) -> Loaded:
+    files, programs = _folder.scan_folder(folder), _programs(folder)
+    top = [file for file in files.values() if file.path.parent == folder]
+    combined = [f for f in top if f.count > 1 or _combined.is_named_as_combined(f.path)]
+    if len(files) == len(top) == len(programs) == 1 and top[0].path.name not in stored_variables(
+        programs[0]
+    ):
+        return (
+            _read_combined(top[0], programs[0])
+            if names is None
+            else _read_tensor_file(top[0], names)
+        )
+    choices = [file.path for file in combined] or (
+        [] if files else sorted(folder.glob("[!.]*.pdparams"))
+    )
+    if len(choices) > 1 or (combined and len(top) > 1):
+        listed = ", ".join(path.name for path in choices)
+        raise FormatError(
+            f"{folder} holds several sets of weights. Name one file, such as {listed}."
+        )
+    if choices:
+        return _read_file(choices[0], names)
+    if names is not None:
+        raise ArgumentError(f"names= is for combined files, and {folder} has none. Leave it out.")
+    declared = stored_variables(programs[0]) if len(programs) == 1 else None
+    if declared == {} and not files:
+        return Loaded("Paddle program without weights", OrderedDict())
+    return Loaded("Paddle uncombined folder", _folder.read_tensors(folder, files))
+
+
+def _programs(folder: Path) -> list[Path]:
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != ".")
+    return [path for path in files if starts_as_program(head(path))]
+
+
+def _of_prefix(prefix: Path) -> Path:
+    for suffix in (*_WEIGHT_SUFFIXES, *_PROGRAM_SUFFIXES):
+        if (path := Path(f"{prefix}{suffix}")).is_file():
+            return path
+    raise NotFoundError(f"There is no file, folder or Paddle export at {prefix}. Check the path.")
