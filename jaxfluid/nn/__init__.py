@@ -48,6 +48,7 @@ from jaxfluid.nn._loss import (
     NLLLoss,
     SmoothL1Loss,
 )
+from jaxfluid.nn._names import automatic_names
 from jaxfluid.nn._norm import (
     BatchNorm,
     BatchNorm1D,
@@ -156,6 +157,7 @@ __all__ = [
     "TransformerEncoderLayer",
     "Upsample",
     "apply",
+    "automatic_names",
     "init",
     "initializer",
     "is_training",

@@ -1,7 +1,7 @@
 """The TDM network, under PaddleRec's parameter names."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import flax.linen as linen
 import jax
@@ -73,6 +73,8 @@ class TDM(nn.Layer):
             layer can give.
         output_positive: whether the nodes on an item's path are among the samples.
     """
+
+    keys_are_names: ClassVar[bool] = True  # PaddleRec names each variable itself
 
     tree: Tree
     input_emb_size: int

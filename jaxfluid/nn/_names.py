@@ -1,0 +1,140 @@
+"""The names that Paddle gives to the arrays of a model."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+
+import flax.linen as linen
+import jax
+
+from jaxfluid.nn._activation import PReLU
+from jaxfluid.nn._layer import Layer, construction_order
+from jaxfluid.nn._rnn import GRU, LSTM
+from jaxfluid.nn._variables import layout, walk
+
+# Paddle numbers a plain buffer as a tensor of its own, not as part of its layer.
+BUFFER_KIND = "eager_tmp"
+
+_STATISTICS = ("_mean", "_variance")
+_IN_STACK = re.compile(r"(.+)_l(\d+)(_reverse)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """What Paddle counts as one layer.
+
+    Attributes:
+        kind: such as "conv2d".
+        keys: from the end of an automatic name, such as ".w_0", to the structured key.
+    """
+
+    kind: str
+    keys: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """Every way in which Paddle refers to a model's arrays.
+
+    Attributes:
+        units: in the order of construction.
+        spellings: from another structured key that Paddle writes, to ours.
+    """
+
+    units: list[Unit]
+    spellings: dict[str, str]
+
+
+def automatic_names(model: linen.Module) -> dict[str, str]:
+    """From each key of `model` to the name, such as `"conv2d_0.w_0"`, that Paddle would give it.
+
+    Layers of each kind are counted from 0 in the order of construction, as in a new process. The
+    arrays of stock linen modules, and of a model whose `keys_are_names`, keep their keys.
+    """
+    declared = layout(model)
+    names = {key: key for key in declared.params | declared.buffers}
+    if not getattr(model, "keys_are_names", False):
+        counts: collections.Counter[str] = collections.Counter()
+        for unit in naming(model).units:
+            names |= {key: f"{unit.kind}_{counts[unit.kind]}{e}" for e, key in unit.keys.items()}
+            counts[unit.kind] += 1
+    return names
+
+
+def naming(model: linen.Module) -> Naming:
+    """The `Naming` of `model`, found without allocating its arrays."""
+    declared = layout(model)
+    keys = [*declared.params, *declared.buffers]
+    owned = collections.defaultdict(list)
+    for key in keys:
+        owned[key[: key.rfind(".") + 1]].append(key)
+    layers: list[tuple[tuple[int, ...], type, str]] = []
+    shared: dict[str, str] = {}
+
+    def visit(net: linen.Module) -> None:
+        for module in walk(net):
+            if isinstance(module, Layer):
+                layers.append((construction_order(module), type(module), _prefix(module)))
+            for name, child in vars(module).items():
+                if name != "parent" and isinstance(child, linen.Module) and child.scope is not None:
+                    shared[f"{_prefix(module)}{name}."] = _prefix(child)
+
+    jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
+    units: list[Unit] = []
+    spellings: dict[str, str] = {}
+    for _, kind, prefix in sorted(layers, key=lambda layer: layer[0]):
+        own = owned[prefix]
+        plain = [key for key in own if key in declared.buffers and not key.endswith(_STATISTICS)]
+        units += _units(kind, [key for key in own if key not in plain])
+        units += [Unit(BUFFER_KIND, {"": key}) for key in plain]
+        spellings |= {prefix + name: key for name, key in _spellings(kind, own)}
+    known = {key: key for key in keys} | spellings
+    for other, prefix in shared.items():
+        if other != prefix:
+            spellings |= {
+                other + name.removeprefix(prefix): key
+                for name, key in known.items()
+                if name.startswith(prefix)
+            }
+    return Naming(units, spellings)
+
+
+def _prefix(module: linen.Module) -> str:
+    return "".join(f"{name}." for name in module.path)
+
+
+def _units(kind: type, keys: list[str]) -> list[Unit]:
+    if issubclass(kind, LSTM | GRU):  # which Paddle builds from one cell per layer and direction
+        cells = collections.defaultdict(list)
+        for key in keys:
+            found = _IN_STACK.fullmatch(key)
+            cells[found.groups()[1:] if found else None].append(key)
+        cell = "lstm_cell" if issubclass(kind, LSTM) else "gru_cell"
+        return [Unit(cell, _numbered(own)) for own in cells.values()]
+    while kind.__module__ == "flax.linen.transforms":  # such as remat's subclass
+        kind = kind.__bases__[0]
+    words = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", kind.__name__)
+    return [Unit(re.sub("([a-z])([A-Z])", r"\1_\2", words).lower(), _numbered(keys))]
+
+
+def _numbered(keys: list[str]) -> dict[str, str]:
+    biases = [key for key in keys if "bias" in key.rpartition(".")[2]]
+    weights = [key for key in keys if key not in biases]
+    return {
+        f".{letter}_{j}": key
+        for letter, group in (("w", weights), ("b", biases))
+        for j, key in enumerate(group)
+    }
+
+
+def _spellings(kind: type, keys: list[str]) -> Iterator[tuple[str, str]]:
+    for key in keys:
+        name = key.rpartition(".")[2]
+        if issubclass(kind, PReLU) and name == "_weight":
+            yield "weight", key
+        elif issubclass(kind, LSTM | GRU) and (found := _IN_STACK.fullmatch(name)):
+            array, depth, reverse = found.groups()
+            one_way = not any(other.endswith("_reverse") for other in keys)
+            cell = "cell" if one_way else "cell_bw" if reverse else "cell_fw"
+            yield f"{depth}.{cell}.{array}", key
