@@ -42,6 +42,11 @@ def dropout(
     if key is None:
         raise ArgumentError("Dropout needs a random key in training: pass key=jax.random.key(0).")
     axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    if not all(-x.ndim <= a < x.ndim for a in axes):
+        raise ArgumentError(
+            f"The dropout axis is {axis}, but the input has shape {x.shape}. Name axes that it "
+            "has, or None for all."
+        )
     varying = {a % x.ndim for a in axes}
     shape = [size if a in varying else 1 for a, size in enumerate(x.shape)]
     keep = jax.random.bernoulli(key, 1 - p, shape)

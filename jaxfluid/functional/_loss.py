@@ -75,7 +75,9 @@ def kl_div(
     else:
         absent = label == 0
         losses = label * jnp.where(absent, 0, jnp.log(jnp.where(absent, 1, label)) - input)
-    return losses.sum() / len(losses) if reduction == "batchmean" else reduced(losses, reduction)
+    if reduction == "batchmean":
+        return losses.sum() / losses.shape[0]
+    return reduced(losses, reduction)
 
 
 def margin_ranking_loss(

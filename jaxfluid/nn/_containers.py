@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as linen
 import jax
 
-from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import Layer
 from jaxfluid.nn.initializer import Initializer
 
@@ -25,7 +25,7 @@ class Children:
 
 def hold(layers: Sequence[Any]) -> Children:
     """`layers`, or `(name, layer)` pairs, as the field of a container."""
-    named = []
+    named: list[tuple[str, Any]] = []
     for position, item in enumerate(layers):
         name, layer = (
             item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
@@ -36,6 +36,8 @@ def hold(layers: Sequence[Any]) -> Children:
                 f"Child {position} must be a layer, a function or a (name, layer) pair, not "
                 f"{item!r}. To pass a list of layers, unpack it: Sequential(*layers)."
             )
+        if str(name) in dict(named):
+            raise ArgumentError(f"Two children are named {str(name)!r}. Rename one.")
         if isinstance(layer, linen.Module) and layer.scope is None:
             # Made in a setup() but not assigned there. Without a parent it is copied on adoption,
             # so that each clone of the container binds a child of its own.

@@ -5,11 +5,12 @@ from typing import Any
 
 import flax.linen as linen
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Layer
-from jaxfluid.nn.initializer import Initializer, XavierUniform
+from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn.initializer import XavierUniform
 
 
 class Embedding(Layer):
@@ -30,15 +31,17 @@ class Embedding(Layer):
     embedding_dim: int
     padding_idx: int | None = None
     sparse: bool = False
-    weight_attr: Initializer | None = None
+    weight_attr: Attr = None
 
     def setup(self) -> None:
+        draw = self._initializer("weight", self.weight_attr) or XavierUniform()
+
         def padded(*args: Any) -> jax.Array:
-            return (self.weight_attr or XavierUniform())(*args).at[self.padding_idx].set(0)
+            return jnp.asarray(draw(*args)).at[self.padding_idx].set(0)
 
         shape = (self.num_embeddings, self.embedding_dim)
-        attr = self.weight_attr if self.padding_idx is None else padded
-        self.weight = self.create_weight("weight", shape, attr)
+        initializer = draw if self.padding_idx is None else padded
+        self.weight = self.create_parameter("weight", shape, initializer)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         # The rows are cast, not the table, whose gradient would then be dense.

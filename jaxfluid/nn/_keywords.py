@@ -18,7 +18,12 @@ Aliases = Mapping[str, str | tuple[str, ...]]
 def accepting_aliases(cls: Any) -> Callable[..., None]:
     """The constructor of the dataclass `cls`, also taking the `aliases` of it and of its bases."""
     init = cls.__init__
-    parameters = list(inspect.signature(init).parameters.values())[1:]
+    # linen would take two surplus positional arguments as its own `parent` and `name`.
+    parameters = [
+        p.replace(kind=p.KEYWORD_ONLY) if p.name in ("parent", "name") else p
+        for p in list(inspect.signature(init).parameters.values())[1:]
+    ]
+    parameters.sort(key=lambda p: p.kind)
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}.union(
         positional, (field.name for field in dataclasses.fields(cls) if field.init)
@@ -28,9 +33,28 @@ def accepting_aliases(cls: Any) -> Callable[..., None]:
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         if not known.issuperset(kwargs):
             kwargs = _translated(cls, known, positional[: len(args)], kwargs)
-        init(self, *args, **kwargs)
+        if len(args) > len(positional):
+            _check_binding(cls, parameters, args, kwargs)
+        try:
+            init(self, *args, **kwargs)
+        except TypeError:
+            _check_binding(cls, parameters, args, kwargs)
+            raise
 
     return __init__
+
+
+def _check_binding(
+    cls: type, parameters: Sequence[inspect.Parameter], args: Any, kwargs: dict[str, Any]
+) -> None:
+    try:
+        inspect.Signature(parameters).bind(*args, **kwargs)
+    except TypeError as error:
+        names = ", ".join(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        raise ArgumentTypeError(
+            f"Cannot make {cls.__name__}: {error}. By position it takes ({names}); pass any "
+            "other argument, and any in Fluid's form, by keyword."
+        ) from None
 
 
 def _translated(

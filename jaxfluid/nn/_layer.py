@@ -105,14 +105,19 @@ class Layer(linen.Module):
         self, name: str, shape: Sequence[int], attr: Attr, default: Initializer | None = None
     ) -> jax.Array:
         """Declare the parameter that a `weight_attr` describes; `default` stands in for None."""
+        return self.create_parameter(name, shape, self._initializer(name, attr) or default)
+
+    @linen.nowrap
+    def _initializer(self, name: str, attr: Attr) -> Initializer | None:
+        """The initialiser that `attr` names, or None for the default."""
         if attr is None or attr is True:
-            return self.create_parameter(name, shape, default)
+            return None
         if not callable(attr) or isinstance(attr, type):
             raise ArgumentTypeError(
                 f"{type(self).__name__}.{name} needs an initialiser such as "
                 f"nn.initializer.Normal(std=0.02), or None for the default, not {attr!r}."
             )
-        return self.create_parameter(name, shape, attr)
+        return attr
 
     @linen.nowrap
     def create_optional(

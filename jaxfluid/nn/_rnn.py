@@ -80,7 +80,7 @@ class _Cell(_Recurrent):
         x = jnp.asarray(inputs)
         if x.ndim != 2:
             raise ArgumentError(f"A cell takes one step, [batch, input_size], not {x.shape}.")
-        outputs, last = self._run(x[None], self._unpack(states, len(x)), self.weights)
+        outputs, last = self._run(x[None], self._unpack(states, x.shape[0]), self.weights)
         return outputs[0], self._pack(last)
 
 

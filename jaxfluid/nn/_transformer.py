@@ -56,7 +56,7 @@ class MultiHeadAttention(Layer):
         q = self.q_proj(query)
         k = self.k_proj(query if key is None else key)
         v = self.v_proj(query if value is None else value)
-        if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or len(q) != len(k):
+        if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[0] != k.shape[0]:
             raise ArgumentError(
                 "Attention needs a query [batch, queries, features] and a key and a value "
                 f"[batch, keys, features], but they start {[x.shape[:-1] for x in (q, k, v)]}."

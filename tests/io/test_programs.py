@@ -212,6 +212,25 @@ def test_free_sizes_are_tied_only_if_they_must_be(tmp_path):
         f(np.ones(5))
 
 
+@pytest.mark.parametrize(
+    ("model", "shapes"),
+    [
+        (nn.MultiHeadAttention(4, 2), [(2, 4)]),
+        (nn.GRUCell(4, 4), [(4,)]),
+        (nn.KLDivLoss("batchmean"), [(4,), (4,)]),
+    ],
+    ids=["attention", "cell", "batchmean"],
+)
+def test_layers_that_read_the_batch_size_export_with_a_free_one(tmp_path, model, shapes):
+    params, buffers = jf.init(model, jax.random.key(0))
+    specs = [InputSpec([None, *shape]) for shape in shapes]
+    jf.save_program(model, params, buffers, tmp_path / "program", specs, gradient=False)
+    program, *state = jf.load_program(tmp_path / "program")
+    inputs = [np.random.default_rng(0).random((3, *shape), np.float32) for shape in shapes]
+    expected, _ = jf.to_static(model)(params, buffers, *inputs)
+    assert_allclose(program(*state, *inputs)[0], expected, atol=1e-6)
+
+
 def test_loops_with_and_without_a_gradient(tmp_path):
     def halve(x):
         while x.sum() > 1:

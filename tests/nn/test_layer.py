@@ -156,3 +156,18 @@ def test_summary_lists_layers_shapes_and_counts(capsys):
         assert part in printed
     assert jf.summary(nn.Embedding(10**9, 64))["total_params"] == 64 * 10**9
     assert "256.0 GB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: nn.Embedding([4, 2]), "missing.*embedding_dim.*by keyword"),
+        (lambda: nn.Conv2D(1, 2, 3, 1, 0, 1, 1, "zeros", None, False), "too many positional"),
+        (lambda: nn.Sequential(("a", nn.ReLU()), ("a", nn.Tanh())), "Two children are named 'a'"),
+        (lambda: jf.init(nn.Embedding(4, 2, 0, weight_attr="normal"), KEY), "an initialiser"),
+        (lambda: F.dropout(np.ones((2, 3)), 0.5, 42, key=KEY), "axis is 42"),
+    ],
+)
+def test_misplaced_arguments_are_explained(mistake, message):
+    with pytest.raises(jf.JaxfluidError, match=message):
+        mistake()
