@@ -2,6 +2,7 @@
 
 from jaxfluid.checkpoint._load import (
     can_load,
+    holds_checkpoints,
     is_checkpoint,
     load,
     load_with_attachment,
@@ -15,6 +16,7 @@ __all__ = [
     "CheckpointEntry",
     "CheckpointManager",
     "can_load",
+    "holds_checkpoints",
     "is_checkpoint",
     "load",
     "load_with_attachment",

@@ -79,15 +79,20 @@ def is_checkpoint(path: atomic.PathLike) -> bool:
 
 
 def can_load(path: atomic.PathLike) -> bool:
-    """Whether `path` is for `load` to open or explain: a checkpoint, Orbax's, or a folder of them."""
+    """Whether `path` is a checkpoint of ours or of stock Orbax, sound or not."""
     folder = atomic.locate(path)
     try:
-        places = [folder, *atomic.children(folder)]
+        return folder.is_dir() and (is_checkpoint(folder) or _orbax.find(folder) is not None)
     except OSError:
         return False
-    return any(
-        is_checkpoint(place) or _orbax.find(place) for place in places if not place.is_file()
-    )
+
+
+def holds_checkpoints(path: atomic.PathLike) -> bool:
+    """Whether `path` is a folder with checkpoints in it, which `load` refuses by naming them."""
+    try:
+        return any(map(can_load, atomic.children(atomic.locate(path))))
+    except OSError:
+        return False
 
 
 def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:

@@ -1,7 +1,7 @@
-"""Combined files: tensors end to end, in the plain string order of names that are kept elsewhere."""
+"""Combined files: tensors end to end, in the string order of names that are kept elsewhere."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ def is_named_as_combined(path: Path) -> bool:
 
 
 def read_with_names(tensors: TensorFile, names: Sequence[str]) -> OrderedDict[str, Any]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+    is_list = isinstance(names, Collection) and not isinstance(names, str)
+    if not is_list or not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"names must be a list of strings, got {names!r}.")
     if not len(names) == len(set(names)) == tensors.count:
         raise ArgumentError(

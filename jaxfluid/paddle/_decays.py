@@ -1,6 +1,7 @@
 """The decay objects that Fluid's early `save_persistables` pickled under `optimizers/`."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from jaxfluid.atomic import PathLike
@@ -8,6 +9,8 @@ from jaxfluid.errors import FormatError
 from jaxfluid.optimizer import ScheduleState, decay
 from jaxfluid.paddle import _pickle
 from jaxfluid.paddle._files import as_path, head, reading
+
+_log = logging.getLogger("jaxfluid.paddle")
 
 
 def load_decays(dirname: PathLike) -> dict[str, ScheduleState]:
@@ -17,12 +20,13 @@ def load_decays(dirname: PathLike) -> dict[str, ScheduleState]:
         files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:
         name = path.relative_to(folder).as_posix()
-        if "/." in f"/{name}" or not _pickle.starts_as_pickle(head(path)):
+        if "/." in f"/{name}" or not head(path).startswith(b"\x80"):
+            _log.info("Skipped %s, which is hidden or not a pickle.", path)
             continue
         pickled, _ = _pickle.read(path, decays=True)
         try:
             states[name] = ScheduleState.create(_schedule(pickled))
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise FormatError(f"{path} is not one of Fluid's decays: {error!r}.") from None
     return states
 

@@ -1,7 +1,8 @@
 """Folders with one file for each variable, named after it."""
 
 import logging
-from collections import OrderedDict
+import stat
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,10 @@ from jaxfluid.paddle._files import as_path, head, reading
 from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
 
 MAX_FOLDER_DEPTH = 64
+MAX_PATHS_TO_A_FOLDER = 16  # links that fan out would otherwise multiply the work at each level
 _THREADS = 4
+# A checkpoint's chunks are raw numbers, so one that opens with a zero looks like a tensor.
+_CHECKPOINT_FILES = {"_METADATA", "_CHECKPOINT_METADATA"}
 _log = logging.getLogger("jaxfluid.paddle")
 
 
@@ -25,15 +29,16 @@ def uncombined_weight_to_state_dict(weight_dir: PathLike) -> OrderedDict[str, An
     Hidden files and files that are not tensors are skipped, and logged at level INFO.
     """
     folder = as_path(weight_dir)
-    if folder.is_file():
-        raise FormatError(f"{folder} is a file, not a folder of tensors. Open it with jf.load.")
+    with reading(folder):
+        if folder.is_file():
+            raise FormatError(f"{folder} is a file, not a folder of tensors. Open it with jf.load.")
     return read_tensors(folder, scan_folder(folder))
 
 
 def scan_folder(folder: Path) -> dict[str, TensorFile]:
     """The tensor files in and below `folder`, by their keys."""
     found = {}
-    for path in _files(folder, ()):
+    for path in _files(folder, (), Counter()):
         if starts_as_tensor(head(path)):
             found[path.relative_to(folder).as_posix()] = scan(path)
         else:
@@ -41,9 +46,18 @@ def scan_folder(folder: Path) -> dict[str, TensorFile]:
     return dict(sorted(found.items()))
 
 
+def holds_weights(path: PathLike) -> bool:
+    """Whether the folder `path` has tensor files or a `.pdparams`, outside any checkpoint in it."""
+    files = _files(as_path(path), (), Counter())
+    return any(file.suffix == ".pdparams" or starts_as_tensor(head(file)) for file in files)
+
+
 def read_tensors(folder: Path, files: dict[str, TensorFile]) -> OrderedDict[str, Any]:
     if not files:
-        raise FormatError(f"{folder} holds no Paddle tensor files. Check the path.")
+        raise FormatError(
+            f"{folder} holds no Paddle tensor files. Check the path; jf.load opens checkpoints and "
+            "single files."
+        )
     for file in files.values():
         if file.count > 1 or is_named_as_combined(file.path):
             raise FormatError(
@@ -55,18 +69,29 @@ def read_tensors(folder: Path, files: dict[str, TensorFile]) -> OrderedDict[str,
         return OrderedDict(zip(files, values, strict=True))
 
 
-def _files(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
+def _files(folder: Path, parents: tuple[Path, ...], visits: Counter[Path]) -> Iterator[Path]:
     with reading(folder):
         children, real = sorted(folder.iterdir()), folder.resolve()
-    if len(parents) > MAX_FOLDER_DEPTH:
-        raise FormatError(f"{folder} lies more than {MAX_FOLDER_DEPTH} folders deep.")
-    if real in parents:
+    if any(parent.is_relative_to(real) for parent in parents):
         _log.info("Skipped %s, a link to a folder around it.", folder)
         return
+    if any(path.name in _CHECKPOINT_FILES for path in children):
+        _log.info("Skipped %s, which is a checkpoint.", folder)
+        return
+    visits[real] += 1
+    if len(parents) > MAX_FOLDER_DEPTH:
+        raise FormatError(f"{folder} lies over {MAX_FOLDER_DEPTH} folders deep. Check the path.")
+    if visits[real] > MAX_PATHS_TO_A_FOLDER:
+        raise FormatError(f"Over {MAX_PATHS_TO_A_FOLDER} paths lead to {real}. Remove some links.")
     for path in children:
         if path.name.startswith(".") or path.name == "__MACOSX":
             _log.info("Skipped %s, which is hidden.", path)
-        elif path.is_dir():
-            yield from _files(path, (*parents, real))
-        elif path.is_file() or not path.exists():  # a broken link may be a lost weight
+            continue
+        with reading(path):  # a broken link fails here, since it may be a lost weight
+            mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            yield from _files(path, (*parents, real), visits)
+        elif stat.S_ISREG(mode):
             yield path
+        else:
+            _log.info("Skipped %s, which is not a regular file.", path)

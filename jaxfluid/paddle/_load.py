@@ -63,9 +63,10 @@ def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
         return Loaded("safetensors", _safetensors.read(path))
     if _pickle.starts_as_pickle(start):
         return Loaded("Paddle pickle", *_pickle.read(path))
-    pointer = start.startswith(b"version https://git-lfs")
-    cause = "a Git LFS pointer: fetch the file" if pointer else "not a Paddle weight file"
-    raise FormatError(f"{path} is {cause if start else 'empty'}.")
+    if start.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    cause = "neither a checkpoint nor a Paddle weight file" if start else "empty"
+    raise FormatError(f"{path} is {cause}. Check the path, or copy the file again.")
 
 
 def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loaded:
@@ -73,19 +74,19 @@ def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loade
     if names is not None:
         return Loaded("Paddle combined file", _combined.read_with_names(tensors, names))
     if tensors.count == 1 and not _combined.is_named_as_combined(path):
-        return Loaded(
-            "Paddle tensor" if tensors.height is None else "Paddle SelectedRows",
-            *tensors.read()[:1],
-        )
-    own = [p for suffix in _PROGRAM_SUFFIXES if (p := path.with_suffix(suffix)).is_file()]
-    programs = [p for p in own if starts_as_program(head(p))][:1]
+        for program in (path.with_name("__model__"), path.with_name("model")):
+            if _is_program(program) and _lacks_own_files(program):
+                return _read_combined(tensors, program)
+        kind = "Paddle tensor" if tensors.height is None else "Paddle SelectedRows"
+        return Loaded(kind, tensors.read()[0])
+    programs = [p for p in map(path.with_suffix, _PROGRAM_SUFFIXES) if _is_program(p)][:1]
     if path.suffix != ".pdiparams":  # whose program always shares its prefix
         programs = programs or _programs(path.parent)
     if len(programs) != 1:
         raise FormatError(
-            f"{path} holds {tensors.count} tensors without their names, and {len(programs) or 'no'} "
-            "program files that could name them lie beside it. Keep its one __model__, .pdmodel or "
-            ".json there, or pass names=[...]."
+            f"{path} holds {tensors.count} tensors without their names, and "
+            f"{len(programs) or 'no'} program files that could name them lie beside it. Keep its "
+            "one __model__, .pdmodel or .json there, or pass names=[...]."
         )
     return _read_combined(tensors, programs[0])
 
@@ -110,7 +111,9 @@ def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:
     if not stored_variables(program):
         return Loaded("Paddle program without weights", OrderedDict())
     if program.suffix in _PROGRAM_SUFFIXES and program.stem != "__model__":
-        raise NotFoundError(f"{program} has no weights: {program.stem}.pdiparams is not beside it.")
+        raise NotFoundError(
+            f"{program} is only a program. Put its weights, {program.stem}.pdiparams, beside it."
+        )
     return _read_folder(program.parent, names)
 
 
@@ -118,17 +121,14 @@ def _read_folder(folder: Path, names: Sequence[str] | None) -> Loaded:
     files, programs = _folder.scan_folder(folder), _programs(folder)
     top = [file for file in files.values() if file.path.parent == folder]
     combined = [f for f in top if f.count > 1 or _combined.is_named_as_combined(f.path)]
-    if len(files) == len(top) == len(programs) == 1 and top[0].path.name not in stored_variables(
-        programs[0]
-    ):
-        return (
-            _read_combined(top[0], programs[0])
-            if names is None
-            else _read_tensor_file(top[0], names)
-        )
-    choices = [file.path for file in combined] or (
-        [] if files else sorted(folder.glob("[!.]*.pdparams"))
-    )
+    if len(top) == len(programs) == 1 and not combined and _lacks_own_files(programs[0]):
+        # A combined file under any name, which has one tensor or is cut after its first.
+        if names is None:
+            return _read_combined(top[0], programs[0])
+        combined = top
+    choices = [file.path for file in combined]
+    if not files:
+        choices = sorted(folder.glob("[!.]*.pdparams"))
     if len(choices) > 1 or (combined and len(top) > 1):
         listed = ", ".join(path.name for path in choices)
         raise FormatError(
@@ -138,19 +138,38 @@ def _read_folder(folder: Path, names: Sequence[str] | None) -> Loaded:
         return _read_file(choices[0], names)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {folder} has none. Leave it out.")
-    declared = stored_variables(programs[0]) if len(programs) == 1 else None
-    if declared == {} and not files:
-        return Loaded("Paddle program without weights", OrderedDict())
+    if len(programs) == 1:
+        declared = stored_variables(programs[0])
+        if not declared and not files:
+            return Loaded("Paddle program without weights", OrderedDict())
+        if missing := [name for name in declared if name not in files]:
+            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+            raise FormatError(
+                f"{programs[0]} declares {', '.join(missing[:5])}{more}, for which {folder} has no "
+                "tensor file. Copy the folder again, or take the tensors that it has with "
+                "jf.uncombined_weight_to_state_dict."
+            )
     return Loaded("Paddle uncombined folder", _folder.read_tensors(folder, files))
 
 
+def _is_program(path: Path) -> bool:
+    return path.is_file() and starts_as_program(head(path))
+
+
 def _programs(folder: Path) -> list[Path]:
-    files = (path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != ".")
-    return [path for path in files if starts_as_program(head(path))]
+    return [path for path in sorted(folder.iterdir()) if path.name[0] != "." and _is_program(path)]
+
+
+def _lacks_own_files(program: Path) -> bool:
+    """Whether a program has weights and none has a file of its own, so that they are combined."""
+    declared = {name.partition("/")[0] for name in stored_variables(program)}
+    return bool(declared) and declared.isdisjoint(path.name for path in program.parent.iterdir())
 
 
 def _of_prefix(prefix: Path) -> Path:
     for suffix in (*_WEIGHT_SUFFIXES, *_PROGRAM_SUFFIXES):
         if (path := Path(f"{prefix}{suffix}")).is_file():
             return path
-    raise NotFoundError(f"There is no file, folder or Paddle export at {prefix}. Check the path.")
+    raise NotFoundError(
+        f"There is no checkpoint, Paddle file or Paddle export at {prefix}. Check the path."
+    )

@@ -1,4 +1,4 @@
-"""Paddle's pickles (`.pdparams`, `.pdopt`, anything from `paddle.save`) as plain trees of arrays."""
+"""Paddle's pickles (`.pdparams`, `.pdopt`, anything from `paddle.save`) as trees of arrays."""
 
 import dataclasses
 import math
@@ -75,9 +75,8 @@ class _Builder:
         match call.name, call.args, call.state:
             case (("dict" | "collections.OrderedDict"), ((),) | ([],) | (), _):
                 return self._dict(call, depth)
-            case "collections.OrderedDict", (list(pairs),), _ if all(
-                map(_is_pair, pairs)
-            ):  # Python 2
+            # Python 2 passes the items as an argument.
+            case "collections.OrderedDict", (list(pairs),), _ if all(map(_is_pair, pairs)):
                 self._values_left -= len(pairs)
                 return self._dict(Call(call.name, items=[x for pair in pairs for x in pair]), depth)
             case name, _, (_, shape, dtype, bool(fortran), data) if name == _ARRAY:
@@ -150,10 +149,11 @@ def _join_slices(state: dict[Any, Any], table: Any) -> None:
     try:
         for key, entry in table.items():
             slices = [state.pop(name) for name in entry["slices"]]
-            if len({piece.dtype for piece in slices}) != 1 or not is_shape(
-                tuple(entry["OriginShape"])
-            ):
+            shape = entry["OriginShape"]
+            if not isinstance(shape, list | tuple) or not is_shape(tuple(shape)):
                 raise ValueError
-            state[key] = np.concatenate(slices).reshape(entry["OriginShape"])
+            if len({piece.dtype for piece in slices}) != 1:
+                raise ValueError
+            state[key] = np.concatenate(slices).reshape(shape)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ValueError("the slices of a split array are missing or do not fit") from None

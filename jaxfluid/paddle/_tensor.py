@@ -41,7 +41,7 @@ class Record:
 
 @dataclasses.dataclass(frozen=True)
 class TensorFile:
-    """The records of a file. For SelectedRows they are the rows and the values, and `height` is set."""
+    """A file's records. Those of a SelectedRows, which has a `height`, are rows and values."""
 
     path: Path
     records: tuple[Record, ...]
@@ -54,9 +54,9 @@ class TensorFile:
     def read(self) -> list[np.ndarray | SelectedRows]:
         with opened(self.path) as (file, _):
             arrays = [record.read(file) for record in self.records]
-        return (
-            [*arrays] if self.height is None else [SelectedRows(arrays[0], arrays[1], self.height)]
-        )
+        if self.height is None:
+            return [*arrays]
+        return [SelectedRows(arrays[0], arrays[1], self.height)]
 
 
 def starts_as_tensor(start: bytes) -> bool:
@@ -107,7 +107,7 @@ class _Cursor:
         count = self._integer(8)
         rows = Record(np.dtype(np.int64), (count,), self._skip(8 * count))
         height, values = self._integer(8), self._body()
-        if self._file.tell() != self._size or values.shape[:1] != (count,):
+        if self._file.tell() != self._size or values.shape[:1] != (count,) or height >= 2**63:
             raise ValueError("the rows do not match the values")
         return (rows, values), height
 

@@ -24,7 +24,7 @@ class Global:
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    """A call that a pickle asks for, with the state and items that it then sets. Dicts are calls too."""
+    """A call that a pickle asks for, with the state and items that it then sets; or a dict."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -41,7 +41,8 @@ def parse(file: BinaryIO, allowed: Container[str]) -> Any:
             for opcode, argument, _ in pickletools.genops(data):  # type: ignore[arg-type]
                 machine.run(opcode.name, argument)
             (result,) = machine.stack
-        except (LookupError, OverflowError):
+        # The warning is for a bad escape in a text argument, where warnings are errors.
+        except (LookupError, OverflowError, DeprecationWarning):
             raise ValueError("it is damaged") from None
     return result
 
