@@ -1,8 +1,5 @@
 """One contender of benchmarks/storage.py: `storage.py CONTENDER FOLDER`. Linux only."""
 
-import contextlib
-import ctypes
-import hashlib
 import importlib.metadata
 import os
 import shutil
@@ -11,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from measures import descriptors, digest, memory, reset_peak, set_page_cache
 from worker import serve
 
 contender, folder = sys.argv[1], Path(sys.argv[2]) / sys.argv[1]
@@ -72,14 +70,6 @@ else:
 tree = {}
 
 
-def digest(arrays):
-    total = hashlib.sha256()
-    for key in sorted(arrays):
-        total.update(key.encode())
-        total.update(np.asarray(arrays[key]))
-    return total.hexdigest()
-
-
 def create(count, size):
     """Makes the same arrays in every contender, and returns their digest."""
     rng = np.random.default_rng(0)
@@ -88,39 +78,22 @@ def create(count, size):
     return digest(tree)
 
 
-def memory(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-
-
-def files():
-    for file in folder.rglob("*"):
-        if file.is_file():
-            with file.open("rb") as stream:
-                yield stream.fileno()
-
-
 def save():
     """Seconds and extra bytes of memory for a save to a new path."""
     folder.mkdir()
-    ctypes.CDLL(None).malloc_trim(0)  # Reusing freed memory would hide part of the peak.
-    with contextlib.suppress(OSError):  # If the peak cannot be reset, the figure is too high.
-        Path("/proc/self/clear_refs").write_text("5")
-    before, start = memory("VmRSS"), time.perf_counter()
+    before, start = reset_peak(), time.perf_counter()
     write(tree)
     result = time.perf_counter() - start, max(0, memory("VmHWM") - before)
-    for descriptor in files():  # What a contender leaves unflushed must not slow the next one.
+    for descriptor in descriptors(
+        folder
+    ):  # What a contender leaves unflushed must not slow the next one.
         os.fsync(descriptor)
     return result
 
 
 def load(cold, check):
     """Seconds for a load, from the disk or from the page cache, and the digest of the result."""
-    for descriptor in files():
-        if cold:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        else:
-            while os.read(descriptor, 1 << 20):
-                pass
+    set_page_cache(folder, cold)
     start = time.perf_counter()
     loaded = read()
     return time.perf_counter() - start, digest(loaded) if check else None

@@ -1,0 +1,46 @@
+"""What the peers that load files share: the page cache, peak memory and a digest. Linux only."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+
+def digest(arrays):
+    total = hashlib.sha256()
+    for key in sorted(arrays):
+        total.update(key.encode())
+        total.update(np.asarray(arrays[key]))
+    return total.hexdigest()
+
+
+def memory(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def reset_peak():
+    """Starts a measurement of peak memory, and returns the bytes now in use."""
+    ctypes.CDLL(None).malloc_trim(0)  # Reusing freed memory would hide part of the peak.
+    with contextlib.suppress(OSError):  # If the peak cannot be reset, the figure is too high.
+        Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmRSS")
+
+
+def descriptors(folder):
+    for file in folder.rglob("*"):
+        if file.is_file():
+            with file.open("rb") as stream:
+                yield stream.fileno()
+
+
+def set_page_cache(folder, cold):
+    """Drops the folder's files from the page cache, or reads them into it."""
+    for descriptor in descriptors(folder):
+        if cold:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        else:
+            while os.read(descriptor, 1 << 20):
+                pass
