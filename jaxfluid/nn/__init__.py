@@ -78,6 +78,7 @@ from jaxfluid.nn._pool import (
 )
 from jaxfluid.nn._resize import Flatten, Upsample
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
+from jaxfluid.nn._state_dict import from_state_dict
 from jaxfluid.nn._summary import summary
 from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
 
@@ -158,6 +159,7 @@ __all__ = [
     "Upsample",
     "apply",
     "automatic_names",
+    "from_state_dict",
     "init",
     "initializer",
     "is_training",

@@ -73,7 +73,7 @@ def naming(model: linen.Module) -> Naming:
     shared: dict[str, str] = {}
 
     def visit(net: linen.Module) -> None:
-        for module in walk(net):
+        for module in list(walk(net)):  # a module is yielded before its setup() runs
             if isinstance(module, Layer):
                 layers.append((construction_order(module), type(module), _prefix(module)))
             for name, child in vars(module).items():

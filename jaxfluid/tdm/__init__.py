@@ -6,6 +6,7 @@ from jaxfluid.tdm._infer import SearchReport as SearchReport
 from jaxfluid.tdm._jobs import infer as infer
 from jaxfluid.tdm._jobs import train as train
 from jaxfluid.tdm._model import TDM as TDM
+from jaxfluid.tdm._paddle import from_paddle as from_paddle
 from jaxfluid.tdm._sampler import TreeTables as TreeTables
 from jaxfluid.tdm._sampler import tdm_child as tdm_child
 from jaxfluid.tdm._sampler import tdm_sampler as tdm_sampler

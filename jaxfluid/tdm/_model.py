@@ -15,7 +15,7 @@ from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 
-TABLE_KEY = "TDM_Tree_Emb"
+TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
 
 
 class _PerLayerLinear(nn.Layer):

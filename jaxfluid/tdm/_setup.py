@@ -11,13 +11,11 @@ import optax
 
 from jaxfluid import optimizer
 from jaxfluid.errors import ArgumentError, JaxfluidError, NotFoundError
-from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm._tree_files import surviving
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
 from jaxfluid.trainer import Dataset, Field, Fields
-
-_INPUT_KEY = "trans.input_fc.weight"
 
 
 @contextlib.contextmanager
@@ -65,7 +63,7 @@ def model_from_weights(config: TdmConfig, weights: Mapping[str, Any], source: st
     """The model that `weights` belong to, with the tree that they hold."""
     with blaming(config, source):
         tree = Tree.from_buffers(weights)
-    sizes = {"node_emb_size": (TABLE_KEY, -1), "input_emb_size": (_INPUT_KEY, 0)}
+    sizes = {"node_emb_size": (TABLE_KEY, -1), "input_emb_size": (INPUT_KEY, 0)}
     widths = {name: weights[k].shape[axis] for name, (k, axis) in sizes.items() if k in weights}
     return _model(config, tree, f"the tree in {source}", widths, source)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxfluid import checkpoint, io
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
+from jaxfluid.nn._slots import weights_in
+from jaxfluid.tdm._model import TABLE_KEY
 
 _CHUNK_VALUES = 1 << 21
 
@@ -30,6 +32,9 @@ def candidates(path: Path) -> list[Path]:
     if found := saved_in(path):
         return found
     if path.is_dir() and any(path.iterdir()):
+        epochs = [e for e in path.iterdir() if e.name.isdecimal() and (e / TABLE_KEY).is_file()]
+        if epochs:  # as PaddleRec saves them
+            return sorted(epochs, key=lambda epoch: int(epoch.name), reverse=True)
         return [path]  # loading says what is wrong with it
     raise NotFoundError(f"There is no checkpoint in {path}. Train first, or check the path.")
 
@@ -46,6 +51,8 @@ def read_newest(paths: list[Path], *, warn: bool = True) -> tuple[Path, dict[str
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if not checkpoint.can_load(path):
+        return weights_in(io.load_persistables(path)[0])
     try:  # A trainer's checkpoint is read without the moments, which are twice the model's size.
         parts = io.load(path, keys=["params", "buffers"])
     except ArgumentError:

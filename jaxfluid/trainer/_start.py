@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import nn
-from jaxfluid.errors import ArgumentError, JaxfluidWarning
+from jaxfluid import checkpoint, nn, paddle
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import ScheduleState, schedules_in
@@ -57,6 +57,8 @@ class Starter:
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
+        if not checkpoint.can_load(path):
+            return self._warm_from_paddle(path)
         template = self.template()
         loaded, optimizers = load_persistables(path)
         if difference := first_difference(
@@ -98,6 +100,24 @@ class Starter:
                     JaxfluidWarning,
                     stacklevel=2,
                 )
+
+    def _warm_from_paddle(self, path: Path) -> TrainState:
+        try:
+            params, buffers = nn.from_state_dict(self.model, load_persistables(path)[0])
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"Cannot warm start from {path}; for more control, give the trainer params= and "
+                f"buffers= from jf.from_state_dict. {error}"
+            ) from None
+        try:
+            opt_state = paddle.load_optimizer(path, self.optimizer, self.model, warm_start=True)
+        except NotFoundError:  # only weights were saved
+            return self.state((params, buffers))
+        except (ArgumentError, ArgumentTypeError) as error:
+            message = f"The weights were loaded, but the optimizer starts afresh. {error}"
+            warnings.warn(message, JaxfluidWarning, stacklevel=3)
+            return self.state((params, buffers))
+        return TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
 
     def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
         """Or the saved learning rate would override the one that this run was given."""

@@ -57,7 +57,7 @@ class Trainer:
         monitor: "loss", or the name of a metric. A plateau schedule sees it after each epoch.
         mode: Whether "min" or "max" is best.
         background_saves: Write while training goes on, at the cost of a copy of the state.
-        warm_start: Persistables or a checkpoint to start from, at step 0.
+        warm_start: Persistables, a checkpoint or Paddle's weights to start from, at step 0.
         init_model_dir: Where to save the state before the first step.
         save_inference_path: Where exported programs go: `<save_inference_path>/<epoch>`.
         save_inference_interval: Export each epoch whose number is a multiple of this.

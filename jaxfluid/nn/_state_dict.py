@@ -1,0 +1,129 @@
+"""From saved weights to the `params` and `buffers` of a model."""
+
+import difflib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.nn._apply import init
+from jaxfluid.nn._matching import Rename, match, module_of, shape_of
+from jaxfluid.nn._slots import weights_in
+from jaxfluid.nn._variables import StateDict, layout
+from jaxfluid.utils import check_integers
+
+_MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
+
+
+def from_state_dict(
+    model: Any,
+    state_dict: Mapping[str, Any],
+    *,
+    rename: Rename = None,
+    strict: bool = True,
+    key: jax.Array | None = None,
+) -> tuple[StateDict, StateDict]:
+    """`(params, buffers)` for a model or program, in its own dtypes, from saved weights.
+
+    Args:
+        state_dict: under structured keys (`"fc.0.weight"`) or Paddle's automatic names
+            (`"linear_7.w_0"`), which are matched in the order of construction. Optimizer state is
+            ignored, except that `"master_weights"` replace their low-precision copies.
+        rename: a dict or function from a saved name to a key of the model, or to None to drop it.
+        strict: if False, missing, unexpected and misshapen keys give a warning, not an error.
+        key: initialises what `strict=False` leaves out; by default `jax.random.key(0)`.
+    """
+    model = module_of(model)
+    layers = layout(model)
+    if not isinstance(state_dict, Mapping):
+        raise ArgumentTypeError(
+            f"state_dict must be a dict of arrays, not {type(state_dict).__name__}. "
+            "Open a file with jf.load(path) first."
+        )
+    declared = layers.params | layers.buffers
+    saved = weights_in(state_dict, {*declared, *(rename if isinstance(rename, Mapping) else ())})
+    found = match(model, saved, rename)
+    ambiguities = [*found.ambiguities, *_conflicts(found.names, saved)]
+    values = {own: saved[names[0]] for own, names in found.names.items()}
+    if isinstance(masters := state_dict.get("master_weights"), Mapping):
+        precise = match(model, masters).names
+        values |= {own: masters[names[0]] for own, names in precise.items() if own in values}
+
+    missing = [own for own in declared if own not in values]
+    problems = [*ambiguities, *_missing(missing, found.unexpected)]
+    for name in found.unexpected:
+        nested = isinstance(saved[name], Mapping)
+        problems.append(
+            f"unexpected {name!r}" + " (a dict: pass that, if it is the weights)" * nested
+        )
+    for own, names in found.names.items():
+        if misfit := _misfit(values[own], declared.get(own)):
+            source = "" if names[0] == own else f" (saved as {names[0]!r})"
+            problems.append(f"misshapen {own!r}{source}: {misfit}")
+            del values[own]
+    report = "".join(f"\n  {problem}" for problem in problems)
+    if ambiguities or (problems and strict) or (declared and not values):
+        lenient = ", or strict=False to load what fits" if values and not ambiguities else ""
+        raise ArgumentError(
+            f"The state dict does not fit {type(model).__name__}:{report}\n"
+            f"Pass rename={{saved name: key}}{lenient}."
+        )
+    if problems:
+        message = f"Loaded {len(values)} arrays. The model's others are newly initialised:{report}"
+        warnings.warn(message, JaxfluidWarning, stacklevel=2)
+
+    check_integers(values, "state_dict")
+    params: StateDict = {}
+    buffers: StateDict = {}
+    if declared.keys() - values.keys():
+        params, buffers = init(model, jax.random.key(0) if key is None else key)
+    for own in declared | values:
+        if own in values:
+            is_buffer = own in layers.buffers if own in declared else _is_linen_state(own)
+            (buffers if is_buffer else params)[own] = _converted(values[own], declared.get(own))
+    return params, buffers
+
+
+def _conflicts(names: Mapping[str, list[str]], saved: Mapping[str, Any]) -> Iterator[str]:
+    for key, (first, *others) in names.items():
+        for other in others:
+            if not np.array_equal(saved[first], saved[other], equal_nan=True):
+                yield f"ambiguous: {first!r} and {other!r} both stand for {key!r}, but differ"
+
+
+def _missing(keys: list[str], unexpected: list[str]) -> Iterator[str]:
+    names = list(map(str, unexpected))
+    for position, key in enumerate(keys):
+        near = position < _MOST_SUGGESTIONS and difflib.get_close_matches(key, names, 1)
+        yield f"missing {key!r}" + (f" (the nearest is {near[0]!r})" if near else "")
+
+
+def _misfit(value: Any, expected: Any) -> str | None:
+    leaves = jax.tree.leaves(value)
+    if len(leaves) != 1 or not hasattr(leaves[0], "dtype"):
+        return f"it is a {type(value).__name__}, not an array"
+    if expected is None:
+        return None
+    shapes = shape_of(value), shape_of(expected)
+    if shapes[0] != shapes[1] and set(shapes) != {(), (1,)}:  # Fluid has no 0-d arrays
+        return f"it has shape {shapes[0]}, not {shapes[1]}"
+    dtypes = leaves[0].dtype, jax.tree.leaves(expected)[0].dtype
+    if len({jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes}) > 1:
+        return f"it is {dtypes[0]}, not {dtypes[1]}"
+    return None
+
+
+def _converted(value: Any, expected: Any) -> Any:
+    if expected is None:
+        return jax.tree.map(jnp.asarray, value)
+    (array,) = jax.tree.leaves(value)
+    return jax.tree.map(lambda like: jnp.asarray(array.reshape(like.shape), like.dtype), expected)
+
+
+def _is_linen_state(key: str) -> bool:
+    """Whether a key that a stock linen module declares on its first call is a buffer."""
+    return ":" in key or key.rpartition(".")[2] in ("mean", "var")

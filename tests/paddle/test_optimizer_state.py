@@ -1,0 +1,137 @@
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import nn
+from jaxfluid import optimizer as opt
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
+MODEL = nn.Linear(1, 1, bias_attr=False)
+ADAM = {"moment1": 0.2, "moment2": 0.002, "beta1_pow_acc": 0.9**2, "beta2_pow_acc": 0.999**2}
+
+
+class Net(nn.Layer):
+    sizes: tuple
+
+    def setup(self):
+        self.fc1, self.fc2 = nn.Linear(*self.sizes[:2]), nn.Linear(*self.sizes[1:])
+
+    def __call__(self, x):
+        return self.fc2(jnp.tanh(self.fc1(x)))
+
+
+def loss(net, x, y):
+    return jnp.mean((net(x) - y) ** 2)
+
+
+@pytest.fixture
+def pdopt(tmp_path):
+    def write(slots, owner="linear_3.w_0", **extras):
+        state = {f"{owner}_{k}_0": np.full((1, 1), v, np.float32) for k, v in slots.items()}
+        (tmp_path / "m.pdopt").write_bytes(pickle.dumps(state | extras, 4))
+        return tmp_path / "m.pdopt"
+
+    return write
+
+
+@pytest.mark.parametrize(("name", "schedules"), [("resume18", opt.decay), ("resume33", opt.lr)])
+def test_training_goes_on_with_paddles_losses(shared_data, name, schedules):
+    folder = shared_data / "paddle-files" / name
+    case, io = json.loads((folder / "case.json").read_text()), np.load(folder / "io.npz")
+    schedule = getattr(schedules, case["schedule"]["class"])(**case["schedule"]["kwargs"])
+    adam = opt.Adam(schedule, **case["optimizer"]["kwargs"], fluid_epsilon=name == "resume18")
+    model = Net(tuple(case["sizes"]))
+    weights = jf.from_state_dict(model, jf.load(folder / "model.pdparams"))
+    state = jf.TrainState.create(*weights, adam, jax.random.key(0))
+    state = state.replace(opt_state=jf.paddle.load_optimizer(folder / "model.pdopt", adam, model))
+    step = jf.minimize(model, loss, adam)
+    for x, y, expected in zip(io["x"], io["y"], io["losses"], strict=True):
+        state, value = step(state, x, y)
+        np.testing.assert_allclose(value, expected, atol=1e-5)
+
+
+def test_a_fluid_file_warns_and_warm_starts_a_trainer(shared_data):
+    path, model = shared_data / "paddle-files/resume18/model.pdparams", Net((4, 8, 2))
+    adam, data = opt.Adam(0.01, 0.85, 0.98), (np.ones((2, 4), "f"), np.ones((2, 2), "f"))
+    with pytest.warns(jf.JaxfluidWarning, match="fluid_epsilon"):
+        jf.paddle.load_optimizer(path, adam, model)
+    state = jf.Trainer(model, loss, adam, data, batch_size=2, warm_start=path, quiet=True).run()
+    assert (state.step, state.opt_state.schedule.count, state.opt_state.moments[0][0]) == (1, 1, 6)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "slots"),  # Paddle's slots after a gradient of 2 at a weight of 0
+    [
+        (opt.SGD(0.1), {}),
+        (opt.Momentum(0.1), {"velocity": 2}),
+        (opt.AdamW(0.1), ADAM | {"moment2": 0.004}),
+        (opt.Lamb(0.1), ADAM | {"moment2": 0.004}),
+        (opt.Adam(amsgrad=True), ADAM | {"moment2": 0.004, "moment2_max": 0.004}),
+        (opt.Adamax(0.1), {"moment": 0.2, "inf_norm": 2, "beta1_pow_acc": 0.81}),
+        (opt.Adagrad(0.1), {"moment": 4}),
+        (opt.DecayedAdagrad(0.1), {"moment": 0.2}),
+        (
+            opt.RMSProp(0.1, momentum=0.5, centered=True),
+            {"momentum": 0.2 / 0.19**0.5, "mean_square": 0.2, "mean_grad": 0.1},
+        ),
+        (opt.Adadelta(0.1), {"_avg_squared_grad": 0.2, "_avg_squared_update": 1e-6}),
+        (opt.Ftrl(0.1), {"squared": 4, "linear": 2}),
+    ],
+    ids=lambda value: getattr(value, "kind", ""),
+)
+def test_slots_become_the_state_after_the_same_step(pdopt, optimizer, slots):
+    params = {"weight": jnp.zeros((1, 1))}
+    _, expected = optimizer.update(
+        {"weight": jnp.full((1, 1), 2.0)}, optimizer.init(params), params
+    )
+    loaded = jf.paddle.load_optimizer(pdopt(slots), optimizer, MODEL)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4), loaded[1], expected[1])
+
+
+def test_a_saved_step_stands_in_for_powers_that_underflowed(pdopt):
+    slots = ADAM | {"beta1_pow_acc": 0, "beta2_pow_acc": 1e-43}
+    path = pdopt(slots, "linear_0.w_0_fp32_master_0", LR_Scheduler={"last_epoch": 10**6})
+    state = jf.paddle.load_optimizer(path, opt.Adam(), MODEL)
+    assert state.schedule.count == state.moments[0].count == 10**6
+
+
+@pytest.mark.parametrize(
+    ("schedule", "saved", "position"),
+    [
+        (opt.decay.NoamDecay(4, 2), {"LR_Scheduler": {"step_num": 6}}, 5),
+        (opt.decay.ExponentialDecay(1, 1, 0.5), {"@LR_DECAY_COUNTER@": np.array([4])}, 5),
+        (opt.decay.StepDecay(1, 1).per_epoch(7), {"LR_Scheduler": {"epoch_num": 2}}, 14),
+    ],
+)
+def test_schedule_positions(pdopt, schedule, saved, position):
+    state = jf.paddle.load_optimizer(pdopt({}, **saved), opt.SGD(schedule), MODEL)
+    assert state.schedule.count == position
+
+
+def test_a_plateau_keeps_its_rate_and_memory(pdopt):
+    saved = {"last_lr": 0.25, "best": 3.0, "num_bad_epochs": 2, "cooldown_counter": 1}
+    path = pdopt({}, LR_Scheduler=saved)
+    state = jf.paddle.load_optimizer(path, opt.SGD(opt.lr.ReduceOnPlateau(1.0)), MODEL).schedule
+    assert (state.rate, *state.plateau[:3]) == (0.25, 3, 2, 1)
+    with pytest.warns(jf.JaxfluidWarning, match="saved learning rate"):
+        jf.paddle.load_optimizer(path, opt.SGD(1.0), MODEL)
+
+
+def test_frozen_parameters(pdopt):
+    with pytest.warns(jf.JaxfluidWarning, match="no slots for .'bias'"):
+        jf.paddle.load_optimizer(pdopt(ADAM), opt.Adam(), nn.Linear(1, 1))
+    state = jf.paddle.load_optimizer(pdopt(ADAM), opt.Adam(frozen="bias"), nn.Linear(1, 1))
+    assert state.moments[0].mu["bias"] is None
+
+
+def test_another_optimizer_or_model_is_refused(pdopt):
+    with pytest.raises(jf.JaxfluidError, match="Adam or AdamW or Lamb"):
+        jf.paddle.load_optimizer(pdopt(ADAM), opt.Momentum(), MODEL)
+    with pytest.raises(jf.JaxfluidError, match=r"unexpected 'conv2d_0\.w_0'"):
+        jf.paddle.load_optimizer(pdopt(ADAM, "conv2d_0.w_0"), opt.Adam(), MODEL)
