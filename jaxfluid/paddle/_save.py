@@ -1,0 +1,141 @@
+"""Writing weights for Paddle: a pickle, a combined file, or a folder with a file for each."""
+
+import struct
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxfluid import atomic, nn
+from jaxfluid.errors import ArgumentError, FormatError, StorageError
+from jaxfluid.paddle._combined import is_named_as_combined
+from jaxfluid.paddle._files import as_path
+from jaxfluid.paddle._folder import MAX_FOLDER_DEPTH
+from jaxfluid.paddle._pickle import NAME_TABLE, SPLIT_TABLE
+from jaxfluid.paddle._proto import DTYPES
+from jaxfluid.paddle._tensor import header, scan
+from jaxfluid.paddle._values import host_arrays, raw
+from jaxfluid.paddle._write_pickle import PICKLED_DTYPES, write_pickle
+from jaxfluid.sparse import SelectedRows
+
+_MAX_NAME_BYTES = 255
+_DENSE_PREFIX_BYTES = 12  # the version and the count of LoD levels
+
+
+def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = None) -> None:
+    """Writes a state dict as one file for Paddle. A crash leaves the old or the new file whole.
+
+    Args:
+        state_dict: `params | buffers`, or any flat dict of arrays.
+        path: With the suffix `.pdiparams`, a combined file: the tensors in the order of their
+            names, without the names. With any other, such as `.pdparams`, a pickle.
+        model: Writes the arrays under this model's automatic names, as static programs have them.
+    """
+    combined = is_named_as_combined(as_path(path))
+    if combined:
+        arrays = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model)
+        _check_not_empty(arrays, path)
+    else:
+        arrays = _named(host_arrays(state_dict, PICKLED_DTYPES, "a .pdparams file"), model)
+        if reserved := arrays.keys() & {NAME_TABLE, SPLIT_TABLE}:
+            raise ArgumentError(f"Paddle keeps the key {min(reserved)!r} for itself. Rename it.")
+    with atomic.replace_file(path) as staging, staging.open("wb") as file:
+        if combined:
+            for name in sorted(arrays):
+                _write_record(arrays[name], file)
+        else:
+            write_pickle(arrays, file)
+
+
+def save_params(state_dict: Mapping[str, Any], folder: atomic.PathLike, model: Any = None) -> None:
+    """Writes a file for each array, as Fluid's `save_params` does, and swaps the folder in whole.
+
+    Args:
+        state_dict: `params | buffers`, or any flat dict of arrays and `SelectedRows`. A key is its
+            file's name, and a slash in it makes a subfolder.
+        folder: A new or empty folder, or one that holds only tensors. Anything else is refused.
+        model: Names the files by this model's automatic names, such as `conv2d_0.w_0`.
+    """
+    arrays = _named(host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True), model)
+    _check_not_empty(arrays, folder)
+    for key in arrays:
+        if problem := _problem_as_path(key, arrays):
+            raise ArgumentError(
+                f"The key {key!r} cannot name a file in {folder}: {problem}. Rename it, or write "
+                "a .pdparams file."
+            )
+    with atomic.replace_directory(folder, check=_check_only_tensors) as staging:
+        for key, value in arrays.items():
+            (staging / key).parent.mkdir(parents=True, exist_ok=True)
+            # Exclusive, since some file systems take two keys for one name.
+            with (staging / key).open("xb") as file:
+                _write_record(value, file)
+
+
+def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
+    if isinstance(value, SelectedRows):
+        file.write(struct.pack("<IQ", 0, value.rows.size))
+        file.write(raw(value.rows))
+        file.write(struct.pack("<q", value.height) + header(value.values)[_DENSE_PREFIX_BYTES:])
+        file.write(raw(value.values))
+    else:
+        file.write(header(value))
+        file.write(raw(value))
+
+
+def _named(arrays: dict[str, Any], model: Any) -> dict[str, Any]:
+    if model is None:
+        return arrays
+    names = nn.automatic_names(model)
+    known, keys = set(names.values()), dict[str, str]()
+    for key, value in arrays.items():
+        if key not in names and key not in known:
+            raise ArgumentError(
+                f"{key!r} is not in the model's state dict, so it has no automatic name. Leave "
+                "out that key, or model=."
+            )
+        first = keys.setdefault(name := names.get(key, key), key)
+        if first != key and not np.array_equal(arrays[first], value, equal_nan=True):
+            raise ArgumentError(
+                f"{first!r} and {key!r} are both Paddle's {name}, but they differ. Keep one."
+            )
+    return {name: arrays[key] for name, key in keys.items()}
+
+
+def _check_not_empty(arrays: Mapping[str, Any], path: atomic.PathLike) -> None:
+    if not arrays:
+        raise ArgumentError(f"There are no arrays to write to {path}. Pass at least one.")
+
+
+def _problem_as_path(key: str, keys: Collection[str]) -> str | None:
+    parts = key.split("/")
+    if "" in parts or ".." in parts or "\0" in key or "\\" in key:
+        return "it is not a plain path within the folder"
+    if any(part.startswith(".") or part == "__MACOSX" for part in parts):
+        return "the file would be hidden, and skipped on loading"
+    if len(parts) > MAX_FOLDER_DEPTH or any(len(p.encode()) > _MAX_NAME_BYTES for p in parts):
+        return "it is too long"
+    if is_named_as_combined(Path(key)):
+        return "the file would be taken for a combined one"
+    for parent in map(str, PurePosixPath(key).parents[:-1]):
+        if parent in keys:
+            return f"its subfolder {parent!r} is a key too"
+    return None
+
+
+def _check_only_tensors(folder: Path) -> None:
+    for path in sorted(folder.rglob("*")):
+        plain = not path.name.startswith(".") and not path.is_symlink()
+        if not (plain and (path.is_dir() or _is_one_tensor(path))):
+            raise StorageError(
+                f"Cannot replace {folder}: it holds {path.relative_to(folder)}, which is not an "
+                "uncombined tensor file and would be lost. Move that away, or use another folder."
+            )
+
+
+def _is_one_tensor(path: Path) -> bool:
+    try:
+        return scan(path).count == 1 and not is_named_as_combined(path)
+    except FormatError:
+        return False
