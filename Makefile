@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench-tdm
+.PHONY: demo test test-paddle lint bench-tdm bench-storage bench-training bench-weights
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
@@ -25,13 +25,42 @@ $(VENV)/.installed-%: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
 
-# Paddle 1.8.5 runs only on Python 3.7 and older.
-PYTHON37 ?= python3.7
+# The first of these Python versions that runs, on PATH or in pyenv; empty if none does.
+find-python = $(shell for v in $(1); do \
+	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v.*/bin/python; do \
+	"$$p" -c "import ensurepip" 2>/dev/null && echo "$$p" && exit; done; done)
+
+# Each Paddle release has wheels for only some Pythons.
+PYTHON37 ?= $(call find-python,3.7)
+PYTHON_PADDLE26 ?= $(call find-python,3.11 3.12 3.10 3.9 3.8)
+PYTHON_PADDLE33 ?= $(call find-python,3.11 3.12 3.13 3.10 3.9)
+
+PADDLES = $(strip $(if $(PYTHON37),.venv-paddle18) $(if $(PYTHON_PADDLE26),.venv-paddle26) \
+	$(if $(PYTHON_PADDLE33),.venv-paddle33))
+
+test-paddle: $(VENV)/.installed-test
+	$(if $(PADDLES),,$(error No Python here runs Paddle. Install Python 3.11 or 3.7))
+	$(if $(PYTHON37),,@echo "Leaving out Paddle 1.8.5, which needs Python 3.7.")
+	$(if $(PYTHON_PADDLE26),,@echo "Leaving out Paddle 2.6.2, which needs Python 3.8 to 3.12.")
+	$(if $(PYTHON_PADDLE33),,@echo "Leaving out Paddle 3.3.1, which needs Python 3.9 to 3.13.")
+	$(MAKE) $(PADDLES:=/.installed)
+	JAXFLUID_PADDLE_PYTHONS="$$(printf '%s/bin/python:' $(PADDLES))" \
+		$(BIN)/python -m pytest -q tests/paddle/test_live.py
 
 bench-tdm: $(VENV)/.installed .venv-paddle18/.installed
 	$(BIN)/python -m benchmarks.tdm .venv-paddle18/bin/python
 
-.venv-paddle18/.installed:
-	$(PYTHON37) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q paddlepaddle==1.8.5 "protobuf<3.21"
+bench-storage bench-training bench-weights: bench-%: $(VENV)/.installed .venv-paddle33/.installed
+	$(BIN)/python -m benchmarks.$* .venv-paddle33/bin/python
+
+.venv-paddle18/.installed: WITH = $(PYTHON37)
+.venv-paddle18/.installed: PACKAGES = paddlepaddle==1.8.5 "protobuf<3.21"
+.venv-paddle26/.installed: WITH = $(PYTHON_PADDLE26)
+.venv-paddle26/.installed: PACKAGES = paddlepaddle==2.6.2 "numpy<2" setuptools
+.venv-paddle33/.installed: WITH = $(PYTHON_PADDLE33)
+.venv-paddle33/.installed: PACKAGES = paddlepaddle==3.3.1 setuptools
+
+.venv-paddle%/.installed:
+	$(or $(WITH),$(error No Python here suits $(firstword $(PACKAGES)). See the Makefile)) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q $(PACKAGES)
 	touch $@

@@ -1,5 +1,7 @@
-"""The subcommands. `jf.tdm` is imported on first use, so that `--help` does not wait for JAX."""
+"""The subcommands. The library is imported on first use, so that `--help` does not wait for JAX."""
 
+import dataclasses
+import json
 import signal
 import sys
 from pathlib import Path
@@ -8,9 +10,10 @@ from typing import Annotated
 import typer
 
 import jaxfluid as jf
+from jaxfluid.cli._listing import listing, printable
 
 app = typer.Typer(
-    help="Train and search tree-based retrieval (TDM) models on JAX.",
+    help="Train and search tree-based retrieval (TDM) models; inspect and convert weights.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,6 +32,15 @@ Overrides = Annotated[
         help="Change a dotted key of the config, such as train.epochs=2. Repeatable.",
     ),
 ]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--names",
+        metavar="A,B,...",
+        help="The variables of a combined Paddle file that has no program. Repeatable.",
+    ),
+]
+_ANY_WEIGHTS = "A jaxfluid checkpoint or program, Paddle's weights, safetensors or .npz."
 
 
 @app.command()
@@ -77,3 +89,49 @@ def infer(
     """Search for a config's test queries, a JSON line each."""
     report = jf.tdm.infer(config, overrides or (), output=output, stream=sys.stdout)
     print(report, file=sys.stdout if report.output else sys.stderr)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help=_ANY_WEIGHTS)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every checksum.")] = False,
+    names: Names = None,
+) -> None:
+    """List a file's format, names, shapes, dtypes and sizes."""
+    found = jf.io.inspect(path, names=_split(names), verify=verify)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found)))
+        return
+    print(*listing(found), sep="\n")
+    if verify:
+        print("Every checksum matches." if found.verified else "This format has no checksums.")
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help=_ANY_WEIGHTS)],
+    destination: Annotated[
+        str,
+        typer.Argument(
+            metavar="DST",
+            help="A .pdparams, .pdiparams, .safetensors or .npz file; otherwise a checkpoint.",
+        ),
+    ],
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help="The format, where DST's name does not tell it: jaxfluid, uncombined (Paddle's "
+            "folder of tensors), pdparams, safetensors or npz.",
+        ),
+    ] = None,
+    names: Names = None,
+) -> None:
+    """Write weights in another format, with their dtypes kept."""
+    written = jf.io.convert(source, destination, to=to, names=_split(names))
+    print(f"Wrote {printable(destination)} ({written}).")
+
+
+def _split(names: list[str] | None) -> list[str] | None:
+    return [name for group in names for name in group.split(",")] if names else None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxfluid.cli._commands import app
+from jaxfluid.cli._listing import printable
 from jaxfluid.errors import JaxfluidError, JaxfluidWarning
 
 
@@ -17,9 +18,9 @@ def main(args: Sequence[str] | None = None) -> None:
         try:
             app(args, prog_name="jaxfluid")
         except JaxfluidError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
             sys.exit(1)
 
 
 def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
-    print("warning:", *str(message).splitlines(), file=sys.stderr)
+    print("warning:", *map(printable, str(message).splitlines()), file=sys.stderr)

@@ -1,7 +1,20 @@
 """The front door for files: saves pytrees, persistables and programs, and opens them again."""
 
+from jaxfluid.io._convert import convert
+from jaxfluid.io._inspect import Entry, Inspection, inspect
 from jaxfluid.io._persistables import load_persistables, save_persistables
 from jaxfluid.io._programs import load_program, save_program
 from jaxfluid.io._trees import load, save
 
-__all__ = ["load", "load_persistables", "load_program", "save", "save_persistables", "save_program"]
+__all__ = [
+    "Entry",
+    "Inspection",
+    "convert",
+    "inspect",
+    "load",
+    "load_persistables",
+    "load_program",
+    "save",
+    "save_persistables",
+    "save_program",
+]

@@ -6,6 +6,7 @@ from typing import Any
 from jaxfluid import checkpoint, paddle
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError
+from jaxfluid.io import _npz
 
 
 def save(tree: Any, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
@@ -31,21 +32,29 @@ def load(
     An exported program gives its weights, as a state dict.
 
     Args:
-        path: A checkpoint's folder; or a Paddle file, folder or prefix.
+        path: A checkpoint's folder; a Paddle file, folder or prefix; safetensors or .npz.
         like: For a checkpoint, a tree with the same keys, shapes and dtypes, which gives the result
             its classes and shardings.
         keys: For a checkpoint, reads only these parts, and returns them in nested dicts. Each is a
             top-level key or a tuple of keys: `["step", ("params", "fc.weight")]`.
         names: For a combined Paddle file with no program beside it, its variables' names.
     """
-    if checkpoint.can_load(path):
+    if is_for_checkpoint_loader(path):
         if names is not None:
             raise ArgumentError(f"names= is for Paddle's combined files, and {path} is not one.")
         return checkpoint.load(path, like=like, keys=keys)
-    tree = paddle.load(path, names=names)
+    is_npz = names is None and _npz.is_npz(path)
+    tree = _npz.read(path) if is_npz else paddle.load(path, names=names)
     if like is not None or keys is not None:
         raise ArgumentError(
-            f"like= and keys= are for checkpoints, and {path} is Paddle's. Load it whole, and fit "
+            f"like= and keys= are for checkpoints, and {path} is not one. Load it whole, and fit "
             "it to a model with jf.from_state_dict."
         )
     return tree
+
+
+def is_for_checkpoint_loader(path: PathLike) -> bool:
+    """True also of a folder with nothing but checkpoints, as that loader's refusal names them."""
+    return checkpoint.can_load(path) or (
+        checkpoint.holds_checkpoints(path) and not paddle.holds_weights(path)
+    )

@@ -1,0 +1,36 @@
+"""An inspection as plain text, in which a file's own names cannot steer the terminal."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+from rich.filesize import decimal
+
+if TYPE_CHECKING:
+    from jaxfluid.io import Inspection
+
+
+def printable(text: str) -> str:
+    """`text` with each control character as its escape."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def listing(found: "Inspection") -> Iterator[str]:
+    """The lines. An entry has exactly one, however long, so that names can be searched for."""
+    yield f"format: {found.format}"
+    if found.metadata:
+        yield f"metadata: {json.dumps(found.metadata)}"
+    rows = [["name", "shape", "dtype", "size", ""]]
+    for entry in found.entries:
+        shape, size = "", ""
+        if entry.shape is not None:
+            shape, size = str(list(entry.shape)), decimal(entry.bytes)
+        note = entry.value or entry.automatic_name or ""
+        rows.append([printable(cell) for cell in (entry.name, shape, entry.dtype, size, note)])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
+        yield "  ".join(cells).rstrip()
+    count = len(found.entries)
+    yield f"{count} {'entry' if count == 1 else 'entries'}, {decimal(found.total_bytes)}"

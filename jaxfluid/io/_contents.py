@@ -1,0 +1,62 @@
+"""Opening any file of weights together with what lies around them, and naming its leaves."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxfluid import checkpoint, paddle
+from jaxfluid.atomic import PathLike
+from jaxfluid.errors import ArgumentError
+from jaxfluid.io import _npz
+from jaxfluid.io._trees import is_for_checkpoint_loader
+from jaxfluid.sparse import SelectedRows
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """All that a file or folder holds. `attachment` is an exported program."""
+
+    format: str
+    tree: Any
+    has_checksums: bool = False
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attachment: Any = None
+    automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def read(path: PathLike, names: Sequence[str] | None) -> Contents:
+    if not is_for_checkpoint_loader(path) and not _npz.is_npz(path):
+        loaded = paddle.read(path, names=names)
+        tree = loaded.value
+        if loaded.format == "Paddle uncombined folder" and (decays := paddle.load_decays(path)):
+            tree = {"state_dict": tree, "optimizers": decays}
+        return Contents(loaded.format, tree, automatic_names=loaded.automatic_names)
+    if names is not None:
+        raise ArgumentError(f"Names are for Paddle's combined files, and {path} is not one.")
+    if _npz.is_npz(path):
+        return Contents("NumPy .npz", _npz.read(path), has_checksums=True)
+    if not checkpoint.is_checkpoint(path):
+        return Contents("Orbax checkpoint", checkpoint.load(path))
+    tree, attachment = checkpoint.load_with_attachment(path)
+    metadata = checkpoint.read_metadata(path)
+    kind = "jaxfluid program" if "program_version" in metadata else "jaxfluid checkpoint"
+    return Contents(kind, tree, True, metadata, attachment)
+
+
+def leaves(tree: Any, separator: str) -> Iterator[tuple[str, Any]]:
+    """Each leaf in its stored order, with its keys joined. A lone leaf is named "value"."""
+    for keys, leaf in _walk(tree, ()):
+        yield separator.join(keys) if keys else "value", leaf
+
+
+def _walk(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(node, Mapping):  # JAX would sort the keys, and fail on mixed ones.
+        for key, child in node.items():
+            yield from _walk(child, (*keys, str(key)))
+    elif isinstance(node, SelectedRows) or node is None or jax.tree_util.all_leaves([node]):
+        yield keys, node
+    else:
+        for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+            yield from _walk(child, (*keys, jax.tree_util.keystr(path, simple=True)))

@@ -1,0 +1,134 @@
+"""Converting weights from one format to another, with every dtype and bit kept."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from jaxfluid import atomic, checkpoint, jit, paddle
+from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
+from jaxfluid.io import _contents, _npz
+from jaxfluid.paddle._values import host_arrays
+
+_SAFETENSORS_DTYPES = [*map(np.dtype, "?bhiqBHIQefd"), np.dtype(jnp.bfloat16)]
+_FILE_FORMATS = ("pdparams", "pdiparams", "safetensors", "npz")
+_FORMATS = ("jaxfluid", "uncombined", *_FILE_FORMATS)
+# A name that promises one of these is not given to a checkpoint's folder unasked.
+_OTHER_SUFFIXES = ("bin", "h5", "json", "npy", "onnx", "pdmodel", "pdopt", "pkl", "pt", "pth")
+
+
+def convert(
+    source: atomic.PathLike,
+    destination: atomic.PathLike,
+    *,
+    to: str | None = None,
+    names: Sequence[str] | None = None,
+) -> str:
+    """Writes what `source` holds to `destination`, atomically, and returns the format written.
+
+    A jaxfluid checkpoint takes the whole tree. The other formats take a flat dict of arrays: the
+    weights of a `TrainState` or of persistables, or else all leaves, with their keys joined by
+    dots. A `JaxfluidWarning` names what is left out; a value that would change is refused.
+
+    Args:
+        source: Anything that `jf.load` opens.
+        destination: Its suffix tells the format; with none, it becomes a jaxfluid checkpoint.
+        to: The format, whatever the name: `"jaxfluid"`, `"uncombined"`, `"pdparams"`,
+            `"pdiparams"`, `"safetensors"` or `"npz"`.
+        names: For a combined Paddle file with no program beside it, its variables' names.
+    """
+    target = atomic.local_path(destination)
+    to = _format(Path(destination), to)
+    if target == atomic.local_path(source):
+        raise ArgumentError(f"{destination} is the source itself. Name another destination.")
+    contents = _contents.read(source, names)
+    left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
+    if to == "jaxfluid":
+        checkpoint.save(
+            contents.tree, target, metadata=contents.metadata, attachment=contents.attachment
+        )
+    else:
+        weights, rest = _weights(contents)
+        _WRITERS[to](_flat(weights), Path(destination))
+        left_out += rest + ["the names (a combined file has none)"] * (to == "pdiparams")
+    if left_out:
+        message = f"{destination} has the weights of {source}, without {', '.join(left_out)}."
+        warnings.warn(message, JaxfluidWarning, stacklevel=2)
+    return to
+
+
+def _format(destination: Path, to: str | None) -> str:
+    suffix, choices = destination.suffix[1:].lower(), ", ".join(_FORMATS)
+    if to is None and suffix in _OTHER_SUFFIXES:
+        raise ArgumentError(
+            f"jaxfluid does not write .{suffix} files. Rename {destination}, or choose its format "
+            f"with --to: {choices}."
+        )
+    if to is None:
+        to = suffix if suffix in _FILE_FORMATS else "jaxfluid"
+    if to not in _FORMATS:
+        raise ArgumentError(f"There is no format {to!r}. Choose one of {choices}.")
+    if (suffix in _FILE_FORMATS and suffix != to) or (
+        to == "pdiparams" and destination.suffix != ".pdiparams"
+    ):
+        raise ArgumentError(f"The suffix of {destination} does not fit the format {to}. Rename it.")
+    return to
+
+
+def _weights(contents: _contents.Contents) -> tuple[Any, list[str]]:
+    """The part that a flat format takes, and the other parts in words."""
+    tree, rest = contents.tree, []
+    if isinstance(tree, jit.TrainState):
+        tree, rest = {**tree.params, **tree.buffers}, ["the optimizer state, step and random key"]
+    elif (
+        isinstance(tree, Mapping)
+        and tree.keys() == {"state_dict", "optimizers"}
+        and all(isinstance(part, Mapping) for part in tree.values())
+    ):
+        tree, rest = tree["state_dict"], ["the optimizer states"] * bool(tree["optimizers"])
+    if contents.attachment is not None:
+        rest.append("the program" if contents.format == "jaxfluid program" else "the attachment")
+    if contents.metadata.keys() - {"program_version"}:
+        rest.append("the metadata")
+    return tree, rest
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+    flat = {}
+    for name, leaf in _contents.leaves(tree, "."):
+        if name in flat:
+            raise ArgumentError(
+                f"Two entries would both be named {name!r}. Rename one, or convert to a jaxfluid "
+                "checkpoint, which keeps the nesting."
+            )
+        flat[name] = leaf
+    return flat
+
+
+def _write_safetensors(state_dict: Mapping[str, Any], path: Path) -> None:
+    arrays = host_arrays(state_dict, _SAFETENSORS_DTYPES, "a safetensors file")
+    if "__metadata__" in arrays:
+        raise ArgumentError("safetensors keeps the key '__metadata__' for itself. Rename it.")
+    # The library takes an array's memory as it lies.
+    arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    with atomic.replace_file(path) as staging:
+        staging.touch()
+        mode = staging.stat().st_mode  # The library's own file is for its owner alone.
+        try:
+            safetensors.numpy.save_file(arrays, staging)
+        except safetensors.SafetensorError as error:
+            raise StorageError(f"Cannot write {path}: {error}. Check the free space.") from None
+        staging.chmod(mode)
+
+
+_WRITERS: dict[str, Callable[[Mapping[str, Any], Path], None]] = {
+    "uncombined": paddle.save_params,
+    "pdparams": paddle.save,
+    "pdiparams": paddle.save,
+    "safetensors": _write_safetensors,
+    "npz": _npz.write,
+}

@@ -1,0 +1,69 @@
+"""What a file of weights holds: its format, and each entry's name, shape, dtype and size."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid import checkpoint
+from jaxfluid.atomic import PathLike
+from jaxfluid.io import _contents
+from jaxfluid.sparse import SelectedRows
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One leaf. For a plain Python value, `shape` is None and `dtype` is the name of its type."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: str
+    bytes: int
+    automatic_name: str | None = None
+    value: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    """What `inspect` found. `verified` is whether checksums were asked for, present and right."""
+
+    format: str
+    entries: list[Entry]
+    total_bytes: int
+    metadata: dict[str, Any]
+    verified: bool
+
+
+def inspect(
+    path: PathLike, *, names: Sequence[str] | None = None, verify: bool = False
+) -> Inspection:
+    """Lists anything that `jf.load` opens, which it reads whole. Nested keys are joined by "/".
+
+    Args:
+        path: A file, a folder, or the prefix of a Paddle export.
+        names: For a combined Paddle file with no program beside it, its variables' names.
+        verify: Checks every checksum, where the format has them; damage is a `FormatError`.
+    """
+    if verify and checkpoint.is_checkpoint(path):
+        checkpoint.verify(path)
+    contents = _contents.read(path, names)
+    entries = [
+        _entry(name, leaf, contents.automatic_names.get(name))
+        for name, leaf in _contents.leaves(contents.tree, "/")
+    ]
+    total = sum(entry.bytes for entry in entries)
+    verified = verify and contents.has_checksums
+    return Inspection(contents.format, entries, total, contents.metadata, verified)
+
+
+def _entry(name: str, leaf: Any, automatic_name: str | None) -> Entry:
+    if isinstance(leaf, SelectedRows):
+        size = leaf.rows.nbytes + leaf.values.nbytes
+        rows = f"SelectedRows, {len(leaf.rows)} rows"
+        return Entry(name, leaf.shape, str(leaf.values.dtype), size, automatic_name, rows)
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return Entry(name, leaf.shape, str(leaf.dtype), leaf.nbytes, automatic_name)
+    text = repr(leaf)
+    return Entry(name, None, type(leaf).__name__, 0, value=text[:60] + "..." * (len(text) > 60))

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.cli import main
+from tests.paddle.kinds import KINDS, assert_same
+
+ONE = np.ones(2, "float32")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        with pytest.raises(SystemExit) as stop:
+            main(args)
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "target", ["b", "b.pdparams", "b.safetensors", "b.npz", "b --to uncombined", "b --to npz"]
+)
+def test_there_and_back_keeps_every_bit(run, target):
+    jf.save(KINDS, "a")
+    name, *options = target.split()
+    assert run("convert", "a", name, *options)[::2] == (0, "")
+    assert run("convert", name, "c")[::2] == (0, "")
+    assert_same(jf.load(name), KINDS)
+    assert_same(jf.load("c"), KINDS)
+    entries = json.loads(run("inspect", name, "--json")[1])["entries"]
+    assert {e["name"]: (tuple(e["shape"]), e["dtype"], e["bytes"]) for e in entries} == {
+        key: (array.shape, array.dtype.name, array.nbytes) for key, array in KINDS.items()
+    }
+
+
+def test_a_train_state(run):
+    jf.save(jf.TrainState.create({"w": ONE}, {}, jf.optimizer.Adam(0.1), jax.random.key(0)), "a")
+    assert "params/w" in run("inspect", "a")[1]
+    assert "without the optimizer state" in run("convert", "a", "b.npz")[2]
+    assert_same(jf.load("b.npz"), {"w": ONE})
+
+
+def test_a_program(run):
+    jf.save_program(lambda x: x + 1, {}, {}, "a", [ONE], gradient=False)
+    assert run("convert", "a", "b")[::2] == (0, "")
+    assert "format: jaxfluid program" in run("inspect", "b")[1]
+    assert jf.load_program("b")[0]({}, {}, ONE)[0].tolist() == [2, 2]
+    assert "without the program" in run("convert", "a", "b.pdparams")[2]
+
+
+def test_names_for_a_combined_file(run):
+    jf.paddle.save({"b": ONE, "a": 2 * ONE}, "a.pdiparams")
+    assert run("convert", "a.pdiparams", "b.npz")[0] == 1
+    assert run("convert", "a.pdiparams", "b.npz", "--names", "b,a")[0] == 0
+    assert_same(jf.load("b.npz"), {"b": ONE, "a": 2 * ONE})
+
+
+def test_keys_stay_text(run):
+    jf.paddle.save({"[/bold]\x1b[2J\n" + "x" * 200: ONE}, "a.pdparams")
+    out = run("inspect", "a.pdparams", "--verify")[1]
+    assert "[/bold]\\x1b[2J\\n" + "x" * 200 in out
+    assert "no checksums" in out
+
+
+def test_verify(run):
+    jf.save({"w": (array := np.arange(1000.0))}, "a")
+    assert "Every checksum matches" in run("inspect", "a", "--verify")[1]
+    for file in filter(Path.is_file, Path("a").rglob("*")):
+        file.write_bytes(file.read_bytes().replace(array[5:7].tobytes(), bytes(16)))
+    status, _, err = run("inspect", "a", "--verify")
+    assert status == 1 and "checksum" in err
+
+
+@pytest.mark.parametrize(
+    ("tree", "target", "words"),
+    [
+        ({"a": {"b": ONE}, "a.b": ONE}, "b.npz", "both be named 'a.b'"),
+        ({"note": "text"}, "b.safetensors", "'note' is a str"),
+        ({"ids": ONE.astype("uint16")}, "b.pdparams", "'ids' has the dtype uint16"),
+        ({"w": ONE}, "b.onnx", "--to"),
+        ({"w": ONE}, "b.npz --to pdparams", "does not fit"),
+        ({"w": ONE}, "a", "the source itself"),
+    ],
+)
+def test_refusals_write_nothing(run, tree, target, words):
+    jf.save(tree, "a")
+    status, _, err = run("convert", "a", *target.split())
+    assert status == 1 and words in err
+    assert list(Path().iterdir()) == [Path("a")]
+
+
+@pytest.mark.parametrize("array", [np.array([{}]), np.zeros(2, "V2")])
+def test_npz_with_pickles_or_nameless_bytes(run, array):
+    np.savez("a.npz", w=array)
+    assert "pickled objects or bytes" in run("inspect", "a.npz")[2]

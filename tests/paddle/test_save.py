@@ -1,0 +1,90 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.paddle import _save, _write_pickle
+from tests.paddle.kinds import KINDS, assert_same
+
+ONE = np.ones(2, "float32")
+
+
+@pytest.mark.parametrize(("limit", "protocol"), [(2**30, 2), (8, 4)])
+def test_pickles(tmp_path, monkeypatch, limit, protocol):
+    monkeypatch.setattr(_write_pickle, "MAX_PROTOCOL_2_BYTES", limit)
+    jf.paddle.save(KINDS, path := tmp_path / "a.pdparams")
+    assert path.read_bytes()[1] == protocol
+    assert_same(jf.load(path), KINDS)
+    bits = {"bfloat16": KINDS["bfloat16"].view("uint16")}
+    assert_same(pickle.loads(path.read_bytes()), KINDS | bits)
+
+
+def test_combined_files(tmp_path):
+    jf.paddle.save(KINDS, tmp_path / "a.pdiparams")
+    assert_same(jf.load(tmp_path / "a.pdiparams", names=list(KINDS)), KINDS)
+
+
+def test_a_folder_of_tensors_is_replaced_whole(tmp_path):
+    jf.paddle.save_params({"old/w": ONE}, tmp_path)
+    state = KINDS | {"a/b": jnp.ones(2), "float8": ONE.astype(jnp.float8_e5m2)}
+    jf.paddle.save_params(state | {"swapped": ONE.astype(">f4")}, tmp_path)
+    assert_same(jf.load(tmp_path), state | {"swapped": ONE})
+
+
+def test_selected_rows_lose_only_their_unused_slots(tmp_path):
+    jf.paddle.save_params({"t": jf.SelectedRows(np.array([3, 9, 1]), np.eye(3), 9)}, tmp_path)
+    table = jf.load(tmp_path)["t"]
+    assert (table.rows.tolist(), table.height) == ([3, 1], 9)
+    np.testing.assert_array_equal(table.values, np.eye(3)[::2])
+
+
+def test_automatic_names(tmp_path):
+    model, state = jf.nn.Linear(2, 2), {"weight": np.eye(2), "bias": ONE}
+    jf.paddle.save_params(state, tmp_path, model=model)
+    assert_same(jf.load(tmp_path), {"linear_0.w_0": np.eye(2), "linear_0.b_0": ONE})
+    with pytest.raises(jf.JaxfluidError, match="'other' is not in the model"):
+        jf.paddle.save_params({"other": ONE}, tmp_path, model=model)
+
+
+@pytest.mark.parametrize(
+    "key", ["../x", "a/../../x", "", "a//b", ".x", "a/.b", "a\0", "w/b", "__params__", "x" * 256]
+)
+def test_keys_that_cannot_be_files(tmp_path, key):
+    for bad in (key, str(tmp_path / "absolute")):
+        with pytest.raises(jf.JaxfluidError, match="cannot name a file"):
+            jf.paddle.save_params({"w": ONE, bad: ONE}, tmp_path / "new" / "weights")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["notes.txt", ".hidden", "sub/__model__"])
+def test_other_files_are_never_replaced(tmp_path, name):
+    jf.paddle.save_params({"sub/w": ONE}, tmp_path)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(jf.JaxfluidError, match=name):
+        jf.paddle.save_params({"v": ONE}, tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("write", [jf.paddle.save, jf.paddle.save_params])
+def test_bad_values_are_refused_by_key(tmp_path, write):
+    for value in ("text", None, {"a": ONE}, ONE.astype("uint16"), 2**70, jax.random.key(0)):
+        with pytest.raises(jf.JaxfluidError, match="'bad'"):
+            write({"w": ONE, "bad": value}, tmp_path / "new" / "a")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("write", [jf.paddle.save, jf.paddle.save_params])
+def test_a_failed_write_keeps_the_old_weights(tmp_path, monkeypatch, write):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    write({"w": ONE}, tmp_path / "a")
+    monkeypatch.setattr(_save, "raw", full)
+    monkeypatch.setattr(_write_pickle, "raw", full)
+    with pytest.raises(jf.JaxfluidError, match="No space"):
+        write({"v": ONE}, tmp_path / "a")
+    assert_same(jf.load(tmp_path / "a"), {"w": ONE})
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
