@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ class Contents:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     attachment: Any = None
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
+    pickle: Path | None = None
 
 
 def read(path: PathLike, names: Sequence[str] | None) -> Contents:
@@ -32,7 +34,9 @@ def read(path: PathLike, names: Sequence[str] | None) -> Contents:
         tree = loaded.value
         if loaded.format == "Paddle uncombined folder" and (decays := paddle.load_decays(path)):
             tree = {"state_dict": tree, "optimizers": decays}
-        return Contents(loaded.format, tree, automatic_names=loaded.automatic_names)
+        return Contents(
+            loaded.format, tree, automatic_names=loaded.automatic_names, pickle=loaded.pickle
+        )
     if names is not None:
         raise ArgumentError(f"Names are for Paddle's combined files, and {path} is not one.")
     if _npz.is_npz(path):

@@ -1,5 +1,6 @@
 """Converting weights from one format to another, with every dtype and bit kept."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -43,9 +44,10 @@ def convert(
     """
     target = atomic.local_path(destination)
     to = _format(Path(destination), to)
-    if target == atomic.local_path(source):
-        raise ArgumentError(f"{destination} is the source itself. Name another destination.")
+    _check_apart(atomic.local_path(source), target)
     contents = _contents.read(source, names)
+    if contents.pickle is not None:  # which a prefix or a folder may have stood for
+        _check_apart(contents.pickle, target)
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
     if to == "jaxfluid":
         checkpoint.save(
@@ -53,12 +55,21 @@ def convert(
         )
     else:
         weights, rest = _weights(contents)
-        _WRITERS[to](_flat(weights), Path(destination))
+        flat = _flat(weights)
+        if to == "pdiparams":  # whose order a program takes from the automatic names
+            flat = {contents.automatic_names.get(key, key): leaf for key, leaf in flat.items()}
+        _WRITERS[to](flat, Path(destination))
         left_out += rest + ["the names (a combined file has none)"] * (to == "pdiparams")
     if left_out:
         message = f"{destination} has the weights of {source}, without {', '.join(left_out)}."
         warnings.warn(message, JaxfluidWarning, stacklevel=2)
     return to
+
+
+def _check_apart(source: Path, target: Path) -> None:
+    if (real := Path(os.path.realpath(source))).is_relative_to(place := os.path.realpath(target)):
+        relation = "is the source itself" if real == Path(place) else "holds the source"
+        raise ArgumentError(f"{target} {relation}. Name another destination.")
 
 
 def _format(destination: Path, to: str | None) -> str:

@@ -49,9 +49,6 @@ def from_state_dict(
     found = match(model, saved, rename)
     ambiguities = [*found.ambiguities, *_conflicts(found.names, saved)]
     values = {own: saved[names[0]] for own, names in found.names.items()}
-    if isinstance(masters := state_dict.get("master_weights"), Mapping):
-        precise = match(model, masters).names
-        values |= {own: masters[names[0]] for own, names in precise.items() if own in values}
 
     missing = [own for own in declared if own not in values]
     problems = [*ambiguities, *_missing(missing, found.unexpected)]
@@ -76,6 +73,8 @@ def from_state_dict(
         message = f"Loaded {len(values)} arrays. The model's others are newly initialised:{report}"
         warnings.warn(message, JaxfluidWarning, stacklevel=2)
 
+    if isinstance(masters := state_dict.get("master_weights"), Mapping):
+        values |= _masters(values, masters, match(model, masters).names)
     check_integers(values, "state_dict")
     params: StateDict = {}
     buffers: StateDict = {}
@@ -86,6 +85,36 @@ def from_state_dict(
             is_buffer = own in layers.buffers if own in declared else _is_linen_state(own)
             (buffers if is_buffer else params)[own] = _converted(values[own], declared.get(own))
     return params, buffers
+
+
+def _masters(
+    values: Mapping[str, Any], masters: Mapping[str, Any], by_order: Mapping[str, list[str]]
+) -> dict[str, Any]:
+    """The master copy of each value that has one.
+
+    Masters have automatic names only, so the order of construction is just a first guess.
+    """
+    result = {}
+    for key, value in values.items():
+        for names in (by_order.get(key, [])[:1], masters):
+            fitting = [name for name in names if _rounds_to(masters[name], value)]
+            if len(fitting) == 1:
+                result[key] = masters[fitting[0]]
+                break
+    return result
+
+
+def _rounds_to(master: Any, value: Any) -> bool:
+    """Whether `value` is `master` to the precision of bfloat16 or float16."""
+    if getattr(master, "shape", None) != getattr(value, "shape", ...):
+        return False
+
+    def agree(count: int | None) -> bool:
+        low, high = (np.asarray(x.ravel()[:count], np.float32) for x in (value, master))
+        return np.allclose(low, high, rtol=2**-7, atol=1e-7)
+
+    # The first few elements rule out most pairs.
+    return jnp.issubdtype(value.dtype, jnp.floating) and agree(16) and agree(None)
 
 
 def _conflicts(names: Mapping[str, list[str]], saved: Mapping[str, Any]) -> Iterator[str]:

@@ -25,11 +25,13 @@ class Loaded:
         format: its kind, in words.
         value: an array, a `SelectedRows`, or a tree of them.
         automatic_names: structured key to Paddle's automatic name, where the files record both.
+        pickle: the file that was read, if it is a pickle.
     """
 
     format: str
     value: Any
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
+    pickle: Path | None = None
 
 
 def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
@@ -62,7 +64,7 @@ def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
     if _safetensors.starts_as_safetensors(start):  # first, since its length can look like a pickle
         return Loaded("safetensors", _safetensors.read(path))
     if _pickle.starts_as_pickle(start):
-        return Loaded("Paddle pickle", *_pickle.read(path))
+        return Loaded("Paddle pickle", *_pickle.read(path), path)
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     cause = "neither a checkpoint nor a Paddle weight file" if start else "empty"

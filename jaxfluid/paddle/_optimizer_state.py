@@ -52,7 +52,8 @@ def load_optimizer(
     """The state in which `optimizer` goes on from where Paddle's stopped.
 
     Args:
-        path: a `.pdopt`, the `.pdparams` beside it, their prefix, or a folder of persistables.
+        path: a `.pdopt`, the `.pdparams` beside it, their prefix, a folder of persistables,
+            or a pickled dict with the optimizer's state dict under one of its keys.
         optimizer: from `jf.optimizer`, with the saved run's arguments, which Paddle does not save.
         model: the model or program that is trained.
         rename: as for `jf.from_state_dict`.
@@ -61,6 +62,13 @@ def load_optimizer(
     """
     path, model = _locate(as_path(path)), module_of(model)
     params, state = layout(model).params, read(path).value
+    if isinstance(state, dict) and (nested := [k for k, v in state.items() if _is_nested(k, v)]):
+        if len(nested) > 1:
+            raise ArgumentError(
+                f"{path} holds several optimizers, under {nested}. Save each optimizer's state "
+                "dict to a file of its own."
+            )
+        state = state[nested[0]]
     if not isinstance(state, dict) or not isinstance(state.get(SCHEDULER, {}), dict):
         raise FormatError(f"{path} is not the state dict of an optimizer. Pass a .pdopt file.")
     weights, table = _weights_beside(path, state)
@@ -112,6 +120,13 @@ def _locate(path: Path) -> Path:
     else:
         choices = [] if path.exists() else [Path(f"{path}.pdopt")]
     return choices[0] if len(choices) == 1 and choices[0].is_file() else path
+
+
+def _is_nested(key: Any, value: Any) -> bool:
+    """Whether `value` is an optimizer's state dict, as in `{"model": ..., "optimizer": ...}`."""
+    if key == "master_weights" or not isinstance(value, dict):
+        return False
+    return SCHEDULER in value or any(as_slot(name, ()) for name in value)
 
 
 def _weights_beside(path: Path, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

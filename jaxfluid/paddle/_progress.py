@@ -49,6 +49,17 @@ def schedule_state(state: Mapping[str, Any], schedule: Any, position: int) -> Sc
     """The state of `schedule` at `position`, with what a saved plateau schedule remembers."""
     result, saved = ScheduleState.create(schedule, position, own=True), state.get(SCHEDULER, {})
     rate = _number(saved, "last_lr", "learning_rate")
+    if not saved and COUNTER not in state:
+        if not callable(schedule):
+            rates = [name for name in state if str(name).startswith("learning_rate_")]
+            rate = _number(state, *rates) if len(rates) == 1 else None
+        elif position == 0:
+            warnings.warn(
+                "The file has neither a schedule nor a step count, so this optimizer's schedule "
+                "starts from step 0.",
+                JaxfluidWarning,
+                stacklevel=3,
+            )
     if (memory := result.plateau) is not None and "num_bad_epochs" in saved:
         fields = {
             "best": _number(saved, "best", "best_loss"),

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -100,3 +101,23 @@ def test_refusals_write_nothing(run, tree, target, words):
 def test_npz_with_pickles_or_nameless_bytes(run, array):
     np.savez("a.npz", w=array)
     assert "pickled objects or bytes" in run("inspect", "a.npz")[2]
+
+
+def test_a_combined_file_takes_the_order_of_the_automatic_names(tmp_path):
+    table = {"z": "linear_0.w_0", "a": "linear_1.w_0", "again": "linear_0.w_0"}
+    saved = {"z": ONE, "a": 2 * ONE, "again": ONE, "StructuredToParameterName@@": table}
+    (tmp_path / "m.pdparams").write_bytes(pickle.dumps(saved, 4))
+    with pytest.warns(jf.JaxfluidWarning):
+        jf.io.convert(tmp_path / "m.pdparams", tmp_path / "m.pdiparams")
+    loaded = jf.load(tmp_path / "m.pdiparams", names=["linear_0.w_0", "linear_1.w_0"])
+    np.testing.assert_array_equal(list(loaded.values()), [ONE, 2 * ONE])
+
+
+def test_converting_never_replaces_the_source(tmp_path):
+    jf.paddle.save({"a": ONE}, tmp_path / "m.pdparams")
+    for source in (tmp_path / "m", tmp_path):
+        with pytest.raises(jf.JaxfluidError, match="the source itself"):
+            jf.io.convert(source, tmp_path / "m.pdparams")
+    jf.paddle.save_params({"a": ONE, "b": ONE}, tmp_path / "weights")
+    with pytest.raises(jf.JaxfluidError, match="holds the source"):
+        jf.io.convert(tmp_path / "weights/a", tmp_path / "weights", to="uncombined")

@@ -112,4 +112,12 @@ def test_wide_types_are_narrowed_unless_they_would_wrap(state):
 def test_master_weights_win(state):
     masters = {"p_re_lu_3.w_0": np.full(1, 0.1, np.float32)}
     expected = state | {"act._weight": masters["p_re_lu_3.w_0"]}
-    assert_loads(state | {"master_weights": masters}, expected)
+    rounded = {"act._weight": masters["p_re_lu_3.w_0"].astype(np.float16)}
+    assert_loads(state | rounded | {"master_weights": masters}, expected)
+
+
+def test_master_weights_follow_their_values_whatever_the_order_of_construction(state):
+    a, z = np.full((2, 2), 0.1, np.float32), np.full((2, 2), 0.7, np.float32)
+    saved = state | {"a.weight": a.astype(np.float16), "z.weight": z.astype(np.float16)}
+    masters = {"master_weights": {"linear_0.w_0": a, "linear_1.w_0": z}}
+    assert_loads(saved | masters, state | {"a.weight": a, "z.weight": z})

@@ -135,3 +135,24 @@ def test_another_optimizer_or_model_is_refused(pdopt):
         jf.paddle.load_optimizer(pdopt(ADAM), opt.Momentum(), MODEL)
     with pytest.raises(jf.JaxfluidError, match=r"unexpected 'conv2d_0\.w_0'"):
         jf.paddle.load_optimizer(pdopt(ADAM, "conv2d_0.w_0"), opt.Adam(), MODEL)
+
+
+def test_a_state_dict_nested_in_a_checkpoint_is_found(pdopt):
+    path = pdopt({"velocity": 2}, LR_Scheduler={"last_epoch": 3, "last_lr": 0.125})
+    inner = jf.load(path)
+    momentum = opt.Momentum(opt.lr.ExponentialDecay(1.0, 0.5))
+    path.write_bytes(pickle.dumps({"epoch": 1, "opt": inner}, 4))
+    state = jf.paddle.load_optimizer(path, momentum, MODEL)
+    assert (state.schedule.count, jax.tree.leaves(state.moments)[0].item()) == (3, 2)
+    path.write_bytes(pickle.dumps({"g": inner, "d": inner}, 4))
+    with pytest.raises(jf.JaxfluidError, match="several optimizers"):
+        jf.paddle.load_optimizer(path, momentum, MODEL)
+
+
+def test_a_static_programs_rate_is_checked_and_a_lost_position_warns(pdopt):
+    path = pdopt({"velocity": 2}, learning_rate_0=np.full(1, 0.1, np.float32))
+    jf.paddle.load_optimizer(path, opt.Momentum(0.1), MODEL)
+    with pytest.warns(jf.JaxfluidWarning, match="saved learning rate"):
+        jf.paddle.load_optimizer(path, opt.Momentum(0.5), MODEL)
+    with pytest.warns(jf.JaxfluidWarning, match="starts from step 0"):
+        jf.paddle.load_optimizer(path, opt.Momentum(opt.lr.ExponentialDecay(1.0, 0.5)), MODEL)
