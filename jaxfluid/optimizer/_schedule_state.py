@@ -98,7 +98,7 @@ def report_metric(opt_state: Any, value: ArrayLike) -> Any:
 
 def schedules_in(tree: Any) -> list[ScheduleState]:
     """Every `ScheduleState` in a state, which may chain several optimizers."""
-    return list(filter(_is_schedule, jax.tree.leaves(tree, is_leaf=_is_schedule)))
+    return list(filter(is_schedule, jax.tree.leaves(tree, is_leaf=is_schedule)))
 
 
 def _observe(state: Any, value: ArrayLike, whole_period: bool) -> ScheduleState:
@@ -121,9 +121,9 @@ def _only_schedule(opt_state: Any) -> ScheduleState:
 
 def _map_schedules(function: Callable[[ScheduleState], ScheduleState], tree: Any) -> Any:
     return jax.tree.map(
-        lambda node: function(node) if _is_schedule(node) else node, tree, is_leaf=_is_schedule
+        lambda node: function(node) if is_schedule(node) else node, tree, is_leaf=is_schedule
     )
 
 
-def _is_schedule(node: Any) -> bool:
+def is_schedule(node: Any) -> bool:
     return isinstance(node, ScheduleState)

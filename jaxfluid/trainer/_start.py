@@ -15,6 +15,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, N
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import ScheduleState, schedules_in
+from jaxfluid.optimizer._schedule_state import is_schedule
 from jaxfluid.trainer._sources import Source
 from jaxfluid.utils import check_integers
 
@@ -123,12 +124,12 @@ class Starter:
         """Or the saved learning rate would override the one that this run was given."""
 
         def nodes(tree: Any) -> tuple[list[Any], Any]:
-            return jax.tree.flatten(tree, is_leaf=_is_schedule)
+            return jax.tree.flatten(tree, is_leaf=is_schedule)
 
         @jax.jit  # which never computes the fresh moments, since they are not returned
         def schedules(params: dict[str, Any]) -> list[Any]:
             fresh, _ = nodes(self.optimizer.init(params))
-            return [node if _is_schedule(node) else None for node in fresh]
+            return [node if is_schedule(node) else None for node in fresh]
 
         saved, structure = nodes(opt_state)
         pairs = zip(saved, schedules(params), strict=True)
@@ -174,18 +175,14 @@ def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
     """The saved state with the moments of `template`, whatever its schedule, if there is one."""
 
     def moments(tree: Any) -> list[tuple[str, str]]:
-        bare = jax.tree.map(lambda n: None if _is_schedule(n) else n, tree, is_leaf=_is_schedule)
+        bare = jax.tree.map(lambda n: None if is_schedule(n) else n, tree, is_leaf=is_schedule)
         return list(shapes(bare).items())
 
-    expected, structure = jax.tree.flatten(template, is_leaf=_is_schedule)
+    expected, structure = jax.tree.flatten(template, is_leaf=is_schedule)
     for name, saved in optimizers.items():
-        nodes = jax.tree.leaves(saved, is_leaf=_is_schedule)[::-1]
+        nodes = jax.tree.leaves(saved, is_leaf=is_schedule)[::-1]
         if moments(saved) == moments(template) and len(nodes) == len(expected):
             del optimizers[name], saved
             on_device = [jax.tree.map(jnp.asarray, nodes.pop()) for _ in range(len(nodes))]
             return jax.tree.unflatten(structure, on_device)
     return None
-
-
-def _is_schedule(node: Any) -> bool:
-    return isinstance(node, ScheduleState)
