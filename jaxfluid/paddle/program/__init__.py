@@ -1,0 +1,1 @@
+"""Paddle's saved programs, run on XLA."""

@@ -1,0 +1,80 @@
+"""A saved Paddle program as plain data, the same for protobuf and for PIR's JSON."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+Slots = Mapping[str, tuple[str, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    """A variable's type as the program gives it. None and a size of -1 mean unknown.
+
+    Attributes:
+        kind: "list" is PIR's list of tensors, and "array" a tensor array, which can grow.
+        packed: whether its rows are several sequences end to end (Paddle's LoD).
+    """
+
+    dtype: np.dtype | None = None
+    shape: tuple[int, ...] | None = None
+    kind: Literal["tensor", "list", "array", "other"] = "tensor"
+    packed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """One op. `inputs` and `outputs` name the variables in each slot that is not empty.
+
+    PIR has positions in place of slots, so there the slots are "0", "1" and so on.
+    """
+
+    type: str
+    inputs: Slots
+    outputs: Slots
+    attributes: Mapping[str, Any]
+    blocks: tuple["Block", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Ops in order, which see the variables around them. Only PIR has arguments and results."""
+
+    ops: tuple[Op, ...]
+    arguments: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those of inner blocks included."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A whole program.
+
+    Attributes:
+        pir: whether it came from PIR's JSON, whose ops have other names and operands.
+        feeds: the input variables, in order.
+        fetches: each output's name and its variable, in order.
+        stored: the variables that are saved with the program, in the order of a combined file.
+        frozen: those of `stored` that the program marks as not trainable.
+    """
+
+    pir: bool
+    block: Block
+    variables: Mapping[str, Declared]
+    feeds: tuple[str, ...]
+    fetches: tuple[tuple[str, str], ...]
+    stored: tuple[str, ...]
+    frozen: frozenset[str] = frozenset()
+
+
+def names(slots: Slots) -> list[str]:
+    """The variables of all slots."""
+    return [name for slot in slots.values() for name in slot]
