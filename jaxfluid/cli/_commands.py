@@ -98,7 +98,7 @@ def inspect(
     verify: Annotated[bool, typer.Option("--verify", help="Check every checksum.")] = False,
     names: Names = None,
 ) -> None:
-    """List a file's format, names, shapes, dtypes and sizes."""
+    """List a file's format, names, shapes, dtypes and sizes, and a Paddle program's ops."""
     found = jf.io.inspect(path, names=_split(names), verify=verify)
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))

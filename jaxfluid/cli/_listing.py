@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 if TYPE_CHECKING:
     from jaxfluid.io import Inspection
+    from jaxfluid.paddle.program import ProgramSummary
 
 
 def printable(text: str) -> str:
@@ -21,6 +22,8 @@ def listing(found: "Inspection") -> Iterator[str]:
     yield f"format: {found.format}"
     if found.metadata:
         yield f"metadata: {json.dumps(found.metadata)}"
+    if found.program is not None:
+        yield from map(printable, _program(found.program))
     rows = [["name", "shape", "dtype", "size", ""]]
     for entry in found.entries:
         shape, size = "", ""
@@ -34,3 +37,10 @@ def listing(found: "Inspection") -> Iterator[str]:
         yield "  ".join(cells).rstrip()
     count = len(found.entries)
     yield f"{count} {'entry' if count == 1 else 'entries'}, {decimal(found.total_bytes)}"
+
+
+def _program(program: "ProgramSummary") -> Iterator[str]:
+    yield from (f"feed: {name} {kind}" for name, kind in program.feeds.items())
+    yield from (f"fetch: {name} {kind}" for name, kind in program.fetches.items())
+    yield "ops: " + ", ".join(f"{name} {count}" for name, count in program.ops.items())
+    yield from (f"unsupported: {problem}" for problem in program.unsupported)

@@ -26,6 +26,7 @@ class Contents:
     attachment: Any = None
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
     pickle: Path | None = None
+    paddle_program: Path | None = None
 
 
 def read(path: PathLike, names: Sequence[str] | None) -> Contents:
@@ -35,7 +36,11 @@ def read(path: PathLike, names: Sequence[str] | None) -> Contents:
         if loaded.format == "Paddle uncombined folder" and (decays := paddle.load_decays(path)):
             tree = {"state_dict": tree, "optimizers": decays}
         return Contents(
-            loaded.format, tree, automatic_names=loaded.automatic_names, pickle=loaded.pickle
+            loaded.format,
+            tree,
+            automatic_names=loaded.automatic_names,
+            pickle=loaded.pickle,
+            paddle_program=loaded.program,
         )
     if names is not None:
         raise ArgumentError(f"Names are for Paddle's combined files, and {path} is not one.")

@@ -10,6 +10,7 @@ import numpy as np
 from jaxfluid import checkpoint
 from jaxfluid.atomic import PathLike
 from jaxfluid.io import _contents
+from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 
 
@@ -27,13 +28,19 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Inspection:
-    """What `inspect` found. `verified` is whether checksums were asked for, present and right."""
+    """What `inspect` found.
+
+    Attributes:
+        verified: whether checksums were asked for, present and right.
+        program: what the program of Paddle's that goes with the weights needs, if there is one.
+    """
 
     format: str
     entries: list[Entry]
     total_bytes: int
     metadata: dict[str, Any]
     verified: bool
+    program: ProgramSummary | None = None
 
 
 def inspect(
@@ -55,7 +62,8 @@ def inspect(
     ]
     total = sum(entry.bytes for entry in entries)
     verified = verify and contents.has_checksums
-    return Inspection(contents.format, entries, total, contents.metadata, verified)
+    program = summarize(contents.paddle_program) if contents.paddle_program else None
+    return Inspection(contents.format, entries, total, contents.metadata, verified, program)
 
 
 def _entry(name: str, leaf: Any, automatic_name: str | None) -> Entry:

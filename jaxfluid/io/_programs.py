@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint
+from jaxfluid import checkpoint, paddle
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-from jaxfluid.jit import PartialProgram, to_static
+from jaxfluid.io._trees import is_for_checkpoint_loader
+from jaxfluid.jit import InputSpec, PartialProgram, to_static
 from jaxfluid.jit._export import export_program
 from jaxfluid.jit._exported import Export, ExportedLayer, Record
-from jaxfluid.jit._stored_layer import StoredState
+from jaxfluid.jit._stored_layer import StoredLayer, StoredState
 
 VERSION = 1
 _VERSION_KEY = "program_version"
@@ -59,12 +60,45 @@ def write_program(
     checkpoint.save({**params, **buffers}, path, metadata=metadata, attachment=record)
 
 
-def load_program(path: PathLike) -> tuple[PartialProgram, dict[str, Any], dict[str, Any]]:
+def load_program(
+    path: PathLike,
+    *,
+    fetch: str | Sequence[str] | None = None,
+    weights: PathLike | None = None,
+    input_spec: Sequence[InputSpec] | None = None,
+    max_loop_steps: int | None = None,
+) -> tuple[PartialProgram, dict[str, Any], dict[str, Any]]:
     """Returns `(program, params, buffers)`, without the model's source. It starts in eval mode.
 
     The program takes its inputs in feed order or by feed name, and returns several outputs as a
     tuple. `program.model` is a layer, with `feed_names`, `fetch_names` and `input_spec`.
+
+    Args:
+        path: A folder from `save_program`; or the folder, prefix or file of a program of Paddle's,
+            which alone takes the other arguments.
+        fetch: The outputs, from the names in `program.model.inner_values`. Only the ops, inputs
+            and weights that they need are kept.
+        weights: The file or folder of weights, if not those beside the program.
+        input_spec: The inputs' shapes, in place of those that the file declares.
+        max_loop_steps: A bound on each data-dependent loop, which a gradient through it needs.
     """
+    if is_for_checkpoint_loader(path):
+        if any(option is not None for option in (fetch, weights, input_spec, max_loop_steps)):
+            raise ArgumentError(
+                f"{path} is not a program of Paddle's, so it is fixed as it was exported. Pass "
+                "only the path."
+            )
+        layer: StoredLayer = _exported_layer(path)
+    else:
+        layer = paddle.import_program(path, fetch=fetch, weights=weights, input_spec=input_spec)
+    params, buffers = (
+        {key: jnp.asarray(value) for key, value in state.items()}
+        for state in (layer.stored.params, layer.stored.buffers)
+    )
+    return to_static(layer, max_loop_steps=max_loop_steps).eval(), params, buffers
+
+
+def _exported_layer(path: PathLike) -> ExportedLayer:
     version = checkpoint.read_metadata(path).get(_VERSION_KEY)
     weights_advice = "Its weights still open with jaxfluid.load."
     if version is None:
@@ -89,5 +123,4 @@ def load_program(path: PathLike) -> tuple[PartialProgram, dict[str, Any], dict[s
             f"{jax.__version__} here: {str(error).strip().rstrip('.')}. Export it again from the "
             f"model's source. {weights_advice}"
         ) from error
-    layer = ExportedLayer(stored=StoredState(params, buffers), export=export)
-    return to_static(layer).eval(), dict(params), dict(buffers)
+    return ExportedLayer(stored=StoredState(params, buffers), export=export)

@@ -19,6 +19,7 @@ from jaxfluid.jit._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._opaque import floating
 from jaxfluid.jit._program import PartialProgram, to_static
+from jaxfluid.jit._stored_layer import StoredLayer
 from jaxfluid.nn._variables import layout
 from jaxfluid.utils import check_integers
 
@@ -47,10 +48,12 @@ def export_program(
         layout(model).check(params, buffers)
     elif params or buffers:
         raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
-    if isinstance(model, ExportedLayer) and program.method is None and input_spec is None:
-        if fetch_names is None and gradient:
+    if isinstance(model, StoredLayer) and program.method is None:
+        is_unchanged = input_spec is None and fetch_names is None and gradient
+        if isinstance(model, ExportedLayer) and is_unchanged:
             return model.export.record
-        input_spec = model.input_spec
+        input_spec = model.input_spec if input_spec is None else input_spec
+        fetch_names = model.fetch_names if fetch_names is None else fetch_names
     tracer = _Tracer(program, params, buffers, input_spec)
     evaluate, train = tracer.modes()
     names = _fetch_names(evaluate[0]["outputs"], fetch_names)
@@ -237,7 +240,7 @@ def _symbolic(spec: InputSpec, names: Iterator[str], scope: Any) -> jax.ShapeDty
 
 def _argument_names(program: PartialProgram) -> Sequence[str]:
     model, method = program.model, program.method
-    if isinstance(model, ExportedLayer) and method is None:
+    if isinstance(model, StoredLayer) and method is None:
         return model.feed_names
     function: Any = program if model is None else method
     if model is not None and not callable(method):

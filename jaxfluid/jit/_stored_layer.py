@@ -32,6 +32,21 @@ class StoredLayer(Layer):
 
     stored: StoredState
 
+    @property
+    def feed_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        raise NotImplementedError
+
+    @property
+    def fetch_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
+        raise NotImplementedError
+
+    @property
+    def input_spec(self) -> list[Any]:
+        """An `InputSpec` for each input, or a nest of them."""
+        raise NotImplementedError
+
     def setup(self) -> None:
         self._params = {
             key: self._declare("params", key, value) for key, value in self.stored.params.items()

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.paddle._program import stored_variables
 from jaxfluid.paddle._tensor import TensorFile
+from jaxfluid.paddle.program import Declared, stored_variables
 
 _ADVICE = "They were not saved together, or one of them is damaged."
 
@@ -36,15 +36,18 @@ def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, An
             f"{tensors.path} holds {tensors.count} tensors, but {program} declares "
             f"{len(declared)}. {_ADVICE}"
         )
-    for (name, (dtype, shape)), record in zip(declared.items(), tensors.records, strict=False):
-        # Old programs write a scalar as [1].
-        sizes = [sizes or (1,) for sizes in (shape, record.shape)]
-        fits = len(sizes[0]) == len(sizes[1]) and all(
-            a in (b, -1) for a, b in zip(*sizes, strict=True)
-        )
-        if not fits or (dtype is not None and dtype != record.dtype):
-            raise FormatError(
-                f"{program} declares {name} as {dtype}{list(shape)}, but {tensors.path} has "
-                f"{record.dtype}{list(record.shape)} in its place. {_ADVICE}"
-            )
+    for (name, wanted), record in zip(declared.items(), tensors.records, strict=False):
+        check_fit(name, wanted, program, record, tensors.path)
     return read_with_names(tensors, list(declared))
+
+
+def check_fit(name: str, wanted: Declared, program: Path, found: Any, weights: Path) -> None:
+    """Refuses an array or a record whose dtype or shape is not what `program` declares."""
+    # Old programs write a scalar as [1].
+    sizes = [sizes or (1,) for sizes in (wanted.shape, found.shape)]
+    fits = len(sizes[0]) == len(sizes[1]) and all(a in (b, -1) for a, b in zip(*sizes, strict=True))
+    if not fits or (wanted.dtype is not None and wanted.dtype != found.dtype):
+        raise FormatError(
+            f"{program} declares {name} as {wanted.dtype}{list(wanted.shape or ())}, but {weights} "
+            f"has {found.dtype}{list(found.shape)} in its place. {_ADVICE}"
+        )

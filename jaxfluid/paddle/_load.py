@@ -10,8 +10,8 @@ from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
 from jaxfluid.paddle import _combined, _folder, _pickle, _safetensors
 from jaxfluid.paddle._files import as_path, head, reading
-from jaxfluid.paddle._program import starts_as_program, stored_variables
 from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
+from jaxfluid.paddle.program import starts_as_program, stored_variables
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 _WEIGHT_SUFFIXES = (".pdiparams", ".pdparams")
@@ -26,12 +26,16 @@ class Loaded:
         value: an array, a `SelectedRows`, or a tree of them.
         automatic_names: structured key to Paddle's automatic name, where the files record both.
         pickle: the file that was read, if it is a pickle.
+        program: the program file that the weights belong to, if there is one.
+        frozen: the variables that the files mark as not trainable.
     """
 
     format: str
     value: Any
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
     pickle: Path | None = None
+    program: Path | None = None
+    frozen: frozenset[str] = frozenset()
 
 
 def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
@@ -53,12 +57,46 @@ def read(path: PathLike, *, names: Sequence[str] | None = None) -> Loaded:
         return _read_file(path if path.is_symlink() or path.exists() else _of_prefix(path), names)
 
 
+def find_program(path: Path) -> Path | None:
+    """The program file that `path` is, holds, is the prefix of, or has beside it as its weights."""
+    with reading(path):
+        if _is_program(path):
+            return path
+        if path.is_dir():
+            found = _programs(path)
+        elif not path.exists():
+            found = [p for s in _PROGRAM_SUFFIXES if _is_program(p := Path(f"{path}{s}"))]
+        else:
+            found = [p for p in map(path.with_suffix, _PROGRAM_SUFFIXES) if _is_program(p)]
+            if path.suffix not in _WEIGHT_SUFFIXES and starts_as_tensor(head(path)):
+                found = found or _programs(path.parent)
+    if len({program.stem for program in found}) > 1:
+        listed = ", ".join(program.name for program in found)
+        raise FormatError(f"{found[0].parent} holds several programs: {listed}. Name one file.")
+    return found[0] if found else None
+
+
+def read_for_program(program: Path, path: Path) -> Loaded:
+    """The weights of `program`. `path` is their file or folder, or leads to the program itself."""
+    with reading(path):
+        if path.is_file() and starts_as_tensor(head(path)):
+            tensors = scan(path)
+            if tensors.count > 1 or path.name not in stored_variables(program):
+                return _read_combined(tensors, program)
+        elif path.is_file() and path != program:
+            return _read_file(path, None)
+        has_namesake = any(program.with_suffix(s).is_file() for s in _WEIGHT_SUFFIXES)
+        if path.is_dir() and not (path == program.parent and has_namesake):
+            return _read_folder(path, None)
+        return _read_beside_program(program, None)
+
+
 def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
     start = head(path)
     if starts_as_tensor(start):
         return _read_tensor_file(scan(path), names)
     if starts_as_program(start):
-        return _read_beside_program(path, names)
+        return dataclasses.replace(_read_beside_program(path, names), program=path)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {path} is not one. Leave it out.")
     if _safetensors.starts_as_safetensors(start):  # first, since its length can look like a pickle
@@ -96,12 +134,16 @@ def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loade
 def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
     state = _combined.read_with_program(tensors, program)
     info, names = Path(f"{tensors.path}.info"), {}
+    frozen = set()
     if info.is_file() and isinstance(table := _pickle.read(info)[0], dict):
         for name in state:
             match table.get(name):
                 case {"structured_name": str(key)}:
                     names[key] = name
-    return Loaded("Paddle combined file", state, names)
+            match table.get(name):
+                case {"trainable": False} | {"stop_gradient": True}:
+                    frozen.add(name)
+    return Loaded("Paddle combined file", state, names, program=program, frozen=frozenset(frozen))
 
 
 def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:
@@ -140,18 +182,18 @@ def _read_folder(folder: Path, names: Sequence[str] | None) -> Loaded:
         return _read_file(choices[0], names)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {folder} has none. Leave it out.")
-    if len(programs) == 1:
-        declared = stored_variables(programs[0])
+    if program := programs[0] if len(programs) == 1 else None:
+        declared = stored_variables(program)
         if not declared and not files:
-            return Loaded("Paddle program without weights", OrderedDict())
+            return Loaded("Paddle program without weights", OrderedDict(), program=program)
         if missing := [name for name in declared if name not in files]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise FormatError(
-                f"{programs[0]} declares {', '.join(missing[:5])}{more}, for which {folder} has no "
+                f"{program} declares {', '.join(missing[:5])}{more}, for which {folder} has no "
                 "tensor file. Copy the folder again, or take the tensors that it has with "
                 "jf.uncombined_weight_to_state_dict."
             )
-    return Loaded("Paddle uncombined folder", _folder.read_tensors(folder, files))
+    return Loaded("Paddle uncombined folder", _folder.read_tensors(folder, files), program=program)
 
 
 def _is_program(path: Path) -> bool:

@@ -6,6 +6,27 @@ import jax.numpy as jnp
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+# The field that holds an attribute's value, by the attribute's type.
+ATTRIBUTE_FIELDS = [
+    (3, "int", "int32"),
+    (4, "float", "float"),
+    (5, "string", "bytes"),
+    (6, "ints", "*int32"),
+    (7, "floats", "*float"),
+    (8, "strings", "*bytes"),
+    (10, "bool", "bool"),
+    (11, "bools", "*bool"),
+    (12, "block", "int32"),
+    (13, "long", "int64"),
+    (14, "blocks", "*int32"),
+    (15, "longs", "*int64"),
+    (16, "doubles", "*double"),
+    (17, "variable", "bytes"),
+    (18, "variables", "*bytes"),
+    (19, "double", "double"),
+    (20, "scalar", "Scalar"),
+    (21, "scalars", "*Scalar"),
+]
 # message: (field number, name, type), where "*" marks a repeated field. Others are skipped.
 _SCHEMA = {
     "TensorDesc": [(1, "dtype", "int32"), (2, "dims", "*int64")],
@@ -16,10 +37,31 @@ _SCHEMA = {
         (3, "dense", "DenseDesc"),
     ],
     "VarDesc": [(1, "name", "bytes"), (2, "type", "VarType"), (3, "persistable", "bool")],
-    "BlockDesc": [(1, "idx", "int32"), (2, "parent_idx", "int32"), (3, "vars", "*VarDesc")],
+    "Slot": [(1, "name", "bytes"), (2, "variables", "*bytes")],
+    "Complex": [(1, "real", "double"), (2, "imag", "double")],
+    "Scalar": [
+        (1, "type", "int32"),
+        (2, "bool", "bool"),
+        (3, "integer", "int64"),
+        (4, "double", "double"),
+        (5, "complex", "Complex"),
+    ],
+    "Attribute": [(1, "name", "bytes"), (2, "type", "int32"), *ATTRIBUTE_FIELDS],
+    "OpDesc": [
+        (1, "inputs", "*Slot"),
+        (2, "outputs", "*Slot"),
+        (3, "type", "bytes"),
+        (4, "attributes", "*Attribute"),
+    ],
+    "BlockDesc": [
+        (1, "idx", "int32"),
+        (2, "parent_idx", "int32"),
+        (3, "vars", "*VarDesc"),
+        (4, "ops", "*OpDesc"),
+    ],
     "ProgramDesc": [(1, "blocks", "*BlockDesc")],
 }
-DENSE_KIND = 7
+DENSE_KIND, ARRAY_KIND = 7, 13
 
 DTYPES: dict[int, np.dtype] = {
     code: np.dtype(kind)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfluid import atomic, nn
 from jaxfluid.errors import ArgumentError, FormatError, StorageError
+from jaxfluid.jit._program import as_model
 from jaxfluid.paddle._combined import is_named_as_combined
 from jaxfluid.paddle._files import as_path
 from jaxfluid.paddle._folder import MAX_FOLDER_DEPTH
@@ -17,6 +18,7 @@ from jaxfluid.paddle._proto import DTYPES
 from jaxfluid.paddle._tensor import header, scan
 from jaxfluid.paddle._values import host_arrays, raw
 from jaxfluid.paddle._write_pickle import PICKLED_DTYPES, write_pickle
+from jaxfluid.paddle.program import as_in_program
 from jaxfluid.sparse import SelectedRows
 
 _MAX_NAME_BYTES = 255
@@ -31,10 +33,12 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
         path: With the suffix `.pdiparams`, a combined file: the tensors in the order of their
             names, without the names. With any other, such as `.pdparams`, a pickle.
         model: Writes the arrays under this model's automatic names, as static programs have them.
+            If it is or contains a program of Paddle's, they are that program's variables, all of
+            them and in its dtypes; a combined file then leaves out the layers around the program.
     """
     combined = is_named_as_combined(as_path(path))
     if combined:
-        arrays = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model)
+        arrays = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model, True)
         _check_not_empty(arrays, path)
     else:
         arrays = _named(host_arrays(state_dict, PICKLED_DTYPES, "a .pdparams file"), model)
@@ -84,9 +88,13 @@ def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
         file.write(raw(value))
 
 
-def _named(arrays: dict[str, Any], model: Any) -> dict[str, Any]:
+def _named(arrays: dict[str, Any], model: Any, combined: bool = False) -> dict[str, Any]:
     if model is None:
         return arrays
+    model = as_model(model)
+    if (found := as_in_program(arrays, model)) is not None:
+        variables, others = found
+        return variables if combined else others | variables
     names = nn.automatic_names(model)
     known, keys = set(names.values()), dict[str, str]()
     for key, value in arrays.items():

@@ -5,7 +5,10 @@
 `_loop` trace the blocks, see through `_slots` what they wrote, and emit `lax.cond` and loops.
 """
 
+from jaxfluid.jit.flow._branch import branch
 from jaxfluid.jit.flow._capture import Captured, capture, capture_inline
 from jaxfluid.jit.flow._context import report_overflow
+from jaxfluid.jit.flow._loop import loop
+from jaxfluid.jit.flow._operators import truth
 
-__all__ = ["Captured", "capture", "capture_inline", "report_overflow"]
+__all__ = ["Captured", "branch", "capture", "capture_inline", "loop", "report_overflow", "truth"]

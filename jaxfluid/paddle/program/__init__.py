@@ -1,1 +1,30 @@
-"""Paddle's saved programs, run on XLA."""
+"""Paddle's saved programs, run on XLA.
+
+`_protobuf` and `_pir` parse a file into a `Graph`. `_plan` prunes it and binds each op to its entry
+of `_table`, which the modules in `ops` fill. `_run` traces the plan, for the layer in `_layer`.
+"""
+
+from jaxfluid.paddle.program import _structure, ops  # noqa: F401 (they register their entries)
+from jaxfluid.paddle.program._graph import Declared
+from jaxfluid.paddle.program._layer import ImportedLayer, as_in_program, make_layer
+from jaxfluid.paddle.program._plan import make_plan
+from jaxfluid.paddle.program._read import read_graph, starts_as_program, stored_variables
+from jaxfluid.paddle.program._summary import ProgramSummary, summarize
+from jaxfluid.paddle.program._table import Context, supported_ops
+from jaxfluid.paddle.program._table import op as register_op
+
+__all__ = [
+    "Context",
+    "Declared",
+    "ImportedLayer",
+    "ProgramSummary",
+    "as_in_program",
+    "make_layer",
+    "make_plan",
+    "read_graph",
+    "register_op",
+    "starts_as_program",
+    "stored_variables",
+    "summarize",
+    "supported_ops",
+]

@@ -1,4 +1,8 @@
-"""A saved Paddle program as plain data, the same for protobuf and for PIR's JSON."""
+"""A saved Paddle program as plain data, the same for protobuf and for PIR's JSON.
+
+The parsers write control flow with three ops. "if" runs its first block or its second, and "while"
+repeats its block, by the variable in the slot "Condition". "move" copies "X" to "Out", all at once.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -7,6 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 Slots = Mapping[str, tuple[str, ...]]
+
+DTYPE_ATTRIBUTES = ("dtype", "in_dtype", "out_dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +28,11 @@ class Declared:
     shape: tuple[int, ...] | None = None
     kind: Literal["tensor", "list", "array", "other"] = "tensor"
     packed: bool = False
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.kind
+        return f"{self.dtype}{[None if size < 0 else size for size in self.shape]}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +51,9 @@ class Op:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Ops in order, which see the variables around them. Only PIR has arguments and results."""
+    """Ops in order. They read and overwrite the variables around them by name."""
 
     ops: tuple[Op, ...]
-    arguments: tuple[str, ...] = ()
-    results: tuple[str, ...] = ()
 
     def walk(self) -> Iterator[Op]:
         """Every op, those of inner blocks included."""
@@ -63,6 +72,7 @@ class Graph:
         feeds: the input variables, in order.
         fetches: each output's name and its variable, in order.
         stored: the variables that are saved with the program, in the order of a combined file.
+        op_counts: how often the file has each op.
         frozen: those of `stored` that the program marks as not trainable.
     """
 
@@ -72,6 +82,7 @@ class Graph:
     feeds: tuple[str, ...]
     fetches: tuple[tuple[str, str], ...]
     stored: tuple[str, ...]
+    op_counts: Mapping[str, int]
     frozen: frozenset[str] = frozenset()
 
 

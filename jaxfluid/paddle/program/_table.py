@@ -26,7 +26,7 @@ Return a scalar as 0-d: it becomes `[1]` where the program declares that, as tho
 
 **The protobuf form** is `name|other_name(Slot, ...) -> Slot, ...`. The input slots go to the
 positional parameters in order, and `Slot*` is a list. `keyword=Slot|OtherSlot` lets the first of
-those slots that is filled override an attribute. Outputs that nothing reads (`XShape`) are left out.
+those slots that is filled override an attribute. Leave out outputs that nothing reads (`XShape`).
 
 **The PIR form** is `name|other_name(parameter, ...)`, with the parameter that each operand goes to,
 or `_` for one that cannot change the result. A list operand needs no mark. Results are the
@@ -46,7 +46,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 
@@ -184,6 +184,15 @@ def op(
         return function
 
     return register
+
+
+def supported_ops(format: Literal["protobuf", "pir"] = "protobuf") -> list[str]:
+    """The names of the ops that run in a `__model__` or `.pdmodel`, or in PIR's `.json`."""
+    if format not in ("protobuf", "pir"):
+        raise ArgumentError(f"format must be 'protobuf' or 'pir', not {format!r}.")
+    control = {"if", "while"} if format == "pir" else {"conditional_block", "while"}
+    found = {name for is_pir, name in TABLE if is_pir == (format == "pir") and "." not in name}
+    return sorted(found | control)
 
 
 def _parse(form: str) -> tuple[list[str], list[str], list[str]]:

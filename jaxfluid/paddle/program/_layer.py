@@ -1,0 +1,178 @@
+"""The layer that runs a program of Paddle's, and the way from its state back to the program's."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.jit import InputSpec
+from jaxfluid.jit._input_spec import conform
+from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
+from jaxfluid.nn._variables import walk
+from jaxfluid.paddle.program._plan import Plan, inner_values
+from jaxfluid.paddle.program._run import run
+from jaxfluid.paddle.program._values import on_device
+from jaxfluid.utils import check_integers
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Imported:
+    """A plan with its files' arrays. `keys` gives the state-dict key of a variable that has one."""
+
+    plan: Plan
+    arrays: Mapping[str, np.ndarray]
+    keys: Mapping[str, str]
+    specs: tuple[InputSpec, ...]
+
+    def __repr__(self) -> str:
+        return f"Imported({list(self.plan.feeds)} -> {[name for name, _ in self.plan.fetches]})"
+
+
+class ImportedLayer(StoredLayer):
+    """The model of a loaded Paddle program. It can be the child of another layer.
+
+    Its keys are the program's variable names, and `jf.init` gives the weights of its files.
+    """
+
+    keys_are_names: ClassVar[bool] = True
+
+    imported: Imported
+
+    @property
+    def feed_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        return self.imported.plan.feeds
+
+    @property
+    def fetch_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
+        return tuple(name for name, _ in self.imported.plan.fetches)
+
+    @property
+    def input_spec(self) -> list[Any]:
+        """An `InputSpec` for each input."""
+        return list(self.imported.specs)
+
+    @property
+    def inner_values(self) -> dict[str, str]:
+        """From each name that `fetch=` takes to its op, dtype and shape, in the program's order."""
+        return inner_values(self.imported.plan.graph)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        imported, plan = self.imported, self.imported.plan
+        params, buffers = self.read_state()
+        state = {key: jnp.asarray(value) for key, value in (params | buffers).items()}
+        values: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
+        values |= {name: state[key] for name, key in imported.keys.items()}
+        sizes: dict[str, tuple[int, str]] = {}
+        feeds = order_feeds(plan.feeds, args, named)
+        for name, feed, spec in zip(plan.feeds, feeds, imported.specs, strict=True):
+            narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+            values[name] = conform(feed, narrow, f"The input {name!r}", sizes)
+        # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
+        drawn = self.next_key() if self.has_rng("dropout") else None
+        after = run(plan, values, self.training, self.next_key if drawn is None else lambda: drawn)
+        changed = (name for name in plan.written if after[name] is not values[name])
+        self.write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
+        outputs = tuple(on_device(after[variable], name) for name, variable in plan.fetches)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def make_layer(
+    plan: Plan,
+    arrays: Mapping[str, np.ndarray],
+    frozen: Collection[str],
+    input_spec: Sequence[InputSpec] | None,
+) -> ImportedLayer:
+    """The layer of `plan`, whose variables are `arrays`. Those in `frozen` are not trained."""
+    keys = _keys([name for name in plan.stored if name not in plan.constants])
+    fixed = {*frozen, *plan.graph.frozen, *plan.written}
+    params, buffers = {}, {}
+    for name, key in keys.items():
+        check_integers(arrays[name], name)
+        is_trained = name not in fixed and jnp.issubdtype(arrays[name].dtype, jnp.inexact)
+        (params if is_trained else buffers)[key] = arrays[name]
+    imported = Imported(plan, arrays, keys, _specs(plan, input_spec))
+    return ImportedLayer(stored=StoredState(params, buffers), imported=imported)
+
+
+def as_in_program(
+    state: Mapping[str, Any], model: linen.Module
+) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Splits a state dict into the variables of the program in `model`, if any, and the rest.
+
+    The variables have the program's names and dtypes. Those that `model` lacks are the file's.
+    """
+    found: dict[str, Imported] = {}
+
+    def visit(net: linen.Module) -> None:
+        for module in walk(net):
+            if isinstance(module, ImportedLayer):
+                found["".join(f"{part}." for part in module.path)] = module.imported
+
+    jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
+    if not found:
+        return None
+    if len(found) > 1:
+        raise ArgumentError(
+            f"The model holds several Paddle programs, under {sorted(found)}. Save each with its "
+            "own layer as model=, and its keys without that prefix."
+        )
+    ((prefix, imported),) = found.items()
+    rest, variables = dict(state), dict(imported.arrays)
+    for name, key in imported.keys.items():
+        value, original = rest.pop(prefix + key, None), variables[name]
+        if not isinstance(value, np.ndarray) or value.shape != original.shape:
+            raise ArgumentError(
+                f"The program needs an array {prefix + key!r} of shape {list(original.shape)}. "
+                "Pass `params | buffers`, with the model that they belong to."
+            )
+        # A float64 array that was only narrowed keeps all its digits.
+        if not np.array_equal(
+            value, original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
+        ):
+            variables[name] = value.astype(original.dtype)
+    if strays := [key for key in rest if key.startswith(prefix) or key in variables]:
+        raise ArgumentError(
+            f"{strays[0]!r} is not in the program's state dict, or clashes with one of its "
+            "variables. Leave out that key."
+        )
+    return variables, rest
+
+
+def _keys(variables: Sequence[str]) -> dict[str, str]:
+    """Each name as it is, unless it has a ":" or is the start of another, which no key can be."""
+    plain = {name: name.replace(":", "_") for name in variables}
+    taken = {key[:i] for key in plain.values() for i, part in enumerate(key) if part == "."}
+    keys = {name: name for name in variables if plain[name] == name and name not in taken}
+    taken.update(keys)
+    for name in variables:
+        if name not in keys:
+            key = plain[name]
+            while key in taken:
+                key += "_"
+            taken.add(keys.setdefault(name, key))
+    return {name: keys[name] for name in variables}
+
+
+def _specs(plan: Plan, given: Sequence[InputSpec] | None) -> tuple[InputSpec, ...]:
+    declared = [plan.graph.variables[name] for name in plan.feeds]
+    if given is None:
+        shapes: list[Any] = [[max(size, -1) for size in kind.shape or ()] for kind in declared]
+    elif (
+        isinstance(given, list | tuple)
+        and len(given) == len(declared)
+        and all(isinstance(spec, InputSpec) for spec in given)
+        and all(spec.name in (None, name) for spec, name in zip(given, plan.feeds, strict=True))
+    ):
+        shapes = [spec.shape for spec in given]
+    else:
+        raise ArgumentTypeError(
+            f"input_spec is {given!r}. Pass a list of jf.InputSpec for {list(plan.feeds)}."
+        )
+    return tuple(map(InputSpec, shapes, (kind.dtype for kind in declared), plan.feeds))
