@@ -71,7 +71,8 @@ from jaxfluid.functional._pool import (
     pool2d,
 )
 from jaxfluid.functional._precision import widened
-from jaxfluid.functional._rnn import gru, lstm
+from jaxfluid.functional._rnn import gru, lstm, simple_rnn
+from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample
 from jaxfluid.functional._shape import flatten, pad
 
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "attention_weights",
     "avg_pool1d",
     "avg_pool2d",
@@ -98,11 +100,13 @@ __all__ = [
     "conv3d",
     "conv3d_transpose",
     "cross_entropy",
+    "deform_conv2d",
     "dropout",
     "elu",
     "embedding",
     "flatten",
     "gelu",
+    "grid_sample",
     "group_norm",
     "gru",
     "hardsigmoid",
@@ -133,6 +137,7 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "simple_rnn",
     "smooth_l1_loss",
     "softmax",
     "softmax_with_cross_entropy",

@@ -1,4 +1,4 @@
-"""One direction of one layer of an LSTM or a GRU, with Paddle's gates and weight layouts."""
+"""One direction of one layer of a recurrent network, with Paddle's gates and weight layouts."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional import _activation
 from jaxfluid.functional._embedding import checked_ids
 from jaxfluid.functional._linear import linear
 from jaxfluid.functional._precision import widened
@@ -58,6 +59,28 @@ def gru(
     inputs = _plus(_product(x, weight_ih), bias_ih)
     offsets = _plus(jnp.zeros_like(inputs), bias_hh)
     outputs, (last,) = _run(_gru_update, reverse, weight_hh, offsets, inputs, (state,), valid)
+    return outputs, last
+
+
+def simple_rnn(
+    x: ArrayLike,
+    state: ArrayLike,
+    weight_ih: ArrayLike,
+    weight_hh: ArrayLike,
+    bias_ih: ArrayLike | None = None,
+    bias_hh: ArrayLike | None = None,
+    *,
+    activation: str = "tanh",
+    sequence_length: ArrayLike | None = None,
+    reverse: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """As `gru`, with no gates: the new `h` is `activation` of the two products and biases."""
+    act = _activation.activation(activation)
+    x, valid = _masked(x, sequence_length)
+    offsets = _plus(_plus(_product(x, weight_ih), bias_ih), bias_hh)
+    outputs, (last,) = _run(
+        lambda total, *_: (act(total),), reverse, weight_hh, offsets, None, (state,), valid
+    )
     return outputs, last
 
 

@@ -1,0 +1,126 @@
+"""Constants, ranges and sizes, which are made on the host so that shapes can be built from them."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.paddle.program._table import op
+from jaxfluid.paddle.program._values import astype, host_sizes, is_symbolic, on_device
+from jaxfluid.paddle.program.ops._common import DType, Ints, Tensor
+
+_FLOAT = np.dtype("float32")
+
+
+def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
+    """A host value if it can be one: if `value` is not traced and `shape` is not symbolic."""
+    if not isinstance(value, jax.Array):
+        value = host_sizes(value) if jax.export.is_symbolic_dim(value) else np.asarray(value)
+    value = astype(value, dtype)
+    if isinstance(value, jax.Array) or is_symbolic(host_sizes(shape)):
+        return jnp.broadcast_to(on_device(value), shape)
+    return np.broadcast_to(value, shape)
+
+
+@op(
+    "fill_constant(shape=ShapeTensor|ShapeTensorList, given=ValueTensor) -> Out",
+    pir=["full()", "full_with_tensor(given, shape)"],
+    traced="given",
+)
+def full(
+    *,
+    shape: Ints,
+    dtype: DType = _FLOAT,
+    value: float = 0.0,
+    str_value: str = "",
+    given: float | None = None,
+) -> Tensor:
+    if str_value:  # exact, where `value` is rounded to float32
+        value = int(str_value) if str_value.lstrip("-").isdigit() else float(str_value)
+    return filled(shape, value if given is None else given, dtype)
+
+
+@op("fill_constant_batch_size_like(Input) -> Out")
+def full_batch_size_like(
+    x: Tensor,
+    *,
+    xp: Any,
+    shape: Ints,
+    dtype: DType = _FLOAT,
+    value: float = 0.0,
+    str_value: str = "",
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Tensor:
+    shape = [*shape[:output_dim_idx], x.shape[input_dim_idx], *shape[output_dim_idx + 1 :]]
+    return full(shape=shape, dtype=dtype, value=value, str_value=str_value)
+
+
+@op("fill_any_like|fill_zeros_like(X) -> Out", pir="full_like(x, value)", traced="value")
+def full_like(x: Tensor, *, xp: Any, value: float = 0.0, dtype: DType = None) -> Tensor:
+    return filled(x.shape, value, dtype or (np.int64 if is_symbolic(x) else x.dtype))
+
+
+@op(pir="full_int_array()")
+def full_int_array(*, value: Ints, dtype: DType) -> Tensor:
+    return np.array(value, dtype)
+
+
+@op("assign_value() -> Out", pir=["assign_value()", "assign_value_(_)"])
+def assign_value(
+    *,
+    shape: Ints,
+    dtype: DType,
+    values: list[float] | None = None,
+    bool_values: Ints | None = None,
+    int32_values: Ints | None = None,
+    int64_values: Ints | None = None,
+    fp32_values: list[float] | None = None,
+    fp64_values: list[float] | None = None,
+) -> Tensor:
+    given = values or bool_values or int32_values or int64_values or fp32_values or fp64_values
+    return np.array(given or [], dtype).reshape(shape)
+
+
+@op("assign|share_data(X) -> Out", pir=["assign|share_data(x)", "assign_out_(x, _)"])
+def assign(x: Tensor, *, xp: Any) -> Tensor:
+    return x
+
+
+@op("range(start=Start, end=End, step=Step) -> Out", pir="arange(start, end, step)")
+def arange(*, start: float, end: float, step: float, dtype: DType = None) -> Tensor:
+    dtype = dtype or (_FLOAT if isinstance(start, float) else np.dtype("int64"))
+    if jax.export.is_symbolic_dim(start) or jax.export.is_symbolic_dim(end):
+        ends = (int(value) if isinstance(value, float) else value for value in (start, end, step))
+        return astype(jnp.arange(*ends), dtype)
+    return np.arange(start, end, step).astype(dtype)
+
+
+@op(
+    "linspace(Start, Stop, count=Num) -> Out",
+    pir="linspace(start, stop, count)",
+)
+def linspace(start: Tensor, stop: Tensor, *, xp: Any, count: int, dtype: DType = _FLOAT) -> Tensor:
+    return astype(xp.linspace(start.reshape(()), stop.reshape(()), count), dtype)
+
+
+@op("eye() -> Out", pir="eye(num_rows, num_columns)")
+def eye(*, num_rows: int, num_columns: int = -1, dtype: DType = _FLOAT) -> Tensor:
+    return astype(jnp.eye(num_rows, None if num_columns == -1 else num_columns), dtype)
+
+
+@op("shape(Input) -> Out", pir="shape(x)")
+def shape32(x: Tensor, *, xp: Any) -> Tensor:
+    return host_sizes(x.shape, np.int32)
+
+
+@op(pir="shape64(x)")
+def shape64(x: Tensor, *, xp: Any) -> Tensor:
+    return host_sizes(x.shape)
+
+
+@op("size(Input) -> Out", pir="numel(x)")
+def numel(x: Tensor, *, xp: Any) -> Tensor:
+    return host_sizes(math.prod(x.shape))

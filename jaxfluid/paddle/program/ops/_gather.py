@@ -1,0 +1,134 @@
+"""Reading and writing at positions that a tensor gives.
+
+As in Paddle, a position from `-size` to -1 counts from the end, but a negative id is out of range.
+What is out of range gives NaN, or in a tensor of integers the lowest of them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid import functional as F
+from jaxfluid.paddle.program._table import op
+from jaxfluid.paddle.program._values import astype
+from jaxfluid.paddle.program.ops._common import DType, Tensor
+
+_FOR_SERVERS = """
+    is_sparse sparse is_distributed remote_prefetch trainer_id height_sections epmap table_names
+    grad_inplace slot entry entry_config table_class
+"""
+_REDUCTIONS = {"assign": "set", "add": "add", "mul": "multiply", "multiply": "multiply"}
+
+
+def poisoned(y: Tensor, valid: Any) -> Tensor:
+    """`y`, spoilt where it is not `valid`. A write out of range must not pass unnoticed."""
+    if valid is True or y.dtype == bool:
+        return y
+    floating = jnp.issubdtype(y.dtype, jnp.inexact)
+    return jnp.where(valid, y, jnp.nan if floating else jnp.iinfo(y.dtype).min)
+
+
+def _all_inside(index: Tensor, size: Any) -> Tensor:
+    return ((index >= -size) & (index < size)).all()
+
+
+@op("lookup_table_v2(Ids, W) -> Out", pir="embedding(ids, weight)", ignore=_FOR_SERVERS)
+def embedding(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tensor:
+    return F.embedding(ids, weight, None if padding_idx == -1 else padding_idx)
+
+
+@op("lookup_table(Ids, W) -> Out", ignore=_FOR_SERVERS)
+def lookup_table(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tensor:
+    return embedding(ids.squeeze(-1), weight, padding_idx=padding_idx)
+
+
+@op("one_hot_v2(X, depth=depth_tensor) -> Out", pir="one_hot(x, depth)")
+def one_hot(
+    x: Tensor, *, depth: int, dtype: DType = None, allow_out_of_range: bool = False
+) -> Tensor:
+    valid = allow_out_of_range or (F.checked_ids(x, depth) < depth)[..., None]
+    return poisoned(jax.nn.one_hot(x, depth, dtype=dtype or np.float32), valid)
+
+
+@op("one_hot(X, depth=depth_tensor) -> Out")
+def fluid_one_hot(
+    x: Tensor, *, depth: int, dtype: DType = None, allow_out_of_range: bool = False
+) -> Tensor:
+    return one_hot(x.squeeze(-1), depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range)
+
+
+@op("index_select(X, Index) -> Out", pir="index_select(x, index)", rename={"dim": "axis"})
+@op("gather(X, Index, axis=Axis) -> Out", pir="gather(x, index, axis)", ignore="overwrite")
+def gather(x: Tensor, index: Tensor, *, xp: Any, axis: int = 0) -> Tensor:
+    index = index.ravel() if index.ndim else index
+    if xp is np and _all_inside(index, x.shape[axis]):
+        return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
+    return jnp.take(x, index, axis, mode="fill")
+
+
+@op("gather_nd(X, Index) -> Out", pir="gather_nd(x, index)")
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    return x.at[jnp.unstack(index, axis=-1)].get(mode="fill")
+
+
+@op("index_sample(X, Index) -> Out", pir="index_sample(x, index)")
+@op(
+    "take_along_axis(Input, Index) -> Result",
+    pir="take_along_axis(x, index)",
+    rename={"Axis": "axis"},
+)
+def take_along_axis(x: Tensor, index: Tensor, *, axis: int = 1) -> Tensor:
+    return x.at[_along(index, axis)].get(mode="fill")
+
+
+def _along(index: Tensor, axis: int) -> tuple[Tensor, ...]:
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[axis] = index
+    return tuple(places)
+
+
+@op(
+    "put_along_axis(Input, Index, Value) -> Result",
+    pir="put_along_axis(x, index, value)",
+    rename={"Axis": "axis", "Reduce": "reduce", "Include_self": "include_self"},
+    only={"reduce": _REDUCTIONS, "include_self": [True]},
+)
+def put_along_axis(
+    x: Tensor, index: Tensor, value: Tensor, *, axis: int, reduce: str = "assign"
+) -> Tensor:
+    value = value[tuple(map(slice, index.shape))] if value.ndim == index.ndim else value
+    y = getattr(x.at[_along(index, axis)], _REDUCTIONS[reduce])(value)
+    return poisoned(y, _all_inside(index, x.shape[axis]))
+
+
+@op("scatter(X, Ids, Updates) -> Out", pir="scatter(x, index, updates)")
+def scatter(x: Tensor, index: Tensor, updates: Tensor, *, overwrite: bool = True) -> Tensor:
+    index = index.ravel()
+    updates = updates.reshape(-1, *x.shape[1:])[: index.size]
+    if overwrite:  # the last of equal positions wins, an order that XLA's scatter leaves open
+        order = jnp.arange(index.size)
+        last = jnp.zeros(x.shape[0], order.dtype).at[index].max(order)
+        y = x.at[jnp.where(last[index] == order, index, x.shape[0])].set(updates, mode="drop")
+    else:
+        y = x.at[index].set(0).at[index].add(updates)
+    return poisoned(y, _all_inside(index, x.shape[0]))
+
+
+@op("scatter_nd_add(X, Index, Updates) -> Out", pir="scatter_nd_add(x, index, updates)")
+def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    places = jnp.unstack(index, axis=-1)
+    valid = [_all_inside(place, size) for place, size in zip(places, x.shape, strict=False)]
+    return poisoned(x.at[places].add(updates), jnp.stack(valid).all())
+
+
+@op(
+    "sequence_mask(X, maxlen=MaxLenTensor) -> Y",
+    pir="sequence_mask(x, maxlen)",
+    check=lambda known: "its length depends on the data" if known.get("maxlen") == -1 else None,
+)
+def sequence_mask(x: Tensor, *, maxlen: int, out_dtype: DType) -> Tensor:
+    return astype(
+        jax.lax.broadcasted_iota(x.dtype, (*x.shape, maxlen), x.ndim) < x[..., None], out_dtype
+    )

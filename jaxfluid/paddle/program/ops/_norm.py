@@ -1,0 +1,91 @@
+"""Normalisation."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid import functional as F
+from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program.ops._common import Tensor, channels_back, channels_first, layout
+
+_LAYOUT = {"data_layout": "data_format"}
+
+
+@op(
+    "batch_norm(X, Mean, Variance, Scale, Bias, momentum=MomentumTensor)"
+    " -> Y, MeanOut, VarianceOut",
+    pir="batch_norm(x, mean, variance, scale, bias)",
+    rename=_LAYOUT,
+    only={"fuse_with_relu": [False]},
+    updates={"mean": "MeanOut", "variance": "VarianceOut"},
+)
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor = None,
+    bias: Tensor = None,
+    *,
+    ctx: Context,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_format: str = "NCHW",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    # Exporting sets use_global_stats on every batch norm, so it cannot hold in train mode.
+    running = not ctx.training and (use_global_stats or not trainable_statistics)
+    options = ctx.training, momentum, epsilon, layout(data_format), running
+    return F.batch_norm(x, mean, variance, scale, bias, *options)
+
+
+@op("layer_norm(X, Scale, Bias) -> Y", pir="layer_norm(x, scale, bias)")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor = None,
+    bias: Tensor = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Tensor:
+    return F.layer_norm(x, x.shape[begin_norm_axis:], scale, bias, epsilon)
+
+
+@op("group_norm(X, Scale, Bias) -> Y", pir="group_norm(x, scale, bias)", rename=_LAYOUT)
+def group_norm(
+    x: Tensor,
+    scale: Tensor = None,
+    bias: Tensor = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_format: str = "NCHW",
+) -> Tensor:
+    return F.group_norm(x, groups, epsilon, scale, bias, layout(data_format))
+
+
+@op("instance_norm(X, Scale, Bias) -> Y", pir="instance_norm(x, scale, bias)")
+def instance_norm(
+    x: Tensor, scale: Tensor = None, bias: Tensor = None, *, epsilon: float = 1e-5
+) -> Tensor:
+    return F.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
+
+
+@op("norm(X) -> Out, Norm")
+def l2_normalize(x: Tensor, *, axis: int = 1, epsilon: float = 1e-10) -> tuple[Tensor, Tensor]:
+    norm = jnp.sqrt(jnp.square(x).sum(axis, keepdims=True) + epsilon)
+    return x / norm, norm
+
+
+@op("affine_channel(X, Scale, Bias) -> Out", rename=_LAYOUT)
+def affine_channel(x: Tensor, scale: Tensor, bias: Tensor, *, data_format: str = "NCHW") -> Tensor:
+    shape = [-1] + [1] * (x.ndim - 2) * (layout(data_format) == "NCHW")
+    return x * scale.reshape(shape) + bias.reshape(shape)
+
+
+@op("lrn(X) -> Out")
+def local_response_norm(
+    x: Tensor, *, n: int, k: float, alpha: float, beta: float, data_format: str = "NCHW"
+) -> Tensor:
+    x = channels_first(x, data_format)
+    sums = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, (1, n, 1, 1), (1, 1, 1, 1), "SAME")
+    return channels_back(x / (k + alpha * sums) ** beta, data_format)

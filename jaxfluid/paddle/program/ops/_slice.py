@@ -1,0 +1,127 @@
+"""Reading and writing slices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._values import on_device
+from jaxfluid.paddle.program.ops._common import Ints, Tensor
+from jaxfluid.paddle.program.ops._gather import poisoned
+
+_OPEN_END = 10**7  # the least that any release writes for "to the end"
+_BOUNDS = "starts=StartsTensor|StartsTensorList, ends=EndsTensor|EndsTensorList"
+
+
+def _range(ctx: Context, size: Any, start: Any, end: Any, step: int) -> slice:
+    if step < 0 and end == -1 and not ctx.pir:  # how `[::-1]` is written there
+        end = None
+    if isinstance(size, int):
+        return slice(start, end, step)
+    return slice(*(None if _is_open(bound) else bound for bound in (start, end)), step)
+
+
+def _is_open(bound: Any) -> bool:
+    return isinstance(bound, int) and abs(bound) >= _OPEN_END
+
+
+def _is_traced(*bounds: Any) -> bool:
+    return any(isinstance(bound, jax.Array) for bound in bounds)
+
+
+def _unknown_length(ctx: Context, axis: int) -> ArgumentError:
+    return ArgumentError(
+        f"The op {ctx.type} takes a part of axis {axis} whose length depends on the data, and "
+        "XLA needs every size in advance. Export the model with a slice of fixed length."
+    )
+
+
+@op(
+    f"slice(Input, {_BOUNDS}) -> Out",
+    pir="slice(x, starts, ends)",
+    ignore="infer_flags",
+    traced="starts ends",
+)
+@op(
+    f"strided_slice(Input, {_BOUNDS}, strides=StridesTensor|StridesTensorList) -> Out",
+    pir="strided_slice(x, starts, ends, strides)",
+    ignore="infer_flags",
+    traced="starts ends",
+)
+def read_slice(
+    x: Tensor,
+    *,
+    ctx: Context,
+    xp: Any,
+    axes: Ints,
+    starts: Ints,
+    ends: Ints,
+    strides: Ints | None = None,
+    decrease_axis: Ints | None = None,
+) -> Tensor:
+    dropped, index = decrease_axis or [], [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, strides or [1] * len(axes), strict=True):
+        if _is_traced(start, end):
+            declared, kept = ctx.outputs[0].shape, axis - sum(a < axis for a in dropped)
+            size = 1 if axis in dropped else declared[kept] if declared else -1
+            if size < 0:
+                raise _unknown_length(ctx, axis)
+            x = jnp.take(on_device(x), start + step * jnp.arange(size), axis, mode="fill")
+        elif axis in dropped and start == -1:  # its end is written as 0
+            index[axis] = slice(-1, None)
+        else:
+            index[axis] = _range(ctx, x.shape[axis], start, end, step)
+    return x[(*index, ...)].squeeze(tuple(dropped))
+
+
+@op(
+    "set_value(Input, ValueTensor, starts=StartsTensorList, ends=EndsTensorList,"
+    " steps=StepsTensorList) -> Out",
+    pir=["set_value(x, starts, ends, steps)", "set_value_with_tensor(x, new, starts, ends, steps)"],
+    ignore="dtype",
+    traced="starts ends",
+)
+def write_slice(
+    x: Tensor,
+    new: Tensor = None,
+    *,
+    ctx: Context,
+    axes: Ints,
+    starts: Ints,
+    ends: Ints,
+    steps: Ints,
+    decrease_axes: Ints | None = None,
+    none_axes: Ints | None = None,
+    shape: Ints | None = None,
+    values: list[float] | None = None,
+    bool_values: Ints | None = None,
+    int32_values: Ints | None = None,
+    int64_values: Ints | None = None,
+    fp16_values: list[float] | None = None,
+    fp32_values: list[float] | None = None,
+    fp64_values: list[float] | None = None,
+) -> Tensor:
+    if new is None:
+        whole = bool_values or int32_values or int64_values
+        given = values or whole or fp16_values or fp32_values or fp64_values
+        new = on_device(np.reshape(np.array(given), shape or ()))
+    dropped, inside = decrease_axes or [], True
+    index: list[Any] = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if axis in dropped:
+            index[axis] = start
+            if _is_traced(start):
+                inside &= (start >= -x.shape[axis]) & (start < x.shape[axis])
+        elif _is_traced(start, end):
+            raise _unknown_length(ctx, axis)
+        else:
+            index[axis] = _range(ctx, x.shape[axis], start, end, step)
+    region = jax.eval_shape(lambda: x[tuple(index)]).shape
+    wanted = list(region)
+    for axis in none_axes or []:
+        wanted.insert(axis, 1)
+    new = new.reshape(new.shape[max(new.ndim - len(wanted), 0) :]).astype(x.dtype)
+    return poisoned(x.at[tuple(index)].set(jnp.broadcast_to(new, wanted).reshape(region)), inside)
