@@ -73,7 +73,7 @@ from jaxfluid.functional._pool import (
 from jaxfluid.functional._precision import widened
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
 from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample
-from jaxfluid.functional._shape import flatten, pad
+from jaxfluid.functional._shape import concat, flatten, pad
 
 __all__ = [
     "accuracy",
@@ -93,6 +93,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "checked_ids",
+    "concat",
     "conv1d",
     "conv1d_transpose",
     "conv2d",

@@ -21,9 +21,14 @@ def adaptive_avg_pool(
     Bin `i` of an axis spans from `floor(i * n / out)` up to `ceil((i + 1) * n / out)`.
     """
     y = _spatial.to_channels_first(x, data_format, rank, f"adaptive_avg_pool{rank}d")
-    for axis, size in _resized_axes(y, output_size):
-        values, inside = _bins(y, axis, size)
-        y = jnp.moveaxis(values.mean(-1, where=inside), -1, axis)
+    resized = _resized_axes(y, output_size)
+    if whole := tuple(axis - 1 for axis, size in resized if size == 1):
+        # In one pass, and with the channels last, where a convolution has left them.
+        y = jnp.moveaxis(jnp.moveaxis(y, 1, -1).mean(whole, keepdims=True), -1, 1)
+    for axis, size in resized:
+        if size != 1:
+            values, inside = _bins(y, axis, size)
+            y = jnp.moveaxis(values.mean(-1, where=inside), -1, axis)
     return _spatial.from_channels_first(y, data_format)
 
 

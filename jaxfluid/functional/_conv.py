@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _conv_cpu, _spatial
 from jaxfluid.functional._shape import pad
-from jaxfluid.functional._spatial import Padding, Pairs, Sizes, per_axis
+from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, per_axis, shifted
 
 
 def conv(
@@ -42,7 +42,7 @@ def conv(
     if padding_mode != "zeros":
         x = pad(x, [side for pair in reversed(pairs) for side in pair], padding_mode)
         pairs = ((0, 0),) * rank
-    y = _convolve(x, weight, _bias(bias, weight.shape[0], x), stride, pairs, dilation, groups)
+    y = _convolve(x, weight, _bias(bias, weight.shape[0], x), Steps(stride, pairs, dilation))
     return _spatial.from_channels_first(y, data_format)
 
 
@@ -88,13 +88,9 @@ def conv_transpose(
             f"{what} gives at least {least} here, and output_size or output_padding can add less "
             f"than the stride {stride} to that, not {extra}."
         )
-    grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, rank + 2))
     edges = [(k - 1 - a, k - 1 - b + e) for k, (a, b), e in zip(window, pairs, extra, strict=True)]
-    y = lax.conv_general_dilated(
-        x, kernel, (1,) * rank, edges, stride, dilation, feature_group_count=groups
-    )
-    return _spatial.from_channels_first(_shift(y, _bias(bias, y.shape[1], x)), data_format)
+    y = _convolve_transposed(x, weight, stride, tuple(edges), dilation, groups)
+    return _spatial.from_channels_first(shifted(y, _bias(bias, y.shape[1], x)), data_format)
 
 
 conv1d, conv2d, conv3d = _spatial.for_ranks(conv, "conv{}d")
@@ -104,26 +100,39 @@ conv1d_transpose, conv2d_transpose, conv3d_transpose = _spatial.for_ranks(
 
 
 # Without jit, every eager call would compile the choice of platform anew.
-@partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _convolve(
+@partial(jax.jit, static_argnums=3)
+def _convolve(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps) -> jax.Array:
+    def native(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+        groups = x.shape[1] // weight.shape[1]
+        y = lax.conv_general_dilated(
+            x, weight, steps.stride, steps.pairs, None, steps.dilation, feature_group_count=groups
+        )
+        return shifted(y, bias)
+
+    on_cpu = partial(_conv_cpu.convolve, steps=steps)
+    return lax.platform_dependent(x, weight, bias, cpu=on_cpu, default=native)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _convolve_transposed(
     x: jax.Array,
     weight: jax.Array,
-    bias: jax.Array | None,
     stride: tuple[int, ...],
-    pairs: Pairs,
+    edges: Pairs,
     dilation: tuple[int, ...],
     groups: int,
 ) -> jax.Array:
-    def native(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-        y = lax.conv_general_dilated(
-            x, weight, stride, pairs, rhs_dilation=dilation, feature_group_count=groups
+    def native(x: jax.Array, weight: jax.Array) -> jax.Array:
+        grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
+        return lax.conv_general_dilated(
+            x, kernel, (1,) * len(stride), edges, stride, dilation, feature_group_count=groups
         )
-        return _shift(y, bias)
 
-    if not _conv_cpu.suits(x.shape, weight.shape, jax.eval_shape(native, x, weight, bias).shape):
-        return native(x, weight, bias)
-    by_patches = partial(_conv_cpu.by_patches, stride=stride, pairs=pairs, dilation=dilation)
-    return lax.platform_dependent(x, weight, bias, cpu=by_patches, default=native)
+    tiles = weight.shape[2:] == stride and edges == tuple((s - 1, s - 1) for s in stride)
+    if tiles and groups == max(dilation) == 1:
+        return lax.platform_dependent(x, weight, cpu=_conv_cpu.by_tiles, default=native)
+    return native(x, weight)
 
 
 def _operands(
@@ -164,7 +173,3 @@ def _bias(bias: ArrayLike | None, channels: int, x: jax.Array) -> jax.Array | No
             f"not {jnp.shape(bias)}."
         )
     return None if bias is None else jnp.asarray(bias, x.dtype)
-
-
-def _shift(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return y if bias is None else y + _spatial.per_channel(bias, y, "bias")

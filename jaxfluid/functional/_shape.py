@@ -1,4 +1,4 @@
-"""Padding and flattening."""
+"""Padding, flattening and joining."""
 
 import math
 from collections.abc import Sequence
@@ -60,3 +60,21 @@ def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array
             "Both must exist, in that order."
         )
     return x.reshape(*x.shape[:start], math.prod(x.shape[start : stop + 1]), *x.shape[stop + 1 :])
+
+
+def concat(xs: Sequence[ArrayLike], axis: int = 0) -> jax.Array:
+    """Join arrays along `axis`. On CPU, `[N, C, H, W]` images stay as a convolution left them."""
+    arrays = [jnp.asarray(x) for x in xs]
+    if axis in (1, -3) and {x.ndim for x in arrays} == {4}:
+        return _join_channels(*arrays)
+    return jnp.concatenate(arrays, axis)
+
+
+@jax.jit
+def _join_channels(*images: jax.Array) -> jax.Array:
+    def channels_last(*images: jax.Array) -> jax.Array:
+        return jnp.moveaxis(jnp.concatenate([jnp.moveaxis(x, 1, -1) for x in images], -1), -1, 1)
+
+    return jax.lax.platform_dependent(
+        *images, cpu=channels_last, default=lambda *images: jnp.concatenate(images, 1)
+    )

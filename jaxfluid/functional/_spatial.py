@@ -1,5 +1,6 @@
 """The arguments that functions on `[N, C, *spatial]` arrays share: layouts, sizes and padding."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -143,3 +144,25 @@ def check_fits(sizes: Sequence[int], window: Sequence[int], pairs: Pairs, what: 
 def is_static(shape: Sequence[Any]) -> bool:
     """Whether no size is one of `jax.export`'s symbols."""
     return not any(map(jax.export.is_symbolic_dim, shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """How a convolution's window moves over the spatial axes."""
+
+    stride: tuple[int, ...]
+    pairs: Pairs
+    dilation: tuple[int, ...]
+
+    def reach(self, kernel: Sequence[int]) -> list[int]:
+        """The distance from the window's first element to its last."""
+        return [gap * (size - 1) for gap, size in zip(self.dilation, kernel, strict=True)]
+
+    def output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        axes = zip(sizes, self.pairs, self.reach(kernel), self.stride, strict=True)
+        return [(n + sum(pair) - reach - 1) // step + 1 for n, pair, reach, step in axes]
+
+
+def shifted(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """`[N, C, ...]` plus a `[C]` bias, if there is one."""
+    return y if bias is None else y + per_channel(bias, y, "bias")

@@ -5,7 +5,9 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from jaxfluid import functional as F
 from jaxfluid.paddle.program._table import op
 from jaxfluid.paddle.program.ops._common import Ints, Tensor, unary
 
@@ -48,7 +50,7 @@ def transpose(x: Tensor, *, xp: Any, axis: Ints) -> Tensor:
 
 @op("concat(X*, axis=AxisTensor) -> Out", pir="concat(xs, axis)")
 def concat(xs: list[Tensor], *, xp: Any, axis: int = 0) -> Tensor:
-    return xp.concatenate([xp.atleast_1d(x) for x in xs], axis)
+    return (np.concatenate if xp is np else F.concat)([xp.atleast_1d(x) for x in xs], axis)
 
 
 @op("stack(X*) -> Y", pir="stack(xs)")
