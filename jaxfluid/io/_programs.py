@@ -92,7 +92,7 @@ def load_program(
     else:
         layer = paddle.import_program(path, fetch=fetch, weights=weights, input_spec=input_spec)
     params, buffers = (
-        {key: jnp.asarray(value) for key, value in state.items()}
+        {key: jax.device_put(value) for key, value in state.items()}
         for state in (layer.stored.params, layer.stored.buffers)
     )
     return to_static(layer, max_loop_steps=max_loop_steps).eval(), params, buffers

@@ -92,7 +92,7 @@ def make_layer(
     """The layer of `plan`, whose variables are `arrays`. Those in `frozen` are not trained."""
     keys = _keys([name for name in plan.stored if name not in plan.constants])
     fixed = {*frozen, *plan.graph.frozen, *plan.written}
-    params, buffers = {}, {}
+    params, buffers = dict[str, Any](), dict[str, Any]()
     for name, key in keys.items():
         check_integers(arrays[name], name)
         is_trained = name not in fixed and jnp.issubdtype(arrays[name].dtype, jnp.inexact)

@@ -58,7 +58,7 @@ def _block(unread: dict[int, Any], index: int) -> Block:
 
 def _op(desc: Any, unread: dict[int, Any]) -> Op:
     kind, inputs, outputs = desc.type.decode(), _slots(desc.inputs), _slots(desc.outputs)
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for attribute in desc.attributes:
         name, field = attribute.name.decode(), _FIELDS[attribute.type]
         if name == "op_callstack":

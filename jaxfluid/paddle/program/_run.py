@@ -57,7 +57,7 @@ class _Run:
         try:
             results = evaluate(call, self.values, context, step.on_host)
             for slot, result in zip(call.entry.outputs, results, strict=True):
-                if slot in op.outputs:
+                if slot is not None and slot in op.outputs:
                     self._store(op.outputs[slot], result)
         except Exception as error:  # an entry meets shapes that do not fit with any kind of error
             inputs = ", ".join(f"{n} {_describe(self.values.get(n))}" for n in call.reads())

@@ -63,6 +63,23 @@ HARMLESS = frozenset({
     "stop_gradient", "persistable", "trainable", "op_dist_attr", "chunk_id", "origin_id",
 })  # fmt: skip
 
+# What `only=` is for every entry that takes one of these keywords. Old files say "AnyLayout".
+_KNOWN_VALUES = {
+    "data_format": (
+        "NCHW",
+        "NHWC",
+        "NCDHW",
+        "NDHWC",
+        "NCL",
+        "NLC",
+        "NCW",
+        "NWC",
+        "NC",
+        "AnyLayout",
+    ),
+    "padding_algorithm": ("EXPLICIT", "SAME", "VALID"),
+}
+
 _FORM = re.compile(r"\s*([\w.|]+)\((.*)\)\s*(?:->(.+))?", re.DOTALL)
 
 
@@ -160,7 +177,8 @@ def op(
         if not forms:
             raise ArgumentError("Give the op a form, such as 'relu(X) -> Out' or pir='relu(x)'.")
         results = [slot.rstrip("*") for slot in _parse(forms[0][1])[2] if slot != "_"] or ["Out"]
-        entries = {}
+        known = {name: values for name, values in _KNOWN_VALUES.items() if name in parameters}
+        entries: dict[tuple[bool, str], Entry] = {}
         for is_pir, form in forms:
             types, operands, outputs = _parse(form)
             inputs = _inputs(form, operands, parameters, is_pir)
@@ -173,7 +191,7 @@ def op(
                 scalars=frozenset(name for name, p in parameters.items() if _is_scalar(p)),
                 rename=rename or {},
                 defaults=defaults or {},
-                only=only or {},
+                only={**known, **(only or {})},
                 ignore=_words(ignore),
                 traced=_words(traced),
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
@@ -206,7 +224,7 @@ def _inputs(
     form: str, operands: list[str], parameters: Mapping[str, inspect.Parameter], is_pir: bool
 ) -> dict[str, str]:
     positional = (name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD)
-    inputs = {}
+    inputs: dict[str, str] = {}
     for index, operand in enumerate(operands):
         keyword, _, slots = operand.rpartition("=")
         name = operand if is_pir else keyword or next(positional, "")

@@ -1,0 +1,212 @@
+"""Finding a program's files, and refusing what cannot run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import jaxfluid as jf
+from jaxfluid.cli._commands import app
+from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
+from jaxfluid.paddle.program import _table
+from tests.paddle.program.whole_models import (
+    MODELS,
+    assert_close,
+    edited,
+    expected,
+    first,
+    set_attribute,
+)
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
+PATHS = ["v18/convnet", "v18/convnet/__model__", "v18/flow", "v18/flow/net", "v18/flow/weights"]
+PATHS += [f"v26/text/{name}" for name in ("", "model", "model.pdmodel", "model.pdiparams")]
+PATHS += [f"v33/text/{name}" for name in ("", "model", "model.json", "model.pdiparams")]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_folder_a_prefix_or_a_file_leads_to_the_program(path):
+    program, params, buffers = jf.load_program(MODELS / path)
+    assert not program.training
+    np.testing.assert_allclose(
+        *(
+            sum(np.sum(v) for v in state.values())
+            for state in (params | buffers, jf.load(MODELS / path))
+        ),
+        rtol=1e-6,
+    )
+
+
+def test_paths_without_one_program_are_refused(tmp_path):
+    with pytest.raises(NotFoundError, match="no program at"):
+        jf.load_program(tmp_path / "missing")
+    shutil.copy(MODELS / "v26/text/model.pdiparams", tmp_path)
+    with pytest.raises(FormatError, match="has no program"):
+        jf.load_program(tmp_path)
+    for name in ("a", "b"):
+        shutil.copy(MODELS / "v26/text/model.pdmodel", tmp_path / f"{name}.pdmodel")
+    with pytest.raises(FormatError, match="several programs: a.pdmodel, b.pdmodel"):
+        jf.load_program(tmp_path)
+    with pytest.raises(NotFoundError, match="only a program"):
+        jf.load_program(tmp_path / "a")
+    with pytest.raises(NotFoundError, match="missing does not exist"):
+        jf.load_program(tmp_path / "a", weights=tmp_path / "missing")
+    assert jf.load_program(tmp_path / "a", weights=tmp_path / "model.pdiparams")[1]
+
+
+def test_weights_of_another_program_are_refused(tmp_path):
+    with pytest.raises(FormatError, match="not saved together"):
+        jf.load_program(MODELS / "v33/convnet", weights=MODELS / "v33/flow/model.pdiparams")
+    shutil.copytree(MODELS / "v18/convnet", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "fc_0.b_0", tmp_path / "conv2d_0.b_0")
+    with pytest.raises(FormatError, match=r"conv2d_0.b_0 as float32\[3\].*float32\[4\]"):
+        jf.load_program(tmp_path)
+    jf.paddle.save({"other": np.ones(2)}, tmp_path / "other.pdparams")
+    with pytest.raises(FormatError, match="declares batch_norm_0.b_0, which the weights"):
+        jf.load_program(tmp_path, weights=tmp_path / "other.pdparams")
+
+
+@pytest.mark.parametrize(
+    "file", ["v26/flow/model.pdmodel", "v33/flow/model.json", "v18/flow/weights"]
+)
+def test_a_damaged_file_gives_our_error_or_a_program(file, tmp_path):
+    shutil.copytree((MODELS / file).parent, tmp_path, dirs_exist_ok=True)
+    path, data, random = (
+        tmp_path / Path(file).name,
+        (MODELS / file).read_bytes(),
+        np.random.default_rng(0),
+    )
+    for size in np.linspace(0, len(data) * 0.9, 20).astype(int):
+        path.write_bytes(data[:size])
+        with pytest.raises(FormatError):
+            jf.load_program(tmp_path)
+    for place in random.integers(len(data), size=60):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        try:
+            assert jf.load_program(tmp_path)[0].model.fetch_names
+        except FormatError as error:
+            assert str(tmp_path) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("model", "messages"),
+    [
+        ("v18/packed", ["sequence_pool: it works on packed sequences", "The input words"]),
+        ("v18/training", ["has no outputs", "conv2d_grad: it belongs to a training program"]),
+        (
+            "v26/growing",
+            ["where_index: the shape of its result", "while: the length of the tensor"],
+        ),
+        ("v33/growing", ["nonzero: the shape of its result", "while: the length of the tensor"]),
+    ],
+)
+def test_one_error_lists_all_that_cannot_run(model, messages):
+    with pytest.raises(FormatError) as caught:
+        jf.load_program(MODELS / model)
+    assert all(message in str(caught.value) for message in messages)
+
+
+def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
+    def edit(ops):
+        set_attribute(first(ops, "1.conv2d"), "data_format", "0.a_str", "CHWN")
+        set_attribute(first(ops, "1.relu"), "leak", "0.a_f32", 0.5)
+        first(ops, "1.mean")["I"].append({"%": 1})
+        first(ops, "1.matmul")["#"] = "1.fake_quantize_abs_max"
+        first(ops, "1.shape64")["#"] = "1.abs"
+        first(ops, "1.relu")["I"] = [{"%": first(ops, "1.batch_norm_")["O"][3]["%"]}]
+
+    problems = "\n".join(jf.io.inspect(edited("v33/convnet", tmp_path, edit)).program.unsupported)
+    for message in [
+        "conv2d: data_format='CHWN' is not supported",
+        "relu: the attribute leak=0.5",
+        "mean: the input 2",
+        "batch_norm_: the output 3",
+        "fake_quantize_abs_max: it belongs to a quantised program",
+        "reshape: its shape depends on the values in image",
+    ]:
+        assert message in problems
+
+
+def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
+    def edit(ops):
+        relu = first(ops, "1.relu")
+        relu["#"] = "1.floored"
+        set_attribute(relu, "floor", "0.a_f32", 0.0)
+
+    folder = edited("v33/convnet", tmp_path, edit)
+    with pytest.raises(FormatError, match="floored: this op is not .* reads batch_norm_0.tmp_0"):
+        jf.load_program(folder)
+    assert jf.load_program(folder, fetch="batch_norm_0.tmp_0")[0].model.feed_names == ("image",)
+    with pytest.raises(ArgumentError, match="no value 'batch_norm_0'.*batch_norm_0.tmp_0"):
+        jf.load_program(folder, fetch="batch_norm_0")
+
+    monkeypatch.setitem(
+        _table.TABLE, (True, "floored"), None
+    )  # so that the test's entry goes again
+
+    @jf.paddle.register_op(pir="floored(x)")
+    def floored(x, *, floor=1.0):
+        return jax.numpy.maximum(x, floor)
+
+    assert "floored" in jf.paddle.supported_ops("pir")
+    program, params, buffers = jf.load_program(folder)
+    y, _ = program(params, buffers, **expected("v33/convnet", "in/"))
+    assert_close(y, expected("v33/convnet", "eval/out/")["0"])
+    for form in ("floored", "floored(X, Y) -> Out"):
+        with pytest.raises(ArgumentError, match="floored"):
+            jf.paddle.register_op(form)(floored)
+
+
+def test_names_that_cannot_be_keys_and_stored_shapes_survive_the_way_back(tmp_path):
+    """One name starts another, one has a colon, and a reshape takes its shape from a variable."""
+    state = jf.load(MODELS / "v33/convnet")
+    names = {"linear_0.b_0": "linear_0", "conv2d_0.b_0": "bias:0"}
+
+    def edit(ops):
+        for op in (op for op in ops if op["#"] == "p"):
+            op["A"][3] = names.get(op["A"][3], op["A"][3])
+        shape = first(ops, "1.full_int_array")
+        shape.update({"#": "p", "A": [0, 1, 1, "sizes"], "O": shape["O"][0], "OA": [1, 1, 0]})
+
+    folder = edited("v33/convnet", tmp_path, edit)
+    state = {names.get(k, k): v for k, v in state.items()} | {"sizes": np.array([1, -1, 1, 1])}
+    jf.paddle.save(state, folder / "model.pdiparams")
+    program, params, buffers = jf.load_program(folder)
+    assert {"linear_0_", "bias_0"} < params.keys() and "sizes" not in buffers
+    y, _ = program(params, buffers, **expected("v33/convnet", "in/"))
+    assert_close(y, expected("v33/convnet", "eval/out/")["0"])
+    jf.paddle.save(params | buffers, folder / "again.pdiparams", model=program)
+    assert (folder / "again.pdiparams").read_bytes() == (folder / "model.pdiparams").read_bytes()
+
+
+def test_stored_integers_that_would_wrap_are_refused(tmp_path):
+    state = jf.load(MODELS / "v33/text")
+    state = {k: v + 2**32 if v.dtype == np.int64 else v for k, v in state.items()}
+    jf.paddle.save(state, tmp_path / "big.pdiparams")
+    with pytest.raises(ArgumentError, match="generated_tensor_2 holds 4294967298"):
+        jf.load_program(MODELS / "v33/text", weights=tmp_path / "big.pdiparams")
+
+
+def test_inspect_shows_the_program():
+    lines = CliRunner().invoke(app, ["inspect", str(MODELS / "v26/growing")]).output.splitlines()
+    assert "feed: x float32[None, 3]" in lines
+    assert sum(line.startswith("fetch: ") for line in lines) == 2
+    assert sum(line.startswith("unsupported: ") for line in lines) == 2
+    result = CliRunner().invoke(app, ["inspect", "--json", str(MODELS / "v33/flow")])
+    program = json.loads(result.output)["program"]
+    assert program["fetches"] == {"fetch_name_0": "float32[None, 3]"}
+    assert (program["ops"]["matmul"], program["ops"]["while"], program["unsupported"]) == (2, 1, [])
+
+
+def test_the_manual_lists_the_supported_ops():
+    """On failure, paste the expected paragraph into the page."""
+    page = " ".join((Path(__file__).parents[3] / "docs/programs.md").read_text().split())
+    protobuf, pir = (set(jf.paddle.supported_ops(format)) for format in ("protobuf", "pir"))
+    groups = {"Both formats": protobuf & pir, "Protobuf": protobuf - pir, "PIR": pir - protobuf}
+    for title, names in groups.items():
+        assert f"**{title}:** {', '.join(sorted(names))}." in page
