@@ -57,7 +57,9 @@ def interpolate(
                 step = 0.0  # Paddle reads the first element, not the middle
             places = jnp.arange(out, dtype=jnp.float32)
             centred = not align_corners and (mode == "bicubic" or align_mode == 0)
-            if mode == "nearest":
+            if mode == "nearest" and not align_corners and _repeats(y.shape[axis], out, step):
+                y = jnp.repeat(y, round(1 / step), axis)  # a broadcast, far cheaper than a gather
+            elif mode == "nearest":
                 source = (places * step + 0.5 * align_corners).astype(int)
                 y = jnp.take(y, source, axis, mode="clip")
             else:
@@ -97,6 +99,13 @@ def _step(n: int, out: int, scale: float | None, align_corners: bool) -> Any:
     if _spatial.is_static([above, below]):
         return np.float32(above) / np.float32(below)
     return jnp.asarray(above, jnp.float32) / jnp.asarray(below, jnp.float32)
+
+
+def _repeats(n: int, out: int, step: Any) -> bool:
+    """Whether each element is read the same number of times, with no rounding in float32."""
+    return not isinstance(step, jax.Array) and any(
+        step == 1 / times and out == n * times for times in (2, 4, 8, 16)
+    )
 
 
 def _blend(x: jax.Array, axis: int, places: jax.Array, cubic: bool) -> jax.Array:

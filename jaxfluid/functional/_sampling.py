@@ -1,11 +1,11 @@
 """Reading images at fractional places: grid sampling and deformable convolution."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
@@ -110,15 +110,17 @@ def deform_conv2d(
     return y if bias is None else y + per_channel(bias, y, "bias")
 
 
+@jax.jit
 def _read(image: jax.Array, places: Sequence[jax.Array]) -> jax.Array:
     """`[C, *spatial]`, with zeros around it, interpolated at one array of places for each axis."""
-    y = jnp.zeros((), image.dtype)
-    for corner in itertools.product((0, 1), repeat=len(places)):
-        index, weight = [], jnp.ones((), image.dtype)
-        for place, side, size in zip(places, corner, image.shape[1:], strict=True):
-            left = jnp.floor(place)
-            inside = (left + side >= 0) & (left + side < size)
-            weight *= inside * (place - left if side else 1 - (place - left))
-            index.append(jnp.clip(left + side, 0, size - 1).astype(int))
-        y += weight[None] * image[:, *index]
-    return y.astype(image.dtype)
+    rank, index, weight = len(places), [], jnp.ones((), image.dtype)
+    for axis, (place, size) in enumerate(zip(places, image.shape[1:], strict=True)):
+        # Each axis gets a leading axis of its own, for the two neighbours along it.
+        place = place[(None,) * rank]
+        side = np.arange(2).reshape([-1 if a == axis else 1 for a in range(place.ndim)])
+        left = jnp.floor(place)
+        neighbour, fraction = left + side, place - left
+        inside = (neighbour >= 0) & (neighbour < size)
+        weight *= inside * jnp.where(side, fraction, 1 - fraction)
+        index.append(jnp.clip(neighbour, 0, size - 1).astype(int))
+    return (weight[None] * image[:, *index]).sum(range(1, rank + 1)).astype(image.dtype)

@@ -14,6 +14,11 @@ from jaxfluid.paddle.program.ops._common import DType, Ints, Tensor
 _FLOAT = np.dtype("float32")
 
 
+def _whole(size: Any) -> Any:
+    """PIR writes some sizes as floats."""
+    return int(size) if isinstance(size, float) and size.is_integer() else size
+
+
 def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
     """A host value if it can be one: if `value` is not traced and `shape` is not symbolic."""
     if not isinstance(value, jax.Array):
@@ -25,8 +30,8 @@ def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
 
 
 @op(
-    "fill_constant(shape=ShapeTensor|ShapeTensorList, given=ValueTensor) -> Out",
-    pir=["full()", "full_with_tensor(given, shape)"],
+    "fill_constant|empty(shape=ShapeTensor|ShapeTensorList, given=ValueTensor) -> Out",
+    pir=["full()", "empty(shape)", "full_with_tensor(given, shape)"],
     traced="given",
 )
 def full(
@@ -92,9 +97,8 @@ def assign(x: Tensor, *, xp: Any) -> Tensor:
 @op("range(start=Start, end=End, step=Step) -> Out", pir="arange(start, end, step)")
 def arange(*, start: float, end: float, step: float, dtype: DType = None) -> Tensor:
     dtype = dtype or (_FLOAT if isinstance(start, float) else np.dtype("int64"))
-    if jax.export.is_symbolic_dim(start) or jax.export.is_symbolic_dim(end):
-        ends = (int(value) if isinstance(value, float) else value for value in (start, end, step))
-        return astype(jnp.arange(*ends), dtype)
+    if not all(isinstance(value, int | float) for value in (start, end, step)):  # symbolic
+        return astype(jnp.arange(_whole(start), _whole(end), _whole(step)), dtype)
     return np.arange(start, end, step).astype(dtype)
 
 
@@ -108,7 +112,8 @@ def linspace(start: Tensor, stop: Tensor, *, xp: Any, count: int, dtype: DType =
 
 @op("eye() -> Out", pir="eye(num_rows, num_columns)")
 def eye(*, num_rows: int, num_columns: int = -1, dtype: DType = _FLOAT) -> Tensor:
-    return astype(jnp.eye(num_rows, None if num_columns == -1 else num_columns), dtype)
+    rows, columns = _whole(num_rows), _whole(num_rows if num_columns == -1 else num_columns)
+    return astype(jnp.eye(rows, columns), dtype)
 
 
 @op("shape(Input) -> Out", pir="shape(x)")

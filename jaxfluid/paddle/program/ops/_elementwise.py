@@ -12,7 +12,7 @@ from jaxfluid.paddle.program._table import op
 from jaxfluid.paddle.program._values import astype
 from jaxfluid.paddle.program.ops._common import DType, Tensor, is_integer, unary
 
-# NumPy's name for each op, after its names in protobuf and PIR where those differ.
+# Each word is `name`, `name:NumPy's name`, or `protobuf's name:PIR's name:NumPy's name`.
 _UNARY = """
     abs ceil floor trunc sign square sqrt reciprocal exp expm1 log log2 log10 log1p sin cos tan sinh
     cosh tanh asin:arcsin acos:arccos atan:arctan asinh:arcsinh acosh:arccosh atanh:arctanh
@@ -136,6 +136,16 @@ def add_n(xs: list[Tensor], *, xp: Any) -> Tensor:
 @op("where(Condition, X, Y) -> Out", pir="where(condition, x, y)")
 def where(condition: Tensor, x: Tensor, y: Tensor, *, xp: Any) -> Tensor:
     return xp.where(condition, x, y)
+
+
+@op(pir="masked_fill(x, mask, value)")
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return jnp.where(mask, value.astype(x.dtype), x)
+
+
+@op("lerp(X, Y, Weight) -> Out", pir="lerp(x, y, weight)")
+def lerp(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    return x + weight * (y - x)
 
 
 @unary("cast", rename={"dtype": "out_dtype"}, ignore="in_dtype")

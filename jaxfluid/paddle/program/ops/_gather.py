@@ -118,9 +118,25 @@ def scatter(x: Tensor, index: Tensor, updates: Tensor, *, overwrite: bool = True
 
 @op("scatter_nd_add(X, Index, Updates) -> Out", pir="scatter_nd_add(x, index, updates)")
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    places = jnp.unstack(index, axis=-1)
-    valid = [_all_inside(place, size) for place, size in zip(places, x.shape, strict=False)]
-    return poisoned(x.at[places].add(updates), jnp.stack(valid).all())
+    return index_put(x, list(jnp.unstack(index, axis=-1)), updates, accumulate=True)
+
+
+@op("index_put(x, indices*, value) -> out", pir="index_put(x, indices, value)")
+def index_put(
+    x: Tensor, indices: list[Tensor], value: Tensor, *, accumulate: bool = False
+) -> Tensor:
+    if indices[0].dtype == bool and len(indices) == 1 and value.size == 1:
+        mask = jnp.expand_dims(indices[0], range(indices[0].ndim, x.ndim))
+        return jnp.where(mask, value.reshape(()) + (x if accumulate else 0), x).astype(x.dtype)
+    place = x.at[tuple(indices)]
+    valid = [_all_inside(index, size) for index, size in zip(indices, x.shape, strict=False)]
+    return poisoned(place.add(value) if accumulate else place.set(value), jnp.stack(valid).all())
+
+
+@op("index_add(X, Index, AddValue) -> Out", pir="index_add(x, index, value)")
+def index_add(x: Tensor, index: Tensor, value: Tensor, *, axis: int = 0) -> Tensor:
+    y = index_put(x.swapaxes(0, axis), [index], value.swapaxes(0, axis), accumulate=True)
+    return y.swapaxes(0, axis)
 
 
 @op(

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 
 from jaxfluid import functional as F
 from jaxfluid.paddle.program._table import op
-from jaxfluid.paddle.program.ops._common import Tensor
+from jaxfluid.paddle.program.ops._common import Ints, Tensor
 
-_UNFUSED = {
+_UNFUSED: dict[str, list[Ints]] = {
     f"fused_{step}_{slot}": [[]] for step in ("reshape", "transpose") for slot in ("X", "Y", "Out")
 }
 

@@ -1,7 +1,7 @@
 """Reductions, running sums, and orders."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +75,7 @@ def p_norm(
 ) -> Tensor:
     axes = None if asvector else axis
     if porder in (0, np.inf, -np.inf):
-        return jnp.linalg.vector_norm(x, axis=axes, keepdims=keepdim, ord=porder)
+        return jnp.linalg.vector_norm(x, axis=axes, keepdims=keepdim, ord=cast(int, porder))
     return _root((abs(x) ** porder).sum(axes, keepdims=keepdim), porder)
 
 

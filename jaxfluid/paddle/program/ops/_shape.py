@@ -126,3 +126,18 @@ def roll(x: Tensor, *, shifts: Ints, axis: Ints) -> Tensor:
 @unary("tril_triu", "tril")
 def triangle(x: Tensor, *, diagonal: int = 0, lower: bool = True) -> Tensor:
     return (jnp.tril if lower else jnp.triu)(x, diagonal)
+
+
+@op("broadcast_tensors(X*) -> Out*", pir="broadcast_tensors(xs)")
+def broadcast_tensors(xs: list[Tensor], *, xp: Any) -> list[Tensor]:
+    return list(xp.broadcast_arrays(*xs))
+
+
+@unary("diag_v2", "diag", only={"padding_value": [0]})
+def diag(x: Tensor, *, offset: int = 0) -> Tensor:
+    return jnp.diag(x, offset)
+
+
+@op("diagonal(Input) -> Out", pir="diagonal(x)")
+def diagonal(x: Tensor, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return jnp.diagonal(x, offset, axis1, axis2)

@@ -21,7 +21,7 @@ def _range(ctx: Context, size: Any, start: Any, end: Any, step: int) -> slice:
         end = None
     if isinstance(size, int):
         return slice(start, end, step)
-    return slice(*(None if _is_open(bound) else bound for bound in (start, end)), step)
+    return slice(None if _is_open(start) else start, None if _is_open(end) else end, step)
 
 
 def _is_open(bound: Any) -> bool:

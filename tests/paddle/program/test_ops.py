@@ -1,0 +1,173 @@
+"""Every op against real Paddle, by the rows that `op_rows/generate.py` exported and ran."""
+
+import functools
+import tarfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.paddle.program import ops
+from jaxfluid.paddle.program._read import read_graph
+from jaxfluid.paddle.program._table import TABLE
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+ARCHIVES = sorted(Path(__file__).with_name("op_rows").glob("*.tar.xz"))
+
+
+@functools.cache
+def stored_files():
+    """From paths such as `v26/relu/model.pdmodel` to contents."""
+    files = {}
+    for path in ARCHIVES:
+        with tarfile.open(path) as archive:
+            release = path.name.partition(".")[0]
+            files |= {f"{release}/{m.name}": archive.extractfile(m).read() for m in archive}
+    return files
+
+
+ROWS = sorted({name.rpartition("/")[0] for name in stored_files()})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    for name, data in stored_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+@functools.cache
+def quick_options():
+    """XLA's older code generator, where it is still there, compiles these three times as fast."""
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    try:
+        jax.jit(abs, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def program_file(folder, row):
+    names = {"v18": "__model__", "v26": "model.pdmodel", "v33": "model.json"}
+    return folder / row / names[row.partition("/")[0]]
+
+
+def load(folder, row):
+    """The program, its weights, its inputs, and what Paddle computed."""
+    with np.load(folder / row / "expected.npz") as stored:
+        expected = dict(stored)
+    count = sum(name.startswith("input/") for name in expected)
+    inputs = [expected.pop(f"input/{index}") for index in range(count)]
+    return *jf.load_program(program_file(folder, row)), inputs, expected
+
+
+def results(program, params, buffers, inputs, prefix, differentiate):
+    """What the generator records, under its names."""
+    feeds = {f"x{index}": x for index, x in enumerate(inputs)}
+
+    def forward(floats):
+        weights = {name: floats[name] for name in params}
+        ys, state = program(weights, buffers, *(floats.get(name, x) for name, x in feeds.items()))
+        ys = jax.tree.leaves(ys)
+        seen = {f"output/{index}": y for index, y in enumerate(ys)}
+        seen |= {f"state/{name}": value for name, value in state.items()}
+        return [y for y in ys if y.dtype == "float32"], seen
+
+    floats = params | {name: x for name, x in feeds.items() if x.dtype == "float32"}
+    if differentiate:
+        ys, backward, seen = jax.vjp(forward, floats, has_aux=True)
+        (grads,) = backward(
+            [np.cos(np.arange(y.size), dtype="float32").reshape(y.shape) for y in ys]
+        )
+        seen |= {f"grad/{name}": grad for name, grad in grads.items()}
+    else:
+        seen = forward(floats)[1]
+    return {prefix + name: value for name, value in seen.items()}
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_outputs_and_gradients_are_paddles(folder, row):
+    program, params, buffers, inputs, expected = load(folder, row)
+    differentiate = any(name.startswith("grad/") for name in expected)
+
+    @functools.partial(jax.jit, compiler_options=quick_options())
+    def run(*state):
+        seen = results(program, *state, "", differentiate)
+        if "train_output/0" in expected:
+            seen |= results(program.train(), *state, "train_", differentiate)
+        return seen
+
+    seen = run(params, buffers, inputs)
+    assert {name for name in seen if "output/" in name} <= expected.keys()
+    for name, value in expected.items():
+        ours = np.asarray(seen[name])
+        assert (name, ours.shape, ours.dtype.kind) == (name, value.shape, value.dtype.kind)
+        np.testing.assert_allclose(ours, value, rtol=1e-4, atol=2e-5, err_msg=name)
+
+
+def test_every_name_in_the_table_has_a_row(folder):
+    exercised = set()
+    for row in ROWS:
+        graph = read_graph(program_file(folder, row))
+        for op in graph.block.walk():
+            exercised |= {(graph.pir, op.type), (graph.pir, op.type.removesuffix("_"))}
+    built_in = {
+        key for key, entry in TABLE.items() if entry.function.__module__.startswith(ops.__name__)
+    }
+    assert len(built_in) > 300
+    assert sorted(built_in - exercised) == []
+
+
+@pytest.mark.parametrize("row", ["v26/dropout_layer", "v33/dropout_layer"])
+def test_dropout_drops_in_train_mode(folder, row):
+    program, params, buffers, (x,), _ = load(folder, row)
+    y = np.asarray(program.train()(params, buffers, x, key=jax.random.key(0))[0])
+    assert 0.15 < (y == 0).mean() < 0.35
+    np.testing.assert_allclose(y[y != 0], x[y != 0] / 0.75, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("row", "place", "bad"),
+    [
+        ("v33/embedding", 0, -1),
+        ("v18/lookup", 0, 3),
+        ("v18/one_hot", 0, 4),
+        ("v26/gather", 1, 4),
+        ("v33/gather_nd", 1, -3),
+        ("v33/along_axis", 1, 3),
+        ("v33/put_along_axis", 1, 3),
+        ("v26/scatter", 1, 4),
+        ("v26/scatter_nd_add", 1, 3),
+        ("v26/position", 1, 3),
+        ("v33/position", 1, 3),
+        ("v33/by_tensor", 1, 4),
+        ("v33/index_put", 1, 3),
+    ],
+)
+def test_an_index_out_of_range_gives_nan(folder, row, place, bad):
+    program, params, buffers, inputs, _ = load(folder, row)
+    inputs[place].flat[0] = bad
+    run = jax.jit(lambda *xs: program(params, buffers, *xs)[0], compiler_options=quick_options())
+    assert all(np.isnan(y).any() for y in jax.tree.leaves(run(*inputs)))
+
+
+@pytest.mark.parametrize("release", ["v26", "v33"])
+@pytest.mark.parametrize("name", ["reshape", "expand", "fill", "ranges", "transformer", "lstm"])
+def test_sizes_may_be_symbolic(folder, release, name):
+    program, params, buffers, inputs, expected = load(folder, f"{release}/{name}")
+    graph = read_graph(program_file(folder, f"{release}/{name}"))
+    (batch,) = jax.export.symbolic_shape("batch")
+    specs = [
+        jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype)
+        if graph.variables[feed].shape[0] == -1
+        else x
+        for feed, x in zip(graph.feeds, inputs, strict=True)
+    ]
+    exported = jax.export.export(jax.jit(lambda *xs: program(params, buffers, *xs)[0]))(*specs)
+    outputs = jax.jit(exported.call, compiler_options=quick_options())(*inputs)
+    for index, y in enumerate(jax.tree.leaves(outputs)):
+        np.testing.assert_allclose(y, expected[f"output/{index}"], rtol=1e-4, atol=2e-5)
