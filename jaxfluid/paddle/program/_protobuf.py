@@ -20,7 +20,8 @@ def parse(data: bytes) -> Graph:
     blocks = dict(enumerate(program.blocks))
     variables = {v.name.decode(): _declared(v.type) for b in program.blocks[::-1] for v in b.vars}
     counts = collections.Counter(op.type.decode() for b in program.blocks for op in b.ops)
-    ops = _block(blocks, 0).ops
+    arrays = {name for name, declared in variables.items() if declared.kind == "array"}
+    ops = _block(blocks, 0, arrays).ops
     feeds, fetches = (
         sorted((op for op in ops if op.type == kind), key=lambda op: op.attributes["col"])
         for kind in ("feed", "fetch")
@@ -51,12 +52,12 @@ def _declared(kind: Any) -> Declared:
     return Declared(DTYPES.get(tensor.dtype), tuple(tensor.dims), packed=kind.dense.lod_level > 0)
 
 
-def _block(unread: dict[int, Any], index: int) -> Block:
+def _block(unread: dict[int, Any], index: int, arrays: set[str]) -> Block:
     """A block leaves `unread`, so that a damaged file cannot make one part of itself."""
-    return Block(tuple(_op(desc, unread) for desc in unread.pop(index).ops))
+    return Block(tuple(_op(desc, unread, arrays) for desc in unread.pop(index).ops))
 
 
-def _op(desc: Any, unread: dict[int, Any]) -> Op:
+def _op(desc: Any, unread: dict[int, Any], arrays: set[str]) -> Op:
     kind, inputs, outputs = desc.type.decode(), _slots(desc.inputs), _slots(desc.outputs)
     attributes: dict[str, Any] = {}
     for attribute in desc.attributes:
@@ -71,13 +72,15 @@ def _op(desc: Any, unread: dict[int, Any]) -> Op:
         else:
             attributes[name] = value
     if kind == "while":
-        body = _block(unread, attributes["sub_block"])
+        body = _block(unread, attributes["sub_block"], arrays)
         return Op("while", {"Condition": inputs["Condition"][:1]}, {}, {}, (body,))
     if kind in _CONDITIONALS and _has_scalar_condition(inputs, attributes):
-        body = _block(unread, attributes["sub_block"])
+        body = _block(unread, attributes["sub_block"], arrays)
         return Op("if", {"Condition": inputs["Cond"]}, {}, {}, (body, Block(())))
     if kind == "write_to_array":  # which keeps the rest of its output
         inputs["Array"] = outputs["Out"]
+    if kind == "slice" and arrays.intersection(inputs["Input"]):
+        kind = "builtin.slice_array"
     return Op(kind, inputs, outputs, attributes)
 
 

@@ -34,6 +34,8 @@ def select_input(xs: list[Any], *, mask: int) -> Any:
     xs = on_device(xs)
     if all(x.size == 1 for x in xs):
         xs = [x.reshape(xs[-1].shape) for x in xs]
+    if len({(x.shape, x.dtype) for x in xs}) > 1:
+        raise ValueError("the data chooses between types, and XLA needs one shape and dtype")
     return jax.lax.select_n(mask, *xs)
 
 
@@ -54,6 +56,19 @@ def read_from_array(array: list[Any], *, index: int) -> Any:
     if isinstance(index, int):
         return array[index]
     return jnp.take(jnp.stack(on_device(array)), index, axis=0)
+
+
+@op(
+    "builtin.slice_array(Input, starts=StartsTensor|StartsTensorList,"
+    " ends=EndsTensor|EndsTensorList) -> Out",
+    pir=["slice_array(array, starts, ends)", "slice_array_dense(array, starts)"],
+    ignore="axes decrease_axis infer_flags",
+    traced="starts ends",
+)
+def slice_array(array: list[Any], *, ctx: Context, starts: list[int], ends: Any = None) -> Any:
+    if ctx.outputs[0].kind == "array":
+        return array[starts[0] : ends[0]]
+    return read_from_array(array, index=starts[0])
 
 
 @op("lod_array_length(X) -> Out", pir="array_length(array)")

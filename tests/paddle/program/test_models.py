@@ -17,7 +17,7 @@ CASES = [("v18/convnet", "eval"), ("v18/convnet", "train"), ("v18/flow", "eval")
 CASES += [
     (f"{version}/{name}", mode)
     for version in ("v26", "v33")
-    for name, modes in {"convnet": 2, "flow": 2, "text": 1, "steps": 1}.items()
+    for name, modes in {"convnet": 2, "flow": 2, "text": 1, "steps": 1, "jumps": 1}.items()
     for mode in ("eval", "train")[:modes]
 ]
 
@@ -33,7 +33,7 @@ def test_outputs_gradients_and_statistics_match_paddle(model, mode):
         return sum(jnp.sin(y).sum() for y in as_tuple(outputs)), (as_tuple(outputs), after)
 
     gradient = jax.jit(jax.grad(loss, has_aux=True))
-    for case in ("", "other/") if "flow" in model else ("",):
+    for case in ("", "other/") if expected(model, "other/") else ("",):
         feeds = expected(model, f"{case}in/")
         floats = params | {name: x for name, x in feeds.items() if x.dtype.kind == "f"}
         grads, (outputs, after) = gradient(floats, feeds)
@@ -120,7 +120,7 @@ def test_input_spec_replaces_the_declared_shapes():
     spec = jf.InputSpec([None, None, 3])
     program, params, buffers = jf.load_program(MODELS / "v33/steps", input_spec=[spec])
     x = expected("v33/steps", "in/")["x"]
-    (y, _), _ = program(params, buffers, x[:, None])
+    (y, *_), _ = program(params, buffers, x[:, None])
     assert_close(y[:, 0], expected("v33/steps", "eval/out/")["0"])
     with pytest.raises(jf.JaxfluidError, match="InputSpec for .'x'."):
         jf.load_program(MODELS / "v33/steps", input_spec=[spec, spec])
@@ -181,3 +181,12 @@ def test_unchanged_weights_are_written_back_byte_for_byte(version, tmp_path):
     jf.paddle.save(params | buffers, tmp_path / "model.pdiparams", model=program)
     original = MODELS / version / "text/model.pdiparams"
     assert (tmp_path / "model.pdiparams").read_bytes() == original.read_bytes()
+
+
+def test_a_program_composes_with_vmap_and_keeps_64_bits_where_jax_does():
+    feeds, wanted = expected("v33/text", "in/"), expected("v33/text", "eval/out/")["0"]
+    with jax.enable_x64(True):
+        program, params, buffers = jf.load_program(MODELS / "v33/text")
+        assert params["text_0.w_0"].dtype == np.float64
+        by_row = jax.vmap(lambda ids, weight: program(params, buffers, ids[None], weight[None])[0])
+        assert_close(by_row(feeds["ids"], feeds["weight"])[0][:, 0], wanted)

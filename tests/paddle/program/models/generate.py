@@ -174,7 +174,23 @@ def write_dygraph():
             for i in range(paddle.shape(x)[0]):
                 y = paddle.tanh(self.fc(y) + x[i])
                 found.append(y)
-            return paddle.stack(found), paddle.concat(found)
+            return paddle.stack(found), paddle.concat(found), found[1] * found[-1]
+
+    class Jumps(nn.Layer):
+        """Early returns, nested loops and branches, and a variable that is first set in a loop."""
+
+        def forward(self, x):
+            count = paddle.zeros([], "float32")
+            while count < x.abs().max():
+                total = paddle.zeros_like(x)
+                for i in range(paddle.shape(x)[0]):
+                    if total.sum() < 30:
+                        total = total + x[i] * count
+                y = total.cos()
+                count = count + 1
+            if x.sum() > 0:
+                return y * 2
+            return y - x
 
     class Growing(nn.Layer):
         def forward(self, x):
@@ -228,6 +244,7 @@ def write_dygraph():
     x = np.abs(normal(4, 3)) + 1
     save(Flow, rows, {"": [x], "other/": [-x / 2]}, both)
     save(Steps, rows, {"": [normal(4, 3)]})
+    save(Jumps, rows, {"": [x], "other/": [-x / 2]})
     save(Growing, rows, {})
 
 
