@@ -9,7 +9,15 @@ import jaxfluid as jf
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, CaptureError, LoopBoundError
-from tests.paddle.program.whole_models import MODELS, as_tuple, assert_close, expected
+from tests.paddle.program.whole_models import (
+    MODELS,
+    as_tuple,
+    assert_close,
+    edited,
+    expected,
+    first,
+    set_attribute,
+)
 
 pytestmark = pytest.mark.usefixtures("compile_quickly", "compile_once")
 
@@ -190,3 +198,21 @@ def test_a_program_composes_with_vmap_and_keeps_64_bits_where_jax_does():
         assert params["text_0.w_0"].dtype == np.float64
         by_row = jax.vmap(lambda ids, weight: program(params, buffers, ids[None], weight[None])[0])
         assert_close(by_row(feeds["ids"], feeds["weight"])[0][:, 0], wanted)
+
+
+def test_each_step_of_a_loop_drops_other_values(tmp_path):
+    """The loop's `tanh(fc(y)) + x` becomes `dropout(y) + x`, which counts the steps survived."""
+
+    def edit(ops):
+        body = first(ops, "1.while")["regions"][0]["blocks"][0]
+        tanh = first(body["ops"], "1.tanh")
+        tanh.update({"#": "1.dropout", "I": [{"%": body["args"][1]["#"]}]})
+        set_attribute(tanh, "dropout_prob", "0.a_f32", 0.5)
+        set_attribute(tanh, "mode", "0.a_str", "downgrade_in_infer")
+
+    program, params, buffers = jf.load_program(edited("v33/flow", tmp_path, edit))
+    x, key = np.full((40, 3), -3, "float32"), jax.random.key(0)  # three steps, from y = 9
+    y, _ = program.train()(params, buffers, x, key=key)
+    assert set(np.unique(y)) == {-3, -6, -9, 0}
+    eager, _ = jf.apply(program.model, params, buffers, x, training=True, key=key)
+    np.testing.assert_array_equal(y, eager)
