@@ -49,9 +49,6 @@ def interpolate(
         y = adaptive_avg_pool(len(sizes), y, sizes)
     elif sizes != y.shape[2:]:
         for axis, (out, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-            if mode == "nearest" and scale in (2, 4, 8) and not align_corners:
-                y = jnp.repeat(y, int(scale), axis)  # the same elements, without a gather
-                continue
             step = _step(y.shape[axis], out, not recompute_scale_factor and scale, align_corners)
             if out == 1 and mode != "trilinear":
                 step = 0.0  # Paddle reads the first element, not the middle
