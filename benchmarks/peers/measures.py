@@ -1,9 +1,12 @@
-"""What the peers that load files share: the page cache, peak memory and a digest. Linux only."""
+"""What the peers share: timing, the page cache, peak memory and digests. Linux only."""
 
 import contextlib
 import ctypes
 import hashlib
 import os
+import statistics
+import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -44,3 +47,16 @@ def set_page_cache(folder, cold):
         else:
             while os.read(descriptor, 1 << 20):
                 pass
+
+
+def median_seconds(call, count=5):
+    """Of `count` calls, after one that refills the caches that the last contender emptied."""
+    time.sleep(0.3)  # OpenMP's idle threads spin for 0.2 s, here those of another process
+    call()
+    return statistics.median(timeit.repeat(call, number=1, repeat=count))
+
+
+def sample(array, count=20_000):
+    """Evenly spread elements, few enough to send."""
+    flat = np.ravel(array)
+    return flat[:: 1 + len(flat) // count].tolist()
