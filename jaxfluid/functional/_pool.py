@@ -27,9 +27,23 @@ class _Windows(NamedTuple):
     reach: Pairs
 
     def reduce(self, x: jax.Array, start: float, combine: Any) -> jax.Array:
-        window, stride = (1, 1, *self.kernel), (1, 1, *self.stride)
-        pairs = ((0, 0), (0, 0), *self.reach)
-        return lax.reduce_window(x, np.array(start, x.dtype), combine, window, stride, pairs)
+        def with_channels_at(axis: int, x: jax.Array) -> jax.Array:
+            def all_axes(spatial: tuple[Any, ...], neutral: Any) -> tuple[Any, ...]:
+                return (neutral, *spatial[: axis - 1], neutral, *spatial[axis - 1 :])
+
+            window = (
+                all_axes(self.kernel, 1),
+                all_axes(self.stride, 1),
+                all_axes(self.reach, (0, 0)),
+            )
+            y = lax.reduce_window(
+                jnp.moveaxis(x, 1, axis), np.array(start, x.dtype), combine, *window
+            )
+            return jnp.moveaxis(y, axis, 1)
+
+        # On CPU the channels stay last, where a convolution has left them.
+        last, first = partial(with_channels_at, x.ndim - 1), partial(with_channels_at, 1)
+        return lax.platform_dependent(x, cpu=last, default=first)
 
 
 def max_pool(
