@@ -14,3 +14,4 @@ from jaxfluid.tdm._search import search as search
 from jaxfluid.tdm._trainer import TdmTrainer as TdmTrainer
 from jaxfluid.tdm._tree import Tree as Tree
 from jaxfluid.tdm.config import load_config as load_config
+from jaxfluid.tdm.log import Log as Log
