@@ -1,5 +1,6 @@
 """Tree-based retrieval (TDM): the tree, its sampler, the network, beam search and the trainer."""
 
+from jaxfluid.tdm._cluster import build_tree as build_tree
 from jaxfluid.tdm._demo import DemoResult as DemoResult
 from jaxfluid.tdm._demo import demo as demo
 from jaxfluid.tdm._infer import SearchReport as SearchReport
