@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def import_program(
     return make_layer(plan, {n: arrays[n] for n in graph.stored}, loaded.frozen, input_spec)
 
 
-def _refuse(path: Path) -> Path:
+def _refuse(path: Path) -> NoReturn:
     files = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".pdmodel"))]
     files += sorted(path.glob("*.pdmodel")) + sorted(path.glob("__model__"))
     for file in filter(Path.is_file, files):

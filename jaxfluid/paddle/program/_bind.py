@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jaxfluid.paddle.program._graph import Op
+from jaxfluid.paddle.program._graph import Declared, Op
 from jaxfluid.paddle.program._table import HARMLESS, TABLE, Entry
 
 
@@ -27,6 +27,17 @@ class Call:
     def reads(self) -> list[str]:
         groups = (*self.tensors.values(), *self.keywords.values())
         return [name for group in groups for name in ([group] if isinstance(group, str) else group)]
+
+    def must_know(self, output: Declared) -> Iterator[tuple[str, str]]:
+        """Each keyword and variable of it whose value cannot be a traced one."""
+        narrow = self.entry.traced_items
+        for keyword, variables in self.keywords.items():
+            traced = [keyword in self.entry.traced]
+            if traced[0] and narrow is not None:
+                traced = narrow(self.attributes, output)
+            if len(traced) != len(variables):  # one tensor holds all the items
+                traced = [all(traced)] * len(variables)
+            yield from ((keyword, v) for v, may in zip(variables, traced, strict=True) if not may)
 
     def buffers(self) -> dict[str, int]:
         """From each variable that the op updates to the place of its new value in the results."""

@@ -19,7 +19,8 @@ _KINDS: dict[str, Any] = {"0.t_vec": "list", "1.t_dense_tensor_array": "array"}
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
 
 # An op that ends in "_" overwrites its first operand with its first result, but for these.
-_OVERWRITTEN = {"assign_out_": 1, "batch_norm_": None, "sync_batch_norm_": None, "rnn_": None}
+_OVERWRITTEN: dict[str, int | None] = {"assign_out_": 1}
+_OVERWRITTEN |= dict.fromkeys(["batch_norm_", "sync_batch_norm_", "rnn_", "share_data_"])
 
 
 def stored(data: bytes) -> dict[str, Declared]:

@@ -190,9 +190,8 @@ class _Planner:
             demand.known.update(dict.fromkeys(reads, users[0]))
         if call is None:
             return None
-        for keyword, variables in call.keywords.items():
-            if keyword not in call.entry.traced:
-                demand.known.update(dict.fromkeys(variables, f"{op.type}: its {keyword}"))
+        for keyword, name in call.must_know(self.graph.variables.get(outputs[0], Declared())):
+            demand.known[name] = f"{op.type}: its {keyword}"
         return Apply(call, bool(users), tuple(frees))
 
     def _move(self, op: Op, demand: _Demand) -> Step | None:

@@ -62,9 +62,10 @@ class _Run:
         except Exception as error:  # an entry meets shapes that do not fit with any kind of error
             inputs = ", ".join(f"{n} {_describe(self.values.get(n))}" for n in call.reads())
             kind = type(error) if isinstance(error, JaxfluidError) else ArgumentError
+            advice = "" if kind is CaptureError else " Check the inputs of the program."
             raise kind(
                 f"The op {op.type} cannot make {names(op.outputs)[0]} from {inputs or 'nothing'}: "
-                f"{str(error).strip().rstrip('.')}. Check the inputs of the program."
+                f"{str(error).strip().removesuffix('.')}.{advice}"
             ) from error
         self.values.update({name: results[place] for name, place in call.buffers().items()})
         for name in step.frees:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid.errors import CaptureError
 from jaxfluid.paddle.program._table import Context, op
 from jaxfluid.paddle.program._values import host_sizes, on_device
 
@@ -35,7 +36,10 @@ def select_input(xs: list[Any], *, mask: int) -> Any:
     if all(x.size == 1 for x in xs):
         xs = [x.reshape(xs[-1].shape) for x in xs]
     if len({(x.shape, x.dtype) for x in xs}) > 1:
-        raise ValueError("the data chooses between types, and XLA needs one shape and dtype")
+        raise CaptureError(
+            "the data chooses between them, but XLA needs one shape and dtype. Run the program "
+            "eagerly, with jf.apply(program.model, ...)"
+        )
     return jax.lax.select_n(mask, *xs)
 
 

@@ -43,17 +43,17 @@ declares harmless. Decorators stack, for forms that need different options.
 
 import dataclasses
 import inspect
-import re
-import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
 
 from jaxfluid.errors import ArgumentError
+from jaxfluid.paddle.program import _forms
 from jaxfluid.paddle.program._graph import Declared
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+TracedItems = Callable[[Mapping[str, Any], Declared], list[bool]]
 
 # Bookkeeping and choices of kernel. `is_test` is among them because the caller chooses the mode.
 HARMLESS = frozenset({
@@ -65,22 +65,9 @@ HARMLESS = frozenset({
 
 # What `only=` is for every entry that takes one of these keywords. Old files say "AnyLayout".
 _KNOWN_VALUES = {
-    "data_format": (
-        "NCHW",
-        "NHWC",
-        "NCDHW",
-        "NDHWC",
-        "NCL",
-        "NLC",
-        "NCW",
-        "NWC",
-        "NC",
-        "AnyLayout",
-    ),
-    "padding_algorithm": ("EXPLICIT", "SAME", "VALID"),
+    "data_format": "NCHW NHWC NCDHW NDHWC NCL NLC NCW NWC NC AnyLayout".split(),  # noqa: SIM905
+    "padding_algorithm": ["EXPLICIT", "SAME", "VALID"],
 }
-
-_FORM = re.compile(r"\s*([\w.|]+)\((.*)\)\s*(?:->(.+))?", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +112,7 @@ class Entry:
     only: Mapping[str, Collection[Any]]
     ignore: frozenset[str]
     traced: frozenset[str]
+    traced_items: TracedItems | None
     updates: Mapping[str, int]
     check: Callable[[Mapping[str, Any]], str | None] | None
 
@@ -146,6 +134,7 @@ def op(
     only: Mapping[str, Collection[Any]] | None = None,
     ignore: str | Collection[str] = (),
     traced: str | Collection[str] = (),
+    traced_items: TracedItems | None = None,
     updates: Mapping[str, str] | None = None,
     check: Callable[[Mapping[str, Any]], str | None] | None = None,
 ) -> Callable[[Function], Function]:
@@ -166,34 +155,44 @@ def op(
         ignore: the attributes and protobuf input slots that cannot change the result, as a
             collection or as one string of words.
         traced: the keywords that may get a traced value, likewise.
+        traced_items: gets the keywords that are known at load and the declared first output;
+            returns for each item of those lists whether it may be traced. By default all may.
         updates: from a parameter whose variable is a buffer to the output with its new value.
         check: gets the keywords that are known at load; returns why they are unsupported, or None.
     """
+    forms = [(False, protobuf)] if protobuf else []
+    forms += [(True, form) for form in ([pir] if isinstance(pir, str) else pir)]
+    if not forms:
+        raise ArgumentError("Give the op a form, such as 'relu(X) -> Out' or pir='relu(x)'.")
+    parsed = [_forms.parse(form) for _, form in forms]
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
-        forms = [(False, protobuf)] if protobuf else []
-        forms += [(True, form) for form in ([pir] if isinstance(pir, str) else pir)]
-        if not forms:
-            raise ArgumentError("Give the op a form, such as 'relu(X) -> Out' or pir='relu(x)'.")
-        results = [slot.rstrip("*") for slot in _parse(forms[0][1])[2] if slot != "_"] or ["Out"]
+        results = [slot.rstrip("*") for slot in parsed[0][2] if slot != "_"] or ["Out"]
+        for name, slot in (updates or {}).items():
+            if name not in parameters or slot not in results:
+                raise ArgumentError(
+                    f"updates= must lead from a parameter of the function to one of {results}, "
+                    f"not from {name!r} to {slot!r}."
+                )
         known = {name: values for name, values in _KNOWN_VALUES.items() if name in parameters}
         entries: dict[tuple[bool, str], Entry] = {}
-        for is_pir, form in forms:
-            types, operands, outputs = _parse(form)
-            inputs = _inputs(form, operands, parameters, is_pir)
+        for (is_pir, form), (types, operands, outputs) in zip(forms, parsed, strict=True):
+            slots = _forms.pir_outputs(outputs or results, results) if is_pir else tuple(results)
+            inputs = _forms.parameter_of_slots(form, operands, parameters, is_pir)
             entry = Entry(
                 function=function,
                 parameters=parameters,
                 inputs=inputs,
-                outputs=_pir_outputs(outputs or results, results) if is_pir else tuple(results),
+                outputs=slots,
                 lists=frozenset(slot[:-1] for slot in operands if slot.endswith("*")),
-                scalars=frozenset(name for name, p in parameters.items() if _is_scalar(p)),
+                scalars=frozenset(name for name, p in parameters.items() if _forms.is_scalar(p)),
                 rename=rename or {},
                 defaults=defaults or {},
                 only={**known, **(only or {})},
                 ignore=_words(ignore),
                 traced=_words(traced),
+                traced_items=traced_items,
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
                 check=check,
             )
@@ -211,42 +210,6 @@ def supported_ops(format: Literal["protobuf", "pir"] = "protobuf") -> list[str]:
     control = {"if", "while"} if format == "pir" else {"conditional_block", "while"}
     found = {name for is_pir, name in TABLE if is_pir == (format == "pir") and "." not in name}
     return sorted(found | control)
-
-
-def _parse(form: str) -> tuple[list[str], list[str], list[str]]:
-    if not (isinstance(form, str) and (match := _FORM.fullmatch(form))):
-        raise ArgumentError(f"Cannot read the op form {form!r}. Write it like 'add(X, Y) -> Out'.")
-    operands, outputs = (re.findall(r"[^,\s]+", part or "") for part in match.group(2, 3))
-    return match[1].split("|"), operands, outputs
-
-
-def _inputs(
-    form: str, operands: list[str], parameters: Mapping[str, inspect.Parameter], is_pir: bool
-) -> dict[str, str]:
-    positional = (name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD)
-    inputs: dict[str, str] = {}
-    for index, operand in enumerate(operands):
-        keyword, _, slots = operand.rpartition("=")
-        name = operand if is_pir else keyword or next(positional, "")
-        if name != "_" and name not in parameters:
-            raise ArgumentError(f"The function has no parameter for {operand} in {form!r}. Add it.")
-        inputs |= dict.fromkeys([str(index)] if is_pir else re.findall(r"[^|*]+", slots), name)
-    return inputs
-
-
-def _pir_outputs(outputs: list[str], results: list[str]) -> tuple[str | None, ...]:
-    places = {slot.rstrip("*"): str(index) for index, slot in enumerate(outputs)}
-    return tuple(map(places.get, results))
-
-
-def _is_scalar(parameter: inspect.Parameter) -> bool:
-    kind = parameter.annotation
-    if kind is parameter.empty:
-        return isinstance(parameter.default, int | float)
-    if isinstance(kind, str):
-        return kind.removesuffix(" | None") in ("int", "float", "bool")
-    union = typing.get_origin(kind) in (typing.Union, type(int | None))
-    return {*(typing.get_args(kind) if union else [kind])} <= {int, float, bool, type(None)}
 
 
 def _words(words: str | Collection[str]) -> frozenset[str]:

@@ -13,6 +13,7 @@ import jaxfluid as jf
 from jaxfluid.cli._commands import app
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
 from jaxfluid.paddle.program import _table
+from tests.paddle.program import op_list
 from tests.paddle.program.whole_models import (
     MODELS,
     assert_close,
@@ -132,6 +133,17 @@ def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
         assert message in problems
 
 
+def test_a_slice_whose_length_is_data_is_refused_at_load(tmp_path):
+    def edit(ops):
+        part = first(ops, "1.slice")
+        part["I"][2] = {"%": first(ops, "1.data")["O"][0]["%"]}
+        part["O"][0]["TT"]["D"][1] = [-1]
+        set_attribute(part, "decrease_axis", "0.a_array", [])
+
+    with pytest.raises(FormatError, match="slice: its ends depends on the values in image"):
+        jf.load_program(edited("v33/convnet", tmp_path, edit), fetch="slice_0.tmp_0")
+
+
 def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
     def edit(ops):
         relu = first(ops, "1.relu")
@@ -157,6 +169,10 @@ def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
     program, params, buffers = jf.load_program(folder)
     y, _ = program(params, buffers, **expected("v33/convnet", "in/"))
     assert_close(y, expected("v33/convnet", "eval/out/")["0"])
+    with pytest.raises(ArgumentError, match="updates= must lead"):
+        jf.paddle.register_op(pir="floored(x)", updates={"x": "Mean"})(floored)
+    with pytest.raises(ArgumentError, match="Write it like"):
+        jf.paddle.register_op(floored)  # as a decorator without its form
     for form in ("floored", "floored(X, Y) -> Out"):
         with pytest.raises(ArgumentError, match="floored"):
             jf.paddle.register_op(form)(floored)
@@ -192,6 +208,22 @@ def test_stored_integers_that_would_wrap_are_refused(tmp_path):
         jf.load_program(MODELS / "v33/text", weights=tmp_path / "big.pdiparams")
 
 
+def test_a_fill_that_would_wrap_is_refused(tmp_path):
+    def edit(ops):
+        relu = first(ops, "1.relu")
+        full = {"#": "1.full", "A": [], "O": [relu["O"][0] | {"%": 999}]}
+        set_attribute(full, "shape", "1.a_intarray", [1])
+        set_attribute(full, "value", "0.a_f64", 2.0**40)
+        relu.update({"#": "1.full_like", "I": [*relu["I"], {"%": 999}]})
+        set_attribute(relu, "dtype", "1.a_dtype", "int64")
+        ops.insert(ops.index(relu), full)
+
+    folder = edited("v33/convnet", tmp_path, edit)
+    program, params, buffers = jf.load_program(folder, fetch="full_like_0.tmp_0")
+    with pytest.raises(ArgumentError, match=str(2**40)):
+        program(params, buffers, **expected("v33/convnet", "in/"))
+
+
 def test_inspect_shows_the_program():
     lines = CliRunner().invoke(app, ["inspect", str(MODELS / "v26/growing")]).output.splitlines()
     assert "feed: x float32[None, 3]" in lines
@@ -204,9 +236,5 @@ def test_inspect_shows_the_program():
 
 
 def test_the_manual_lists_the_supported_ops():
-    """On failure, paste the expected paragraph into the page."""
-    page = " ".join((Path(__file__).parents[3] / "docs/programs.md").read_text().split())
-    protobuf, pir = (set(jf.paddle.supported_ops(format)) for format in ("protobuf", "pir"))
-    groups = {"Both formats": protobuf & pir, "Protobuf": protobuf - pir, "PIR": pir - protobuf}
-    for title, names in groups.items():
-        assert f"**{title}:** {', '.join(sorted(names))}." in page
+    message = "Run `python -m tests.paddle.program.op_list`."
+    assert op_list.PAGE.read_text(encoding="utf-8") == op_list.current_page(), message

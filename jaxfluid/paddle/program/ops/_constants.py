@@ -23,6 +23,9 @@ def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
     """A host value if it can be one: if `value` is not traced and `shape` is not symbolic."""
     if not isinstance(value, jax.Array):
         value = host_sizes(value) if jax.export.is_symbolic_dim(value) else np.asarray(value)
+    if dtype == np.int32 and isinstance(value, np.ndarray) and not is_symbolic(value):
+        # It may be a narrowed int64, so what would wrap stays wide, for `on_device` to refuse.
+        dtype = dtype if -(2**31) <= value < 2**31 else np.int64
     value = astype(value, dtype)
     if isinstance(value, jax.Array) or is_symbolic(host_sizes(shape)):
         return jnp.broadcast_to(on_device(value), shape)
@@ -47,7 +50,7 @@ def full(
     return filled(shape, value if given is None else given, dtype)
 
 
-@op("fill_constant_batch_size_like(Input) -> Out")
+@op("fill_constant_batch_size_like(Input) -> Out", pir="full_batch_size_like(x)")
 def full_batch_size_like(
     x: Tensor,
     *,
@@ -89,9 +92,14 @@ def assign_value(
     return np.array(given or [], dtype).reshape(shape)
 
 
-@op("assign|share_data(X) -> Out", pir=["assign|share_data(x)", "assign_out_(x, _)"])
+@op("assign(X) -> Out", pir=["assign(x)", "assign_out_(x, _)"])
 def assign(x: Tensor, *, xp: Any) -> Tensor:
     return x
+
+
+@op("share_data(X) -> Out", pir="share_data(x)")
+def detach(x: Tensor, *, xp: Any) -> Tensor:
+    return x if xp is np else jax.lax.stop_gradient(x)
 
 
 @op("range(start=Start, end=End, step=Step) -> Out", pir="arange(start, end, step)")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
+from jaxfluid.errors import CaptureError
 from jaxfluid.paddle.program._table import op
 from jaxfluid.paddle.program._values import astype
 from jaxfluid.paddle.program.ops._common import DType, Tensor
@@ -125,12 +126,21 @@ def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
 def index_put(
     x: Tensor, indices: list[Tensor], value: Tensor, *, accumulate: bool = False
 ) -> Tensor:
-    if indices[0].dtype == bool and len(indices) == 1 and value.size == 1:
-        mask = jnp.expand_dims(indices[0], range(indices[0].ndim, x.ndim))
-        return jnp.where(mask, value.reshape(()) + (x if accumulate else 0), x).astype(x.dtype)
+    if indices[0].dtype == bool and len(indices) == 1:
+        return _put_by_mask(x, indices[0], value, accumulate)
     place = x.at[tuple(indices)]
     valid = [_all_inside(index, size) for index, size in zip(indices, x.shape, strict=False)]
     return poisoned(place.add(value) if accumulate else place.set(value), jnp.stack(valid).all())
+
+
+def _put_by_mask(x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+    """`x[mask] = value`, where `value` is for all the chosen rows or has one for each."""
+    valid = True
+    if value.ndim > x.ndim - mask.ndim and len(value) > 1:
+        value, valid = value[mask.cumsum().reshape(mask.shape) - 1], mask.sum() == len(value)
+    chosen = jnp.expand_dims(mask, range(mask.ndim, x.ndim))
+    y = jnp.where(chosen, x + value if accumulate else value, x)
+    return poisoned(y.astype(x.dtype).reshape(x.shape), valid)
 
 
 @op("index_add(X, Index, AddValue) -> Out", pir="index_add(x, index, value)")
@@ -145,6 +155,8 @@ def index_add(x: Tensor, index: Tensor, value: Tensor, *, axis: int = 0) -> Tens
     check=lambda known: "its length depends on the data" if known.get("maxlen") == -1 else None,
 )
 def sequence_mask(x: Tensor, *, maxlen: int, out_dtype: DType) -> Tensor:
+    if maxlen == -1:  # PIR gives it as a tensor, which `check` does not see
+        raise CaptureError("its length depends on the data; export it with a maxlen")
     return astype(
         jax.lax.broadcasted_iota(x.dtype, (*x.shape, maxlen), x.ndim) < x[..., None], out_dtype
     )

@@ -1,12 +1,13 @@
 """Reading and writing slices."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.errors import ArgumentError
+from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._table import Context, op
 from jaxfluid.paddle.program._values import on_device
 from jaxfluid.paddle.program.ops._common import Ints, Tensor
@@ -32,11 +33,21 @@ def _is_traced(*bounds: Any) -> bool:
     return any(isinstance(bound, jax.Array) for bound in bounds)
 
 
-def _unknown_length(ctx: Context, axis: int) -> ArgumentError:
-    return ArgumentError(
-        f"The op {ctx.type} takes a part of axis {axis} whose length depends on the data, and "
-        "XLA needs every size in advance. Export the model with a slice of fixed length."
-    )
+def _length(axis: int, dropped: Ints, output: Declared) -> int:
+    """How much of `axis` a slice keeps, or -1 where the program does not declare that."""
+    if axis in dropped:
+        return 1
+    kept = [*(output.shape or ())][axis - sum(a < axis for a in dropped) :]
+    return kept[0] if kept else -1
+
+
+def _have_fixed_length(known: Mapping[str, Any], output: Declared) -> list[bool]:
+    dropped = known.get("decrease_axis", [])
+    return [_length(axis, dropped, output) >= 0 for axis in known.get("axes", [])]
+
+
+def _are_positions(known: Mapping[str, Any], _: Declared) -> list[bool]:
+    return [axis in known.get("decrease_axes", []) for axis in known.get("axes", [])]
 
 
 @op(
@@ -44,12 +55,14 @@ def _unknown_length(ctx: Context, axis: int) -> ArgumentError:
     pir="slice(x, starts, ends)",
     ignore="infer_flags",
     traced="starts ends",
+    traced_items=_have_fixed_length,
 )
 @op(
     f"strided_slice(Input, {_BOUNDS}, strides=StridesTensor|StridesTensorList) -> Out",
     pir="strided_slice(x, starts, ends, strides)",
     ignore="infer_flags",
     traced="starts ends",
+    traced_items=_have_fixed_length,
 )
 def read_slice(
     x: Tensor,
@@ -65,10 +78,8 @@ def read_slice(
     dropped, index = decrease_axis or [], [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, strides or [1] * len(axes), strict=True):
         if _is_traced(start, end):
-            declared, kept = ctx.outputs[0].shape, axis - sum(a < axis for a in dropped)
-            size = 1 if axis in dropped else declared[kept] if declared else -1
-            if size < 0:
-                raise _unknown_length(ctx, axis)
+            if (size := _length(axis, dropped, ctx.outputs[0])) < 0:
+                raise ValueError(f"its length along axis {axis} is not known while it is traced")
             x = jnp.take(on_device(x), start + step * jnp.arange(size), axis, mode="fill")
         elif axis in dropped and start == -1:  # its end is written as 0
             index[axis] = slice(-1, None)
@@ -83,6 +94,7 @@ def read_slice(
     pir=["set_value(x, starts, ends, steps)", "set_value_with_tensor(x, new, starts, ends, steps)"],
     ignore="dtype",
     traced="starts ends",
+    traced_items=_are_positions,
 )
 def write_slice(
     x: Tensor,
@@ -115,8 +127,6 @@ def write_slice(
             index[axis] = start
             if _is_traced(start):
                 inside &= (start >= -x.shape[axis]) & (start < x.shape[axis])
-        elif _is_traced(start, end):
-            raise _unknown_length(ctx, axis)
         else:
             index[axis] = _range(ctx, x.shape[axis], start, end, step)
     region = jax.eval_shape(lambda: x[tuple(index)]).shape

@@ -365,6 +365,15 @@ ROWS = {
         flags(2, 3),
         grad=False,
     ),
+    "rows_by_mask": Row(
+        lambda x, m, v: [P.index_put(x, (m,), v[0]), P.index_put(x, (m,), v, True)],
+        real(3, 3),
+        given([True, False, True], "bool"),
+        M,
+        grad=False,
+    ),
+    "power_of_a_number": Row(lambda x: 2**x, BATCH),
+    "detach": Row(lambda x: x * x.detach() + x, M),
     "masked_fill": Row(lambda x, m: P.masked_fill(x, m, -9.0), CUBE, flags(3, 4)),
     "diagonal": Row(lambda x: [P.diag(x), P.diag(x[0], 1), P.diagonal(x, 1)], M),
     "embedding": Row(
