@@ -16,6 +16,7 @@ from tests.paddle.program.whole_models import (
     edited,
     expected,
     first,
+    quick_jit,
     set_attribute,
 )
 
@@ -40,7 +41,7 @@ def test_outputs_gradients_and_statistics_match_paddle(model, mode):
         outputs, after = program({key: floats[key] for key in params}, buffers, **feeds)
         return sum(jnp.sin(y).sum() for y in as_tuple(outputs)), (as_tuple(outputs), after)
 
-    gradient = jax.jit(jax.grad(loss, has_aux=True))
+    gradient = quick_jit(jax.grad(loss, has_aux=True))
     for case in ("", "other/") if expected(model, "other/") else ("",):
         feeds = expected(model, f"{case}in/")
         floats = params | {name: x for name, x in feeds.items() if x.dtype.kind == "f"}

@@ -12,6 +12,7 @@ import jaxfluid as jf
 from jaxfluid.paddle.program import ops
 from jaxfluid.paddle.program._read import read_graph
 from jaxfluid.paddle.program._table import TABLE
+from tests.paddle.program.whole_models import quick_jit
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 ARCHIVES = sorted(Path(__file__).with_name("op_rows").glob("*.tar.xz"))
@@ -38,17 +39,6 @@ def folder(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
-
-
-@functools.cache
-def quick_options():
-    """XLA's older code generator, where it is still there, compiles these three times as fast."""
-    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
-    try:
-        jax.jit(abs, compiler_options=options)(1.0)
-    except jax.errors.JaxRuntimeError:
-        return None
-    return options
 
 
 def program_file(folder, row):
@@ -94,7 +84,7 @@ def test_outputs_and_gradients_are_paddles(folder, row):
     program, params, buffers, inputs, expected = load(folder, row)
     differentiate = any(name.startswith("grad/") for name in expected)
 
-    @functools.partial(jax.jit, compiler_options=quick_options())
+    @quick_jit
     def run(*state):
         seen = results(program, *state, "", differentiate)
         if "train_output/0" in expected:
@@ -151,7 +141,7 @@ def test_dropout_drops_in_train_mode(folder, row):
 def test_an_index_out_of_range_gives_nan(folder, row, place, bad):
     program, params, buffers, inputs, _ = load(folder, row)
     inputs[place].flat[0] = bad
-    run = jax.jit(lambda *xs: program(params, buffers, *xs)[0], compiler_options=quick_options())
+    run = quick_jit(lambda *xs: program(params, buffers, *xs)[0])
     assert all(np.isnan(y).any() for y in jax.tree.leaves(run(*inputs)))
 
 
@@ -168,6 +158,6 @@ def test_sizes_may_be_symbolic(folder, release, name):
         for feed, x in zip(graph.feeds, inputs, strict=True)
     ]
     exported = jax.export.export(jax.jit(lambda *xs: program(params, buffers, *xs)[0]))(*specs)
-    outputs = jax.jit(exported.call, compiler_options=quick_options())(*inputs)
+    outputs = quick_jit(exported.call)(*inputs)
     for index, y in enumerate(jax.tree.leaves(outputs)):
         np.testing.assert_allclose(y, expected[f"output/{index}"], rtol=1e-4, atol=2e-5)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import jaxfluid as jf
-from tests.paddle.program.whole_models import as_tuple, assert_close
+from tests.paddle.program.whole_models import as_tuple, assert_close, quick_jit
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -27,7 +27,7 @@ def test_the_outputs_are_paddles(shared_data, folder):
     )
     with np.load(folder / "io.npz") as saved:
         feeds = {name: saved[f"in/{name}"] for name in program.model.feed_names}
-        outputs = as_tuple(program(params, buffers, **feeds)[0])
+        outputs = as_tuple(quick_jit(program.__call__)(params, buffers, **feeds)[0])
         assert len(outputs) == sum(key.startswith("out/") for key in saved)
         for index, output in enumerate(outputs):
             assert_close(output, saved[f"out/{index}"])
@@ -54,7 +54,8 @@ def test_pp_ocr_reads_drawn_text(ocr):
     program, params, buffers = jf.load_program(folder)
     characters = next(ocr.rglob("ppocr_keys_v1.txt")).read_text(encoding="utf-8").splitlines()
     alphabet, texts = ["", *characters, " "], ["Paddle2048", "jaxfluid"]
-    scores, _ = program(params, buffers, np.stack([drawn(text, 192) for text in texts]))
+    images = np.stack([drawn(text, 192) for text in texts])
+    scores, _ = quick_jit(program.__call__)(params, buffers, images)
     for text, best in zip(texts, np.argmax(scores, -1), strict=True):
         changes = best[np.diff(best, prepend=0) != 0]  # CTC: repeats merge, and 0 is a blank
         assert "".join(alphabet[index] for index in changes).strip() == text
@@ -69,10 +70,11 @@ def test_pp_ocr_learns_the_opposite_of_its_labels(ocr):
     def loss_fn(net, images, labels):
         return -jnp.log(net(images)[jnp.arange(len(labels)), labels] + 1e-9).mean()
 
-    optimizer = jf.optimizer.SGD(0.01)
+    # Only the last block and the head are trained, which leaves little of a gradient to compile.
+    optimizer = jf.optimizer.Adam(0.05, frozen=lambda key: not key.startswith(("conv_last", "fc")))
     state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(0))
-    step, losses = jf.minimize(program, loss_fn, optimizer), []
-    for _ in range(10):
+    step, losses = quick_jit(jf.minimize(program, loss_fn, optimizer)), []
+    for _ in range(20):
         state, loss = step(state, images, labels)
         losses.append(float(loss))
     assert losses[0] > 1 and losses[-1] < 0.3

@@ -1,13 +1,30 @@
 """The fixtures that `models/generate.py` wrote, and programs of a few ops for the rest."""
 
+import functools
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxfluid as jf
 
 MODELS = Path(__file__).with_name("models")
+
+
+@functools.cache
+def quick_options():
+    """XLA's older code generator, where it is still there, compiles these three times as fast."""
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    try:
+        jax.jit(abs, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def quick_jit(function):
+    return jax.jit(function, compiler_options=quick_options())
 
 
 def expected(model, prefix):
