@@ -39,13 +39,11 @@ def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree
     for size in shape.layer_sizes[:-1]:
         edges = -(-np.arange(size + 1) * len(vectors) // size)
         bounds = np.lib.stride_tricks.sliding_window_view(edges, branching + 1)[::branching]
-        _halve(vectors, order, bounds, rng, _SWEEPS if branching == 2 else _ROUGH_SWEEPS)
+        _share(vectors, order, bounds, rng)
 
     info, travel = shape.info.copy(), np.empty_like(shape.travel)
     info[shape.layers[-1], ITEM], travel[order] = order, shape.travel
-    layers = shape.layers
-    del shape
-    return Tree(travel, info, layers, _node_means(vectors, travel, info, layers))
+    return Tree(travel, info, shape.layers, _node_means(vectors, travel, info, shape.layers))
 
 
 def seeded(seed: int) -> np.random.Generator:
@@ -54,22 +52,22 @@ def seeded(seed: int) -> np.random.Generator:
     return np.random.default_rng(seed)
 
 
-def _halve(
+def _share(
     vectors: np.ndarray,
     order: np.ndarray,
     bounds: np.ndarray,
     rng: np.random.Generator,
-    sweeps: int,
-    refined_later: bool = False,
+    rough: bool = False,
 ) -> None:
-    """Shares each parent's items among its children: by halving, and then by k-means."""
+    """Shares each parent's items among its k children: by halving, and then by k-means."""
     k = bounds.shape[1] - 1
     if k < 2:
         return
-    refine = 2 < k <= _SIBLINGS_AT_ONCE and not refined_later
-    regroup(vectors, order, bounds[:, [0, k // 2, k]], sweeps, rng)
+    refine = 2 < k <= _SIBLINGS_AT_ONCE and not rough
+    rough = rough or refine
+    regroup(vectors, order, bounds[:, [0, k // 2, k]], _ROUGH_SWEEPS if rough else _SWEEPS, rng)
     for half in (bounds[:, : k // 2 + 1], bounds[:, k // 2 :]):
-        _halve(vectors, order, half, rng, sweeps, refined_later or refine)
+        _share(vectors, order, half, rng, rough)
     if refine:
         regroup(vectors, order, bounds, _SWEEPS)
 

@@ -60,20 +60,9 @@ def _cluster(
     groups, k, room = real.shape
     members = np.arange(real.size).reshape(real.shape)
     sizes = real.sum(axis=2, keepdims=True).astype(np.float32)
-    padding = np.flatnonzero(~real)
-
-    def reassign(centres: np.ndarray) -> None:
-        scores = (points @ centres.mT).reshape(-1, k)
-        scores[padding, padding // room % k] = np.inf  # padding never leaves its cluster
-        for left, right in _pairings(k):
-            both = np.concatenate([members[:, left], members[:, right]], axis=2)
-            pull = scores.take(both * k + right[:, None]) - scores.take(both * k + left[:, None])
-            both = np.take_along_axis(both, pull.argpartition(room, axis=2), axis=2)
-            members[:, left], members[:, right] = both[..., :room], both[..., room:]
-
     if rng is not None:
         axis = _principal_axis(points, rng)
-        reassign(np.concatenate([axis, -axis], axis=1))
+        _trade(members, real, points @ np.concatenate([axis, -axis], axis=1).mT)
     before = 0.0
     for _ in range(sweeps):
         belongs = np.zeros((real.size, k), np.float32)
@@ -83,8 +72,31 @@ def _cluster(
         if between <= before * (1 + _TOLERANCE):
             break
         before = between
-        reassign(centres)
+        _trade(members, real, points @ centres.mT)
     return members
+
+
+def _trade(members: np.ndarray, real: np.ndarray, scores: np.ndarray) -> None:
+    """Cuts each pair of clusters anew, given every row's product with every centre."""
+    groups, k, room = members.shape
+    scores = scores.reshape(-1, k)
+    padding = np.flatnonzero(~real)
+    scores[padding] = -np.inf  # so that padding never leaves its cluster
+    scores[padding, padding // room % k] = 0
+    if k == 2:
+        worthwhile = np.ones((groups, k, k), bool)
+    else:  # Most pairs have no two rows that would gain by changing places.
+        gains = scores.take(members, axis=0)
+        gains -= scores.take(members * k + np.arange(k)[:, None])[..., None]
+        best = gains.max(axis=2)
+        worthwhile = best + best.mT > 0
+    for left, right in _pairings(k):
+        group, pair = np.nonzero(worthwhile[:, left, right])
+        left, right = left[pair], right[pair]
+        both = np.concatenate([members[group, left], members[group, right]], axis=1)
+        pull = scores.take(both * k + right[:, None]) - scores.take(both * k + left[:, None])
+        both = both.take(pull.argpartition(room) + np.arange(len(both))[:, None] * 2 * room)
+        members[group, left], members[group, right] = both[:, :room], both[:, room:]
 
 
 def _principal_axis(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
