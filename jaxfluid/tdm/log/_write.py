@@ -1,0 +1,80 @@
+"""Writes recommendations as a table of user, rank, item and score."""
+
+import codecs
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from jaxfluid import atomic
+from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm.log._spreadsheet import protect
+
+Scored = Sequence[Sequence[tuple[str, float]]]
+_SCHEMA = pa.schema(
+    {"user": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
+)
+
+
+def write_recommendations(path: atomic.PathLike, users: Sequence[str], scored: Scored) -> None:
+    """Replaces the .csv, .jsonl or .parquet file `path` in one step.
+
+    CSV and Parquet have a row for each user and rank; JSON has a line for each user. In CSV, an
+    apostrophe precedes ids that a spreadsheet would run or rewrite; `read_log` takes it off.
+
+    Args:
+        path: The file, whose suffix gives the format.
+        users: `U` ids.
+        scored: For each user, `(item, score)` pairs from the best down, as `Recommender.scored`
+            returns them.
+    """
+    write = _WRITERS[recommendations_format(path)]
+    if len(users) != len(scored):
+        raise ArgumentError(f"There are {len(users)} users but {len(scored)} lists of items.")
+    with atomic.replace_file(path) as staging, staging.open("wb") as file:
+        write(file, users, scored)
+
+
+def recommendations_format(path: atomic.PathLike) -> str:
+    """The suffix of `path`, if it is one that `write_recommendations` knows."""
+    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
+        raise ArgumentError(
+            f"The name {os.fsdecode(path)} gives no format. End it in .csv, .jsonl or .parquet."
+        )
+    return suffix
+
+
+def _table(users: Sequence[str], scored: Scored) -> pa.Table:
+    columns = {
+        "user": [user for user, row in zip(users, scored, strict=True) for _ in row],
+        "rank": [rank for row in scored for rank in range(1, len(row) + 1)],
+        "item": [item for row in scored for item, _ in row],
+        "score": [score for row in scored for _, score in row],
+    }
+    return pa.table(columns, _SCHEMA)
+
+
+def _csv(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
+    table = _table(users, scored)
+    for name in ("user", "item"):
+        table = table.set_column(_SCHEMA.names.index(name), name, protect(table[name]))
+    file.write(codecs.BOM_UTF8)  # Without it, Excel assumes the system's code page.
+    pyarrow.csv.write_csv(table, file)
+
+
+def _jsonl(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
+    for user, row in zip(users, scored, strict=True):
+        items, scores = [item for item, _ in row], [float(score) for _, score in row]
+        file.write(json.dumps({"user": user, "items": items, "scores": scores}).encode() + b"\n")
+
+
+def _parquet(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
+    pq.write_table(_table(users, scored), file)
+
+
+_WRITERS = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}
