@@ -78,13 +78,19 @@ def _histories(name: str, data: bytes, dialect: Dialect, options: Options) -> Ev
             f"and {option('time_column', 3)}."
         )
     owners = np.repeat(np.arange(len(users)), lengths)
-    return Events(
-        name,
-        users.take(owners),
-        items.flatten(),
-        [],
-        lambda row: f"line {numbers[owners[row]] + 1}",
-    )
+    users, items = unprotect(users).take(owners), unprotect(items.flatten())
+    filled = np.flatnonzero(np.asarray(pc.binary_length(items)))  # Spreadsheets pad short rows.
+    line = numbers[owners[filled]] + 1
+    return Events(name, users.take(filled), items.take(filled), [], lambda row: f"line {line[row]}")
+
+
+def _words(rows: pa.Array, delimiter: str) -> pa.Array:
+    if delimiter == " ":
+        return pc.utf8_split_whitespace(rows)
+    if pc.any(pc.greater(pc.count_substring(rows, delimiter), 1)).as_py():
+        return pc.split_pattern(rows, delimiter)
+    # The delimiter only sets the user apart, as in "7<tab>1 2 3".
+    return pc.split_pattern_regex(pc.replace_substring(rows, delimiter, " "), r"[\s,]+")
 
 
 def _table(name: str, data: bytes, dialect: Dialect, options: Options) -> Events:

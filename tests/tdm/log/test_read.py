@@ -111,12 +111,21 @@ def test_quoted_ids_keep_their_separators(write):
         (CLEAN.encode("cp1252"), "line 2 is not UTF-8.*Windows-1252.*--encoding"),
         (CLEAN + "\n,x,1\nNA,,2\n", "line 8 has no user. Skipped 2 incomplete rows"),
         (CLEAN + "NA,x,NULL\n", "line 7 has no time.*--file-order"),
-        ("My clicks\n" + SPELLINGS["histories"], "line 1 is skipped as a title.*--no-header"),
     ],
 )
 def test_warnings(write, data, message):
     with pytest.warns(errors.JaxfluidWarning, match=message):
         assert by_user(write(data)) == EXPECTED
+
+
+def test_a_title_above_histories(write):
+    with pytest.warns(errors.JaxfluidWarning, match="line 1 is skipped as a title.*--no-header"):
+        assert by_user(write("Clicks, 2024\n1 07 8\n2 9\n")) == {"1": ["07", "8"], "2": ["9"]}
+
+
+@pytest.mark.parametrize("text", ["a\tx y\nb\tz\n", "a\tx,y\nb\tz\n", "a;x;y\nb;z;\n"])
+def test_histories_with_delimiters(write, text):
+    assert by_user(write(text), layout="histories") == {"a": ["x", "y"], "b": ["z"]}
 
 
 def test_file_order(write):
