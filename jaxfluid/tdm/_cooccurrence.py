@@ -7,12 +7,23 @@ import scipy.linalg
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from jaxfluid.errors import ArgumentError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.tdm._cluster import seeded
+from jaxfluid.tdm.log import Log
 
 _WINDOW = 50  # events; a longer history counts as several users
 _SPARE_COLUMNS = 16
 _STEPS = 6
+
+
+def vectors_from_log(log: Log, dim: int = 64, *, seed: int = 0) -> np.ndarray:
+    """Vectors for `build_tree`, in which items that the same users touched are close.
+
+    Returns float32 `[N, dim]` rows of length 1. Row i is `log.items[i]`.
+    """
+    if not isinstance(log, Log):
+        raise ArgumentTypeError(f"Expected a Log, not {type(log).__name__}. Use jf.tdm.read_log.")
+    return item_vectors(log.offsets, log.events, len(log.items), dim, seed=seed)
 
 
 def item_vectors(

@@ -57,7 +57,7 @@ def _cluster(
     points: np.ndarray, real: np.ndarray, sweeps: int, rng: np.random.Generator | None
 ) -> np.ndarray:
     """Each cluster's members, `[groups, k, room]`, as flat indices into `real`."""
-    groups, k, room = real.shape
+    groups, k, _ = real.shape
     members = np.arange(real.size).reshape(real.shape)
     sizes = real.sum(axis=2, keepdims=True).astype(np.float32)
     if rng is not None:
