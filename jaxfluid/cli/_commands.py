@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import jaxfluid as jf
+from jaxfluid.cli import _tdm
 from jaxfluid.cli._listing import listing, printable
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(_tdm.app, name="tdm")
 
 Config = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A PaddleRec or FleetRec YAML file.")

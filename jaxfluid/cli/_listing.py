@@ -1,4 +1,4 @@
-"""An inspection as plain text, in which a file's own names cannot steer the terminal."""
+"""Tables and inspections as plain text, in which a file's own names cannot steer the terminal."""
 
 import json
 from collections.abc import Iterator
@@ -17,6 +17,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def aligned(rows: list[list[str]]) -> Iterator[str]:
+    """A line for each row, with its cells printable and in columns."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
+        yield "  ".join(cells).rstrip()
+
+
 def listing(found: "Inspection") -> Iterator[str]:
     """The lines. An entry has exactly one, however long, so that names can be searched for."""
     yield f"format: {found.format}"
@@ -30,11 +39,8 @@ def listing(found: "Inspection") -> Iterator[str]:
         if entry.shape is not None:
             shape, size = str(list(entry.shape)), decimal(entry.bytes)
         note = entry.value or entry.automatic_name or ""
-        rows.append([printable(cell) for cell in (entry.name, shape, entry.dtype, size, note)])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
-        yield "  ".join(cells).rstrip()
+        rows.append([entry.name, shape, entry.dtype, size, note])
+    yield from aligned(rows)
     count = len(found.entries)
     yield f"{count} {'entry' if count == 1 else 'entries'}, {decimal(found.total_bytes)}"
 

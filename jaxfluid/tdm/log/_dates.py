@@ -44,8 +44,10 @@ def readings(
     dates, zones = zip(*map(_split_zone, encoded.dictionary.to_pylist()), strict=True)
 
     orders = ["dmy", "mdy", "ymd"] if day_first is None else ["dmy" if day_first else "mdy"]
-    days = {order: np.array([_day(date, order) for date in dates])[index] for order in orders}
-    wrong = [(day == _INVALID) | ~valid for day in days.values()]
+    # Most spellings read the same in every order, and then count once.
+    distinct = dict.fromkeys(tuple(_day(date, order) for date in dates) for order in orders)
+    days = [np.array(reading)[index] for reading in distinct]
+    wrong = [(day == _INVALID) | ~valid for day in days]
     if (hopeless := np.all(wrong, axis=0)).any():
         how = "" if day_first is None else f" with {option('day_first', day_first)}"
         raise refuse(
@@ -68,7 +70,7 @@ def readings(
             f"cannot be compared with {text[0].as_py()!r}, as one has no known time zone. "
             "Give every time an offset, such as +01:00, or none.",
         )
-    return [day * 86_400_000_000 + clock for day in days.values() if (day != _INVALID).all()]
+    return [day * 86_400_000_000 + clock for day in days if (day != _INVALID).all()]
 
 
 def _time_of_day(parts: pa.Array) -> tuple[np.ndarray, np.ndarray]:

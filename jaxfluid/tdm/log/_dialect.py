@@ -78,8 +78,8 @@ def sniff(data: bytes, options: Options) -> Dialect | None:
     header = options.header
     if header is None:
         below = [cells for number, cells in rows.items() if number > start]
-        header = roles_named(rows[start], options) > 0 or (
-            not _has_digit(rows[start]) and bool(below) and all(map(_has_digit, below))
+        header = not _has_digit(rows[start]) and (
+            roles_named(rows[start], options) > 0 or (bool(below) and all(map(_has_digit, below)))
         )
     return _from_row(delimiter, rows, start, header=header)
 

@@ -128,6 +128,10 @@ def test_histories_with_delimiters(write, text):
     assert by_user(write(text), layout="histories") == {"a": ["x", "y"], "b": ["z"]}
 
 
+def test_a_first_row_of_data_that_looks_like_a_name(write):
+    assert by_user(write("1,book\n1,pen\n"), user_column=1, item_column=2) == {"1": ["book", "pen"]}
+
+
 def test_file_order(write):
     assert by_user(write(CLEAN), time_column=False)["007"][0] == "é"
     with pytest.warns(errors.JaxfluidWarning, match="--time-column seen_at"):

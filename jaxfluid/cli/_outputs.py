@@ -1,0 +1,73 @@
+"""Refuses unusable outputs before the work starts, and clears a finished fit's progress."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jaxfluid as jf
+from jaxfluid import atomic
+from jaxfluid.errors import StorageError
+
+
+def check_recommendations(path: str, *others: str | Path | None) -> None:
+    """`others` are the command's other inputs and outputs, which `path` must stay out of."""
+    jf.tdm.log.recommendations_format(path)
+    if _writable(path, others).is_dir():
+        raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
+
+
+def check_model(path: str) -> None:
+    place = _writable(path, ())
+    if place.is_dir() and not place.samefile(os.curdir):
+        _check_replaceable(place)
+    elif place.exists():
+        raise StorageError(
+            f"Cannot save the model as {path}: it is a file or the current folder. "
+            "Name a new folder, or an earlier model."
+        )
+
+
+def progress_folder(model: str, *, resume: bool) -> Path:
+    """Where the fit of `model` keeps what `--resume` needs."""
+    folder = atomic.local_path(f"{atomic.local_path(model)}.fitting")
+    if folder.exists() and not folder.is_dir():
+        raise StorageError(f"{folder} is a file, where the fit would keep its progress. Move it.")
+    if not resume and folder.is_dir() and atomic.children(folder):
+        raise StorageError(
+            f"{folder} is left from an unfinished fit. Continue it with --resume, "
+            "or delete the folder to start again."
+        )
+    return folder
+
+
+def clear_progress(folder: Path) -> None:
+    """Removes the checkpoints, and the folder unless someone has put other things in it."""
+    with contextlib.suppress(OSError):  # The model is saved, so this must not fail the command.
+        if jf.checkpoint.is_checkpoint(folder):
+            atomic.remove_directory(folder, check=_check_replaceable)
+            return
+        atomic.clean(folder)
+        for child in folder.iterdir():
+            if child.is_dir() and not child.is_symlink():
+                clear_progress(child)
+        folder.rmdir()
+
+
+def _check_replaceable(folder: Path) -> None:
+    from jaxfluid.checkpoint._save import check_replaceable  # Here, because it imports JAX.
+
+    check_replaceable(folder)
+
+
+def _writable(path: str, others: tuple[str | Path | None, ...]) -> Path:
+    place = atomic.local_path(path)
+    for other in filter(None, others):
+        if place.is_relative_to(atomic.local_path(other)):
+            raise StorageError(f"Writing {path} would change {other}. Use another path.")
+    nearest = next((folder for folder in place.parents if os.path.lexists(folder)), place)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise StorageError(
+            f"Cannot write {path}: {nearest} is not a folder that you may write in. "
+            "Use another path."
+        )
+    return place

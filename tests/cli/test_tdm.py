@@ -1,0 +1,133 @@
+import contextlib
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.cli import main
+
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
+
+ITEMS = ["007", "=1+1", "[bold]x", "\x1b[31my", "é", *map(str, range(15))]
+HISTORIES = {f"0{u}": [ITEMS[(u + step) % 20] for step in range(6)] for u in range(40)}
+TINY = ["--epochs", "1", "--dim", "8", "--history", "4", "--batch-size", "32"]
+
+
+def run(*args):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main(["tdm", *map(str, args)])
+    return stop.value.code, out.getvalue(), err.getvalue()
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, compile_once, compile_quickly):
+    """A folder with clicks.csv, and the model and the top.csv that one command made of it."""
+    folder = tmp_path_factory.mktemp("tdm")
+    rows = [f"{user};{item}\n" for user, items in HISTORIES.items() for item in items]
+    (folder / "clicks.csv").write_text("User;Item\n" + "".join(rows), "utf-16")
+    options = ["--hold-out-last", "--recommendations", "top.csv", "-k", 4, *TINY]
+    with contextlib.chdir(folder):
+        status, out, err = run("fit", "clicks.csv", "--output", "model", *options)
+    assert status == 0, err
+    return folder, out, jf.tdm.Recommender.load(folder / "model")
+
+
+@pytest.fixture
+def recommender(fitted, monkeypatch):
+    monkeypatch.chdir(fitted[0])
+    return fitted[2]
+
+
+@pytest.fixture
+def fits(recommender, monkeypatch):
+    """Stands the fitted model in for further fits, and records their options."""
+    calls = []
+    monkeypatch.setattr(
+        jf.tdm.Recommender, "fit", lambda log, **options: calls.append(options) or recommender
+    )
+    return calls
+
+
+def test_from_a_log_to_recommendations_in_one_command(fitted, recommender):
+    written = jf.tdm.read_log("top.csv")
+    assert written.users == list(HISTORIES)
+    assert written.histories() == recommender.recommend(list(HISTORIES.values()), 4)
+    assert not Path("model.fitting").exists()
+    assert re.search(r"^00 +\\x1b\[31my, é, 0 ", fitted[1], re.MULTILINE)
+
+
+def test_recommend_prints_ids_as_plain_text(recommender):
+    status, out, _ = run("recommend", "model", "007", "-k", 20, "--include-seen", "--beam", 20)
+    (expected,) = recommender.recommend([["007"]], 20, beam=20, exclude_seen=False)
+    assert (status, set(expected)) == (0, set(ITEMS))
+    printed = [line.split()[1] for line in out.splitlines()[1:]]
+    assert printed == [item.replace("\x1b", r"\x1b") for item in expected]
+
+
+def test_recommend_for_a_user_of_a_log(recommender, tmp_path):
+    path = tmp_path / "top.jsonl"
+    assert run("recommend", "model", "--log=clicks.csv", "--user=07", "-k4", "-o", path)[0] == 0
+    line = json.loads(path.read_text())
+    assert (line["user"], [line["items"]]) == ("07", recommender.recommend([HISTORIES["07"]], 4))
+
+
+def test_evaluate_with_and_without_a_model(recommender, fits):
+    expected = recommender.evaluate("clicks.csv", 4)
+    for arguments in (["model", "clicks.csv"], ["clicks.csv", "--seed", 3]):
+        status, out, err = run("evaluate", *arguments, "-k", 4)
+        assert (status, err) == (0, "")
+        assert "Recall@4" in out
+        for name, row in [("beam search", expected.beam), ("popularity", expected.popularity)]:
+            assert re.search(rf"{name} +{row.recall:.4f} +{row.ndcg:.4f}", out)
+    assert fits == [{"hold_out_last": True, "beam": None, "seed": 3}]
+
+
+def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, monkeypatch):
+    progress = tmp_path / "new.fitting"
+    jf.save({"step": 1}, progress / "1")
+    (progress / "notes.txt").write_text("mine")
+    command = "fit", "clicks.csv", "-o", tmp_path / "new", "--quiet"
+    assert "Continue it with --resume" in run(*command)[2]
+
+    def full_disk(*_):
+        raise jf.errors.StorageError("The disk is full.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jf.tdm.Recommender, "save", full_disk)
+        assert run(*command, "--resume") == (1, "", "error: The disk is full.\n")
+    assert jf.checkpoint.is_checkpoint(progress / "1")
+    assert run(*command, "--resume")[0] == 0
+    assert (fits[-1]["save_dir"], fits[-1]["resume"]) == (progress, True)
+    assert [path.name for path in progress.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit clicks.csv -o clicks.csv", "it is a file"),
+        ("fit clicks.csv -o ..", "is not a jaxfluid checkpoint"),
+        ("fit clicks.csv -o clicks.csv/model", "is not a folder"),
+        ("fit clicks.csv -o new --recommendations top.xlsx", "End it in .csv"),
+        ("fit clicks.csv -o new --recommendations clicks.csv", "would change clicks.csv"),
+        ("fit clicks.csv -o new --recommendations new/top.csv", "would change new"),
+        ("fit clicks.csv -o new --user-column who", "no column 'who'"),
+        ("evaluate model", "is a model"),
+        ("evaluate model clicks.csv --epochs 2", "--epochs applies to fitting"),
+        ("recommend model --user 07", "need --log"),
+        ("recommend model 007 --log clicks.csv", "not both"),
+        ("recommend model --log clicks.csv --user 7", "has no user '7'"),
+        ("recommend model --log clicks.csv -o clicks.csv", "would change clicks.csv"),
+    ],
+)
+def test_refusals_come_before_the_work(fits, command, message):
+    status, out, err = run(*command.split())
+    assert (bool(status), out, fits) == (True, "", [])
+    assert message in err
