@@ -1,0 +1,65 @@
+import csv
+
+import numpy as np
+import pytest
+import yaml
+
+from jaxfluid.cli import main
+from jaxfluid.tdm import Tree
+from tests.tdm.project import N_ITEMS, document, write_config, write_project
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*args):
+    with pytest.raises(SystemExit) as stop:
+        main(list(args))
+    return stop.value.code
+
+
+def listed(folder):
+    with (folder / "item_ids.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {int(row["item"]): row["id"] for row in csv.DictReader(file)}
+
+
+@pytest.mark.usefixtures("compile_quickly")
+def test_training_accepts_the_tree_with_the_printed_sizes(tmp_path, capsys):
+    write_project(tmp_path)
+    vectors = np.random.default_rng(0).normal(size=(N_ITEMS, 4)).astype("f")
+    np.save("vectors.npy", vectors)
+    assert run("tdm", "build-tree", "vectors.npy", "tree", "--branching", "3") == 0
+    tree = Tree.load("tree")
+    assert np.array_equal(tree.embeddings[tree.travel[:, -1]], vectors)
+
+    config = document("paddlerec")
+    config["hyper_parameters"] |= yaml.safe_load(capsys.readouterr().out.partition("config:")[2])
+    config["mode"], config["runner"][0]["epochs"] = "learn", 1
+    assert run("train", str(write_config(tmp_path, config))) == 0
+    assert (tmp_path / "saved" / "0").is_dir()
+
+
+def test_the_list_of_ids_is_safe_in_a_spreadsheet_and_never_stale(tmp_path, capsys):
+    (tmp_path / "v.csv").write_text('id,x\n007,0.5\n=1+1,1.5\n"a,b",2.5\n')
+    assert run("tdm", "build-tree", "v.csv", "tree") == 0
+    assert listed(tmp_path / "tree") == {0: "'007", 1: "'=1+1", 2: "a,b"}
+    np.save("v.npy", np.eye(4))
+    assert run("tdm", "build-tree", "v.npy", "tree") == 0
+    assert not (tmp_path / "tree" / "item_ids.csv").exists()
+
+    (tmp_path / "tree" / "item_ids.csv").write_text("mine")
+    assert run("tdm", "build-tree", "v.csv", "tree") == 1
+    assert "Move it away" in capsys.readouterr().err
+    assert Tree.load("tree").n_items == 4
+
+
+def test_a_log_puts_items_of_the_same_users_together(tmp_path):
+    rows = (f"{kind}{user},{kind}{item}\n" for item in range(4) for user in "12" for kind in "abc")
+    (tmp_path / "log.csv").write_text("who,item\n" + "".join(rows))
+    command = ["tdm", "build-tree", "log.csv", "tree", "--branching", "3", "--user-column", "who"]
+    assert run(*command) == 2
+    assert run(*command, "--log") == 0
+    top = Tree.load("tree").travel[:, 0]
+    assert len({(top[item], name[0]) for item, name in listed(tmp_path / "tree").items()}) == 3
