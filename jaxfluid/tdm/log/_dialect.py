@@ -102,12 +102,13 @@ def _is_title(tables: dict[str, Rows], delimiter: str, number: int, options: Opt
         return True
     if below and all(len(rows[n]) == 1 for n in below):
         return True
-    return any(
-        rows[n] != rows[number] and roles_named(other[n], options) == 2
-        for d, other in tables.items()
-        for n in below
-        if d != " " or delimiter == " "
-    )
+    others = [other for d, other in tables.items() if d != " " or delimiter == " "]
+    for n in below:
+        if any(roles_named(other[n], options) == 2 for other in others):
+            return True
+        if len(rows[n]) == len(rows[number]) and sum(map(bool, rows[n])) > 1:
+            break  # A row of data, which a later header must not hide.
+    return False
 
 
 def _has_digit(cells: list[str]) -> bool:

@@ -79,4 +79,5 @@ def _as_utf8(name: str, data: bytes, encoding: str | None) -> bytes:
             JaxfluidWarning,
             stacklevel=2,
         )
-    return text.lstrip("\ufeff").rstrip("\x1a").encode()
+    # Files that were joined keep their byte-order marks.
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a").encode()

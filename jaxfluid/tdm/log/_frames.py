@@ -24,7 +24,7 @@ def read(source: Any, options: Options) -> Events:
         if not _holds_columns(source, options):
             return _from_histories(list(source), list(source.values()))
         return _from_keys(source, list(source), options)
-    if hasattr(source, "columns") and hasattr(source, "__getitem__"):
+    if all(hasattr(source, name) for name in ("__len__", "__getitem__", "columns")):
         return _from_keys(source, list(source.columns), options)
     if isinstance(source, list | tuple):
         return _from_rows(source, options)
@@ -52,6 +52,12 @@ def from_columns(
 
 
 def _from_keys(frame: Any, keys: list[Any], options: Options) -> Events:
+    for asked in (options.user_column, options.item_column, options.time_column):
+        if type(asked) is int and asked in keys and keys.index(asked) != asked - 1:
+            raise ArgumentError(
+                f"The log's columns are named by numbers, so {asked} could be a name or a "
+                f"position. Give names as text, as in user_column={str(keys[0])!r}."
+            )
     return from_columns(_NAME, list(map(str, keys)), lambda i: frame[keys[i]], options)
 
 

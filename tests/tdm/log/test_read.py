@@ -53,6 +53,7 @@ SPELLINGS = {
     "quoted": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
     "rows end in a comma": "user,item,ts\n" + BODY.replace("\n", ",\n"),
     "joined": CLEAN.replace("007,null", "user,item,timestamp\n007,null"),
+    "joined, with marks": CLEAN.replace("007,null", "\ufeffuser,item,timestamp\n007,null"),
     "movielens": "userId,movieId,timestamp\n" + BODY,
     "retailrocket": "visitorid,itemid,TIMESTAMP\n" + BODY,
     "amazon": "reviewerID,asin,unixReviewTime\n" + BODY,
@@ -130,6 +131,17 @@ def test_histories_with_delimiters(write, text):
 
 def test_a_first_row_of_data_that_looks_like_a_name(write):
     assert by_user(write("1,book\n1,pen\n"), user_column=1, item_column=2) == {"1": ["book", "pen"]}
+
+
+def test_a_later_header_hides_no_rows(write):
+    assert by_user(write("user,item\na,x\nclient,book\n")) == {"a": ["x"], "client": ["book"]}
+
+
+def test_columns_named_by_numbers():
+    columns = {0: ["u"], 1: ["x"], 2: ["y"]}
+    assert by_user(columns, user_column="0", item_column="1") == {"u": ["x"]}
+    with pytest.raises(errors.ArgumentError, match="a name or a position"):
+        read_log(columns, user_column=1, item_column=2)
 
 
 def test_file_order(write):
