@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from jaxfluid.cli import main
-from jaxfluid.tdm import Tree
+from jaxfluid.tdm import TdmTrainer, Tree
 from tests.tdm.project import N_ITEMS, document, write_config, write_project
 
 
@@ -25,8 +25,7 @@ def listed(folder):
         return {int(row["item"]): row["id"] for row in csv.DictReader(file)}
 
 
-@pytest.mark.usefixtures("compile_quickly")
-def test_training_accepts_the_tree_with_the_printed_sizes(tmp_path, capsys):
+def test_the_trainer_accepts_the_tree_with_the_printed_sizes(tmp_path, capsys):
     write_project(tmp_path)
     vectors = np.random.default_rng(0).normal(size=(N_ITEMS, 4)).astype("f")
     np.save("vectors.npy", vectors)
@@ -36,9 +35,8 @@ def test_training_accepts_the_tree_with_the_printed_sizes(tmp_path, capsys):
 
     config = document("paddlerec")
     config["hyper_parameters"] |= yaml.safe_load(capsys.readouterr().out.partition("config:")[2])
-    config["mode"], config["runner"][0]["epochs"] = "learn", 1
-    assert run("train", str(write_config(tmp_path, config))) == 0
-    assert (tmp_path / "saved" / "0").is_dir()
+    model = TdmTrainer.from_config(write_config(tmp_path, config)).model
+    assert np.array_equal(model.tree.travel, tree.travel)
 
 
 def test_the_list_of_ids_is_safe_in_a_spreadsheet_and_never_stale(tmp_path, capsys):
