@@ -36,6 +36,11 @@ def hold(layers: Sequence[Any]) -> Children:
                 f"Child {position} must be a layer, a function or a (name, layer) pair, not "
                 f"{item!r}. To pass a list of layers, unpack it: Sequential(*layers)."
             )
+        if isinstance(getattr(layer, "model", None), linen.Module) and hasattr(layer, "jaxpr"):
+            raise ArgumentTypeError(
+                f"Child {position} is a program, whose weights would be left out. "
+                "Pass its layer, program.model."
+            )
         if str(name) in dict(named):
             raise ArgumentError(f"Two children are named {str(name)!r}. Rename one.")
         if isinstance(layer, linen.Module) and layer.scope is None:

@@ -20,4 +20,8 @@ from jaxfluid.tdm.config import load_config as load_config
 from jaxfluid.tdm.log import Log as Log
 from jaxfluid.tdm.log import read_log as read_log
 from jaxfluid.tdm.log import write_recommendations as write_recommendations
+from jaxfluid.tdm.recommender import Evaluation as Evaluation
+from jaxfluid.tdm.recommender import Quality as Quality
+from jaxfluid.tdm.recommender import Rebuild as Rebuild
+from jaxfluid.tdm.recommender import Recommender as Recommender
 from jaxfluid.tdm.vectors import read_vectors as read_vectors

@@ -18,6 +18,16 @@ from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
 
 
+def declare_tables(layer: nn.Layer, tree: Tree) -> TreeTables:
+    """The tables of `tree`, as buffers of `layer`. Call it in `setup()`."""
+    travel = layer.create_buffer(TRAVEL_KEY, lambda: jax.device_put(tree.travel, may_alias=True))
+    info = layer.create_buffer(INFO_KEY, lambda: jax.device_put(tree.info, may_alias=True))
+    nodes = layer.create_buffer(LAYER_KEY, lambda: tree.buffers()[LAYER_KEY])
+    return TreeTables(
+        jnp.asarray(travel.value), jnp.asarray(info.value), jnp.ravel(nodes.value), tree.layer_sizes
+    )
+
+
 class _PerLayerLinear(nn.Layer):
     """One weight and bias for each layer of the tree: "weight.0", "bias.0", ..."""
 
@@ -101,15 +111,7 @@ class TDM(nn.Layer):
         self.trans = _QueryLayers(tree.n_layers, self.input_emb_size, width)
         self.cls = _JoinLayers(tree.n_layers, width)
         self.tdm = _Classifier(width)
-        travel = self.create_buffer(TRAVEL_KEY, lambda: jax.device_put(tree.travel, may_alias=True))
-        info = self.create_buffer(INFO_KEY, lambda: jax.device_put(tree.info, may_alias=True))
-        nodes = self.create_buffer(LAYER_KEY, lambda: tree.buffers()[LAYER_KEY])
-        self.tables = TreeTables(
-            jnp.asarray(travel.value),
-            jnp.asarray(info.value),
-            jnp.ravel(nodes.value),
-            tree.layer_sizes,
-        )
+        self.tables = declare_tables(self, tree)
 
     @linen.nowrap
     def sparse_tables(self) -> Sequence[str]:

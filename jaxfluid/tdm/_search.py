@@ -1,4 +1,4 @@
-"""Beam search down the tree."""
+"""Beam search with the TDM network."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm._beam import best_leaves, descend
 from jaxfluid.tdm._model import TDM
-from jaxfluid.tdm._tree_checks import CHILDREN, ITEM
 
 # Many queries are searched in blocks, which bounds the memory and keeps it in the cache.
 _BLOCK = 128
@@ -56,33 +56,13 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
 
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
     """`search` on a bound model."""
-    scorer, tables, table = net.scorer(queries), net.tables, jnp.asarray(net.table)
-    batch, sizes, branching = scorer.batch_size, tables.layer_sizes, net.tree.branching
-    pool_items, pool_logits = [jnp.full((batch, k), -1)], [jnp.full((batch, k), -jnp.inf)]
-    children = None  # of the beam's nodes, or None while the beam holds whole layers
-    for layer, size in enumerate(sizes):
-        is_last = layer == len(sizes) - 1
-        may_have_leaves = is_last or sizes[layer + 1] <= (size - 1) * branching
-        prunes = not is_last and (children is not None or size > beam)
-        if not (prunes or may_have_leaves):
-            continue
-        nodes = tables.layers([layer])[None] if children is None else children
+    scorer, table = net.scorer(queries), jnp.asarray(net.table)
+
+    def score(layer: int, nodes: jax.Array) -> jax.Array:
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
-        logits = jnp.where(nodes > 0, scorer.layer_logits(layer, terms), -jnp.inf)
-        nodes = jnp.broadcast_to(nodes, logits.shape)
-        if prunes:
-            logits, best = jax.lax.top_k(logits, beam)
-            nodes = jnp.take_along_axis(nodes, best, axis=1, mode="clip")
-        info = F.take_rows(tables.info, nodes, fill=0)
-        if prunes:
-            children = jnp.where(nodes[..., None] > 0, info[..., CHILDREN:], 0)
-            children = jax.lax.collapse(children, 1)
-        if may_have_leaves:
-            is_leaf = (nodes > 0) & (info[..., CHILDREN] == 0)
-            pool_items.append(jnp.where(is_leaf, info[..., ITEM], -1))
-            pool_logits.append(jnp.where(is_leaf, logits, -jnp.inf))
-    logits, best = jax.lax.top_k(jnp.concatenate(pool_logits, axis=1), k)
-    items = jnp.take_along_axis(jnp.concatenate(pool_items, axis=1), best, axis=1)
+        return scorer.layer_logits(layer, terms)
+
+    items, logits = best_leaves(descend(net.tables, score, beam), k)
     return items, jax.nn.sigmoid(logits)
 
 

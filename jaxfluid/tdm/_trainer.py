@@ -197,7 +197,8 @@ class TdmTrainer(Trainer):
         if not (folder and path.name.isdecimal() and path.resolve().parent == folder.resolve()):
             return False
         epoch = int(path.name)
-        return not (epoch < self.settings.epochs and self.settings.saves_epoch(epoch))
+        epochs = self.settings.epochs
+        return not (epoch < epochs and self.settings.saves_epoch(epoch, epoch == epochs - 1))
 
     def _will_write(self, path: Path) -> bool:
         initial, path = self.settings.init_model_dir, path.resolve()

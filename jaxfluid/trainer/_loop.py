@@ -39,7 +39,7 @@ class Loop:
         total = None if batches is None else batches * settings.epochs
         try:
             with self.reporter.training(position.step, total):
-                while position.epoch < settings.epochs and not self.stopping():
+                while not (self._is_finished() or self.stopping()):
                     self._epoch()
             self._check_loss()
             if self.stopping() or (settings.save_last and settings.save_dir is None):
@@ -48,6 +48,9 @@ class Loop:
                 self.checkpoints.check_finite(self.state, position)
         finally:
             self.checkpoints.wait()
+
+    def _is_finished(self) -> bool:
+        return self.settings.is_finished(self.position.epoch, self.position.history)
 
     def _epoch(self) -> None:
         position, settings = self.position, self.settings
@@ -80,23 +83,23 @@ class Loop:
     def _finish_epoch(self, record: Record) -> None:
         settings, epoch = self.settings, self.position.epoch
         self.position.next_epoch()
-        ranking = settings.keep_best is not None and settings.saves_epoch(epoch)
+        ranking = bool(settings.keep_best) and settings.saves_epoch(epoch, self._is_finished())
         due = settings.eval_interval is not None and epoch % settings.eval_interval == 0
         plateau = any(state.plateau is not None for state in schedules_in(self.state.opt_state))
-        if self.evaluate is not None and (ranking or due or plateau):
+        if self.evaluate is not None and (ranking or due or plateau or settings.patience):
             record = self.evaluate(self.state)
         if plateau and settings.monitor in record:
             opt_state = report_metric(self.state.opt_state, record[settings.monitor])
             self.state = self.state.replace(opt_state=opt_state)
         # Before the checkpoint, since a resume from that would never come back to this epoch.
-        if self.exports is not None and settings.exports_epoch(epoch):
+        if self.exports is not None and settings.exports_epoch(epoch, self._is_finished()):
             self.checkpoints.check_finite(self.state, self.position)
             self.exports.write(self.state, epoch)
-        if settings.saves_epoch(epoch):
-            metric = record.get(settings.monitor) if ranking else None
+        if settings.saves_epoch(epoch, self._is_finished()):
+            metric = record.get(settings.monitor) if settings.keep_best else None
             self.checkpoints.save_epoch(self.state, self.position, metric)
         # Refused after the save, so that a misspelt name does not cost the epoch.
-        if (ranking or plateau) and settings.monitor not in record:
+        if (ranking or plateau or settings.patience) and settings.monitor not in record:
             raise ArgumentError(
                 f"monitor is {settings.monitor!r}, which loss_fn does not report. "
                 "Use 'loss' or the name of one of its metrics, and resume."

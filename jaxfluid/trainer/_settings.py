@@ -1,9 +1,10 @@
 """The checked settings of a run."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.trainer._checks import optional_number, whole_number
@@ -30,6 +31,7 @@ class Settings:
     keep_best: int | None
     monitor: str
     mode: Literal["min", "max"]
+    patience: int | None
     background_saves: bool
     warm_start: Path | None
     init_model_dir: Path | None
@@ -51,6 +53,7 @@ class Settings:
             "max_loop_steps",
             "keep_last",
             "keep_best",
+            "patience",
         ):
             object.__setattr__(self, name, optional_number(name, getattr(self, name)))
         if self.seed >= 2**32:
@@ -73,16 +76,24 @@ class Settings:
                     "replace each other. Give the programs a folder of their own."
                 )
 
-    def saves_epoch(self, epoch: int) -> bool:
+    def is_finished(self, epochs: int, history: Sequence[dict[str, Any]]) -> bool:
+        """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""
+        if epochs >= self.epochs or self.patience is None:
+            return epochs >= self.epochs
+        # An epoch's evaluation comes after its training record, and so replaces it.
+        ends = {record["epoch"]: record for record in history if record["kind"] != "step"}
+        sign = 1 if self.mode == "max" else -1
+        values = [sign * record[self.monitor] for record in ends.values() if self.monitor in record]
+        return bool(values) and len(values) - 1 - values.index(max(values)) >= self.patience
+
+    def saves_epoch(self, epoch: int, is_last: bool) -> bool:
         """Whether a checkpoint follows `epoch`, which counts from 0 as in PaddleRec."""
         regular = self.save_epoch_interval is not None and epoch % self.save_epoch_interval == 0
-        last = self.save_last and epoch == self.epochs - 1
-        return self.save_dir is not None and (regular or last)
+        return self.save_dir is not None and (regular or (self.save_last and is_last))
 
-    def exports_epoch(self, epoch: int) -> bool:
+    def exports_epoch(self, epoch: int, is_last: bool) -> bool:
         """Whether an exported program follows `epoch`."""
-        interval = self.save_inference_interval
-        last = self.save_inference_last and epoch == self.epochs - 1
+        interval, last = self.save_inference_interval, self.save_inference_last and is_last
         regular = interval is not None and epoch % interval == 0
         return self.save_inference_path is not None and (regular or last)
 

@@ -45,7 +45,7 @@ def as_sources(train_data: Any, eval_data: Any, settings: Settings) -> tuple[Sou
     if settings.eval_interval and held_out is None:
         raise ArgumentError("eval_interval is set, but there is no eval_data. Give some.")
     repeated = {"train_data": train_data}
-    if settings.eval_interval or settings.keep_best:
+    if settings.eval_interval or settings.keep_best or settings.patience:
         repeated["eval_data"] = eval_data
     for name, data in repeated.items():
         if isinstance(data, Iterator) and settings.epochs > 1:

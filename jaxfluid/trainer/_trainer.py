@@ -55,6 +55,7 @@ class Trainer:
         keep_last: Keep only this many of the newest checkpoints in a folder.
         keep_best: Keep this many of the best epochs, by `monitor` on `eval_data` if there is any.
         monitor: "loss", or the name of a metric. A plateau schedule sees it after each epoch.
+        patience: Stop early, after this many epochs in a row that do not improve `monitor`.
         mode: Whether "min" or "max" is best.
         background_saves: Write while training goes on, at the cost of a copy of the state.
         warm_start: Persistables, a checkpoint or Paddle's weights to start from, at step 0.
@@ -100,6 +101,7 @@ class Trainer:
         keep_best: int | None = None,
         monitor: str = "loss",
         mode: Literal["min", "max"] = "min",
+        patience: int | None = None,
         background_saves: bool = False,
         warm_start: Folder | None = None,
         init_model_dir: Folder | None = None,
@@ -132,6 +134,7 @@ class Trainer:
             keep_best=keep_best,
             monitor=monitor,
             mode=mode,
+            patience=patience,
             background_saves=background_saves,
             warm_start=as_path(warm_start),
             init_model_dir=as_path(init_model_dir),
@@ -287,7 +290,7 @@ class Trainer:
         """Trains `context["state"]`, saving as it goes. An interrupted run skips "infer_pass"."""
         if "state" not in context:
             raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
-        finished = self._position.epoch >= self.settings.epochs
+        finished = self.settings.is_finished(self._position.epoch, self.history)
         folder = None if finished else self.settings.save_inference_path
         exports = Exports(folder, self.inference(), context["state"]) if folder else None
         loop = Loop(

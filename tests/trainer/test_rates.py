@@ -56,3 +56,16 @@ def test_the_speed_leaves_compilation_out(monkeypatch):
     run = trainer(0.1, slow_to_trace)
     run.run()
     assert run.history[-1]["samples_per_s"] > 0.1
+
+
+def test_patience_stops_after_the_best_epoch_and_a_resume_stays_stopped(tmp_path):
+    def loss_fn(net, x, y):  # the output rises by 0.3 a step, and is best near 2
+        output = net(x).mean()
+        return -output, {"distance": abs(output - 2)}
+
+    params = {"weight": np.zeros((2, 1), np.float32), "bias": np.zeros(1, np.float32)}
+    options = {"eval_data": DATA, "epochs": 20, "save_dir": tmp_path, "save_epoch_interval": None}
+    run = trainer(0.1, loss_fn, params=params, monitor="distance", patience=2, **options)
+    assert run.run().step == 10  # 1.8 after the third epoch is the best
+    assert run.final_checkpoint == tmp_path / "4"
+    assert run.run(resume=True).step == 10

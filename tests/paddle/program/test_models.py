@@ -169,8 +169,14 @@ def test_a_cut_program_trains_under_a_new_head_and_goes_back_to_paddles_file(tmp
         data,
         epochs=20,
         batch_size=3,
+        save_dir=tmp_path / "run",
+        save_epoch_interval=17,
+        save_last=False,
     )
     state = trainer.run()
+    jax.tree.map(np.testing.assert_array_equal, trainer.run(resume=True).params, state.params)
+    with pytest.raises(jf.JaxfluidError, match="Pass its layer, program.model"):
+        nn.Sequential(backbone, nn.ReLU())
     assert trainer.history[-1]["loss"] < trainer.history[0]["loss"] / 2
 
     tuned = state.params | state.buffers

@@ -1,0 +1,53 @@
+"""Adding items to a trained network, and removing them."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.tdm._tree_checks import CHILDREN, PARENT
+from jaxfluid.tdm._tree_edits import add_leaves, remove_leaves
+from jaxfluid.tdm.recommender._model import INPUTS_KEY, NODES_KEY
+from jaxfluid.tdm.recommender._retrieve import Fitted
+
+
+def with_items(fitted: Fitted, similar: Sequence[Sequence[int]]) -> Fitted:
+    """Adds an item for each list in `similar`, with the mean rows of that list's items."""
+    tree, settings = fitted.network.tree, fitted.network.settings
+    nodes, inputs = (np.asarray(fitted.params[key]) for key in (NODES_KEY, INPUTS_KEY))
+    leaves = tree.travel[:, -1]
+    rows = np.stack([nodes[leaves[list(items)]].mean(0) for items in similar])
+    new_inputs = np.stack([inputs[list(items)].mean(0) for items in similar])
+
+    # Every search pays for the widest group, so one that is full sends an item to the next best.
+    groups, member = np.unique(tree.info[leaves, PARENT], return_inverse=True)
+    sizes = np.count_nonzero(tree.info[groups, CHILDREN:], axis=1)
+    most = max(2 * settings.branching, 2 * (tree.n_items + len(rows)) // len(groups), sizes.max())
+    centres = np.zeros((len(groups), settings.dim), np.float32)
+    np.add.at(centres, member, nodes[leaves])
+    centres /= np.linalg.norm(centres, axis=1, keepdims=True).clip(1e-8)
+    parents = []
+    for row, items in zip(rows, similar, strict=True):
+        near = member[list(items)]
+        near = (
+            near[sizes[near] < most] if (sizes[near] < most).any() else np.flatnonzero(sizes < most)
+        )
+        chosen = near[np.argmax(centres[near] @ row)]
+        sizes[chosen] += 1
+        parents.append(groups[chosen])
+
+    grown = {
+        NODES_KEY: jnp.concatenate([nodes, rows]),
+        INPUTS_KEY: jnp.concatenate([inputs, new_inputs]),
+    }
+    return Fitted.of(add_leaves(tree, parents), settings, fitted.params | grown)
+
+
+def without_items(fitted: Fitted, items: Sequence[int]) -> Fitted:
+    """The other items keep their order and their rows."""
+    tree, old_nodes = remove_leaves(fitted.network.tree, items)
+    shrunk = {
+        NODES_KEY: fitted.params[NODES_KEY][old_nodes],
+        INPUTS_KEY: jnp.asarray(np.delete(fitted.params[INPUTS_KEY], items, 0)),
+    }
+    return Fitted.of(tree, fitted.network.settings, fitted.params | shrunk)

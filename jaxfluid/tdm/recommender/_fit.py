@@ -1,0 +1,216 @@
+"""Fitting in passes, each a run of the `Trainer`: tune, rebuild the tree, and fit to everything."""
+
+import dataclasses
+import functools
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxfluid import optimizer
+from jaxfluid.errors import TrainingError
+from jaxfluid.tdm._cluster import build_tree
+from jaxfluid.tdm._cooccurrence import item_vectors
+from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm.recommender._events import Histories, packed, queries
+from jaxfluid.tdm.recommender._loss import layer_losses
+from jaxfluid.tdm.recommender._model import NODES_KEY, Network
+from jaxfluid.tdm.recommender._retrieve import Fitted, block_size, search
+from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.trainer import Trainer
+
+_K = 10
+_MOST_VALIDATED = 10_000  # users; recall then has a standard error of 0.005 at most
+_PATIENCE = 3
+_ROUTING_EPOCHS = 2
+
+
+class Rebuild(NamedTuple):
+    """Validation Recall@10 with the old tree and with the new one, and whether that was kept."""
+
+    before: float
+    after: float
+    kept: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Training histories, and for some users the item that follows theirs."""
+
+    train: Histories
+    validated: Histories
+    answers: np.ndarray
+    exclude_seen: bool
+
+    @classmethod
+    def of(cls, histories: Histories, seed: int) -> "Split":
+        able = np.flatnonzero(histories.lengths > 2)
+        users = np.sort(np.random.default_rng(seed).permutation(able)[:_MOST_VALIDATED])
+        train, answers = histories.split_last(users)
+        validated = train.select(users)
+        repeats = validated.where(validated.items == np.repeat(answers, validated.lengths))
+        # Where users mostly return to their items, excluding those would measure little but noise.
+        return cls(
+            train, validated, answers, 2 * int(np.count_nonzero(repeats.lengths)) < len(users)
+        )
+
+    def batches(self, network: Network) -> list[tuple[np.ndarray, ...]]:
+        size = block_size(network, network.settings.beam)
+        blocks = queries(self.validated, network.settings.history, size, self.exclude_seen)
+        counts = ((block, len(np.unique(block.users))) for block in blocks)
+        return [(b.recent[:n], b.seen[:n], self.answers[b.users[:n]]) for b, n in counts]
+
+    def recall(self, fitted: Fitted) -> float:
+        beam = fitted.network.settings.beam
+        found, _ = fitted.search(self.validated, _K, beam, self.exclude_seen)
+        return float((found == self.answers[:, None]).any(1).mean())
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What the passes of one fit share. Each keeps its checkpoints in a folder in `save_dir`."""
+
+    settings: Settings
+    seed: int
+    save_dir: Path | None = None
+    resume: bool = False
+    quiet: bool = False
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            print(text, flush=True)
+
+    def fit(self, histories: Histories, n_items: int, rebuild: bool) -> Fitted:
+        split, epochs = Split.of(histories, self.seed), self.settings.epochs
+        vectors = item_vectors(split.train.offsets, split.train.items, n_items, seed=self.seed)
+        tree = build_tree(vectors, self.settings.branching, seed=self.seed)
+        if len(split.answers):
+            self.say(f"Tuning on all but the last item of {len(split.answers):,} users.")
+            fitted, epochs = self._tune(tree, split)
+            if rebuild and tree.n_layers > 1:
+                tree = self.rebuild(fitted, split)[0].network.tree
+            del fitted
+        else:
+            self.say("No user has three events, so there is nothing to validate on.")
+        # A falling rate averages away the noise of single steps, and takes longer to overfit.
+        epochs = min(epochs + (epochs + 1) // 2, self.settings.epochs)
+        self.say(f"Fitting to all events for {epochs} epochs.")
+        network = Fitted.of(tree, self.settings, {}).network
+        return self._train("final", network, _loss, histories, epochs, falls=True)[0]
+
+    def rebuild(self, fitted: Fitted, split: Split) -> tuple[Fitted, Rebuild]:
+        """Clusters the leaves' learnt rows, trains the new inner nodes, and keeps the better."""
+        rows = np.asarray(fitted.params[NODES_KEY])[fitted.network.tree.travel[:, -1]]
+        directions = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
+        tree = build_tree(directions, self.settings.branching, seed=self.seed)
+        assert tree.embeddings is not None
+        table = tree.embeddings * np.linalg.norm(rows, axis=1).mean()
+        table[tree.travel[:, -1]] = rows
+        new = Fitted.of(tree, self.settings, fitted.params | {NODES_KEY: jnp.asarray(table)})
+        if tree.n_layers > 1:
+            self.say("Training the inner nodes of a tree built from the learnt embeddings.")
+            epochs = min(_ROUTING_EPOCHS, self.settings.epochs)
+            new, _ = self._train(
+                "rebuild",
+                new.network,
+                _routing_loss,
+                split.train,
+                epochs,
+                falls=True,
+                frozen=[key for key in new.params if key != NODES_KEY],
+                params=new.params,
+                buffers=new.buffers,
+            )
+        before, after = split.recall(fitted), split.recall(new)
+        self.say(
+            f"Validation Recall@{_K} is {before:.4f} with the old tree and {after:.4f} with the "
+            f"new one. Keeping the {'new' if after > before else 'old'}."
+        )
+        return new if after > before else fitted, Rebuild(before, after, after > before)
+
+    def _tune(self, tree: Tree, split: Split) -> tuple[Fitted, int]:
+        """Trains until validation stops improving. Also gives the number of epochs to its best."""
+        network = Fitted.of(tree, self.settings, {}).network
+        fitted, history = self._train(
+            "tune",
+            network,
+            _loss_or_recall,
+            split.train,
+            self.settings.epochs,
+            eval_data=split.batches(network),
+            monitor=f"ndcg@{_K}",
+            mode="max",
+            patience=_PATIENCE,
+        )
+        checks = [record for record in history if record["kind"] == "eval"]
+        return fitted, 1 + max(checks, key=lambda record: record[f"ndcg@{_K}"])["epoch"]
+
+    def _train(
+        self,
+        name: str,
+        network: Network,
+        loss: Callable[..., Any],
+        histories: Histories,
+        epochs: int,
+        *,
+        falls: bool = False,
+        frozen: Any = (),
+        **options: Any,
+    ) -> tuple[Fitted, list[dict[str, Any]]]:
+        settings = self.settings
+        data = packed(histories, settings.history, settings.targets_per_row, self.seed)
+        rows = min(settings.batch_size // settings.targets_per_row, len(data[0]))
+        # Whole batches only, since a short one is compiled apart. Rows of depth 0 count for nil.
+        spare = ((0, -len(data[0]) % rows), (0, 0))
+        data = tuple(np.pad(array, spare) for array in data)
+        rate: Any = settings.learning_rate
+        if falls:
+            steps = epochs * len(data[0]) // rows
+            rate = optax.linear_schedule(rate, 0.0, steps - steps // 3, steps // 3)
+        folder = self.save_dir and self.save_dir.with_name(f"{self.save_dir.name}-{name}")
+        trainer = Trainer(
+            network,
+            loss,
+            optimizer.Adam(rate, frozen=frozen),
+            data,
+            epochs=epochs,
+            batch_size=rows,
+            save_dir=folder,
+            seed=self.seed,
+            print_interval=1000,
+            keep_last=2 if folder else None,
+            quiet=self.quiet,
+            **options,
+        )
+        trainer.register("terminal_pass", lambda context: context.update(is_exit=True))
+        state = trainer.run(resume=self.resume and folder is not None and folder.exists())
+        if trainer.context.get("signal") == signal.SIGINT:
+            raise KeyboardInterrupt
+        if trainer.interrupted:
+            advice = "Resume it (--resume)." if folder else "Give save_dir to be able to resume."
+            raise TrainingError(f"The fit was interrupted. {advice}")
+        # The checkpoint's own tree, in case another machine's clustering came out differently.
+        tables = {key.removeprefix("scorer."): value for key, value in state.buffers.items()}
+        return Fitted.of(Tree.from_buffers(tables), settings, state.params), trainer.history
+
+
+def _loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, layer_losses(net, items, depths))
+
+
+def _routing_loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, layer_losses(net, items, depths)[:-1])
+
+
+def _loss_or_recall(net: Network, *batch: jax.Array) -> Any:
+    if net.training:
+        return _loss(net, *batch)
+    recent, seen, answers = batch
+    hits = search(net, recent, seen, _K, net.settings.beam)[0] == answers[:, None]
+    recall, ndcg = hits.sum(1).mean(), (hits / np.log2(np.arange(2, _K + 2))).sum(1).mean()
+    return 1 - recall, {f"recall@{_K}": recall, f"ndcg@{_K}": ndcg}

@@ -1,0 +1,59 @@
+"""A recommender as one checkpoint: its state dict, with the ids and settings attached."""
+
+import dataclasses
+import json
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid import checkpoint
+from jaxfluid.atomic import PathLike
+from jaxfluid.errors import FormatError
+from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm.recommender._catalog import Catalog
+from jaxfluid.tdm.recommender._retrieve import Fitted
+from jaxfluid.tdm.recommender._settings import Settings
+
+VERSION = 1
+_VERSION_KEY = "recommender_version"
+
+
+class Parts(NamedTuple):
+    """All of a recommender. `trained_on` is the digest of the log whose last items it has seen."""
+
+    fitted: Fitted
+    catalog: Catalog
+    trained_on: str | None
+
+
+def save(parts: Parts, path: PathLike) -> None:
+    fitted, catalog, trained_on = parts
+    attachment = {
+        "ids": np.frombuffer(json.dumps(catalog.ids).encode(), np.uint8),
+        "counts": catalog.counts,
+        "settings": dataclasses.asdict(fitted.network.settings),
+        "trained_on": trained_on,
+    }
+    state = fitted.params | fitted.buffers
+    checkpoint.save(state, path, metadata={_VERSION_KEY: VERSION}, attachment=attachment)
+
+
+def load(path: PathLike) -> Parts:
+    version = checkpoint.read_metadata(path).get(_VERSION_KEY)
+    if version is None:
+        raise FormatError(
+            f"{path} is a checkpoint, but not of a recommender. Open it with jaxfluid.load."
+        )
+    if version != VERSION:
+        raise FormatError(
+            f"{path} has recommender format {version}, and this jaxfluid reads format {VERSION}. "
+            "Upgrade jaxfluid."
+        )
+    state, attached = checkpoint.load_with_attachment(path)
+    tree = Tree.from_buffers({key.removeprefix("scorer."): value for key, value in state.items()})
+    tables = {f"scorer.{key}" for key in tree.buffers()}
+    params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}
+    catalog = Catalog(tuple(json.loads(attached["ids"].tobytes())), np.asarray(attached["counts"]))
+    fitted = Fitted.of(tree, Settings(**attached["settings"]), params)
+    return Parts(fitted, catalog, attached["trained_on"])

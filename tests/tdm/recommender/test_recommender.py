@@ -1,0 +1,205 @@
+"""A log with planted structure: each item is followed by one of two others in its own group."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid.tdm import Recommender
+
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
+
+IDS = [f"{n:03d}" for n in range(57)] + ["12345678901234567890", "茶", "=1+1"]
+SETTINGS = {"dim": 16, "history": 4, "branching": 8, "beam": 3, "dropout": 0.1, "epochs": 4}
+OPTIONS = SETTINGS | {"batch_size": 64, "negatives": 16, "hold_out_last": True, "quiet": True}
+VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
+
+
+def following(number):
+    return [number // 10 * 10 + (number + step) % 10 for step in (1, 2)]
+
+
+def planted(users=200):
+    random, histories = np.random.default_rng(0), []
+    for _ in range(users):
+        walk = [random.integers(len(IDS))]
+        while len(walk) < 5:
+            walk.append(random.choice(following(walk[-1])))
+        histories.append([IDS[number] for number in walk])
+    return histories
+
+
+LOG = planted()
+
+
+@pytest.fixture(scope="module")
+def progress(tmp_path_factory):
+    return tmp_path_factory.mktemp("progress")
+
+
+@pytest.fixture(scope="module")
+def fitted(progress):
+    return Recommender.fit(LOG, save_dir=progress, **OPTIONS)
+
+
+def plain_scores(recommender, path, history):
+    """Every item's score, in NumPy from the saved state dict."""
+    recommender.save(path)
+    state = {key: np.asarray(value) for key, value in jf.load(path).items()}
+    rows = recommender.item_embeddings
+    numbers = [recommender.items.index(item) for item in history[::-1][: SETTINGS["history"]]]
+    vectors = (rows + state["inputs.weight"])[numbers]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    pooled = np.exp(3 * state["encoder.recency"][: len(numbers)]) @ vectors
+    query = pooled / np.linalg.norm(pooled) * state["encoder.gain"] + 0.1 * state["encoder.bias"]
+    return dict(
+        zip(recommender.items, rows @ query * np.exp(state["encoder.log_length"]), strict=True)
+    )
+
+
+def test_it_learns_what_follows_and_returns_ids_as_typed(fitted):
+    assert sorted(fitted.items) == sorted(IDS)
+    found = fitted.recommend([[item] for item in IDS], k=2)
+    hits = [len({IDS[n] for n in following(i)} & set(two)) for i, two in enumerate(found)]
+    assert np.mean(hits) > 1.7
+
+
+@pytest.mark.parametrize("history", [["007"], LOG[0], IDS[5:45]], ids=["one", "five", "forty"])
+def test_a_full_beam_is_brute_force_without_the_seen_items(fitted, tmp_path, history):
+    scores = plain_scores(fitted, tmp_path / "model", history)
+    expected = sorted(scores.keys() - set(history), key=scores.get, reverse=True)[:6]
+    (found,) = fitted.scored([history], 6, beam=60)
+    assert [item for item, _ in found] == expected
+    np.testing.assert_allclose([s for _, s in found], [scores[i] for i in expected], atol=1e-4)
+
+
+def test_seen_items_can_be_allowed(fitted):
+    history = ["001", "002", "000"]
+    assert not set(history) & set(fitted.recommend([history], 2)[0])
+    assert set(history) & set(fitted.recommend([history], 2, exclude_seen=False)[0])
+
+
+def test_empty_and_unknown_histories_get_popular_items(fitted):
+    events = [item for history in LOG for item in history[:-1]]
+    with pytest.warns(jf.JaxfluidWarning, match="1 unknown item.*'7'"):
+        empty, unknown, mixed, known = fitted.recommend([[], [7], ["7", "007"], ["007"]], 2)
+    assert [events.count(item) for item in empty] == sorted(map(events.count, IDS))[:-3:-1]
+    assert (unknown, mixed) == (empty, known)
+    assert fitted.recommend([]) == []
+
+
+def test_a_list_is_short_only_when_no_item_is_left(fitted):
+    (found,) = fitted.scored([IDS[:3]], 100, beam=3)
+    assert sorted(item for item, _ in found) == sorted(IDS[3:])
+    assert [score for _, score in found] == sorted((score for _, score in found), reverse=True)
+
+
+def test_evaluation_matches_counting_by_hand(fitted):
+    result = fitted.evaluate([*LOG, ["007"], ["007", "never seen"]], k=2)
+    found = fitted.recommend([history[:-1] for history in LOG], 2)
+    ranks = [f.index(h[-1]) for f, h in zip(found, LOG, strict=True) if h[-1] in f]
+    assert (result.users, result.items) == (201, 60)
+    assert result.beam.recall == pytest.approx(len(ranks) / 201)
+    assert result.beam.ndcg == pytest.approx(sum(1 / np.log2(r + 2) for r in ranks) / 201)
+    assert result.beam.nodes_scored == 8 + 3 * 8
+    assert result.beam.recall >= 0.9 * result.brute_force.recall > 5 * result.popularity.recall
+
+
+def test_held_out_items_and_an_interruption_leave_no_trace(fitted, tmp_path, monkeypatch):
+    other = [[*history[:-1], "held out"] for history in LOG]
+    advance, steps = jf.trainer._report.Reporter.advance, iter(range(1000))
+
+    def interrupting(reporter, rows):
+        if next(steps) in (17, 85):  # while tuning, and in the last pass
+            os.kill(os.getpid(), signal.SIGTERM)
+        advance(reporter, rows)
+
+    monkeypatch.setattr(jf.trainer._report.Reporter, "advance", interrupting)
+    for resume in (False, True):
+        with pytest.raises(jf.JaxfluidError, match="interrupted"):
+            Recommender.fit(other, save_dir=tmp_path, resume=resume, **OPTIONS)
+    resumed = Recommender.fit(other, save_dir=tmp_path, resume=True, **OPTIONS)
+    assert resumed.items == fitted.items
+    np.testing.assert_array_equal(resumed.item_embeddings, fitted.item_embeddings)
+
+
+def test_a_resume_needs_the_same_log_and_settings(fitted, progress):
+    for log, seed in ((LOG[1:], 0), (LOG, 1)):
+        with pytest.raises(jf.JaxfluidError, match="another log, seed or settings"):
+            Recommender.fit(log, seed, save_dir=progress, resume=True, **OPTIONS)
+
+
+def test_saving_and_loading(fitted, tmp_path):
+    fitted.save(tmp_path / "model")
+    loaded = Recommender.load(tmp_path / "model")
+    assert (loaded.items, loaded.settings) == (fitted.items, fitted.settings)
+    assert loaded.scored([["007"], []], 2) == fitted.scored([["007"], []], 2)
+    jf.save({"a": 1}, tmp_path / "other")
+    with pytest.raises(jf.JaxfluidError, match="not of a recommender"):
+        Recommender.load(tmp_path / "other")
+
+
+def test_format_version_1_opens():
+    assert set(Recommender.load(VERSION_1).recommend([["055"]], 2)[0]) == {"056", IDS[57]}
+
+
+def test_added_items_are_retrieved_and_others_stay(fitted):
+    grown = fitted.add_items({"new": ["003"]} | {f"more {n}": ["020", "021"] for n in range(20)})
+    np.testing.assert_array_equal(grown.item_embeddings[:60], fitted.item_embeddings)
+    assert grown.tree.branching == 20  # twice the mean size of a group
+    assert "new" in grown.recommend([["002"]], 3)[0]
+    assert set(grown.recommend([["new"]], 3)[0]) >= {"004", "005"}
+    assert "new" not in fitted.items
+
+
+def test_removed_items_never_come_back(fitted):
+    gone = [*IDS[:10], "011"]
+    shrunk = fitted.remove_items(gone)
+    kept = [fitted.items.index(item) for item in shrunk.items]
+    np.testing.assert_array_equal(shrunk.item_embeddings, fitted.item_embeddings[kept])
+    for found in shrunk.recommend([["010"], []], 100, exclude_seen=False):
+        assert sorted(found) == sorted(set(IDS) - set(gone))
+    assert shrunk.recommend([["010"]], 1) == [["012"]]
+
+
+def test_rebuilding_reports_recall_and_keeps_the_better_tree(fitted):
+    rebuilt, report = fitted.rebuild(LOG, quiet=True)
+    assert report.before == pytest.approx(fitted.evaluate(LOG, beam=3).beam.recall)
+    assert report.kept == (report.after > report.before) == (rebuilt.tree is not fitted.tree)
+    assert report.after > 0.9
+    np.testing.assert_array_equal(rebuilt.item_embeddings, fitted.item_embeddings)
+
+
+def test_the_tdm_network_with_negatives_from_the_beam():
+    options = OPTIONS | {"scorer": "tdm", "beam_negatives": 2, "hold_out_last": False, "epochs": 12}
+    pairs = [history[i : i + 2] for history in LOG for i in range(4)]  # too short to validate on
+    recommender = Recommender.fit(pairs, **options)
+    with pytest.warns(jf.JaxfluidWarning, match="trained on these last items"):
+        assert recommender.evaluate(pairs, k=3).beam.recall > 0.7
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda r: r.recommend(["007"]), "lists of ids within a list"),
+        (lambda r: r.recommend([[7.0]]), "text or a whole number"),
+        (lambda r: r.recommend([["007"]], k=0), "k is 0"),
+        (lambda r: r.add_items(["new"]), "known items that are like it"),
+        (lambda r: r.add_items({"007": ["001"]}), "already has '007'"),
+        (lambda r: r.add_items({"new": []}), "at least one similar item"),
+        (lambda r: r.remove_items(["nope"]), "'nope', which the model does not have"),
+        (lambda r: r.remove_items(IDS), "Cannot remove all"),
+        (lambda r: r.evaluate([["a", "b"]]), "knows none of the last items"),
+        (lambda r: r.fit([["a"], ["b"]]), "nothing to learn from"),
+        (lambda r: r.fit(LOG, scorer="mlp"), "Use 'dot' or 'tdm'"),
+        (lambda r: r.fit(LOG, dropout=1), "between 0 and 1"),
+        (lambda r: r.fit(LOG, epoch=1), "'epoch'"),
+        (lambda r: r.fit(LOG, resume=True), "nowhere to resume"),
+    ],
+)
+def test_refusals(fitted, call, message):
+    with pytest.raises(jf.JaxfluidError, match=message):
+        call(fitted)
