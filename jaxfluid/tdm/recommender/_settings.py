@@ -55,7 +55,6 @@ class Settings:
         events, is_dot = len(histories.items), given.get("scorer", "dot") == "dot"
         layers = max(1, math.ceil(math.log2(n_items) / 5))  # of at most 32 children a node
         batch_size = _power_of_two(events / 256, 32, 512 if events < 2**22 else 2048)
-        negatives = 512 if is_dot else 64  # the network costs far more for each
         defaults = {
             "scorer": "dot",
             "dim": _power_of_two(events**0.5 / 3, 16, 128 if n_items < 2**18 and is_dot else 64),
@@ -64,9 +63,9 @@ class Settings:
             "dropout": float(np.clip(0.6 - 0.1 * math.log2(events / n_items / 16), 0.1, 0.6)),
             "branching": max(2, math.ceil(n_items ** (1 / layers))),
             "beam": 50,
-            "negatives": negatives,
+            "negatives": 512 if is_dot else 64,  # the network costs far more for each
             # Uniform draws seldom hit a close rival once they are a tiny share of the items.
-            "beam_negatives": 8 if n_items > 64 * negatives else 0,
+            "beam_negatives": 8 if n_items > 2**15 else 0,
             "batch_size": batch_size,
             "learning_rate": float(
                 np.clip(0.004 * (256 * batch_size / events) ** 0.5, 0.002, 0.03)
