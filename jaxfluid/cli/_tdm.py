@@ -1,5 +1,6 @@
 """`jaxfluid tdm`: from a click log to recommendations."""
 
+import io
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,13 @@ IncludeSeen = Annotated[
 ]
 
 
+@app.callback()
+def _escape_what_the_terminal_lacks() -> None:
+    """Ids may be in any script, whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 @app.command()
 @group(reading)
 @group(fitting)
@@ -52,6 +60,7 @@ def fit(
         bool, typer.Option("--hold-out-last", help="Keep each user's last item for evaluate.")
     ] = False,
     beam: Beam = None,
+    include_seen: IncludeSeen = False,
     fitting: Keywords,
     reading: Keywords,
 ) -> None:
@@ -76,10 +85,11 @@ def fit(
     print(f"Wrote {printable(output)}.")
     histories = log.histories()
     if recommendations is not None:
-        _write(recommendations, log.users, recommender.scored(histories, k))
+        scored = recommender.scored(histories, k, exclude_seen=not include_seen)
+        _write(recommendations, log.users, scored)
     if not fitting.get("quiet"):
         histories = histories[:_EXAMPLES]
-        found = recommender.recommend(histories, _EXAMPLES)
+        found = recommender.recommend(histories, _EXAMPLES, exclude_seen=not include_seen)
         rows = [
             [user, ", ".join(history[-_EXAMPLES:]), ", ".join(items)]
             for user, history, items in zip(log.users, histories, found, strict=False)
@@ -161,9 +171,9 @@ def recommend(
         _outputs.check_recommendations(output, source, model)
     recommender = jf.tdm.Recommender.load(model)
     if source is None:
-        histories = {"query": items or []}
+        histories = {"query": _typed(items)}
     else:
-        histories = _histories(jf.tdm.read_log(source, **reading), users, source)
+        histories = _histories(jf.tdm.read_log(source, **reading), _typed(users), source)
     scored = recommender.scored(
         list(histories.values()), k, beam=beam, exclude_seen=not include_seen
     )
@@ -180,9 +190,14 @@ def recommend(
 app.command("build-tree")(build_tree)
 
 
-def _histories(log: "Log", users: list[str] | None, source: str) -> dict[str, list[str]]:
+def _typed(ids: list[str] | None) -> list[str]:
+    """An ASCII locale hands over the bytes of other characters undecoded."""
+    return [text.encode(errors="surrogateescape").decode(errors="replace") for text in ids or ()]
+
+
+def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]]:
     histories = dict(zip(log.users, log.histories(), strict=True))
-    for user in users or ():
+    for user in users:
         if user not in histories:
             raise ArgumentError(
                 f"{source} has no user {user!r}. Give the id as the log has it, "

@@ -89,11 +89,18 @@ def fitting(
     history: Annotated[
         int | None, typer.Option(min=1, help="How many recent items the model sees.")
     ] = None,
+    dropout: Annotated[float | None, typer.Option(help="On the history's vectors.")] = None,
+    negatives: Annotated[
+        int | None, typer.Option(min=1, help="Nodes drawn uniformly from each layer.")
+    ] = None,
+    beam_negatives: Annotated[
+        int | None, typer.Option(min=0, help="Rivals of each example that a beam finds.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Examples in a step.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The optimizer's step size.")] = None,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Try a new tree from the learnt embeddings.")
-    ] = False,
+        bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no progress.")] = False,
 ) -> Keywords:
     """The keywords of `Recommender.fit`."""
@@ -104,8 +111,11 @@ def fitting(
         "dim": dim,
         "branching": branching,
         "history": history,
+        "dropout": dropout,
+        "negatives": negatives,
+        "beam_negatives": beam_negatives,
         "batch_size": batch_size,
         "learning_rate": learning_rate,
-        "rebuild": rebuild or None,
+        "rebuild": rebuild,
         "quiet": quiet or None,
     }

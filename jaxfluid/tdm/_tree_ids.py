@@ -1,7 +1,8 @@
 """Saves a tree together with the ids of its items."""
 
 import codecs
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,10 +10,11 @@ import pyarrow.csv
 
 from jaxfluid import atomic
 from jaxfluid.errors import ArgumentError, StorageError
+from jaxfluid.tdm._spreadsheet import protect
 from jaxfluid.tdm._tree import Tree
-from jaxfluid.tdm.log._spreadsheet import protect
+from jaxfluid.tdm._tree_files import LAYERS
 
-_NAME = "item_ids.csv"
+_NAME, _PREVIOUS = "item_ids.csv", "item_ids.previous.csv"
 _HEADER = codecs.BOM_UTF8 + b"item,id\n"
 
 
@@ -21,22 +23,46 @@ def save_tree(tree: Tree, folder: atomic.PathLike, ids: Sequence[str] | None = N
 
     An apostrophe precedes ids that a spreadsheet would run or rewrite. Without `ids`, the list of
     an earlier tree is removed. Returns the list's path, if there is one.
+
+    The list is never that of another tree: a save that is killed leaves none, and the earlier one
+    as `item_ids.previous.csv`.
     """
     path = atomic.local_path(folder) / _NAME
-    if path.is_file():
-        with path.open("rb") as file:
+    for earlier in filter(Path.is_file, (path, path.with_name(_PREVIOUS))):
+        with earlier.open("rb") as file:
             if file.read(len(_HEADER)) != _HEADER:
-                raise StorageError(f"{path} is not a tree's list of ids. Move it away.")
+                raise StorageError(f"{earlier} is not a tree's list of ids. Move it away.")
     if ids is None:
-        tree.save(folder)
-        path.unlink(missing_ok=True)
+        with _set_aside(path):
+            tree.save(folder)
         return None
     if len(ids) != tree.n_items:
         raise ArgumentError(f"The tree has {tree.n_items} items, but there are {len(ids)} ids.")
     table = pa.table({"item": range(len(ids)), "id": protect(pa.array(map(str, ids), pa.string()))})
-    with atomic.replace_file(path) as staging:
+    with _set_aside(path), atomic.replace_file(path) as staging:
         with staging.open("wb") as output:
             output.write(_HEADER)
             pyarrow.csv.write_csv(table, output, pyarrow.csv.WriteOptions(include_header=False))
         tree.save(folder)
     return path
+
+
+@contextlib.contextmanager
+def _set_aside(path: Path) -> Iterator[None]:
+    """Moves a list away while its tree is replaced. It returns if a failure left that in place."""
+    previous, layers = path.with_name(_PREVIOUS), path.with_name(LAYERS)
+    old_tree = layers.stat().st_ino if layers.is_file() else None
+    if moved := path.is_file():
+        try:
+            path.replace(previous)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot replace {path}: {error.strerror}. Save to another folder."
+            ) from None
+    try:
+        yield
+    except BaseException:
+        if moved and old_tree == (layers.stat().st_ino if layers.is_file() else None):
+            previous.replace(path)
+        raise
+    previous.unlink(missing_ok=True)

@@ -61,6 +61,7 @@ def test_from_a_log_to_recommendations_in_one_command(fitted, recommender):
     assert written.users == list(HISTORIES)
     assert written.histories() == recommender.recommend(list(HISTORIES.values()), 4)
     assert not Path("model.fitting").exists()
+    assert "too few events to validate on" in fitted[1]  # 40 users would stop the fit by chance
     assert re.search(r"^00 +\\x1b\[31my, é, 0 ", fitted[1], re.MULTILINE)
 
 
@@ -70,6 +71,24 @@ def test_recommend_prints_ids_as_plain_text(recommender):
     assert (status, set(expected)) == (0, set(ITEMS))
     printed = [line.split()[1] for line in out.splitlines()[1:]]
     assert printed == [item.replace("\x1b", r"\x1b") for item in expected]
+
+
+def test_ids_in_an_ascii_locale(recommender):
+    out = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    typed = "é".encode().decode("ascii", "surrogateescape")
+    with contextlib.redirect_stdout(out), pytest.raises(SystemExit, match="0"):
+        main(["tdm", "recommend", "model", typed, "-k", "20", "--include-seen", "--beam", "20"])
+    (expected,) = recommender.recommend([["é"]], 20, beam=20, exclude_seen=False)
+    printed = [line.split()[1] for line in out.buffer.getvalue().splitlines()[1:]]
+    assert printed == [item.encode("unicode_escape") for item in expected]
+
+
+def test_fit_can_skip_the_rebuild_and_recommend_seen_items(recommender, fits, tmp_path):
+    top = tmp_path / "top.csv"
+    options = "--no-rebuild", "--include-seen", "--quiet", "-k", 20, "--recommendations", top
+    assert run("fit", "clicks.csv", "-o", tmp_path / "new", *options)[0] == 0
+    assert fits[0]["rebuild"] is False
+    assert {len(items) for items in jf.tdm.read_log(top).histories()} == {20}
 
 
 def test_recommend_for_a_user_of_a_log(recommender, tmp_path):

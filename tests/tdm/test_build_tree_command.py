@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from jaxfluid.cli import main
-from jaxfluid.tdm import TdmTrainer, Tree
+from jaxfluid.errors import StorageError
+from jaxfluid.tdm import TdmTrainer, Tree, save_tree
 from tests.tdm.project import N_ITEMS, document, write_config, write_project
 
 
@@ -51,6 +52,31 @@ def test_the_list_of_ids_is_safe_in_a_spreadsheet_and_never_stale(tmp_path, caps
     assert run("tdm", "build-tree", "v.csv", "tree") == 1
     assert "Move it away" in capsys.readouterr().err
     assert Tree.load("tree").n_items == 4
+
+
+def test_a_save_that_breaks_off_leaves_no_list_of_another_tree(tmp_path, monkeypatch):
+    folder, save = tmp_path / "tree", Tree.save
+    save_tree(Tree.balanced(2), folder, ["a", "b"])
+
+    def full_disk(*_):
+        raise StorageError("The disk is full.")
+
+    def killed_after(tree, folder):
+        save(tree, folder)
+        assert not (folder / "item_ids.csv").exists()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Tree, "save", full_disk)
+        with pytest.raises(StorageError):
+            save_tree(Tree.balanced(3), folder, ["x", "y", "z"])
+        assert listed(folder) == {0: "a", 1: "b"}
+        patch.setattr(Tree, "save", killed_after)
+        with pytest.raises(KeyboardInterrupt):
+            save_tree(Tree.balanced(3), folder, ["x", "y", "z"])
+    assert [path.name for path in folder.glob("item_ids*")] == ["item_ids.previous.csv"]
+    save_tree(Tree.balanced(3), folder, ["x", "y", "z"])
+    assert [path.name for path in folder.glob("item_ids*")] == ["item_ids.csv"]
 
 
 def test_a_log_puts_items_of_the_same_users_together(tmp_path):

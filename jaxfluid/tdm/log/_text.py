@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxfluid.errors import FormatError, JaxfluidWarning
+from jaxfluid.tdm._spreadsheet import unprotect
 from jaxfluid.tdm.log import _columns
 from jaxfluid.tdm.log._dialect import Dialect, lines, sniff
 from jaxfluid.tdm.log._source import Events, Options, option
-from jaxfluid.tdm.log._spreadsheet import unprotect
 
 _BLOCK_BYTES = 1 << 24
 _UNIT_SEPARATOR = "\x1f"  # Stands in for the delimiters that pyarrow cannot split at.

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid.errors import FormatError
+from jaxfluid.tdm._spreadsheet import unprotect
 from jaxfluid.tdm.log import _dates
 from jaxfluid.tdm.log._source import FILE_ORDER, option
-from jaxfluid.tdm.log._spreadsheet import unprotect
 
 _TEXT = pa.large_string()
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"], _TEXT)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from jaxfluid import atomic
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.log._spreadsheet import protect
+from jaxfluid.tdm._spreadsheet import protect
 
 Scored = Sequence[Sequence[tuple[str, float]]]
 _SCHEMA = pa.schema(

@@ -30,6 +30,10 @@ class Catalog:
     def by_popularity(self) -> list[int]:
         return np.argsort(-self.counts, kind="stable").tolist()
 
+    @functools.cached_property
+    def log_shares(self) -> np.ndarray:
+        return np.log((self.counts + 1) / (self.counts.sum() + len(self.ids)))
+
     def of_log(self, log: Log) -> Histories:
         """The log's histories in our numbers, with -1 for an unknown item."""
         numbers = np.array([self.numbers.get(item, -1) for item in log.items], np.int32)
@@ -52,7 +56,6 @@ class Catalog:
         self, items: np.ndarray, scores: np.ndarray, histories: Histories, exclude_seen: bool
     ) -> None:
         """Puts popular items into the empty slots of `items` (`[U, k]`), which come last."""
-        shares = np.log((self.counts + 1) / (self.counts.sum() + len(self.ids)))
         for user in np.flatnonzero(items[:, -1] < 0):
             found = items[user][items[user] >= 0].tolist()
             seen = histories.items[histories.offsets[user] : histories.offsets[user + 1]]
@@ -61,7 +64,7 @@ class Catalog:
             extra = list(itertools.islice(free, items.shape[1] - len(found)))
             slots = slice(len(found), len(found) + len(extra))
             lowest = scores[user, len(found) - 1] if found else 0
-            items[user, slots], scores[user, slots] = extra, lowest + shares[extra]
+            items[user, slots], scores[user, slots] = extra, lowest + self.log_shares[extra]
 
 
 def renumbered(log: Log, histories: Histories, seed: int) -> tuple[Catalog, Histories]:

@@ -35,6 +35,6 @@ def progress_prefix(save_dir: atomic.PathLike | None, recipe: str, resume: bool)
     if earlier and not any(path.name.startswith(prefix.name) for path in earlier):
         raise ArgumentError(
             f"Cannot resume from {save_dir}: it is from another log, seed or settings. Repeat "
-            "those, or start afresh in another folder."
+            "those, or delete the folder to start again."
         )
     return prefix

@@ -1,10 +1,12 @@
-"""Adding items to a trained network, and removing them."""
+"""Changing the items or the tree of a trained network."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid.tdm._cluster import build_tree
 from jaxfluid.tdm._tree_checks import CHILDREN, PARENT
 from jaxfluid.tdm._tree_edits import add_leaves, remove_leaves
 from jaxfluid.tdm.recommender._model import INPUTS_KEY, NODES_KEY
@@ -51,3 +53,31 @@ def without_items(fitted: Fitted, items: Sequence[int]) -> Fitted:
         INPUTS_KEY: jnp.asarray(np.delete(fitted.params[INPUTS_KEY], items, 0)),
     }
     return Fitted.of(tree, fitted.network.settings, fitted.params | shrunk)
+
+
+def reclustered(fitted: Fitted, seed: int) -> Fitted:
+    """The same leaves in a tree built from their rows. Its inner nodes are yet to be trained."""
+    old, settings = fitted.network.tree, fitted.network.settings
+    branching = settings.branching
+    while branching**old.n_layers < old.n_items:  # or a few added items would cost a whole layer
+        branching += 1
+    rows = np.asarray(fitted.params[NODES_KEY])[old.travel[:, -1]]
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    tree = build_tree(rows / lengths.clip(1e-8), branching, seed=seed)
+    assert tree.embeddings is not None
+    table = tree.embeddings * lengths.mean()
+    table[tree.travel[:, -1]] = rows
+    params = _without_top_layers(fitted.params, old.n_layers - tree.n_layers)
+    return Fitted.of(tree, settings, params | {NODES_KEY: jnp.asarray(table)})
+
+
+def _without_top_layers(params: dict[str, Any], count: int) -> dict[str, Any]:
+    """TDM's network has weights `name.<layer>`, and the leaves must keep theirs."""
+    kept = {}
+    for key, value in params.items():
+        name, _, layer = key.rpartition(".")
+        if not layer.isdecimal():
+            kept[key] = value
+        elif int(layer) >= count:
+            kept[f"{name}.{int(layer) - count}"] = value
+    return kept

@@ -2,10 +2,12 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 
+from jaxfluid.errors import JaxfluidWarning
 from jaxfluid.tdm.recommender._events import Histories
 
 
@@ -50,6 +52,18 @@ def measure(
     return Quality(
         float(hits.sum(1).mean()), float(gains.sum(1).mean()), scored, len(answers) / seconds
     )
+
+
+def warn_of_repeats(histories: Histories, answers: np.ndarray) -> None:
+    """Where seen items are excluded, an answer that repeats one can only be a miss."""
+    if (share := histories.count_holding(answers) / len(answers)) >= 0.1:
+        warnings.warn(
+            f"{share:.0%} of the last items are in their user's history too, and count as misses "
+            "because seen items are excluded. To allow them, pass exclude_seen=False "
+            "(--include-seen).",
+            JaxfluidWarning,
+            stacklevel=3,
+        )
 
 
 def _each_length(histories: Histories) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_MOST_SEEN = 2**18  # items in a block's histories, padding included
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Histories:
@@ -33,9 +35,12 @@ class Histories:
         return np.arange(len(self.items)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def select(self, users: np.ndarray) -> "Histories":
-        lengths = self.lengths[users]
-        offsets = np.append(0, np.cumsum(lengths))
-        shifts = np.repeat(self.offsets[users] - offsets[:-1], lengths)
+        return self.spans(self.offsets[users], self.offsets[users + 1])
+
+    def spans(self, starts: np.ndarray, ends: np.ndarray) -> "Histories":
+        """A history for each range of `items`."""
+        offsets = np.append(0, np.cumsum(ends - starts))
+        shifts = np.repeat(starts - offsets[:-1], ends - starts)
         return Histories(offsets, self.items[np.arange(offsets[-1]) + shifts])
 
     def where(self, keep: np.ndarray) -> "Histories":
@@ -47,6 +52,15 @@ class Histories:
         keep = np.ones(len(self.items), bool)
         keep[self.offsets[users + 1] - 1] = False
         return self.where(keep), self.items[self.offsets[users + 1] - 1]
+
+    def without_last(self) -> "Histories":
+        """Without the events that an evaluation predicts."""
+        return self.split_last(np.flatnonzero(self.lengths > 1))[0]
+
+    def count_holding(self, items: np.ndarray) -> int:
+        """How many histories `u` hold `items[u]`."""
+        same = self.where(self.items == np.repeat(items, self.lengths))
+        return int(np.count_nonzero(same.lengths))
 
     def latest(self, count: int) -> np.ndarray:
         """The last `count` items of each history, `[U, count]`, with -1 before its start."""
@@ -92,9 +106,10 @@ def queries(histories: Histories, window: int, block: int, exclude_seen: bool) -
     classes = np.ceil(np.log2(np.maximum(lengths * exclude_seen, 32) / 32) / 4).astype(int)
     for kind in np.unique(classes[lengths > 0]):
         members = np.flatnonzero((classes == kind) & (lengths > 0))
-        size = 1 if len(members) <= 4 else block
+        width = 32 * 16 ** int(kind)
+        size = 1 if len(members) <= 4 else min(block, max(_MOST_SEEN // width, 1))
         for start in range(0, len(members), size):
             users = np.resize(members[start : start + size], size)
             chosen = histories.select(users)
-            seen = np.sort(chosen.latest(32 * 16**kind)) if exclude_seen else np.full((size, 1), -1)
+            seen = np.sort(chosen.latest(width)) if exclude_seen else np.full((size, 1), -1)
             yield Queries(users, chosen.latest(window), seen)

@@ -17,15 +17,16 @@ from jaxfluid.errors import TrainingError
 from jaxfluid.tdm._cluster import build_tree
 from jaxfluid.tdm._cooccurrence import item_vectors
 from jaxfluid.tdm._tree import Tree
-from jaxfluid.tdm.recommender._events import Histories, packed, queries
+from jaxfluid.tdm.recommender._edits import reclustered
+from jaxfluid.tdm.recommender._events import Histories, packed
 from jaxfluid.tdm.recommender._loss import layer_losses
 from jaxfluid.tdm.recommender._model import NODES_KEY, Network
-from jaxfluid.tdm.recommender._retrieve import Fitted, block_size, search
+from jaxfluid.tdm.recommender._retrieve import Fitted, search
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.recommender._split import K, Split
 from jaxfluid.trainer import Trainer
 
-_K = 10
-_MOST_VALIDATED = 10_000  # users; recall then has a standard error of 0.005 at most
+_LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance
 _PATIENCE = 3
 _ROUTING_EPOCHS = 2
 
@@ -36,39 +37,6 @@ class Rebuild(NamedTuple):
     before: float
     after: float
     kept: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """Training histories, and for some users the item that follows theirs."""
-
-    train: Histories
-    validated: Histories
-    answers: np.ndarray
-    exclude_seen: bool
-
-    @classmethod
-    def of(cls, histories: Histories, seed: int) -> "Split":
-        able = np.flatnonzero(histories.lengths > 2)
-        users = np.sort(np.random.default_rng(seed).permutation(able)[:_MOST_VALIDATED])
-        train, answers = histories.split_last(users)
-        validated = train.select(users)
-        repeats = validated.where(validated.items == np.repeat(answers, validated.lengths))
-        # Where users mostly return to their items, excluding those would measure little but noise.
-        return cls(
-            train, validated, answers, 2 * int(np.count_nonzero(repeats.lengths)) < len(users)
-        )
-
-    def batches(self, network: Network) -> list[tuple[np.ndarray, ...]]:
-        size = block_size(network, network.settings.beam)
-        blocks = queries(self.validated, network.settings.history, size, self.exclude_seen)
-        counts = ((block, len(np.unique(block.users))) for block in blocks)
-        return [(b.recent[:n], b.seen[:n], self.answers[b.users[:n]]) for b, n in counts]
-
-    def recall(self, fitted: Fitted) -> float:
-        beam = fitted.network.settings.beam
-        found, _ = fitted.search(self.validated, _K, beam, self.exclude_seen)
-        return float((found == self.answers[:, None]).any(1).mean())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,14 +57,14 @@ class Job:
         split, epochs = Split.of(histories, self.seed), self.settings.epochs
         vectors = item_vectors(split.train.offsets, split.train.items, n_items, seed=self.seed)
         tree = build_tree(vectors, self.settings.branching, seed=self.seed)
-        if len(split.answers):
-            self.say(f"Tuning on all but the last item of {len(split.answers):,} users.")
+        if len(split.answers) >= _LEAST_ANSWERS:
+            self.say(f"Tuning, with {len(split.answers):,} of the users' latest events held out.")
             fitted, epochs = self._tune(tree, split)
             if rebuild and tree.n_layers > 1:
                 tree = self.rebuild(fitted, split)[0].network.tree
             del fitted
         else:
-            self.say("No user has three events, so there is nothing to validate on.")
+            self.say("The log has too few events to validate on, so the fit does not stop early.")
         # A falling rate averages away the noise of single steps, and takes longer to overfit.
         epochs = min(epochs + (epochs + 1) // 2, self.settings.epochs)
         self.say(f"Fitting to all events for {epochs} epochs.")
@@ -105,14 +73,8 @@ class Job:
 
     def rebuild(self, fitted: Fitted, split: Split) -> tuple[Fitted, Rebuild]:
         """Clusters the leaves' learnt rows, trains the new inner nodes, and keeps the better."""
-        rows = np.asarray(fitted.params[NODES_KEY])[fitted.network.tree.travel[:, -1]]
-        directions = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
-        tree = build_tree(directions, self.settings.branching, seed=self.seed)
-        assert tree.embeddings is not None
-        table = tree.embeddings * np.linalg.norm(rows, axis=1).mean()
-        table[tree.travel[:, -1]] = rows
-        new = Fitted.of(tree, self.settings, fitted.params | {NODES_KEY: jnp.asarray(table)})
-        if tree.n_layers > 1:
+        new = reclustered(fitted, self.seed)
+        if new.network.tree.n_layers > 1:
             self.say("Training the inner nodes of a tree built from the learnt embeddings.")
             epochs = min(_ROUTING_EPOCHS, self.settings.epochs)
             new, _ = self._train(
@@ -128,7 +90,7 @@ class Job:
             )
         before, after = split.recall(fitted), split.recall(new)
         self.say(
-            f"Validation Recall@{_K} is {before:.4f} with the old tree and {after:.4f} with the "
+            f"Validation Recall@{K} is {before:.4f} with the old tree and {after:.4f} with the "
             f"new one. Keeping the {'new' if after > before else 'old'}."
         )
         return new if after > before else fitted, Rebuild(before, after, after > before)
@@ -143,12 +105,12 @@ class Job:
             split.train,
             self.settings.epochs,
             eval_data=split.batches(network),
-            monitor=f"ndcg@{_K}",
+            monitor=f"ndcg@{K}",
             mode="max",
             patience=_PATIENCE,
         )
         checks = [record for record in history if record["kind"] == "eval"]
-        return fitted, 1 + max(checks, key=lambda record: record[f"ndcg@{_K}"])["epoch"]
+        return fitted, 1 + max(checks, key=lambda record: record[f"ndcg@{K}"])["epoch"]
 
     def _train(
         self,
@@ -211,6 +173,6 @@ def _loss_or_recall(net: Network, *batch: jax.Array) -> Any:
     if net.training:
         return _loss(net, *batch)
     recent, seen, answers = batch
-    hits = search(net, recent, seen, _K, net.settings.beam)[0] == answers[:, None]
-    recall, ndcg = hits.sum(1).mean(), (hits / np.log2(np.arange(2, _K + 2))).sum(1).mean()
-    return 1 - recall, {f"recall@{_K}": recall, f"ndcg@{_K}": ndcg}
+    hits = search(net, recent, seen, K, net.settings.beam)[0] == answers[:, None]
+    recall, ndcg = hits.sum(1).mean(), (hits / np.log2(np.arange(2, K + 2))).sum(1).mean()
+    return 1 - recall, {f"recall@{K}": recall, f"ndcg@{K}": ndcg}

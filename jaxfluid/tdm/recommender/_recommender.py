@@ -17,11 +17,12 @@ from jaxfluid.tdm.recommender import _stored
 from jaxfluid.tdm.recommender._catalog import Catalog, as_ids, renumbered, some
 from jaxfluid.tdm.recommender._digests import digest, log_digest, progress_prefix
 from jaxfluid.tdm.recommender._edits import with_items, without_items
-from jaxfluid.tdm.recommender._evaluate import Evaluation, measure
+from jaxfluid.tdm.recommender._evaluate import Evaluation, measure, warn_of_repeats
 from jaxfluid.tdm.recommender._events import Histories
-from jaxfluid.tdm.recommender._fit import Job, Rebuild, Split
+from jaxfluid.tdm.recommender._fit import Job, Rebuild
 from jaxfluid.tdm.recommender._model import NODES_KEY
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.recommender._split import Split
 from jaxfluid.tdm.recommender._stored import Parts
 from jaxfluid.trainer._checks import whole_number
 
@@ -103,7 +104,7 @@ class Recommender:
         log = read_log(log, **options)
         histories = Histories(log.offsets, log.events)
         if hold_out_last:
-            histories, _ = histories.split_last(np.flatnonzero(histories.lengths > 1))
+            histories = histories.without_last()
         catalog, histories = renumbered(log, histories, seed)
         settings = Settings.derived(histories, len(catalog.ids), **given)
         recipe = repr((digest(catalog.ids, histories), settings, seed, bool(rebuild)))
@@ -172,6 +173,8 @@ class Recommender:
                 f"The model knows none of the last items, such as {log.items[log.events[-1]]!r}; "
                 f"its own are like {some(self.items)}. Check the log's item column."
             )
+        if exclude_seen:
+            warn_of_repeats(before, answers)
 
         def rank(width: int | None, chosen: Histories) -> np.ndarray:
             return self._ranked(chosen, k, width, exclude_seen)[0]
@@ -187,18 +190,31 @@ class Recommender:
         return Evaluation(k, len(users), len(self.items), *rows)
 
     def rebuild(
-        self, log: Any, seed: int = 0, *, quiet: bool = False, **options: Any
+        self,
+        log: Any,
+        seed: int = 0,
+        *,
+        hold_out_last: bool = False,
+        quiet: bool = False,
+        **options: Any,
     ) -> tuple[Self, Rebuild]:
         """Builds a tree from the learnt embeddings, and keeps it if it finds more last items.
 
-        Only the new inner nodes are trained, on the log's other events.
+        Only the new inner nodes are trained, on the log's other events. With `hold_out_last`, each
+        user's last item is dropped first, as in `fit`.
         """
-        histories = self._catalog.of_log(read_log(log, **options))
+        log = read_log(log, **options)
+        histories = self._catalog.of_log(log)
+        if hold_out_last:
+            histories = histories.without_last()
         split = Split.of(histories.where(histories.items >= 0), whole_number("seed", seed, 0))
         if not len(split.answers):
             raise ArgumentError("To compare two trees, the log needs users with three known items.")
         fitted, report = Job(self.settings, seed, quiet=quiet).rebuild(self._fitted, split)
-        return type(self)(self._parts._replace(fitted=fitted)), report
+        trained_on = self._parts.trained_on
+        if report.kept and not hold_out_last:
+            trained_on = trained_on or log_digest(log)
+        return type(self)(Parts(fitted, self._catalog, trained_on)), report
 
     def add_items(self, similar: Mapping[Id, Iterable[Id]]) -> Self:
         """A recommender that also has the keys of `similar`, each placed among its known items.

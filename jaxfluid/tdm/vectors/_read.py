@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from jaxfluid import atomic
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
+from jaxfluid.tdm._decoding import as_utf8, decompress
+from jaxfluid.tdm._spreadsheet import unprotect
 from jaxfluid.tdm._tree_files import read_array
-from jaxfluid.tdm.log._files import _as_utf8, _decompress
-from jaxfluid.tdm.log._spreadsheet import unprotect
 from jaxfluid.tdm.vectors._ids import check_ids
 from jaxfluid.tdm.vectors._parquet import read_parquet
 from jaxfluid.tdm.vectors._text import read_table
@@ -40,7 +40,7 @@ def read_vectors(
         with place.open("rb") as file:
             magic = file.read(6)
         is_text = not magic.startswith((b"\x93NUMPY", b"PAR1\x15"))
-        data = _decompress(name, place.read_bytes()) if is_text else b""
+        data = decompress(name, place.read_bytes()) if is_text else b""
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"No vectors at {name}: it does not exist. Check the path.") from None
     except (OSError, pa.ArrowException) as error:
@@ -48,7 +48,7 @@ def read_vectors(
 
     lines = None
     if is_text:
-        text = io.TextIOWrapper(io.BytesIO(_as_utf8(name, data, encoding)), "utf-8", newline="")
+        text = io.TextIOWrapper(io.BytesIO(as_utf8(name, data, encoding)), "utf-8", newline="")
         del data
         vectors, items, lines = read_table(text, name, ids, header)
         items = items and unprotect(pa.array(items, pa.large_string())).to_pylist()

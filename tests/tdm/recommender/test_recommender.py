@@ -167,10 +167,32 @@ def test_removed_items_never_come_back(fitted):
 
 def test_rebuilding_reports_recall_and_keeps_the_better_tree(fitted):
     rebuilt, report = fitted.rebuild(LOG, quiet=True)
-    assert report.before == pytest.approx(fitted.evaluate(LOG, beam=3).beam.recall)
+    found = fitted.recommend([history[:-1] for history in LOG], beam=3)
+    hits = [history[-1] in items for history, items in zip(LOG, found, strict=True)]
+    assert report.before == pytest.approx(np.mean(hits))
     assert report.kept == (report.after > report.before) == (rebuilt.tree is not fitted.tree)
     assert report.after > 0.9
     np.testing.assert_array_equal(rebuilt.item_embeddings, fitted.item_embeddings)
+
+
+def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, monkeypatch):
+    answers = []
+
+    def kept(job, old, split):
+        answers.append([fitted.items[item] for item in split.answers])
+        return old, jf.tdm.recommender.Rebuild(0.1, 0.2, True)
+
+    monkeypatch.setattr(jf.tdm.recommender._fit.Job, "rebuild", kept)
+    fitted.rebuild(LOG, hold_out_last=True)[0].evaluate(LOG, k=2)
+    with pytest.warns(jf.JaxfluidWarning, match="trained on these last items"):
+        fitted.rebuild(LOG)[0].evaluate(LOG, k=2)
+    assert answers == [[history[place] for history in LOG] for place in (-2, -1)]
+
+
+def test_evaluating_users_who_return_to_their_items_warns(fitted):
+    returning = [[*history, history[0]] for history in LOG[:50]] + LOG[50:]
+    with pytest.warns(jf.JaxfluidWarning, match="25% of the last items.*exclude_seen=False"):
+        fitted.evaluate(returning, k=2)
 
 
 def test_the_tdm_network_with_negatives_from_the_beam():

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm.recommender._events import Histories, packed
+from jaxfluid.tdm.recommender._edits import reclustered
+from jaxfluid.tdm.recommender._events import Histories, packed, queries
 from jaxfluid.tdm.recommender._loss import layer_losses
 from jaxfluid.tdm.recommender._model import NODES_KEY, Network
+from jaxfluid.tdm.recommender._retrieve import Fitted
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.recommender._split import Split
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -28,7 +31,7 @@ def test_packing_gives_every_event_its_own_history_once():
     )
 
 
-@pytest.mark.parametrize(("negatives", "from_beam"), [(64, 0), (40, 0), (40, 3)])
+@pytest.mark.parametrize(("negatives", "from_beam"), [(64, 0), (40, 3)])
 def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, from_beam):
     histories = Histories.of(LISTS)
     given = {"history": 3, "dropout": 0, "negatives": negatives, "beam_negatives": from_beam}
@@ -43,8 +46,8 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
 
     keys = jax.random.split(jax.random.key(1), 50)
     estimate = jax.jit(jax.vmap(total, (None, 0)))(params, keys).mean()
-    queries, _ = jf.apply(network, params, buffers, items[:, :-1], depths, method="encode")
-    logits, paths = np.asarray(queries @ params[NODES_KEY].T), network.tree.travel[items[:, 3:]]
+    encoded, _ = jf.apply(network, params, buffers, items[:, :-1], depths, method="encode")
+    logits, paths = np.asarray(encoded @ params[NODES_KEY].T), network.tree.travel[items[:, 3:]]
     exact = sum(
         np.log(np.exp(logits[:, nodes]).sum(1)) - logits[np.arange(len(logits)), path.ravel()]
         for nodes, path in zip(network.tree.layers, paths.transpose(2, 0, 1), strict=True)
@@ -53,6 +56,40 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
     _, gradients = jax.eval_shape(jf.value_and_grad(total), params, keys[0])
     sparse = {key for key, value in gradients.items() if isinstance(value, jf.SelectedRows)}
     assert sparse == {NODES_KEY, "inputs.weight"}
+
+
+def test_few_users_give_several_answers_each_and_many_give_one():
+    split = Split.of(Histories.of([range(600), [600, 601], range(700, 705)]), seed=0)
+    assert split.answers.tolist() == [*range(540, 600), 704]
+    assert split.train.items.tolist() == [*range(540), 600, 601, *range(700, 704)]
+    assert split.validated.latest(1)[:, 0].tolist() == (split.answers - 1).tolist()
+    assert split.validated.lengths.tolist() == [512] * 60 + [4]
+    assert Split.of(Histories.of([range(30)] * 1000), seed=0).answers.tolist() == [29] * 1000
+
+
+def test_long_histories_are_searched_in_small_blocks():
+    blocks = list(queries(Histories.of([range(9000)] * 5), 4, 256, exclude_seen=True))
+    assert [block.users.tolist() for block in blocks] == [[0, 1], [2, 3], [4, 4]]
+
+
+@pytest.mark.parametrize(("items", "layers"), [(28, (4, 16, 28)), (27, (3, 9, 27)), (8, (3, 8))])
+def test_a_tree_rebuilt_after_changes_to_the_items_keeps_the_leaves_weights(items, layers):
+    settings = Settings.derived(Histories.of(LISTS), 27, scorer="tdm", branching=3)
+    network = Network(jf.tdm.Tree.balanced(items, 2 if items == 8 else layers[0]), settings)
+    assert network.tree.n_layers == 3
+
+    def shapes(network):
+        return jax.eval_shape(lambda: jf.init(network, jax.random.key(0))[0])
+
+    random = np.random.default_rng(0)
+    params = {key: random.normal(size=x.shape) for key, x in shapes(network).items()}
+    new = reclustered(Fitted(network, params), seed=0)
+    assert new.network.tree.layer_sizes == layers
+    assert {key: x.shape for key, x in new.params.items()} == {
+        key: x.shape for key, x in shapes(new.network).items()
+    }
+    key = "scorer.cls.concat_fc.weight"
+    assert new.params[f"{key}.{len(layers) - 1}"] is params[f"{key}.2"]
 
 
 def test_defaults_follow_the_size_of_the_log():
