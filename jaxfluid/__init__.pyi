@@ -6,6 +6,7 @@ from . import jit as jit
 from . import nn as nn
 from . import optimizer as optimizer
 from . import paddle as paddle
+from . import sharding as sharding
 from . import sparse as sparse
 from . import tdm as tdm
 from . import trainer as trainer

@@ -1,0 +1,221 @@
+"""The setting `mesh=`: which devices to use, and which tables to split over them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.sharding._rows import AXIS, by_row, is_row_sharded, replicated, shard_rows
+
+LARGE_TABLE_BYTES = 64 * 2**20
+
+_EXTRAS = {"gpu": "cuda", "cuda": "cuda", "tpu": "tpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Devices that share each batch, and that each hold a copy of all but the sharded tables.
+
+    Attributes:
+        devices: a count, a list of devices or a `Mesh`, whose own axes are ignored. By default all
+            of them, which after `jax.distributed` has started means those of all processes.
+        platform: "cpu", "gpu" or "tpu"; by default JAX's choice.
+        shard_tables: the sparse embedding tables to split by row: their keys, True for all, False
+            for none, or None for those of 64 MiB and more and those that are split already.
+    """
+
+    devices: int | Sequence[Any] | Mesh | None = None
+    platform: str | None = None
+    shard_tables: bool | Collection[str] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.devices, list):
+            object.__setattr__(self, "devices", tuple(self.devices))
+        tables = self.shard_tables
+        if tables is not None and not isinstance(tables, bool):
+            if not isinstance(tables, Collection):
+                raise ArgumentTypeError(
+                    f"shard_tables must be True, False, None or the tables' keys, not {tables!r}."
+                )
+            keys = (tables,) if isinstance(tables, str) else tuple(tables)
+            object.__setattr__(self, "shard_tables", keys)
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        """The devices along one `Auto` axis."""
+        devices = np.array(_chosen_devices(self.devices, self.platform))
+        return Mesh(devices, (AXIS,), axis_types=(AxisType.Auto,))
+
+    @property
+    def size(self) -> int:
+        """The number of devices."""
+        return self.mesh.size
+
+    @functools.cached_property
+    def is_trivial(self) -> bool:
+        """Whether this is the only device that JAX would use anyway, so nothing needs placing."""
+        return self.size == 1 and jax.devices() == list(self.mesh.devices)
+
+    @functools.cached_property
+    def replicated(self) -> jax.sharding.Sharding:
+        """The sharding of an array that every device holds whole."""
+        if self.size == 1:
+            return jax.sharding.SingleDeviceSharding(self.mesh.devices[0])
+        return replicated(self.mesh)
+
+    def splits(self, key: str, table: Any) -> bool:
+        """Whether to split the sparse table `key`, given as anything with a shape and a dtype."""
+        if self.size == 1:
+            return False
+        if self.shard_tables is None:
+            size = math.prod(table.shape) * np.dtype(table.dtype).itemsize
+            return is_row_sharded(table) or size >= LARGE_TABLE_BYTES
+        return (
+            self.shard_tables if isinstance(self.shard_tables, bool) else key in self.shard_tables
+        )
+
+    def tables_to_split(
+        self, params: Mapping[str, Any], tables: Collection[str] = ()
+    ) -> dict[str, tuple[int, ...]]:
+        """The shapes of the `params` to split; `tables` are the keys of the sparse ones."""
+        named = self.shard_tables if isinstance(self.shard_tables, tuple) else ()
+        for key in named:
+            if key not in params or not params[key].shape:
+                known = f" The sparse tables are {', '.join(sorted(tables))}." if tables else ""
+                raise ArgumentError(f"shard_tables names {key!r}, which is no table.{known}")
+        return {
+            key: tuple(value.shape)
+            for key, value in params.items()
+            if (key in tables or key in named or is_row_sharded(value)) and self.splits(key, value)
+        }
+
+    def place(self, tree: Any, tables: Collection[str] = ()) -> Any:
+        """`tree`, which is params, buffers or a `TrainState`, on these devices.
+
+        `tables` are the keys of the model's sparse tables. Those to split, and their moments,
+        become `RowSharded`. A `ShapeDtypeStruct` becomes one with the sharding that it should have.
+        """
+        if self.is_trivial and not any(map(is_row_sharded, jax.tree.leaves(tree, is_row_sharded))):
+            return tree
+        params = getattr(tree, "params", tree)
+        is_dict = isinstance(params, Mapping)
+        return self.place_split(tree, self.tables_to_split(params, tables) if is_dict else {})
+
+    def place_split(self, tree: Any, split: Mapping[str, tuple[int, ...]]) -> Any:
+        """`place`, splitting whatever has one of the keys of `split` and that key's shape."""
+
+        def place(path: Any, leaf: Any) -> Any:
+            keys = (getattr(entry, "key", None) for entry in path)
+            if any(key in split and split[key] == leaf.shape for key in keys):
+                return shard_rows(leaf, self.mesh)
+            return self._replicate(leaf)
+
+        return jax.tree.map_with_path(place, tree, is_leaf=is_row_sharded)
+
+    def shardings(self, tree: Any) -> Any:
+        """The sharding of each array of `tree`: by row in a `RowSharded`, else replicated."""
+
+        def of(leaf: Any) -> Any:
+            if is_row_sharded(leaf):
+                return dataclasses.replace(leaf, array=by_row(self.mesh))
+            return self.replicated
+
+        return jax.tree.map(of, tree, is_leaf=is_row_sharded)
+
+    def _replicate(self, leaf: Any) -> Any:
+        array = leaf.array if is_row_sharded(leaf) else leaf
+        if isinstance(array, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(
+                leaf.shape, leaf.dtype, sharding=self.replicated, weak_type=array.weak_type
+            )
+        if is_row_sharded(leaf):
+            leaf = jax.jit(leaf.__class__.__jax_array__, out_shardings=_whole(array))(leaf)
+        if getattr(leaf, "sharding", None) == self.replicated and leaf.committed:
+            return leaf
+        if self.replicated.is_fully_addressable:
+            return jax.device_put(leaf, self.replicated, may_alias=False)
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            return jax.device_put(leaf, self.replicated)
+        # device_put would send the array between the processes, to check that they agree.
+        copies = [
+            jax.device_put(leaf, device, may_alias=False) for device in self.mesh.local_devices
+        ]
+        return jax.make_array_from_single_device_arrays(np.shape(leaf), self.replicated, copies)
+
+
+MeshLike = Layout | Mesh | int | None
+
+
+def as_layout(mesh: MeshLike, like: Any = None) -> Layout:
+    """The `Layout` that `mesh=` stands for.
+
+    None means all devices. But if the arrays of the pytree `like` have been placed, it means their
+    devices, with the tables split that are split now.
+    """
+    if isinstance(mesh, Layout):
+        return mesh
+    if mesh is None:
+        for leaf in jax.tree.leaves(like):
+            if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False):
+                params = getattr(like, "params", like)
+                items = params.items() if isinstance(params, Mapping) else ()
+                split = [key for key, value in items if is_row_sharded(value)]
+                devices = getattr(leaf.sharding, "mesh", None) or tuple(leaf.devices())
+                return Layout(devices, shard_tables=split)
+    return Layout(mesh)
+
+
+def _whole(array: jax.Array) -> Any:
+    mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+    return None if mesh is None else replicated(mesh)
+
+
+def _chosen_devices(devices: Any, platform: str | None) -> list[Any]:
+    if isinstance(devices, Mesh):
+        return list(devices.devices.flat)
+    if isinstance(devices, tuple) and devices and all(isinstance(d, jax.Device) for d in devices):
+        return list(devices)
+    if devices is not None and (isinstance(devices, bool) or not hasattr(devices, "__index__")):
+        raise ArgumentTypeError(
+            "mesh must be None, a number of devices, a jax.sharding.Mesh or a jf.sharding.Layout "
+            f'such as Layout(platform="gpu"), not {devices!r}.'
+        )
+    found = sorted(_devices_of(platform), key=lambda device: device.process_index)
+    if devices is None:
+        return found
+    if not 1 <= devices <= len(found):
+        hint = f" JAX_NUM_CPU_DEVICES={devices} simulates more." * (
+            devices > 1 and found[0].platform == "cpu"
+        )
+        raise ArgumentError(
+            f"mesh asks for {devices} devices, but can have from 1 to {len(found)}.{hint}"
+        )
+    processes = jax.process_count()
+    if devices == 1 and processes > 1:
+        return [device for device in found if device.process_index == jax.process_index()][:1]
+    if devices % processes:
+        raise ArgumentError(
+            f"mesh asks for {devices} devices, which {processes} processes cannot share."
+        )
+    own = [[d for d in found if d.process_index == index] for index in range(processes)]
+    return [device for part in own for device in part[: devices // processes]]
+
+
+def _devices_of(platform: str | None) -> list[Any]:
+    if platform not in (None, "cpu", *_EXTRAS):
+        raise ArgumentError(f'platform must be "cpu", "gpu" or "tpu", not {platform!r}.')
+    try:
+        return jax.devices(platform)
+    except RuntimeError as error:
+        if platform not in _EXTRAS:
+            raise
+        raise ArgumentError(
+            f"JAX finds no {platform.upper()} here. If the machine has one, install its support "
+            f'with: pip install "jaxfluid[{_EXTRAS[platform]}]". Otherwise choose "cpu".'
+        ) from error

@@ -1,0 +1,109 @@
+"""Arrays of any height, split by row over devices."""
+
+import dataclasses
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+# The one axis of every mesh. Batches and tables are both split along it.
+AXIS = "jaxfluid_rows"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowSharded:
+    """An array of `height` rows, of which each device holds a run.
+
+    JAX splits arrays only evenly, so `array` has padding rows at its end. `shape`, `np.asarray`
+    and `jnp.asarray` leave them out. Outside jit the last two put the whole array in one place.
+    """
+
+    array: Any
+    height: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.height, *self.array.shape[1:])
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> jax.Array:
+        return self[:].T
+
+    def __len__(self) -> int:
+        return self.height
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.__jax_array__()[index]
+
+    def __jax_array__(self) -> jax.Array:
+        # Inside jit this is free, since XLA pads an uneven array in the very same way.
+        return self.array if len(self.array) == self.height else self.array[: self.height]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(np.asarray(self.array)[: self.height], dtype, copy=copy)
+
+
+def is_row_sharded(value: Any) -> TypeGuard[RowSharded]:
+    """Whether `value` is a `RowSharded`; made for `is_leaf=` in `jax.tree` functions."""
+    return isinstance(value, RowSharded)
+
+
+def unpad(tree: Any) -> Any:
+    """`tree` with each `RowSharded` as a plain array, which stays sharded only inside jit."""
+    return jax.tree.map(
+        lambda leaf: leaf.__jax_array__() if is_row_sharded(leaf) else leaf,
+        tree,
+        is_leaf=is_row_sharded,
+    )
+
+
+def padded_height(height: int, devices: int) -> int:
+    return height + -height % devices
+
+
+def pad_rows(array: Any, height: int) -> Any:
+    """`array`, of NumPy or JAX, with rows of zeros added to make `height`."""
+    if len(array) == height:
+        return array
+    pad = np.pad if isinstance(array, np.ndarray) else jnp.pad
+    return pad(array, [(0, height - len(array))] + [(0, 0)] * (array.ndim - 1))
+
+
+def by_row(mesh: Any) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(AXIS))
+
+
+def replicated(mesh: Any) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def shard_rows(value: Any, mesh: jax.sharding.Mesh, dtype: Any = None) -> RowSharded:
+    """`value` split over `mesh`. Of a host array, each process reads only its own rows."""
+    height = value.shape[0]
+    shape = (padded_height(height, mesh.size), *value.shape[1:])
+    array = value.array if is_row_sharded(value) else value
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return RowSharded(jax.ShapeDtypeStruct(shape, array.dtype, sharding=by_row(mesh)), height)
+    if isinstance(array, jax.Array) and getattr(array.sharding, "mesh", None) == mesh:
+        if array.shape != shape or array.sharding != by_row(mesh):
+            array = jax.jit(pad_rows, static_argnums=1, out_shardings=by_row(mesh))(array, shape[0])
+        return RowSharded(array, height)
+    rows = np.asarray(value)
+    dtype = jax.dtypes.canonicalize_dtype(dtype or rows.dtype)
+
+    def shard(index: Any) -> np.ndarray:
+        # A copy, since a step overwrites its state and a CPU device may share the host's memory.
+        return pad_rows(np.array(rows[index], dtype), shape[0] // mesh.size)
+
+    return RowSharded(jax.make_array_from_callback(shape, by_row(mesh), shard), height)

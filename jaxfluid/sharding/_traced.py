@@ -1,0 +1,45 @@
+"""Telling XLA, from inside jit, how to spread the work. On one device these do nothing."""
+
+from typing import Any
+
+import jax
+
+from jaxfluid.sharding._rows import AXIS, by_row, is_row_sharded, replicated, unpad
+
+
+def mesh_of(tree: Any) -> Any:
+    """The abstract mesh on which a `Layout` has placed the traced arrays of `tree`, or None."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            mesh = jax.typeof(leaf).sharding.mesh
+            if mesh.auto_axes == (AXIS,) and mesh.size > 1:
+                return mesh
+    return None
+
+
+def share_batch(batch: Any, mesh: Any) -> Any:
+    """`batch` without padding, and with each device working on its own rows."""
+    if mesh is None:
+        return batch
+
+    def share(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer) and leaf.ndim:
+            return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
+        return leaf
+
+    return jax.tree.map(share, unpad(batch))
+
+
+def settle(tree: Any, mesh: Any) -> Any:
+    """`tree` with each `RowSharded` split by row, and all its other arrays on every device."""
+    if mesh is None:
+        return tree
+
+    def constrain(leaf: Any) -> Any:
+        if is_row_sharded(leaf):
+            return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
+        if isinstance(leaf, jax.core.Tracer):
+            return jax.lax.with_sharding_constraint(leaf, replicated(mesh))
+        return leaf
+
+    return jax.tree.map(constrain, tree, is_leaf=is_row_sharded)
