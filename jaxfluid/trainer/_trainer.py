@@ -20,7 +20,7 @@ from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter
 from jaxfluid.trainer._saves import Checkpoints
 from jaxfluid.trainer._settings import Folder, Settings, as_path
-from jaxfluid.trainer._signals import deferred_signals
+from jaxfluid.distributed._signals import deferred_signals
 from jaxfluid.trainer._sources import as_sources, rows_in
 from jaxfluid.trainer._start import Starter, Weights
 

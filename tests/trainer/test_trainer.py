@@ -408,7 +408,7 @@ def test_runs_and_stops_off_the_main_thread():
 def test_a_loader_can_still_terminate_its_forked_workers():
     code = """
 import multiprocessing, signal
-from jaxfluid.trainer._signals import deferred_signals
+from jaxfluid.distributed._signals import deferred_signals
 
 with deferred_signals(print):
     worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[15])

@@ -1,0 +1,103 @@
+"""Starts a job's processes on this machine."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+
+from jaxfluid.errors import ArgumentError, TrainingError
+from jaxfluid.distributed._signals import deferred_signals
+
+COORDINATOR, PROCESSES, PROCESS_ID = (
+    "JAXFLUID_COORDINATOR",
+    "JAXFLUID_PROCESSES",
+    "JAXFLUID_PROCESS_ID",
+)
+_LAUNCHED = "JAXFLUID_LAUNCHED"
+_GRACE = 10.0  # seconds for the others to end by themselves after one has failed
+
+
+def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) -> int:
+    """Runs `command` in `processes` processes that `initialize()` joins over loopback.
+
+    SIGINT and SIGTERM are passed on, and no process outlives the call. Returns 0, or the status of
+    the first process that exited with another. One that a signal kills raises a `TrainingError`.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        processes: How many to start.
+        gpus: The GPUs to share out, where there are any. By default process `i` takes GPU `i`.
+    """
+    gpus = gpus or range(processes)
+    if processes < 1 or len(gpus) % processes:
+        raise ArgumentError(
+            f"Cannot start {processes} processes on the GPUs {list(gpus)}. "
+            "Ask for at least one process, and for as many GPUs for each."
+        )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {COORDINATOR: address, PROCESSES: str(processes), _LAUNCHED: "1"}
+    workers: list[subprocess.Popen[bytes]] = []
+    passed_on: list[int] = []
+
+    def pass_on(number: int) -> None:
+        passed_on.append(number)
+        for worker in workers:
+            worker.send_signal(number)
+
+    with deferred_signals(pass_on):
+        try:
+            for i in range(processes):
+                devices = ",".join(map(str, gpus[i::processes]))
+                own = {PROCESS_ID: str(i), "JAX_LOCAL_DEVICE_IDS": devices}
+                # In its own session, or Ctrl-C would reach it twice, which means "do not save".
+                workers.append(
+                    subprocess.Popen(
+                        command,
+                        env=os.environ | shared | own,
+                        stdin=subprocess.PIPE,
+                        start_new_session=True,
+                    )
+                )
+            if passed_on:  # before all had started
+                return 128 + passed_on[0]
+            return _wait(workers, passed_on)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.communicate()
+
+
+def _wait(workers: list[subprocess.Popen[bytes]], passed_on: list[int]) -> int:
+    while not any(codes := [worker.poll() for worker in workers]):
+        if None not in codes:
+            return 0
+        time.sleep(0.05)
+    deadline = time.monotonic() + _GRACE
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(max(0, deadline - time.monotonic()))
+    # JAX aborts the others as soon as process 0 dies, so theirs is not the status to report.
+    failed = [(process, code) for process, code in enumerate(codes) if code]
+    process, code = min(failed, key=lambda pair: pair[1] == -signal.SIGABRT)
+    if code < 0 and -code not in passed_on:
+        raise TrainingError(
+            f"Process {process} was killed by signal {-code} ({signal.strsignal(-code)}), so all "
+            "have stopped. Resume from the last whole checkpoint (--resume)."
+        )
+    return code if code > 0 else 128 - code
+
+
+def follow_launcher() -> None:
+    """In a process that `launch` started, turns the launcher's death into a SIGTERM."""
+
+    def watch() -> None:
+        os.read(0, 1)  # the launcher holds the other end, and writes nothing
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if os.environ.pop(_LAUNCHED, None):
+        threading.Thread(target=watch, name="jaxfluid-launcher", daemon=True).start()
