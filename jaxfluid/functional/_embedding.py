@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.sharding import is_row_sharded
 from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
 
 
@@ -41,16 +42,16 @@ def embedding(
     `sparse`, `jf.value_and_grad` gives `weight` a `SelectedRows` gradient. An id out of range is
     an error, or a row of NaN if it is only known inside jit.
     """
-    weight = jnp.asarray(weight)
-    height = weight.shape[0]
+    table: Any = weight if is_row_sharded(weight) else jnp.asarray(weight)
+    height = table.shape[0]
     ids = checked_ids(x, height)
     if padding_idx is None:
-        return take_rows(weight, ids, sparse=sparse)
+        return take_rows(table, ids, sparse=sparse)
     if not -height <= padding_idx < height:
         raise ArgumentError(f"padding_idx {padding_idx} is outside the table of {height} rows.")
     padding = ids == padding_idx % height
     # Sending padding out of range keeps its row out of the gradient, so lazy optimizers skip it.
-    rows = take_rows(weight, jnp.where(padding, height, ids), sparse=sparse)
+    rows = take_rows(table, jnp.where(padding, height, ids), sparse=sparse)
     return jnp.where(padding[..., None], 0, rows)
 
 
@@ -58,6 +59,8 @@ def take_rows(
     table: jax.Array, ids: jax.Array, *, sparse: bool = False, fill: float = np.nan
 ) -> jax.Array:
     """Rows `ids` of `table`; an id out of range reads as `fill` and gets no gradient."""
+    if is_row_sharded(table):  # its padding rows are out of range too
+        table, ids = table.array, jnp.where(ids < table.height, ids, len(table.array))
     numbers = jax.lax.GatherDimensionNumbers(
         offset_dims=tuple(range(ids.ndim, ids.ndim + table.ndim - 1)),
         collapsed_slice_dims=(0,),

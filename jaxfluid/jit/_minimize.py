@@ -1,29 +1,39 @@
 """The compiled training step."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import flax.linen as linen
 import jax
 import optax
 
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.jit import flow
 from jaxfluid.jit._program import PartialProgram, as_model, checked_bound, compiling
 from jaxfluid.jit._state import TrainState
+from jaxfluid.jit._update import updater
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._variables import layout
-from jaxfluid.optimizer import SparseTransformation
-from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_and_grad
+from jaxfluid.sharding import MeshLike, as_layout, place_batch, unpad
+from jaxfluid.sharding._traced import mesh_of, settle, share_batch
+from jaxfluid.sparse import is_selected_rows, value_and_grad
 from jaxfluid.utils import check_integers
 
 
 class TrainStep:
     """`state, loss = step(state, *batch)`, as `jf.minimize` returns it."""
 
-    def __init__(self, step: Callable[..., Any], donate: bool) -> None:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        donate: bool,
+        mesh: MeshLike = None,
+        tables: Collection[str] = (),
+    ) -> None:
         self._compiled = jax.jit(step, donate_argnums=(0,) if donate else ())
+        self._mesh, self._tables, self._layout = mesh, tables, as_layout(mesh)
+        self._is_trivial = self._layout.is_trivial
+        self._placed_as: Any = None
 
     def __call__(self, state: TrainState, /, *batch: Any, **named: Any) -> tuple[TrainState, Any]:
         if not isinstance(state, TrainState):
@@ -38,6 +48,8 @@ class TrainStep:
             )
         check_integers(batch, "batch")
         check_integers(named, "batch")
+        if not self._is_trivial:
+            state, (batch, named) = self._place(state, (batch, named))
         # Buffers stay out of the donation and, unless the step changes them, out of the result, so
         # a read-only table may share its memory with the caller.
         with compiling():
@@ -46,7 +58,23 @@ class TrainStep:
 
     def lower(self, state: TrainState, /, *batch: Any, **named: Any) -> jax.stages.Lowered:
         """The step lowered for these shapes, to read its HLO or its memory analysis."""
+        if not self._is_trivial:
+            state, (batch, named) = self._place(state, (batch, named))
         return self._compiled.lower(state.replace(buffers={}), state.buffers, *batch, **named)
+
+    def _place(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch))):
+            return state, batch
+        if _placement(state) != self._placed_as:  # not what the last step returned
+            self._layout = as_layout(self._mesh, like=state)
+            state = self._layout.place(state, self._tables)
+            self._placed_as = _placement(state)
+        return state, place_batch(batch, self._layout)
+
+
+def _placement(state: TrainState) -> Any:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [getattr(leaf, "sharding", None) for leaf in leaves]
 
 
 def _was_donated(array: jax.Array) -> bool:
@@ -62,6 +90,7 @@ def minimize(
     donate: bool = True,
     max_loop_steps: int | None = None,
     defer_plateau: bool = False,
+    mesh: MeshLike = None,
 ) -> TrainStep:
     """Compile one training step: `state, loss = step(state, *batch)`.
 
@@ -76,6 +105,8 @@ def minimize(
         max_loop_steps: as for `to_static`. A loop that reaches it makes the loss NaN.
         defer_plateau: the optimizer gets each step's loss as `value=`. If True, a plateau schedule
             of `jf.optimizer` ignores it and waits for `jf.optimizer.report_metric`.
+        mesh: the devices that share each batch; see `jf.sharding.Layout`. By default those that the
+            state is on, or else all. The batch, the loss and batch norm are the global ones.
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ArgumentTypeError(
@@ -104,44 +135,28 @@ def minimize(
         loss, aux = result if is_pair else (result, None)
         return loss, (aux, changed)
 
-    gradient = value_and_grad(loss_of, has_aux=True, tables=layout(module).sparse_tables)
-    update = _sparse_safe_update(optimizer)
+    tables = layout(module).sparse_tables
+    gradient = value_and_grad(loss_of, has_aux=True, tables=tables)
+    update = updater(optimizer)
     deferral = {"defer_plateau": True} if defer_plateau else {}
 
     def train_step(state: TrainState, buffers: Any, /, *batch: Any, **named: Any) -> Any:
         key, step_key = jax.random.split(state.key)
-        (loss, (aux, changed)), grads = gradient(state.params, buffers, step_key, batch, named)
-        updates, opt_state = update(grads, state.opt_state, state.params, value=loss, **deferral)
+        devices = mesh_of(state)
+        batch, named = share_batch((batch, named), devices)
+        params = unpad(state.params)
+        (loss, (aux, changed)), grads = gradient(params, buffers, step_key, batch, named)
+        # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
+        # to a table, and XLA would sum whole tables.
+        grads = {k: settle(g, devices) if is_selected_rows(g) else g for k, g in grads.items()}
+        params, opt_state = update(grads, state.opt_state, state.params, value=loss, **deferral)
         state = state.replace(
-            params=apply_updates(state.params, updates),
+            params=params,
             buffers=changed,
             opt_state=opt_state,
             key=key,
             step=state.step + 1,
         )
-        return state, (loss if has_aux is False else (loss, aux))
+        return settle((state, loss if has_aux is False else (loss, aux)), devices)
 
-    return TrainStep(train_step, donate)
-
-
-def _sparse_safe_update(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
-    if isinstance(optimizer, SparseTransformation):
-        return optimizer.update
-    warned = False
-
-    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> Any:
-        nonlocal warned
-        tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
-        if tables and not warned:
-            warned = True
-            warnings.warn(
-                f"The optimizer is a stock optax transform, so {', '.join(tables)} gets a dense "
-                "gradient and each step touches every row. Use an optimizer of jf.optimizer, or "
-                "wrap this one in jf.optimizer.lazy.",
-                JaxfluidWarning,
-                stacklevel=2,
-            )
-        stock = optax.with_extra_args_support(optimizer)
-        return stock.update(densify(grads), opt_state, params, **extra)
-
-    return update
+    return TrainStep(train_step, donate, mesh, tables)

@@ -17,6 +17,8 @@ from jaxfluid.jit._traces import TraceLog
 from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._layer import training_mode
 from jaxfluid.nn._variables import layout
+from jaxfluid.sharding import unpad
+from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.utils import extract_args
 
 _settings = {"compile": True}
@@ -141,9 +143,11 @@ class PartialProgram:
         return self._training, state, split((args, kwargs))
 
     def _trace(self, training: bool, state: Any, inputs: Any) -> Any:
+        mesh = mesh_of(state)
+
         def body(convert: Any) -> Any:
             # A copy of the containers, in case a first attempt changes a list.
-            args, kwargs = jax.tree.map(lambda leaf: leaf, join(*inputs))
+            args, kwargs = jax.tree.map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
             if self.model is None:
                 with training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}
@@ -152,7 +156,7 @@ class PartialProgram:
                 return convert(bound_method(net, self.method))(*args, **kwargs)
 
             params, buffers, key = state
-            return run(self.model, params, buffers, call, training, key)
+            return settle(run(self.model, unpad(params), buffers, call, training, key), mesh)
 
         (output, changed), overflow = flow.capture(body, self.max_loop_steps)
         if not jax.config.values["jax_disable_jit"]:

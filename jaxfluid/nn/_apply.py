@@ -14,7 +14,9 @@ import jax
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import training_mode
+from jaxfluid.nn._tables import splitting
 from jaxfluid.nn._variables import StateDict, flatten, layout, nest, walk
+from jaxfluid.sharding import MeshLike, as_layout, unpad
 from jaxfluid.utils import check_integers, check_key
 
 Method = str | Callable[..., Any] | None
@@ -25,14 +27,23 @@ _INPUTS_HINT = "Stock linen modules infer shapes, so give jf.init(model, key, *e
 
 
 def init(
-    model: linen.Module, key: jax.Array, *inputs: Any, method: Method = None, **kwargs: Any
+    model: linen.Module,
+    key: jax.Array,
+    *inputs: Any,
+    method: Method = None,
+    mesh: MeshLike = None,
+    **kwargs: Any,
 ) -> tuple[StateDict, StateDict]:
     """Make `(params, buffers)` for `model`: flat dicts with keys such as `"fc.0.weight"`.
 
     Every layer made in a `setup()` is initialised, called or not. Example `inputs` (for `method`,
     by default `__call__`) are needed only by stock linen modules that infer their shapes.
+
+    `mesh` chooses the devices, by default all; see `jf.sharding.Layout`. The values do not depend
+    on it. A sharded table is made shard by shard, and comes as a `jf.sharding.RowSharded`.
     """
-    open_prefixes = layout(model).open_prefixes
+    declared, devices = layout(model), as_layout(mesh)
+    open_prefixes = declared.open_prefixes
     check_key(key)
     check_integers((inputs, kwargs))
     call = bool(inputs or kwargs or method)
@@ -45,9 +56,19 @@ def init(
         if call and open_prefixes:
             _call(net, method, inputs, kwargs)
 
-    with training_mode(False):
-        variables = model.init(_streams(key), method=declare, mutable=linen.DenyList(_SCRATCH))
-    return flatten(variables)
+    streams = _streams(key)
+    split = devices.tables_to_split(declared.params, declared.sparse_tables)
+    places = not (devices.is_trivial or isinstance(streams["dropout"], jax.core.Tracer))
+    with training_mode(False), splitting((devices.mesh, frozenset(split if places else ()))):
+        variables = model.init(streams, method=declare, mutable=linen.DenyList(_SCRATCH))
+    params, buffers = flatten(variables)
+    if not places:
+        return params, buffers
+    # Key by key, which keeps the order of declaration.
+    return (
+        {name: devices.place_split({name: value}, split)[name] for name, value in params.items()},
+        {name: devices.place_split(value, {}) for name, value in buffers.items()},
+    )
 
 
 def apply(
@@ -69,6 +90,7 @@ def apply(
         method: a method's name, or a function `(net, *args)`; by default `__call__`.
     """
     check_integers((args, kwargs))
+    args, kwargs = unpad((args, kwargs))
     output, changed = run(
         model, params, buffers, lambda net: _call(net, method, args, kwargs), training, key
     )

@@ -1,15 +1,14 @@
 """The embedding table."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as linen
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn._tables import WithZeroRow
 from jaxfluid.nn.initializer import XavierUniform
 
 
@@ -35,12 +34,8 @@ class Embedding(Layer):
 
     def setup(self) -> None:
         draw = self._initializer("weight", self.weight_attr) or XavierUniform()
-
-        def padded(*args: Any) -> jax.Array:
-            return jnp.asarray(draw(*args)).at[self.padding_idx].set(0)
-
         shape = (self.num_embeddings, self.embedding_dim)
-        initializer = draw if self.padding_idx is None else padded
+        initializer = draw if self.padding_idx is None else WithZeroRow(draw, self.padding_idx)
         self.weight = self.create_parameter("weight", shape, initializer)
 
     def __call__(self, x: ArrayLike) -> jax.Array:

@@ -1,9 +1,10 @@
 """The base class of layers, and the train/eval mode that they read."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import flax.linen as linen
 import jax
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
+from jaxfluid.nn._tables import create_sharded, splitting
 from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform
+from jaxfluid.sharding import is_row_sharded
 
 # A `weight_attr` or `bias_attr`: an initialiser, None or True for the default, False for no array.
 Attr = Initializer | bool | None
@@ -98,7 +101,14 @@ class Layer(linen.Module):
         """Declare a trained array. `initializer(key, shape, dtype)` defaults to Xavier uniform."""
         if not all(map(_is_index, shape)):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
-        return self.param(name, initializer or XavierUniform(), tuple(shape), dtype)
+        make: Callable[..., Any] = initializer or XavierUniform()
+        mesh, keys = splitting.value
+        if self.scope is not None and self.has_variable("params", name):
+            if is_row_sharded(table := self.get_variable("params", name)):
+                return cast(jax.Array, table)  # linen would take its padding for a wrong shape
+        elif keys and ".".join((*self.path, name)) in keys:
+            make = functools.partial(create_sharded, mesh, make)
+        return self.param(name, make, tuple(shape), dtype)
 
     @linen.nowrap
     def create_weight(

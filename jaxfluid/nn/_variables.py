@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import BUFFERS, Layer
+from jaxfluid.sharding import is_row_sharded
 
 StateDict = dict[str, Any]
 
@@ -125,7 +126,7 @@ class Layout:
 
 
 def _shapes(value: Any) -> Any:
-    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(value)]
+    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(value, is_row_sharded)]
     return shapes[0] if len(shapes) == 1 else shapes
 
 

@@ -12,11 +12,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
+from jaxfluid.sharding._rows import AXIS, by_row, padded_height
 
 Initializer = Callable[..., jax.Array]
 
 _BLOCK = 2**20
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
+
+# The mesh over which the array now being drawn is split by row, if it is.
+drawing_over = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,12 +134,16 @@ class Assign:
         return f"Assign({self.value.dtype}{list(self.value.shape)})"
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return jnp.array(self.checked(shape), dtype)
+
+    def checked(self, shape: Sequence[int]) -> np.ndarray:
+        """The array, if it has `shape`."""
         if self.value.shape != tuple(shape):
             raise ArgumentError(
                 f"Assign holds an array of shape {self.value.shape}, but the parameter has shape "
                 f"{tuple(shape)}."
             )
-        return jnp.array(self.value, dtype)
+        return self.value
 
 
 def _fans(shape: Sequence[int]) -> tuple[int, int]:
@@ -168,9 +176,29 @@ def _draw(
     if math.prod(shape) <= _BLOCK:
         return sample(key, shape, dtype, *arguments)
     rows = max(_BLOCK // math.prod(shape[1:]), 1)
+    blocks = -(-shape[0] // rows)
+
+    def values(block: Any) -> jax.Array:
+        return sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
 
     def fill(block: Any, table: jax.Array) -> jax.Array:
-        values = sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
-        return jax.lax.dynamic_update_slice_in_dim(table, values, block * rows, axis=0)
+        # The last block is moved up to fit, over a part of the one before.
+        return jax.lax.dynamic_update_slice_in_dim(table, values(block), block * rows, axis=0)
 
-    return jax.lax.fori_loop(0, -(-shape[0] // rows), fill, jnp.zeros(shape, dtype))
+    if (mesh := drawing_over.value) is None:
+        return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(shape, dtype))
+    own = padded_height(shape[0], mesh.size) // mesh.size
+
+    def shard() -> jax.Array:
+        top = jax.lax.axis_index(AXIS) * own
+
+        def fill_own(block: Any, part: jax.Array) -> jax.Array:
+            places = jnp.minimum(block * rows, shape[0] - rows) - top + jnp.arange(rows)
+            return part.at[places].set(values(block), mode="drop", wrap_negative_indices=False)
+
+        stop = jnp.minimum((top + own) // rows + 2, blocks)
+        return jax.lax.fori_loop(top // rows, stop, fill_own, jnp.zeros((own, *shape[1:]), dtype))
+
+    split = by_row(mesh).spec
+    padded = jax.shard_map(shard, mesh=mesh, in_specs=(), out_specs=split, check_vma=False)()
+    return padded[: shape[0]]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.sharding import is_row_sharded
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
 Frozen = str | Iterable[str] | Callable[[str], bool] | None
@@ -18,7 +19,7 @@ def by_key(function: Callable[[str], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(
         lambda path, _: function(jax.tree_util.keystr(path, simple=True, separator=".")),
         tree,
-        is_leaf=is_selected_rows,
+        is_leaf=lambda leaf: is_selected_rows(leaf) or is_row_sharded(leaf),
     )
 
 

@@ -138,6 +138,12 @@ class Layout:
             leaf = jax.jit(leaf.__class__.__jax_array__, out_shardings=_whole(array))(leaf)
         if getattr(leaf, "sharding", None) == self.replicated and leaf.committed:
             return leaf
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            data = self._replicate(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        if isinstance(leaf, jax.Array):
+            # device_put shares its memory whatever may_alias says, and a step would then delete it.
+            leaf = leaf.copy()
         if self.replicated.is_fully_addressable:
             return jax.device_put(leaf, self.replicated, may_alias=False)
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:

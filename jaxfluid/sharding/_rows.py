@@ -61,6 +61,8 @@ def is_row_sharded(value: Any) -> TypeGuard[RowSharded]:
 
 def unpad(tree: Any) -> Any:
     """`tree` with each `RowSharded` as a plain array, which stays sharded only inside jit."""
+    if not any(map(is_row_sharded, jax.tree.leaves(tree, is_row_sharded))):
+        return tree
     return jax.tree.map(
         lambda leaf: leaf.__jax_array__() if is_row_sharded(leaf) else leaf,
         tree,

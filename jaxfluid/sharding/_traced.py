@@ -20,14 +20,19 @@ def mesh_of(tree: Any) -> Any:
 def share_batch(batch: Any, mesh: Any) -> Any:
     """`batch` without padding, and with each device working on its own rows."""
     if mesh is None:
-        return batch
+        return unpad(batch)
 
     def share(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer) and leaf.ndim:
-            return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
-        return leaf
+        if is_row_sharded(leaf):
+            leaf = unpad(leaf)
+        elif not (isinstance(leaf, jax.core.Tracer) and leaf.ndim):
+            return leaf
+        elif leaf.shape[0] % mesh.size:
+            # Otherwise XLA asks for a host array on a part of the axis, which JAX cannot express.
+            leaf = settle(leaf, mesh)
+        return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
 
-    return jax.tree.map(share, unpad(batch))
+    return jax.tree.map(share, batch, is_leaf=is_row_sharded)
 
 
 def settle(tree: Any, mesh: Any) -> Any:

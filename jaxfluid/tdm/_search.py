@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
+from jaxfluid.sharding import is_row_sharded, unpad
+from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.tdm._beam import best_leaves, descend
 from jaxfluid.tdm._model import TDM
 
@@ -44,8 +46,11 @@ def search(
 
 @partial(jax.jit, static_argnums=(0, 4, 5))
 def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: int) -> Any:
+    mesh, queries = mesh_of(params), unpad(queries)
+
     def search_block(block: jax.Array) -> Any:
-        return nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0]
+        block = share_batch(block, mesh)
+        return settle(nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0], mesh)
 
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
         return search_block(queries)
@@ -56,7 +61,8 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
 
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
     """`search` on a bound model."""
-    scorer, table = net.scorer(queries), jnp.asarray(net.table)
+    scorer = net.scorer(queries)
+    table: Any = net.table if is_row_sharded(net.table) else jnp.asarray(net.table)
 
     def score(layer: int, nodes: jax.Array) -> jax.Array:
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
@@ -73,7 +79,10 @@ def _node_terms(
     low, high = int(ids.min()), int(ids.max()) + 1
 
     def by_row() -> jax.Array:  # the queries' beams overlap, so multiply each row only once
-        return F.take_rows(table[low:high] @ weight, nodes - low)
+        # To slice a sharded table, XLA would move whole shards.
+        whole = mesh_of(table) is None and not is_row_sharded(table)
+        rows = table[low:high] if whole else F.take_rows(table, jnp.arange(low, high))
+        return F.take_rows(rows @ weight, nodes - low)
 
     def by_node() -> jax.Array:
         return (F.take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))

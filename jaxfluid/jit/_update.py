@@ -1,0 +1,85 @@
+"""The optimizer's part of a training step."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.optimizer import SparseTransformation
+from jaxfluid.sharding import RowSharded, is_row_sharded, unpad
+from jaxfluid.sharding._rows import pad_rows
+from jaxfluid.sparse import apply_updates, densify, is_selected_rows
+
+# `(grads, opt_state, params, **extra)` to the new `(params, opt_state)`.
+Update = Callable[..., tuple[Any, Any]]
+
+
+def updater(optimizer: optax.GradientTransformation) -> Update:
+    """What applies `optimizer`, given sparse gradients and sharded tables too."""
+    if isinstance(optimizer, SparseTransformation):
+        return _by_rows(optimizer)
+    return _dense(optax.with_extra_args_support(optimizer))
+
+
+def _by_rows(optimizer: SparseTransformation) -> Update:
+    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        # The padded arrays are updated in place. Padding them anew would touch every row.
+        grads = {key: _padded_like(params[key], grad) for key, grad in grads.items()}
+        arrays, moments = jax.tree.map(_with_padding, (params, opt_state), is_leaf=is_row_sharded)
+        updates, moments = optimizer.update(grads, moments, arrays, **extra)
+        return _sharded_like((params, opt_state), (apply_updates(arrays, updates), moments))
+
+    return update
+
+
+def _dense(optimizer: optax.GradientTransformationExtraArgs) -> Update:
+    warned = False
+
+    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        nonlocal warned
+        tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
+        if tables and not warned:
+            warned = True
+            warnings.warn(
+                f"The optimizer is a stock optax transform, so {', '.join(tables)} gets a dense "
+                "gradient and each step touches every row. Use an optimizer of jf.optimizer, or "
+                "wrap this one in jf.optimizer.lazy.",
+                JaxfluidWarning,
+                stacklevel=2,
+            )
+        arrays, moments = unpad((params, opt_state))
+        updates, moments = optimizer.update(densify(grads), moments, arrays, **extra)
+        return _sharded_like((params, opt_state), (apply_updates(arrays, updates), moments))
+
+    return update
+
+
+def _with_padding(leaf: Any) -> Any:
+    return leaf.array if is_row_sharded(leaf) else leaf
+
+
+def _padded_like(param: Any, grad: Any) -> Any:
+    if not is_row_sharded(param):
+        return grad
+    height = len(param.array)
+    if not is_selected_rows(grad):
+        return pad_rows(grad, height)
+    rows = jnp.where(grad.rows < grad.height, grad.rows, height)
+    return dataclasses.replace(grad, rows=rows, height=height)
+
+
+def _sharded_like(old: Any, new: Any) -> Any:
+    if not any(map(is_row_sharded, jax.tree.leaves(old, is_row_sharded))):
+        return new
+
+    def wrap(before: Any, after: Any) -> Any:
+        if is_row_sharded(before):
+            return RowSharded(pad_rows(after, len(before.array)), before.height)
+        return after
+
+    return jax.tree.map(wrap, old, new, is_leaf=is_row_sharded)
