@@ -112,6 +112,22 @@ def clean(directory: Path) -> None:
             _tidy(directory / name)
 
 
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `StorageError` about writing `path`."""
+    try:
+        yield
+    except JaxfluidError:
+        raise
+    except OSError as error:
+        failure = StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Nothing saved earlier is damaged. "
+            "Check the free space and the permissions, or use another path."
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
 def _sibling(path: Path, role: str) -> Path:
     return path.parent / f".{path.name}.jaxfluid-{role}"
 
@@ -124,7 +140,7 @@ def _owner(name: str) -> str:
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[Path]:
     """Holds the lock of `path` and yields an unused sibling, which is removed afterwards."""
-    try:
+    with explaining_failure(path):
         _make_directory(path.parent)
         with _lock(path):
             _tidy(path)
@@ -134,15 +150,6 @@ def _writing(path: Path) -> Iterator[Path]:
                 # The next writer tries again, and an error here would hide the real outcome.
                 with contextlib.suppress(OSError):
                     _tidy(path)
-    except JaxfluidError:
-        raise
-    except OSError as error:
-        failure = StorageError(
-            f"Cannot write {path}: {error.strerror or error}. Nothing saved earlier is damaged. "
-            "Check the free space and the permissions, or use another path."
-        )
-        failure.errno = error.errno
-        raise failure from error
 
 
 @contextlib.contextmanager

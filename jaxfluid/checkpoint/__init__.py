@@ -7,20 +7,23 @@ from jaxfluid.checkpoint._load import (
     load,
     load_with_attachment,
     read_metadata,
+    read_shapes,
     verify,
 )
 from jaxfluid.checkpoint._manager import CheckpointEntry, CheckpointManager
-from jaxfluid.checkpoint._save import save
+from jaxfluid.checkpoint._save import check_replaceable, save
 
 __all__ = [
     "CheckpointEntry",
     "CheckpointManager",
     "can_load",
+    "check_replaceable",
     "holds_checkpoints",
     "is_checkpoint",
     "load",
     "load_with_attachment",
     "read_metadata",
+    "read_shapes",
     "save",
     "verify",
 ]

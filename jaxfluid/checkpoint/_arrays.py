@@ -1,6 +1,7 @@
 """Turns one stored array into the NumPy or JAX array that was saved, without a second copy."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.checkpoint import _compat, _zarr
+from jaxfluid.checkpoint import _boxes, _compat, _zarr
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
+from jaxfluid.sharding import RowSharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,20 +24,26 @@ class Source:
     shape: tuple[int, ...]
     dtype: np.dtype
     fill: Callable[[np.ndarray], None]
+    fill_part: Callable[[_boxes.Box, np.ndarray], None]
 
 
 def is_template(like: Any) -> bool:
-    return isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)
+    return isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | RowSharded)
+
+
+def describe(node: Node, source: Source) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the array that was saved."""
+    data = jax.ShapeDtypeStruct(source.shape, source.dtype, weak_type=node.get("weak", False))
+    if "key_impl" not in node:
+        return data
+    return jax.eval_shape(lambda x: jax.random.wrap_key_data(x, impl=node["key_impl"]), data)
 
 
 def fit(node: Node, source: Source, like: Any, where: str) -> Node:
     """The node to restore for `like`. Nothing is cast or reshaped: a misfit is refused."""
     if "key_impl" not in node and (impl := _impl_of_raw_keys(source, like)):
         node = {**node, "key_impl": impl}
-    saved: Any = source
-    if "key_impl" in node:
-        data = jax.ShapeDtypeStruct(source.shape, source.dtype)
-        saved = jax.eval_shape(lambda x: jax.random.wrap_key_data(x, impl=node["key_impl"]), data)
+    saved = describe(node, source) if "key_impl" in node else source
     if saved.shape != like.shape or saved.dtype != like.dtype:
         raise ArgumentError(
             f"{where} was saved as {saved.dtype}{list(saved.shape)}, but like= has "
@@ -46,6 +54,9 @@ def fit(node: Node, source: Source, like: Any, where: str) -> Node:
 
 def restore(node: Node, source: Source, like: Any, where: str) -> Any:
     """Reads the array, and puts it where `like` is, or where it came from if `like` is None."""
+    if isinstance(like, RowSharded):
+        padded = _part(source, tuple((0, n) for n in source.shape), like.array.shape)
+        return RowSharded(restore(node, padded, like.array, where), like.height)
     on_device = node["kind"] == "jax" if like is None else not _is_numpy(like)
     if on_device and jax.dtypes.canonicalize_dtype(source.dtype) != source.dtype:
         warnings.warn(
@@ -62,9 +73,55 @@ def restore(node: Node, source: Source, like: Any, where: str) -> Any:
     sharding = _sharding(like)
     if "key_impl" in node:
         keys = jax.random.wrap_key_data(jnp.asarray(_read(source)), impl=node["key_impl"])
-        return jax.device_put(keys, sharding)
-    array = _read_to_device(source, sharding)
+        if sharding is None or sharding.is_fully_addressable:
+            return jax.device_put(keys, sharding)
+        return _assemble(keys.shape, sharding, lambda index, at: jax.device_put(keys[index], at))
+
+    def read_shard(index: Any, place: jax.sharding.Sharding) -> jax.Array:
+        box = _boxes.of(index, source.shape)
+        return _read_to_device(_part(source, box, _boxes.shape(box)), place)
+
+    if sharding is None or (sharding.is_fully_addressable and sharding.is_fully_replicated):
+        array = _read_to_device(source, sharding)
+    else:
+        array = _assemble(source.shape, sharding, read_shard)
     return _compat.weaken(array) if node.get("weak") else array
+
+
+def _part(source: Source, box: _boxes.Box, shape: tuple[int, ...]) -> Source:
+    """One box of `source`, followed by zeros up to `shape`."""
+
+    def fill_part(wanted: _boxes.Box, out: np.ndarray) -> None:
+        moved = tuple((at + a, at + b) for (at, _), (a, b) in zip(box, wanted, strict=True))
+        stored = _boxes.overlap(moved, box)
+        if stored != moved:
+            out[...] = 0
+        if stored is not None:
+            source.fill_part(stored, out[_boxes.within(stored, moved)])
+
+    whole = tuple((0, n) for n in shape)
+    return Source(shape, source.dtype, functools.partial(fill_part, whole), fill_part)
+
+
+def _assemble(
+    shape: tuple[int, ...],
+    sharding: jax.sharding.Sharding,
+    read: Callable[[Any, jax.sharding.Sharding], jax.Array],
+) -> jax.Array:
+    """Reads each of this process's shards once, straight to its device.
+
+    `jax.device_put` would compare the processes' values, and hang if one had met damage.
+    """
+    first: dict[_boxes.Box, jax.Array] = {}
+    shards = []
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        if (box := _boxes.of(index or (), shape)) in first:
+            shards.append(jax.device_put(first[box], place, may_alias=False))
+        else:
+            first[box] = read(index, place)
+            shards.append(first[box])
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
 def _impl_of_raw_keys(source: Source, like: Any) -> str | None:

@@ -4,9 +4,11 @@ import concurrent.futures.thread  # noqa: F401 (registers its exit hook before a
 import ctypes
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 
 
 def weaken(array: jax.Array) -> jax.Array:
@@ -21,6 +23,11 @@ def writable_view(array: jax.Array) -> np.ndarray:
     address = array.block_until_ready().unsafe_buffer_pointer()
     memory = (ctypes.c_char * array.nbytes).from_address(address)
     return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
+
+
+def coordination_client() -> Any:
+    """The client of the key-value store that `jax.distributed` runs, or None if it does not."""
+    return distributed.global_state.client
 
 
 def before_exit(function: Callable[[], None]) -> None:

@@ -11,12 +11,14 @@ import jax
 from jaxfluid.checkpoint import _arrays, _classes, _nodes
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError
+from jaxfluid.sharding import RowSharded
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     folder: Path
     arrays: Mapping[str, _arrays.Source]
+    abstract: bool = False  # Whether arrays are described instead of read.
 
     def select(self, node: Node, wanted: Iterable[KeyPath], path: KeyPath = ()) -> Node:
         """Prunes `node` to the wanted key paths. The containers above them become dicts."""
@@ -48,6 +50,8 @@ class Decoder:
         kind = node["type"]
         if kind in _nodes.SCALARS:
             return _nodes.SCALARS[kind][1](node["value"])
+        if kind == "array" and self.abstract:
+            return _arrays.describe(node, self.arrays[node["name"]])
         if kind == "array":
             return _arrays.restore(node, self.arrays[node["name"]], None, self._where(path))
         if kind in ("custom", "unstored"):
@@ -63,7 +67,7 @@ class Decoder:
 
     def decode_like(self, node: Node, like: Any, path: KeyPath = ()) -> Any:
         """Takes containers and placement from `like`, and every stored value from the file."""
-        parts = _nodes.split(like)
+        parts = None if isinstance(like, RowSharded) else _nodes.split(like)
         if parts is None:
             if _is_container(node) or (node is None) != (like is None):
                 raise self._mismatch(path, f"is {_kind(node)}, but like= has {type(like).__name__}")

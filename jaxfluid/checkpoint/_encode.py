@@ -9,20 +9,16 @@ import numpy as np
 
 from jaxfluid.checkpoint import _classes, _nodes, _zarr
 from jaxfluid.checkpoint._nodes import KeyPath, Node
+from jaxfluid.checkpoint._shards import Shards
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.sharding import RowSharded
 
 _NAME_BYTES = 200  # File systems allow 255, and a repeated name gets a suffix.
 _SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
 
 
-def encode(tree: Any) -> tuple[Node, dict[str, np.ndarray]]:
-    """The description of `tree`, and its arrays on the host, as views where that is possible."""
-    node, _, arrays = encode_with_attachment(tree, None)
-    return node, arrays
-
-
-def encode_with_attachment(tree: Any, attachment: Any) -> tuple[Node, Node, dict[str, np.ndarray]]:
-    """Like `encode`, for two trees whose arrays are stored together."""
+def encode(tree: Any, attachment: Any = None) -> tuple[Node, Node, dict[str, Any]]:
+    """The descriptions of two trees, and their arrays, as `Shards` or as NumPy views."""
     encoder = _Encoder()
     try:
         node, attached = encoder.encode(tree, ()), encoder.encode(attachment, ("attachment",))
@@ -33,7 +29,8 @@ def encode_with_attachment(tree: Any, attachment: Any) -> tuple[Node, Node, dict
     for array in encoder.arrays.values():
         if isinstance(array, jax.Array):
             array.copy_to_host_async()
-    return node, attached, {name: np.asarray(array) for name, array in encoder.arrays.items()}
+    arrays = {n: a if isinstance(a, Shards) else np.asarray(a) for n, a in encoder.arrays.items()}
+    return node, attached, arrays
 
 
 class _Encoder:
@@ -46,6 +43,8 @@ class _Encoder:
             return _encode_scalar(value)
         if isinstance(value, jax.Array | np.ndarray | np.generic):
             return self._encode_array(value, path)
+        if isinstance(value, RowSharded) and isinstance(value.array, jax.Array | np.ndarray):
+            return self._encode_array(value.array, path, value.height)
         if (parts := _nodes.split(value)) is None:
             raise ArgumentTypeError(
                 f"Cannot save {_nodes.describe(path)}: {type(value).__name__} is not an array, a "
@@ -91,7 +90,7 @@ class _Encoder:
         self.arrays = {name: array for name, array in self.arrays.items() if name in known}
         return {"type": "unstored"}
 
-    def _encode_array(self, array: Any, path: KeyPath) -> Node:
+    def _encode_array(self, array: Any, path: KeyPath, height: int | None = None) -> Node:
         node: dict[str, Any] = {"type": "array", "kind": "numpy"}
         if isinstance(array, jax.Array):
             _check_readable(array, path)
@@ -109,6 +108,11 @@ class _Encoder:
                 f"Cannot save {_nodes.describe(path)}: a {type(array).__name__} of dtype "
                 f"{array.dtype} is not plain data. Convert it to arrays of numbers or strings."
             )
+        if isinstance(array, jax.Array) and (height is not None or not _is_whole(array)):
+            shape = array.shape if height is None else (height, *array.shape[1:])
+            array = Shards.of(array, shape)
+        elif height is not None:
+            array = array[:height]
         node["name"] = self._name(path)
         self.arrays[node["name"]] = array
         return node
@@ -140,13 +144,15 @@ def _needs_template(node: Node) -> bool:
     return node["type"] in ("custom", "unstored") or any(map(_needs_template, children))
 
 
+def _is_whole(array: jax.Array) -> bool:
+    return array.sharding.is_fully_addressable and array.sharding.is_fully_replicated
+
+
 def _check_readable(array: jax.Array, path: KeyPath) -> None:
     if isinstance(array, jax.core.Tracer):
         cause = "it is being traced. Save outside jit, grad and vmap"
     elif array.is_deleted():
         cause = "it was donated or deleted. Save the state that the last step returned"
-    elif not (array.is_fully_addressable or array.is_fully_replicated):
-        cause = "other processes hold parts of it. Gather it first"
     else:
         return
     raise ArgumentError(f"Cannot save {_nodes.describe(path)}: {cause}.")

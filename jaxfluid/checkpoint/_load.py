@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _encode, _files, _manifest, _orbax, _zarr
+from jaxfluid.checkpoint import _boxes, _encode, _files, _manifest, _orbax, _zarr
 from jaxfluid.checkpoint._arrays import Source
 from jaxfluid.checkpoint._decode import Decoder
 from jaxfluid.checkpoint._manifest import Manifest
 from jaxfluid.checkpoint._nodes import KeyPath, Node
+from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import ArgumentTypeError, FormatError, JaxfluidError, NotFoundError
 
 T = TypeVar("T")
@@ -30,19 +31,29 @@ def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None 
         path: The checkpoint's folder.
         like: A tree with the same keys, shapes and dtypes, which gives the result its classes and
             shardings. Its leaves may be `jax.ShapeDtypeStruct`s, or arrays that were donated.
+            If they span several processes, all call this together, and each reads its shards.
         keys: Reads only these parts, and returns them in nested dicts. Each is a top-level key,
             field name or index, or a tuple of them: `["step", ("params", "fc.weight")]`.
     """
-    wanted = _key_paths(keys)
-    folder = atomic.locate(path)
-    if not is_checkpoint(path) and (plain := _orbax.find(folder)):
-        node, arrays = _encode.encode(_orbax.read(plain))
-        sources = {
-            name: Source(array.shape, array.dtype, functools.partial(_move, arrays, name))
-            for name, array in arrays.items()
-        }
-        return _decode(Decoder(plain, sources), node, like, wanted)
-    return reading(path, functools.partial(read_tree, like=like, wanted=wanted))
+    team = Team.holding(like)
+    with team.sharing_failure():
+        wanted = _key_paths(keys)
+        folder = atomic.locate(path)
+        if not is_checkpoint(path) and (plain := _orbax.find(folder)):
+            tree = _read_stock_orbax(plain, like, wanted)
+        else:
+            tree = reading(path, functools.partial(read_tree, like=like, wanted=wanted))
+        team.exchange()
+    return tree
+
+
+def read_shapes(path: atomic.PathLike, *, keys: Iterable[Any] | None = None) -> Any:
+    """What `load` returns, with a `jax.ShapeDtypeStruct` for each array. No array is read.
+
+    Give the leaves shardings, and it is a `like` that restores a tree too large for one device.
+    """
+    read = functools.partial(read_tree, like=None, wanted=_key_paths(keys), abstract=True)
+    return reading(path, read)
 
 
 def load_with_attachment(path: atomic.PathLike) -> tuple[Any, Any]:
@@ -112,22 +123,50 @@ def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
 
 
 def read_tree(
-    folder: Path, manifest: Manifest, *, like: Any, wanted: list[KeyPath] | None = None
+    folder: Path,
+    manifest: Manifest,
+    *,
+    like: Any,
+    wanted: list[KeyPath] | None = None,
+    abstract: bool = False,
 ) -> Any:
     _check_orbax_files(folder, manifest)
     reader = _zarr.Reader(folder, manifest.arrays)
     sources = {
-        name: Source(a.shape, a.dtype, functools.partial(reader.read, name))
+        name: Source(
+            a.shape,
+            a.dtype,
+            functools.partial(reader.read, name),
+            functools.partial(reader.read_part, name),
+        )
         for name, a in manifest.arrays.items()
     }
     try:
-        return _decode(Decoder(folder, sources), manifest.tree, like, wanted)
+        return _decode(Decoder(folder, sources, abstract), manifest.tree, like, wanted)
     except JaxfluidError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         if like is not None:  # The template may be at fault, and a sound file must not be blamed.
             raise
         raise _files.damaged(folder / _manifest.NAME, f"describes no tree ({error!r})") from error
+
+
+def _read_stock_orbax(folder: Path, like: Any, wanted: list[KeyPath] | None) -> Any:
+    node, _, arrays = _encode.encode(_orbax.read(folder))
+
+    def move(name: str, out: np.ndarray) -> None:
+        out[...] = arrays.pop(name)
+
+    def copy_part(name: str, box: _boxes.Box, out: np.ndarray) -> None:
+        out[...] = arrays[name][tuple(slice(*bounds) for bounds in box)]
+
+    sources = {
+        name: Source(
+            a.shape, a.dtype, functools.partial(move, name), functools.partial(copy_part, name)
+        )
+        for name, a in arrays.items()
+    }
+    return _decode(Decoder(folder, sources), node, like, wanted)
 
 
 def _decode(decoder: Decoder, node: Node, like: Any, wanted: list[KeyPath] | None) -> Any:
@@ -142,10 +181,6 @@ def _key_paths(keys: Iterable[Any] | None) -> list[KeyPath] | None:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise ArgumentTypeError(f"keys must be a list of keys. Write keys=[{keys!r}].")
     return [tuple(key) if isinstance(key, tuple | list) else (key,) for key in keys]
-
-
-def _move(arrays: dict[str, np.ndarray], name: str, out: np.ndarray) -> None:
-    out[...] = arrays.pop(name)
 
 
 def _check_orbax_files(folder: Path, manifest: Manifest) -> None:

@@ -1,6 +1,7 @@
 """A folder of checkpoints from one training job."""
 
 import dataclasses
+import functools
 import math
 import operator
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import atomic
 from jaxfluid.checkpoint import _compat, _files, _load, _manifest, _save
+from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -38,6 +40,7 @@ class CheckpointManager:
     """Saves numbered checkpoints in one folder, prunes old ones, and finds the newest sound one.
 
     Use it from one thread. Folders in `directory` that no manager saved are left alone.
+    Once `jax.distributed` has started, all processes call `save` and `restore_latest` together.
 
     Args:
         directory: Holds a subfolder per checkpoint. The first save creates it.
@@ -83,22 +86,22 @@ class CheckpointManager:
 
         Once this returns, the caller may donate or change the arrays.
         """
-        step = _integer("step", step)
-        name = str(step) if name is None else name
-        if not isinstance(name, str) or not name or name[0] == "." or set(name) & {"/", "\0"}:
-            raise ArgumentError(f"name is {name!r}. Pass a plain folder name, such as 'step_120'.")
-        entry = {"step": step, "metric": None if metric is None else _number(metric)}
-        path = self.directory / name
-        self.wait()
-        contents = _save.prepare(tree, metadata, copy=self.background)
+        team = Team(together=True)
+        with team.sharing_failure():
+            step = _integer("step", step)
+            path = self.directory / _folder_name(str(step) if name is None else name)
+            entry = {"step": step, "metric": None if metric is None else _number(metric)}
+            self.wait()
+            contents = _save.prepare(tree, metadata, copy=self.background)
+            team.exchange()  # A refusal is raised by this call everywhere, not by a later one.
         if self.background:
             pool = ThreadPoolExecutor(1, thread_name_prefix="jaxfluid-save")
-            self._pending = pool.submit(self._write, path, contents, entry)
+            self._pending = pool.submit(self._write, path, contents, entry, team)
             pool.shutdown(wait=False)
             _unfinished[self._pending] = path
             self._pending.add_done_callback(_forget_if_saved)
         else:
-            self._write(path, contents, entry)
+            self._write(path, contents, entry, team)
         return path
 
     def wait(self) -> None:
@@ -121,17 +124,14 @@ class CheckpointManager:
         Each damaged checkpoint that is passed over gives a warning, and if all are damaged the
         result is a `FormatError`. A `like` that does not fit is an error, not a reason to go back.
         """
-        self.wait()
-        entries, failures = self._scan()
-
-        def read(folder: Path, manifest: _manifest.Manifest) -> Any:
-            return _load.read_tree(folder, manifest, like=like)
-
+        team = Team(together=True)
+        with team.sharing_failure():
+            self.wait()
+            entries, failures = self._scan_together(team)
         for entry in reversed(entries):
-            try:
-                tree = _load.reading(entry.path, read)
-            except (FormatError, NotFoundError, StorageError) as error:
-                failures.append(str(error))
+            tree, damage = _try_to_read(entry.path, like, team)
+            if damage is not None:
+                failures.append(damage)
                 continue
             for failure in failures:
                 message = f"Restoring {entry.path}, the newest checkpoint that verifies. {failure}"
@@ -150,14 +150,18 @@ class CheckpointManager:
     def __exit__(self, *exception: object) -> None:
         self.wait()
 
-    def _write(self, path: Path, contents: _save.Contents, entry: dict[str, Any]) -> None:
-        entries = self._scan()[0]
-        if self.directory.is_dir():
-            atomic.clean(self.directory)  # First, because the leftovers may be filling the disk.
-        sequence = entries[-1].sequence + 1 if entries else 0
-        _save.write(path, contents, {**entry, "sequence": sequence})
-        if self.keep_last is not None or self.keep_best is not None:
-            self._prune()
+    def _write(
+        self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: Team
+    ) -> None:
+        with team.sharing_failure():
+            entries = self._scan()[0] if team.leads else []
+            if team.leads and self.directory.is_dir():
+                atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
+            sequence = entries[-1].sequence + 1 if entries else 0
+            _save.write(path, contents, team, {**entry, "sequence": sequence})
+            if team.leads and (self.keep_last is not None or self.keep_best is not None):
+                self._prune()
+            team.exchange()
 
     def _prune(self) -> None:
         entries = self._scan()[0]
@@ -176,6 +180,13 @@ class CheckpointManager:
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)
+
+    def _scan_together(self, team: Team) -> tuple[list[CheckpointEntry], list[str]]:
+        """What `_scan` finds in the first process, so that all try the same ones in turn."""
+        entries, failures = self._scan() if team.leads else ([], [])
+        records = [{k: v for k, v in vars(entry).items() if k != "path"} for entry in entries]
+        records, failures = team.exchange([records, failures])[0]
+        return [CheckpointEntry(self.directory / r["name"], **r) for r in records], failures
 
     def _scan(self) -> tuple[list[CheckpointEntry], list[str]]:
         """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
@@ -199,6 +210,18 @@ class CheckpointManager:
         return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
 
 
+def _try_to_read(path: Path, like: Any, team: Team) -> tuple[Any, str | None]:
+    """The tree, or the damage that any process found in the shards that it read."""
+    tree = damage = None
+    with team.sharing_failure():
+        try:
+            tree = _load.reading(path, functools.partial(_load.read_tree, like=like))
+        except (FormatError, NotFoundError, StorageError) as error:
+            damage = str(error)
+        found = [report for report in team.exchange(damage) if report is not None]
+    return (None, found[0]) if found else (tree, None)
+
+
 def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
     if manifest.entry is None:
         return None
@@ -208,6 +231,12 @@ def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
         )
     except TypeError as error:
         raise _files.damaged(path / _manifest.NAME, "has no step or sequence") from error
+
+
+def _folder_name(name: Any) -> str:
+    if not isinstance(name, str) or not name or name[0] == "." or set(name) & {"/", "\0"}:
+        raise ArgumentError(f"name is {name!r}. Pass a plain folder name, such as 'step_120'.")
+    return name
 
 
 def _integer(option: str, value: Any) -> int:

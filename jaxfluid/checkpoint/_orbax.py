@@ -6,14 +6,16 @@ import logging
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfluid.checkpoint import _zarr
+from jaxfluid.checkpoint import _shards, _zarr
+from jaxfluid.checkpoint._shards import Arrays, Shards
+from jaxfluid.checkpoint._team import Team
 from jaxfluid.checkpoint._writer import Writer
 from jaxfluid.errors import FormatError
 
@@ -27,12 +29,13 @@ _MISREAD = re.compile(r"\\|\.__lock|[\ud800-\udfff]")
 _turn = threading.Lock()
 
 
-def write(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, _zarr.StoredArray]:
+def write(folder: Path, arrays: Arrays, team: Team) -> dict[str, _zarr.StoredArray]:
     """Makes `folder` an Orbax checkpoint of the flat dict, and returns where the bytes went."""
+    arrays = _shards.hand_over(arrays, folder, team)
     tree = {name: array for name, array in arrays.items() if _supports(array)}
-    with _plain_path(folder) as plain, Writer(plain) as writer:
+    with _plain_path(folder) as plain, Writer(plain, team) as writer:
         if tree:  # Orbax refuses an empty tree.
-            _save(plain, tree, writer)
+            _save(plain, tree, writer, team)
         writer.start({name: array for name, array in arrays.items() if name not in tree})
         return writer.finish()
 
@@ -43,17 +46,25 @@ def index_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _save(folder: Path, tree: dict[str, np.ndarray], writer: Writer) -> None:
+def _save(folder: Path, arrays: Arrays, writer: Writer, team: Team) -> None:
+    # Orbax needs only the shape and dtype of a sharded array, as the handler does the writing.
+    tree = {
+        name: np.broadcast_to(np.zeros((), a.dtype), a.shape) if isinstance(a, Shards) else a
+        for name, a in arrays.items()
+    }
     with _orbax() as ocp:
 
         class HashingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
             async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-                writer.start({info.name: value for info, value in zip(infos, values, strict=True)})
+                writer.start({info.name: arrays[info.name] for info in infos})
                 return []  # `write` waits for the disk instead, once other threads can use Orbax.
 
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=True,
             use_zarr3=False,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(
+                primary_host=0 if team.size > 1 else None  # None is whichever process this is.
+            ),
             type_handler_registry=ocp.type_handlers.create_type_handler_registry(
                 (np.ndarray, HashingHandler()),
                 (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
@@ -95,7 +106,7 @@ def read(folder: Path) -> Any:
             ) from error
 
 
-def _supports(array: np.ndarray) -> bool:
+def _supports(array: np.ndarray | Shards) -> bool:
     """One array that Orbax cannot restore would make it refuse all the others."""
     dtype = array.dtype
     standard = dtype.char in "?bBhHiIlLqQefdFD" and dtype.isbuiltin != 2

@@ -1,8 +1,9 @@
 """Writing a checkpoint."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 from jaxfluid import atomic
 from jaxfluid.checkpoint import _encode, _files, _load, _manifest, _orbax, _zarr
 from jaxfluid.checkpoint._nodes import Node
-from jaxfluid.errors import ArgumentTypeError, StorageError
+from jaxfluid.checkpoint._shards import Arrays, Shards
+from jaxfluid.checkpoint._team import Team
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, StorageError
 
 _OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
 # File browsers leave these in any folder that they show.
@@ -31,13 +34,18 @@ def save(
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
     whole. Arrays are not copied first, so do not change them during the call.
 
+    If an array spans several processes, they all call this together, and each writes its shards.
+
     Args:
         tree: Any pytree of arrays, PRNG keys, Python numbers, strings, bytes and None.
         path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
         metadata: A small JSON dict, which `read_metadata` returns without reading any array.
         attachment: A second tree, which only `load_with_attachment` reads.
     """
-    write(atomic.local_path(path), prepare(tree, metadata, attachment))
+    team = Team.holding(tree, attachment)
+    with team.sharing_failure():
+        write(atomic.local_path(path), prepare(tree, metadata, attachment), team)
+        team.exchange()  # Nobody returns before the checkpoint is in place.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Contents:
     """A tree that is known to be storable."""
 
     tree: Node
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
     metadata: dict[str, Any]
     attachment: Node
 
@@ -55,15 +63,20 @@ def prepare(
 ) -> Contents:
     """Checks what is to be saved. With `copy`, the result shares no memory with `tree`."""
     plain = _plain_metadata({} if metadata is None else metadata)
-    node, attached, arrays = _encode.encode_with_attachment(tree, attachment)
+    node, attached, arrays = _encode.encode(tree, attachment)
     if copy:
         arrays = {name: array.copy() for name, array in arrays.items()}
     return Contents(node, arrays, plain, attached)
 
 
-def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -> None:
-    with atomic.replace_directory(path, check=check_replaceable) as folder:
-        arrays = _orbax.write(folder, contents.arrays)
+def write(path: Path, contents: Contents, team: Team, entry: dict[str, Any] | None = None) -> None:
+    """Writes this process's share. The first process alone goes on to put the folder in place."""
+    if team.size > 1:
+        _check_agreement(path, contents.arrays, team)
+    with _staging(path, team) as folder:
+        arrays = _orbax.write(folder, contents.arrays, team)
+        if not team.leads:
+            return
         files = {
             file.relative_to(folder).as_posix(): _files.checksum(file.read_bytes())
             for file in _orbax.index_files(folder)
@@ -75,7 +88,7 @@ def write(path: Path, contents: Contents, entry: dict[str, Any] | None = None) -
 
 
 def check_replaceable(folder: Path) -> None:
-    """Refuses a folder with anything in it that `save` did not put there."""
+    """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
     names = {child.name for child in folder.iterdir()} - _LITTER
     if names and not _load.is_checkpoint(folder):
         raise StorageError(
@@ -86,6 +99,48 @@ def check_replaceable(folder: Path) -> None:
         raise StorageError(
             f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
             "deleted with it. Move it out, or use another path."
+        )
+
+
+@contextlib.contextmanager
+def _staging(path: Path, team: Team) -> Iterator[Path]:
+    """The folder that all processes fill, and that replaces `path` if none of them fails."""
+    if team.leads:
+        with (
+            atomic.replace_directory(path, check=check_replaceable) as folder,
+            team.sharing_failure(),
+            atomic.explaining_failure(path),
+        ):
+            team.exchange(folder.name)
+            yield folder
+        return
+    # By name, because each machine may mount the shared disk at a place of its own.
+    folder = path.parent / team.exchange()[0]
+    with atomic.explaining_failure(path):
+        if not folder.is_dir():
+            raise StorageError(
+                f"Cannot write {path}: it is not the place where process 0 writes. Give every "
+                "process the same path, on a disk that they share."
+            )
+        yield folder
+
+
+def _check_agreement(path: Path, arrays: Arrays, team: Team) -> None:
+    shared = [
+        (n, a.shape, str(a.dtype), a.boxes) for n, a in arrays.items() if isinstance(a, Shards)
+    ]
+    layout = [(name, array.shape, str(array.dtype)) for name, array in sorted(arrays.items())]
+    summaries = team.exchange([path.name, _files.checksum(repr([sorted(shared), layout]).encode())])
+    for rank, (name, digest) in enumerate(summaries):
+        if name != summaries[0][0]:
+            problem = f"saves {name!r} and process 0 {summaries[0][0]!r}"
+        elif digest != summaries[0][1]:
+            problem = "has other keys, shapes, dtypes or shardings than process 0"
+        else:
+            continue
+        raise ArgumentError(
+            f"Cannot save {path}: process {rank} {problem}. Save the same tree to the same path "
+            "in every process."
         )
 
 

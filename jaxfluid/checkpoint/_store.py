@@ -8,7 +8,6 @@ which is how Orbax itself merges the work of several processes.
 import contextlib
 import os
 import re
-import shutil
 import urllib.parse
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,9 +16,7 @@ from typing import Any, NamedTuple
 
 import tensorstore as ts
 
-from jaxfluid.checkpoint._zarr import INDEX
-
-_SCRATCH = "scratch"
+from jaxfluid.checkpoint._zarr import INDEX, SCRATCH
 
 
 class Part(NamedTuple):
@@ -50,17 +47,24 @@ class Store:
             offsets[entry["key"].decode()] = int(offset)
         return Part(database, urllib.parse.unquote(file), offsets)
 
-    def finish(self, parts: Iterable[Part], headers: Mapping[str, bytes]) -> None:
-        """Writes the index of all `parts`, and of the short `headers`, which are kept inside it."""
+    def publish(self, parts: Iterable[Part], rank: int) -> None:
+        """Indexes the `parts` of process `rank` on the disk, where the one that finishes looks."""
         with _as_os_errors():
-            sources = [self._commit(f"{_SCRATCH}/", headers.items())[0]]
+            _merge([part.database for part in parts], self._published(rank))
+
+    def finish(
+        self, parts: Iterable[Part], headers: Mapping[str, bytes], ranks: Iterable[int]
+    ) -> None:
+        """Indexes `parts`, what `ranks` published, and the short `headers`, which it holds."""
+        with _as_os_errors():
+            sources = [self._commit(f"{SCRATCH}/", headers.items())[0]]
             sources += [part.database for part in parts]
-            merged = self._database(f"{INDEX}/", f"{INDEX}/")
-            with ts.Transaction(atomic=True) as transaction:
-                target = merged.with_transaction(transaction)
-                for copied in [source.experimental_copy_range_to(target) for source in sources]:
-                    copied.result()
-        shutil.rmtree(self._folder / _SCRATCH)
+            sources += [self._published(rank) for rank in ranks]
+            _merge(sources, self._database(f"{INDEX}/", f"{INDEX}/"))
+
+    def _published(self, rank: int) -> Any:
+        manifest = {"driver": "file", "path": f"{self._folder}/{SCRATCH}/process-{rank}/"}
+        return self._database(f"{SCRATCH}/", f"{SCRATCH}/", manifest=manifest)
 
     def _commit(
         self, prefix: str, values: Iterable[tuple[str, bytes]], **config: int
@@ -68,7 +72,7 @@ class Store:
         manifest = {"driver": "memory", "path": f"{uuid.uuid4().hex}/"}
         # With no limit on the size of a node, the root lists every key.
         config = {"max_decoded_node_bytes": 0, "max_inline_value_bytes": 1 << 20, **config}
-        database = self._database(prefix, f"{_SCRATCH}/", manifest=manifest, config=config)
+        database = self._database(prefix, f"{SCRATCH}/", manifest=manifest, config=config)
         with ts.Transaction(atomic=True) as transaction:
             target = database.with_transaction(transaction)
             for key, value in values:
@@ -86,6 +90,13 @@ class Store:
 
     def _open(self, spec: Mapping[str, Any]) -> Any:
         return ts.KvStore.open(spec, context=self._context).result()
+
+
+def _merge(sources: list[Any], database: Any) -> None:
+    with ts.Transaction(atomic=True) as transaction:
+        target = database.with_transaction(transaction)
+        for copied in [source.experimental_copy_range_to(target) for source in sources]:
+            copied.result()
 
 
 @contextlib.contextmanager

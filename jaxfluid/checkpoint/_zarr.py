@@ -12,7 +12,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.checkpoint import _files
+from jaxfluid.checkpoint import _boxes, _files
 
 LARGE = "arrays"
 SMALL = "small_arrays"
 INDEX = "index"
+SCRATCH = "scratch"  # Exists only during a save.
 SMALL_BYTES = 512 << 10
 CHUNK_BYTES = 8 << 20
 THREADS = 4
@@ -55,8 +56,8 @@ class StoredArray:
     chunks: tuple[Chunk, ...] = ()
 
     @classmethod
-    def plan(cls, array: np.ndarray) -> "StoredArray":
-        return cls(array.dtype, array.shape, _chunk_shape(array.shape, array.itemsize))
+    def plan(cls, array: Any) -> "StoredArray":
+        return cls(array.dtype, array.shape, _chunk_shape(array.shape, array.dtype.itemsize))
 
     def with_chunks(self, chunks: Iterable[Chunk]) -> "StoredArray":
         return dataclasses.replace(self, chunks=tuple(chunks))
@@ -136,25 +137,45 @@ class Reader:
         """Checks every byte of one array, and fills the contiguous `out` if it is given."""
         stored = self._arrays[name]
 
-        def read_chunk(cell: tuple[str, Any], chunk: Chunk) -> None:
-            size = stored.chunk_bytes
-            block = _files.bytes_of(np.empty(size, np.uint8) if out is None else out[cell[1]])
-            _files.read_into(
-                self._folder / chunk.file,
-                chunk.checksum,
-                block,
-                file_size=self._file_sizes[chunk.file],
-                offset=chunk.offset,
-                padding=chunk.length - len(block),
-            )
+        def read_chunk(index: Any, chunk: Chunk) -> None:
+            block = np.empty(stored.chunk_bytes, np.uint8) if out is None else out[index]
+            self._read_chunk(chunk, block)
 
-        cells = stored.cells()
-        if len(cells) == 1:
-            read_chunk(cells[0], stored.chunks[0])
-        else:
-            # Leaving the block waits for the threads, so none outlives the memory it writes to.
-            with ThreadPoolExecutor(THREADS) as pool:
-                list(pool.map(read_chunk, cells, stored.chunks))
+        _for_each_chunk(stored, read_chunk)
+
+    def read_part(self, name: str, box: _boxes.Box, out: np.ndarray) -> None:
+        """Fills `out` with one box of an array, reading and checking only the chunks it meets."""
+        stored = self._arrays[name]
+
+        def read_chunk(index: Any, chunk: Chunk) -> None:
+            cell = _boxes.of(index, stored.shape)
+            if (part := _boxes.overlap(cell, box)) is not None:
+                block = np.empty(_boxes.shape(cell), stored.dtype)
+                self._read_chunk(chunk, block)
+                out[_boxes.within(part, box)] = block[_boxes.within(part, cell)]
+
+        _for_each_chunk(stored, read_chunk)
+
+    def _read_chunk(self, chunk: Chunk, out: np.ndarray) -> None:
+        block = _files.bytes_of(out)
+        _files.read_into(
+            self._folder / chunk.file,
+            chunk.checksum,
+            block,
+            file_size=self._file_sizes[chunk.file],
+            offset=chunk.offset,
+            padding=chunk.length - len(block),
+        )
+
+
+def _for_each_chunk(stored: StoredArray, function: Callable[[Any, Chunk], None]) -> None:
+    indices = [index for _, index in stored.cells()]
+    if len(indices) == 1:
+        function(indices[0], stored.chunks[0])
+    else:
+        # Leaving the block waits for the threads, so none outlives the memory it writes to.
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(function, indices, stored.chunks))
 
 
 def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ def check_recommendations(path: str, *others: str | Path | None) -> None:
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
-        _check_replaceable(place)
+        jf.checkpoint.check_replaceable(place)
     elif place.exists():
         raise StorageError(
             f"Cannot save the model as {path}: it is a file or the current folder. "
@@ -44,19 +44,13 @@ def clear_progress(folder: Path) -> None:
     """Removes the checkpoints, and the folder unless someone has put other things in it."""
     with contextlib.suppress(OSError):  # The model is saved, so this must not fail the command.
         if jf.checkpoint.is_checkpoint(folder):
-            atomic.remove_directory(folder, check=_check_replaceable)
+            atomic.remove_directory(folder, check=jf.checkpoint.check_replaceable)
             return
         atomic.clean(folder)
         for child in folder.iterdir():
             if child.is_dir() and not child.is_symlink():
                 clear_progress(child)
         folder.rmdir()
-
-
-def _check_replaceable(folder: Path) -> None:
-    from jaxfluid.checkpoint._save import check_replaceable  # Here, because it imports JAX.
-
-    check_replaceable(folder)
 
 
 def _writable(path: str, others: tuple[str | Path | None, ...]) -> Path:

@@ -1,0 +1,101 @@
+"""One of two processes with two devices each. It reports how each scenario ended, as JSON."""
+
+import errno
+import json
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxfluid import atomic, checkpoint, distributed
+from jaxfluid.checkpoint import _files, _store, _team
+from jaxfluid.errors import JaxfluidError
+from tests.checkpoint.sharded_trees import check_placed, placed, use_small_chunks
+
+
+def main(address, rank):
+    distributed.initialize(address, 2, rank)
+    use_small_chunks()
+    devices = jax.devices()
+    like = placed(devices)
+
+    def report(name, value):
+        print(json.dumps([name, value]), file=log, flush=True)
+
+    def attempt(name, function, *args, **options):
+        try:
+            function(*args, **options)
+        except JaxfluidError as error:
+            report(name, f"{type(error).__name__}: {error}")
+
+    def spying(owner, name, spy):
+        """Calls `spy` before the function, until the result is called."""
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *a, **k: (spy(*a), original(*a, **k))[1])
+        return lambda: setattr(owner, name, original)
+
+    def full_in(failing):
+        def fail(*args):
+            if rank == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        return fail
+
+    log = Path(f"report-{rank}").open("w")  # noqa: SIM115 (the process is killed)
+    written, read = [], []
+    undo = spying(_store.Store, "write", lambda store, prefix, values: written.append(prefix))
+    checkpoint.save(placed(devices, 1), "saved")
+    undo()
+    undo = spying(_files, "read_into", lambda path, *rest: read.append(str(path)))
+    check_placed(checkpoint.load("saved", like=like), devices, 1)
+    undo()
+    report("written", written)
+    report("read", read)
+    checkpoint.save({"rank": np.array(rank)}, f"alone-{rank}")
+
+    other = placed(devices, 2)
+    for name, owner, function, failing in [
+        ("full-0", _store.Store, "write", 0),
+        ("full-1", _store.Store, "write", 1),
+        ("commit", atomic, "_sync_tree", 0),
+    ]:
+        undo = spying(owner, function, full_in(failing))
+        attempt(name, checkpoint.save, other, "saved")
+        undo()
+    attempt("leaf", checkpoint.save, {**other, "host": {1} if rank else other["host"]}, "saved")
+    attempt("tree", checkpoint.save, {**other, "host": np.zeros(1 + rank)}, "saved")
+    attempt("name", checkpoint.save, other, f"name-{rank}")
+    attempt("folder", checkpoint.save, other, f"folder-{rank}/c")
+    report("leftovers", [path.name for path in Path().glob(".saved*")] if rank == 0 else [])
+
+    with checkpoint.CheckpointManager("run", keep_last=2, background=True) as manager:
+        for step in (3, 4, 5):
+            tree = placed(devices, step)
+            manager.save(step, tree)
+            tree["table"].array.delete()
+    report("kept", [entry.step for entry in manager.entries()])
+    if rank == 1:  # Only this process reads the last chunk.
+        (chunk,) = Path("run/5/arrays/table").glob("9.0-*")
+        chunk.write_bytes(b"!" + chunk.read_bytes()[1:])
+    attempt("damaged", checkpoint.load, "run/5", like=like)
+    with warnings.catch_warnings(record=True) as caught:
+        entry, tree = manager.restore_latest(like=like)
+    check_placed(tree, devices, 4)
+    report("restored", [entry.step, *(str(warning.message) for warning in caught)])
+
+    def die(*args):
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        _team.PATIENCE_SECONDS = 1
+
+    spying(_files, "flush", die)
+    attempt("killed", checkpoint.save, other, "saved")
+    os._exit(0)  # JAX would wait for the dead one.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
