@@ -1,5 +1,6 @@
 """Checkpoints of any pytree that survive crashes and never load wrong values."""
 
+from jaxfluid.checkpoint._entries import CheckpointEntry
 from jaxfluid.checkpoint._load import (
     can_load,
     holds_checkpoints,
@@ -10,7 +11,7 @@ from jaxfluid.checkpoint._load import (
     read_shapes,
     verify,
 )
-from jaxfluid.checkpoint._manager import CheckpointEntry, CheckpointManager
+from jaxfluid.checkpoint._manager import CheckpointManager
 from jaxfluid.checkpoint._save import check_replaceable, save
 
 __all__ = [

@@ -115,7 +115,7 @@ def _assemble(
     first: dict[_boxes.Box, jax.Array] = {}
     shards = []
     for device, index in sharding.addressable_devices_indices_map(shape).items():
-        place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        place = _compat.on_device(device, sharding.memory_kind)
         if (box := _boxes.of(index or (), shape)) in first:
             shards.append(jax.device_put(first[box], place, may_alias=False))
         else:

@@ -25,6 +25,12 @@ def writable_view(array: jax.Array) -> np.ndarray:
     return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
+def on_device(device: Any, memory_kind: str | None) -> jax.sharding.Sharding:
+    """The sharding of an array that is whole on `device`. Newer JAX deprecates the class."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
+
+
 def coordination_client() -> Any:
     """The client of the key-value store that `jax.distributed` runs, or None if it does not."""
     return distributed.global_state.client

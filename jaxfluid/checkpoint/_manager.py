@@ -1,7 +1,5 @@
 """A folder of checkpoints from one training job."""
 
-import dataclasses
-import functools
 import math
 import operator
 import warnings
@@ -11,29 +9,16 @@ from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _compat, _files, _load, _manifest, _save
+from jaxfluid.checkpoint import _compat, _entries, _save
+from jaxfluid.checkpoint._entries import CheckpointEntry
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
     FormatError,
-    JaxfluidError,
     JaxfluidWarning,
-    NotFoundError,
     StorageError,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointEntry:
-    """One checkpoint of a manager. A higher `sequence` means saved later, whatever the step."""
-
-    path: Path
-    name: str
-    step: int
-    metric: float | None
-    metadata: dict[str, Any]
-    sequence: int
 
 
 class CheckpointManager:
@@ -116,7 +101,7 @@ class CheckpointManager:
     def entries(self) -> list[CheckpointEntry]:
         """The checkpoints whose manifest is sound, from the first saved to the last."""
         self.wait()
-        return self._scan()[0]
+        return _entries.scan(self.directory)[0]
 
     def restore_latest(self, *, like: Any = None) -> tuple[CheckpointEntry, Any] | None:
         """Loads the most recently saved checkpoint that verifies, or gives None if there is none.
@@ -127,9 +112,9 @@ class CheckpointManager:
         team = Team(together=True)
         with team.sharing_failure():
             self.wait()
-            entries, failures = self._scan_together(team)
+            entries, failures = _entries.scan_together(self.directory, team)
         for entry in reversed(entries):
-            tree, damage = _try_to_read(entry.path, like, team)
+            tree, damage = _entries.try_to_read(entry.path, like, team)
             if damage is not None:
                 failures.append(damage)
                 continue
@@ -154,7 +139,7 @@ class CheckpointManager:
         self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: Team
     ) -> None:
         with team.sharing_failure():
-            entries = self._scan()[0] if team.leads else []
+            entries = _entries.scan(self.directory)[0] if team.leads else []
             if team.leads and self.directory.is_dir():
                 atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
             sequence = entries[-1].sequence + 1 if entries else 0
@@ -164,7 +149,7 @@ class CheckpointManager:
             team.exchange()
 
     def _prune(self) -> None:
-        entries = self._scan()[0]
+        entries = _entries.scan(self.directory)[0]
         sign = 1 if self.mode == "min" else -1
         ranked = sorted(
             (sign * entry.metric, entry.sequence, entry.name)
@@ -180,57 +165,6 @@ class CheckpointManager:
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)
-
-    def _scan_together(self, team: Team) -> tuple[list[CheckpointEntry], list[str]]:
-        """What `_scan` finds in the first process, so that all try the same ones in turn."""
-        entries, failures = self._scan() if team.leads else ([], [])
-        records = [{k: v for k, v in vars(entry).items() if k != "path"} for entry in entries]
-        records, failures = team.exchange([records, failures])[0]
-        return [CheckpointEntry(self.directory / r["name"], **r) for r in records], failures
-
-    def _scan(self) -> tuple[list[CheckpointEntry], list[str]]:
-        """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
-        try:
-            paths = atomic.children(self.directory)
-        except FileNotFoundError:
-            return [], []
-        except OSError as error:
-            raise StorageError(
-                f"Cannot list {self.directory}: {error.strerror}. Name a folder that you can read."
-            ) from error
-        entries, failures = [], []
-        # A link, such as "best", is the user's own name for a checkpoint, not another one.
-        for path in (p for p in paths if not p.is_symlink() and _load.is_checkpoint(p)):
-            try:
-                entry = _entry(path, _load.reading(path, lambda _, manifest: manifest))
-            except JaxfluidError as error:
-                failures.append(str(error))
-            else:
-                entries += [entry] if entry else []
-        return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
-
-
-def _try_to_read(path: Path, like: Any, team: Team) -> tuple[Any, str | None]:
-    """The tree, or the damage that any process found in the shards that it read."""
-    tree = damage = None
-    with team.sharing_failure():
-        try:
-            tree = _load.reading(path, functools.partial(_load.read_tree, like=like))
-        except (FormatError, NotFoundError, StorageError) as error:
-            damage = str(error)
-        found = [report for report in team.exchange(damage) if report is not None]
-    return (None, found[0]) if found else (tree, None)
-
-
-def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
-    if manifest.entry is None:
-        return None
-    try:
-        return CheckpointEntry(
-            path=path, name=path.name, metadata=manifest.metadata, **manifest.entry
-        )
-    except TypeError as error:
-        raise _files.damaged(path / _manifest.NAME, "has no step or sequence") from error
 
 
 def _folder_name(name: Any) -> str:

@@ -31,7 +31,8 @@ class Shards:
     def of(cls, array: jax.Array, shape: tuple[int, ...]) -> "Shards":
         """The leading `shape` of `array`, which leaves out any padding."""
         holders: dict[Box, int] = {}  # Of the copies of a shard, the first process's is written.
-        for device, index in array.sharding.devices_indices_map(array.shape).items():
+        indices: Mapping[Any, Any] = array.sharding.devices_indices_map(array.shape)
+        for device, index in indices.items():
             box = _boxes.of(index, shape)
             holders[box] = min(device.process_index, holders.get(box, device.process_index))
         local: dict[Box, jax.Array | np.ndarray] = {}

@@ -27,7 +27,7 @@ class Team:
     """This process alone, or with `together` all processes, for one operation."""
 
     def __init__(self, *, together: bool = False) -> None:
-        self._client = _compat.coordination_client() if together else None
+        self._client: Any = _compat.coordination_client() if together else None
         self.size = 1 if self._client is None else jax.process_count()
         self.rank = jax.process_index() if self.size > 1 else 0
         self._prefix = f"jaxfluid/checkpoint/{next(_teams)}" if self.size > 1 else ""

@@ -11,9 +11,10 @@ from jaxfluid import checkpoint, jit, paddle
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.io._trees import load, save
+from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 
-_TENSORS = (jax.Array, np.ndarray, np.generic, SelectedRows)
+_TENSORS = (jax.Array, np.ndarray, np.generic, SelectedRows, RowSharded)
 
 
 def save_persistables(
@@ -43,14 +44,21 @@ def save_persistables(
     save({"state_dict": entries, "optimizers": named}, dirname)
 
 
-def load_persistables(dirname: PathLike = "save_dir") -> tuple[dict[str, Any], dict[str, Any]]:
+def load_persistables(
+    dirname: PathLike = "save_dir", *, like: Any = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns `(state_dict, optimizers)`; `optimizers` maps names to states, and may be `{}`.
 
     Besides what `save_persistables` wrote, this opens a saved `TrainState`, such as a trainer's
     checkpoint, a saved state dict, and Paddle's weights. The decays that Fluid pickled under
     `optimizers/` become schedule states.
+
+    Args:
+        dirname: A checkpoint's folder, or Paddle's weights.
+        like: For a checkpoint, a template of the whole stored tree, which gives the shardings.
+            Start from `jf.checkpoint.read_shapes(dirname)`.
     """
-    tree = load(dirname)
+    tree = load(dirname, like=like)
     if isinstance(tree, jit.TrainState):
         return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
     if isinstance(tree, dict):

@@ -54,7 +54,7 @@ def test_a_tree_moves_between_device_counts_one_shard_at_a_time(run_python, tmp_
         print(tracemalloc.get_traced_memory()[1] / table.array.nbytes)
         assert np.asarray(loaded.array).sum() == table.height * 64
     """
-    result = run_python(script, JAX_NUM_CPU_DEVICES="4")
+    result = run_python(script, JAX_NUM_CPU_DEVICES="4", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     assert float(result.stdout) < 1 / 4  # The host never had a copy of even one shard.
     for turn in range(4):
         check_whole(tmp_path / str(turn), 1)
@@ -65,6 +65,12 @@ def test_a_table_must_have_the_height_that_was_saved(tmp_path):
     assert checkpoint.load(tmp_path).tolist() == [0, 1, 2]
     with pytest.raises(ArgumentError, match=r"saved as int32\[3\], but like= has int32\[4\]"):
         checkpoint.load(tmp_path, like=RowSharded(jnp.zeros(4, "int32"), 4))
+
+
+def test_a_state_dict_of_tables_loads_as_persistables(tmp_path):
+    jf.save({"table": jnp.arange(3)}, tmp_path)
+    state, _ = jf.load_persistables(tmp_path, like={"table": RowSharded(jnp.ones(4, int), 3)})
+    assert (state["table"].height, state["table"].array.tolist()) == (3, [0, 1, 2, 0])
 
 
 def test_shapes_are_read_without_the_data_and_make_a_template(tmp_path):
