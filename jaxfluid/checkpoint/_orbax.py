@@ -52,11 +52,13 @@ def _save(folder: Path, arrays: Arrays, writer: Writer, team: Team) -> None:
         name: np.broadcast_to(np.zeros((), a.dtype), a.shape) if isinstance(a, Shards) else a
         for name, a in arrays.items()
     }
+    # The class below lives until a garbage collection, and a view that it kept would bar donation.
+    waiting = dict(arrays)
     with _orbax() as ocp:
 
         class HashingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
             async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-                writer.start({info.name: arrays[info.name] for info in infos})
+                writer.start({info.name: waiting.pop(info.name) for info in infos})
                 return []  # `write` waits for the disk instead, once other threads can use Orbax.
 
         handler = ocp.PyTreeCheckpointHandler(

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_a_tree_moves_between_device_counts_one_shard_at_a_time(run_python, tmp_path):
     script = """
-        import os, tracemalloc
+        import gc, os, tracemalloc
         import jax, jax.numpy as jnp, numpy as np, orbax.checkpoint as ocp
         from jaxfluid import checkpoint
         from jaxfluid.checkpoint import _zarr
@@ -53,6 +53,21 @@ def test_a_tree_moves_between_device_counts_one_shard_at_a_time(run_python, tmp_
         loaded = checkpoint.load("large", like=table)
         print(tracemalloc.get_traced_memory()[1] / table.array.nbytes)
         assert np.asarray(loaded.array).sum() == table.height * 64
+
+        def addresses(array):
+            return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+
+        gc.disable()
+        step = jax.jit(lambda x: x + 1, donate_argnums=0)
+        array = step(table.array)
+        before = addresses(array)
+        checkpoint.save(array, "large")
+        assert addresses(step(array)) == before  # No view of the shards outlived the save.
+
+        weak = jax.ShapeDtypeStruct((4,), "float32", sharding=rows, weak_type=True)
+        checkpoint.save(jnp.full(4, 0.5), "weak")
+        loaded = checkpoint.load("weak", like=weak)
+        assert loaded.weak_type and loaded.sharding == rows
     """
     result = run_python(script, JAX_NUM_CPU_DEVICES="4", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     assert float(result.stdout) < 1 / 4  # The host never had a copy of even one shard.
