@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-paddle lint bench-tdm bench-storage bench-training bench-weights bench-programs
+.PHONY: demo test test-paddle lint bench-tdm bench-storage bench-training bench-weights bench-programs bench-scaling
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
@@ -58,6 +58,9 @@ bench-tdm: $(VENV)/.installed .venv-paddle18/.installed
 
 bench-storage bench-training bench-weights: bench-%: $(VENV)/.installed .venv-paddle33/.installed
 	$(BIN)/python -m benchmarks.$* .venv-paddle33/bin/python
+
+bench-scaling: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.scaling
 
 bench-programs: $(VENV)/.ocr-models .venv-paddle26/.installed .venv-paddle33/.installed
 	$(BIN)/python -m benchmarks.programs .venv-paddle26/bin/python .venv-paddle33/bin/python

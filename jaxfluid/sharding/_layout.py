@@ -66,7 +66,7 @@ class Layout:
     def replicated(self) -> jax.sharding.Sharding:
         """The sharding of an array that every device holds whole."""
         if self.size == 1:
-            return jax.sharding.SingleDeviceSharding(self.mesh.devices[0])
+            return jax.sharding.make_single_device_sharding(self.mesh.devices[0])
         return replicated(self.mesh)
 
     def splits(self, key: str, table: Any) -> bool:
