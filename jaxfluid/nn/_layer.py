@@ -104,7 +104,8 @@ class Layer(linen.Module):
         make: Callable[..., Any] = initializer or XavierUniform()
         mesh, keys = splitting.value
         if self.scope is not None and self.has_variable("params", name):
-            if is_row_sharded(table := self.get_variable("params", name)):
+            table: Any = self.get_variable("params", name)
+            if is_row_sharded(table):
                 return cast(jax.Array, table)  # linen would take its padding for a wrong shape
         elif keys and ".".join((*self.path, name)) in keys:
             make = functools.partial(create_sharded, mesh, make)

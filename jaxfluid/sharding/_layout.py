@@ -111,8 +111,8 @@ class Layout:
         """`place`, splitting whatever has one of the keys of `split` and that key's shape."""
 
         def place(path: Any, leaf: Any) -> Any:
-            keys = (getattr(entry, "key", None) for entry in path)
-            if any(key in split and split[key] == leaf.shape for key in keys):
+            keys = (entry.key for entry in path if hasattr(entry, "key"))
+            if any(key in split and split[key] == np.shape(leaf) for key in keys):
                 return shard_rows(leaf, self.mesh)
             return self._replicate(leaf)
 
