@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import jaxfluid as jf
-from jaxfluid.cli import _tdm
+from jaxfluid.cli import _processes, _tdm
 from jaxfluid.cli._listing import listing, printable
 
 app = typer.Typer(
@@ -63,19 +63,26 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from the newest checkpoint.")
     ] = False,
+    coordinator: _processes.Coordinator = None,
+    processes: _processes.Processes = None,
+    process_id: _processes.ProcessId = None,
+    auto_detect: _processes.AutoDetect = False,
 ) -> None:
     """Run a config's training, and any search that follows it."""
     try:
-        trainer = jf.tdm.train(config, overrides or (), resume=resume)
+        _processes.join(coordinator, processes, process_id, auto_detect)
+        if (status := _processes.run_local_cluster(config, overrides or (), resume)) is not None:
+            raise typer.Exit(status)
+        with jf.distributed.together():
+            trainer = jf.tdm.train(config, overrides or (), resume=resume)
         if trainer is None or not trainer.interrupted:
             return
         number = trainer.context.get("signal", signal.SIGINT)
     except KeyboardInterrupt:
         number = signal.SIGINT
-    print(
-        "Interrupted. To continue from the newest checkpoint, repeat the command with --resume.",
-        file=sys.stderr,
-    )
+    if jf.distributed.is_first():
+        advice = "To continue from the newest checkpoint, repeat the command with --resume."
+        print("Interrupted.", advice, file=sys.stderr)
     raise typer.Exit(128 + number)
 
 
@@ -87,10 +94,16 @@ def infer(
         Path | None,
         typer.Option(metavar="FILE", help="Write the results here, not to standard output."),
     ] = None,
+    coordinator: _processes.Coordinator = None,
+    processes: _processes.Processes = None,
+    process_id: _processes.ProcessId = None,
+    auto_detect: _processes.AutoDetect = False,
 ) -> None:
     """Search for a config's test queries, a JSON line each."""
+    _processes.join(coordinator, processes, process_id, auto_detect)
     report = jf.tdm.infer(config, overrides or (), output=output, stream=sys.stdout)
-    print(report, file=sys.stdout if report.output else sys.stderr)
+    if jf.distributed.is_first():
+        print(report, file=sys.stdout if report.output else sys.stderr)
 
 
 @app.command()

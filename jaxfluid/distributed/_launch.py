@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from jaxfluid.errors import ArgumentError, TrainingError
 from jaxfluid.distributed._signals import deferred_signals
+from jaxfluid.errors import ArgumentError, TrainingError
 
 COORDINATOR, PROCESSES, PROCESS_ID = (
     "JAXFLUID_COORDINATOR",

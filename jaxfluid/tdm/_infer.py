@@ -9,10 +9,10 @@ from typing import Any, TextIO
 import jax
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import atomic, distributed
 from jaxfluid.errors import ArgumentError, StorageError
 from jaxfluid.tdm import _setup, _weights
-from jaxfluid.tdm._model import TDM
+from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm._search import search
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
 from jaxfluid.tdm.config import InferRun, TdmConfig
@@ -63,9 +63,10 @@ def search_saved(config: TdmConfig, run: InferRun, stream: TextIO | None = None)
     """Searches with the checkpoint that the run names."""
     assert run.model is not None
     check_output(config, run)
-    with jax.default_device(_setup.find_device(config, run)):
+    layout = _setup.find_layout(config, run)
+    with distributed.together(), _setup.default_device(run, layout):
         with _setup.blaming(config, run.model.key):
-            path, weights = _weights.read_newest(_weights.candidates(run.model.path))
+            path, weights = _weights.read_newest(_weights.candidates(run.model.path), layout)
         model = _setup.model_from_weights(config, weights, str(path))
         data = _setup.open_data(config, run, model)
         return search_data(config, run, model, weights, data, path, stream)
@@ -80,8 +81,14 @@ def search_data(
     checkpoint: Path | None,
     stream: TextIO | None = None,
 ) -> SearchReport:
-    """Writes a JSON line per query to the run's output, or else to `stream`."""
-    params = jax.device_put(dict(weights), _setup.find_device(config, run))
+    """Writes a JSON line per query to the run's output, or else to `stream`.
+
+    Several processes search together, and the first writes.
+    """
+    layout = _setup.find_layout(config, run)
+    params = layout.place(dict(weights), [TABLE_KEY])
+    if layout.is_trivial:  # `place` has left host arrays, which each search would copy again
+        params = jax.device_put(params)
     buffers = {key: params.pop(key) for key in (TRAVEL_KEY, INFO_KEY, LAYER_KEY)}
     k, total = config.model.top_k, data.scan()
     size, done, hits = min(run.data.batch_size, total), 0, None
@@ -112,8 +119,8 @@ def _json_line(items: list[int], scores: list[str]) -> str:
 
 @contextlib.contextmanager
 def _open_output(run: InferRun, stream: TextIO | None) -> Iterator[TextIO | None]:
-    if run.output is None:
-        yield stream
+    if run.output is None or not distributed.is_first():
+        yield stream if distributed.is_first() else None
         return
     with atomic.replace_file(run.output.path) as path, path.open("w", encoding="utf-8") as file:
         yield file

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TextIO
 
+from jaxfluid import distributed
 from jaxfluid.tdm import _infer, _setup
 from jaxfluid.tdm._infer import SearchReport
 from jaxfluid.tdm._trainer import TdmTrainer
@@ -29,7 +30,7 @@ def train(
     while runs:
         if isinstance(first := runs[0], InferRun):
             report = _infer.search_saved(config, first)
-            if not quiet:
+            if not quiet and distributed.is_first():
                 print(report)
             del runs[0]
             continue
@@ -71,7 +72,7 @@ def _check_ahead(
     # A later trainer may start from a checkpoint that is yet to be written, so it cannot be built
     # now. Its data is checked against the first one's tree.
     for run in runs:
-        _setup.find_device(config, run)
+        _setup.find_layout(config, run)
         _setup.open_data(config, run, trainer.model).scan()
         if isinstance(run, InferRun):
             _infer.check_output(config, run)

@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import optax
 
-from jaxfluid import optimizer
-from jaxfluid.errors import ArgumentError, JaxfluidError, NotFoundError
+from jaxfluid import distributed, optimizer
+from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning, NotFoundError
+from jaxfluid.sharding import Layout
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm._tree_files import surviving
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
 from jaxfluid.trainer import Dataset, Field, Fields
+from jaxfluid.trainer._shares import shared_layout
 
 
 @contextlib.contextmanager
@@ -150,14 +153,41 @@ def open_data(config: TdmConfig, run: TrainRun | InferRun, model: TDM) -> Datase
     return Dataset([place.path for place in run.data.places], fields)
 
 
-def find_device(config: TdmConfig, run: TrainRun | InferRun) -> Any:
-    """The device that the run asks for, or None for JAX's default."""
-    if run.device is None:
-        return None
-    try:
-        return jax.local_devices(backend=run.device.platform)[0]
-    except RuntimeError:
-        raise ArgumentError(
-            f"{config.path}: {run.device.key} is {run.device.platform}, but JAX finds no such "
-            f"device here. Install JAX's build for it, or set the key to {jax.default_backend()}."
-        ) from None
+def find_layout(config: TdmConfig, run: TrainRun | InferRun) -> Layout:
+    """The devices that the run asks for, by default all."""
+    if (asked := run.device) is None:
+        return shared_layout(None)
+    with blaming(config, f"{asked.key}.device is {asked.platform}"):
+        found = list(Layout(platform=asked.platform).mesh.devices)
+    devices: Any = asked.count
+    # Of several processes, each was given its GPUs when it started.
+    if asked.gpus and distributed.process_count() == 1:
+        if max(asked.gpus) >= len(found) or len(set(asked.gpus)) < len(asked.gpus):
+            raise ArgumentError(
+                f"{config.path}: {asked.key}.selected_gpus is {list(asked.gpus)}, but the GPUs "
+                f"here are 0 to {len(found) - 1}. List some of those, once each."
+            )
+        devices = [found[number] for number in asked.gpus[: asked.count]]
+    with blaming(config, f"{asked.key}.mesh"):
+        return shared_layout(Layout(devices, asked.platform, asked.shard_tables))
+
+
+def default_device(
+    run: TrainRun | InferRun, layout: Layout
+) -> contextlib.AbstractContextManager[Any]:
+    """Keeps arrays that are not yet placed off the devices that the run did not ask for."""
+    return jax.default_device(layout.mesh.local_devices[0] if run.device else None)
+
+
+def warn_if_alone(config: TdmConfig, run: TrainRun) -> None:
+    """For a run that asks for several processes."""
+    if run.cluster and distributed.process_count() == 1:
+        advice = "Start each with --coordinator, --processes and --process-id."
+        if run.cluster.local_workers:
+            advice = "The command `jaxfluid train` starts them."
+        warnings.warn(
+            f"{config.path}: {run.cluster.key} asks for several processes, but training runs in "
+            f"this one process. {advice}",
+            JaxfluidWarning,
+            stacklevel=3,
+        )

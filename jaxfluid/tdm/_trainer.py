@@ -50,7 +50,8 @@ class TdmTrainer(Trainer):
             )
         self.config, self._run = config, run
         self._searches: list[tuple[InferRun, Dataset | None]] = []
-        self._device = _setup.find_device(config, run)
+        self.layout = _setup.find_layout(config, run)
+        _setup.warn_if_alone(config, run)
         self._model_from, (model, warm_start) = self._first_model()
         super().__init__(
             model,
@@ -59,6 +60,7 @@ class TdmTrainer(Trainer):
             _setup.open_data(config, run, model),
             seed=config.model.seed,
             warm_start=warm_start,
+            mesh=self.layout,
             quiet=quiet,
             **_setup.trainer_options(run),
         )
@@ -71,8 +73,8 @@ class TdmTrainer(Trainer):
         return cls(load_config(path, overrides), quiet=quiet)
 
     def run(self, resume: bool = False) -> TrainState:
-        """Runs the stages on the config's device, and returns the final state."""
-        with jax.default_device(self._device):
+        """Runs the stages on the config's devices, and returns the final state."""
+        with _setup.default_device(self._run, self.layout):
             saved = self._saved() if resume else []
             if saved != self._model_from:
                 model, warm_start = self._find_model(saved)
@@ -158,18 +160,18 @@ class TdmTrainer(Trainer):
         """The model in the newest of `saved`, or else that of a fresh run, and its warm start."""
         config, place = self.config, self._run.warm_start
         if saved:
-            path, weights = _weights.read_newest(saved, warn=False)  # the resume itself warns
+            path, weights = _weights.read_newest(saved, self.layout, warn=False)  # a resume warns
             return _setup.model_from_weights(config, weights, str(path)), None
         if place is None:
             return _setup.model_from_files(config), None
         with _setup.blaming(config, place.key):
-            path, weights = _weights.read_newest(_weights.candidates(place.path))
+            path, weights = _weights.read_newest(_weights.candidates(place.path), self.layout)
         return _setup.model_from_weights(config, weights, str(path)), path
 
     def _prepare(self, run: InferRun) -> tuple[InferRun, Dataset | None]:
         """Checks an infer run before training. Its data is returned if it is for this model."""
         config, model = self.config, self.model
-        _setup.find_device(config, run)
+        layout = _setup.find_layout(config, run)
         _infer.check_output(config, run)
         if run.model and self._skips_epoch(run.model.path):
             stale, folder = run.model.path.exists(), run.model.path.parent
@@ -185,7 +187,7 @@ class TdmTrainer(Trainer):
         if run.model and not self._will_write(run.model.path):
             with _setup.blaming(config, run.model.key):
                 path, weights = _weights.read_newest(
-                    _weights.candidates(run.model.path), warn=False
+                    _weights.candidates(run.model.path), layout, warn=False
                 )
             model = _setup.model_from_weights(config, weights, str(path))
         data = _setup.open_data(config, run, model)

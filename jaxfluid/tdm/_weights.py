@@ -12,7 +12,9 @@ import numpy as np
 from jaxfluid import checkpoint, io
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
 from jaxfluid.nn._slots import weights_in
+from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
 from jaxfluid.tdm._model import TABLE_KEY
+from jaxfluid.trainer._reading import split_template
 
 _CHUNK_VALUES = 1 << 21
 
@@ -39,41 +41,57 @@ def candidates(path: Path) -> list[Path]:
     raise NotFoundError(f"There is no checkpoint in {path}. Train first, or check the path.")
 
 
-def read_newest(paths: list[Path], *, warn: bool = True) -> tuple[Path, dict[str, Any]]:
-    """The first of `paths` that is not damaged, and its state dict."""
+def read_newest(
+    paths: list[Path], layout: Layout | None = None, *, warn: bool = True
+) -> tuple[Path, dict[str, Any]]:
+    """The first of `paths` that is not damaged, and its state dict, read by shard if need be."""
     for path in paths[:-1]:
         try:
-            return path, _read(path)
+            return path, _read(path, layout)
         except FormatError as error:
             if warn:
                 warnings.warn(f"{error} An older checkpoint is used.", JaxfluidWarning, 2)
-    return paths[-1], _read(paths[-1])
+    return paths[-1], _read(paths[-1], layout)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, layout: Layout | None) -> dict[str, Any]:
     if not checkpoint.can_load(path):
         return weights_in(io.load_persistables(path)[0])
     try:  # A trainer's checkpoint is read without the moments, which are twice the model's size.
-        parts = io.load(path, keys=["params", "buffers"])
+        keys = ["params", "buffers"]
+        parts = io.load(path, keys=keys, like=split_template(path, layout, [TABLE_KEY], keys))
     except ArgumentError:
-        return io.load_persistables(path)[0]
+        return io.load_persistables(path, like=split_template(path, layout, [TABLE_KEY]))[0]
     return {**parts["params"], **parts["buffers"]}
 
 
-def fill_table(table: jax.Array, embeddings: np.ndarray, source: Path) -> jax.Array:
-    """Overwrites `table` (`[N, E]`, donated) with `embeddings`, a few rows at a time."""
-    step = max(1, _CHUNK_VALUES // table.shape[1])
-    for start in range(0, len(embeddings), step):
+def fill_table(table: Any, embeddings: np.ndarray, source: Path) -> Any:
+    """Overwrites `table` (`[N, E]`, donated) with `embeddings`. Each shard reads its own rows."""
+    array = table.array if is_row_sharded(table) else table
+    if len(array.sharding.device_set) == 1:
+        return _fill(array, embeddings, 0, source)
+    parts = [
+        _fill(shard.data, embeddings, shard.index[0].start or 0, source)
+        for shard in array.addressable_shards
+    ]
+    array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    return RowSharded(array, table.height) if is_row_sharded(table) else array
+
+
+def _fill(part: jax.Array, embeddings: np.ndarray, first: int, source: Path) -> jax.Array:
+    """Overwrites `part`, which begins at the table's row `first`, a few rows at a time."""
+    step, end = max(1, _CHUNK_VALUES // part.shape[1]), min(first + len(part), len(embeddings))
+    for start in range(first, end, step):
         with np.errstate(over="ignore"):
-            rows = np.array(embeddings[start : start + step], table.dtype)
+            rows = np.array(embeddings[start : min(start + step, end)], part.dtype)
         if not (finite := np.isfinite(rows).all(axis=1)).all():
             raise FormatError(
                 f"{source}, row {start + finite.argmin()}: the embedding is not finite as "
-                f"{table.dtype}. Correct the row, or leave the file out to start from random ones."
+                f"{part.dtype}. Correct the row, or leave the file out to start from random ones."
             )
-        table = _write_rows(table, rows, start).block_until_ready()
+        part = _write_rows(part, rows, start - first).block_until_ready()
         _release_pages(embeddings)
-    return table
+    return part
 
 
 @functools.partial(jax.jit, donate_argnums=0)

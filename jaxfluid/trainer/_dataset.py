@@ -4,7 +4,7 @@ import contextlib
 import os
 from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,13 @@ class Dataset:
         return len(self)
 
     def batches(
-        self, batch_size: int, *, seed: int | None = None, epoch: int = 0, start: int = 0
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        start: int = 0,
+        share: Callable[[int], slice] | None = None,
     ) -> Generator[Any, None, None]:
         """One pass over the data, as NumPy arrays prepared on a thread. The last may be short.
 
@@ -77,6 +83,7 @@ class Dataset:
             seed: None keeps the order of the files. Otherwise `seed` and `epoch` fix the shuffle.
             epoch: Which pass this is.
             start: Batches to leave out at the beginning. They are not read.
+            share: From a batch's size to the rows of it to keep. The others are not parsed.
         """
         batch_size = whole_number("batch_size", batch_size)
         skip = whole_number("start", start, 0) * batch_size
@@ -84,16 +91,26 @@ class Dataset:
         if seed is not None:
             entropy = [whole_number("seed", seed, 0), whole_number("epoch", epoch, 0)]
         self.scan()
-        return self._batches(chain.from_iterable(self._buffers(entropy, skip)), batch_size)
+        lines = chain.from_iterable(self._buffers(entropy, skip))
+        return self._batches(lines, batch_size, share or slice)
 
-    def _batches(self, lines: Iterator[bytes], batch_size: int) -> Generator[Any, None, None]:
+    def _batches(
+        self, lines: Iterator[bytes], batch_size: int, share: Callable[[int], slice]
+    ) -> Generator[Any, None, None]:
+        def parse(chunk: list[bytes]) -> tuple[Any, list[int]]:
+            whole = (chunk[i : i + batch_size] for i in range(0, len(chunk), batch_size))
+            kept = [batch[share(len(batch))] for batch in whole]
+            # Batches with no rows still need their shapes, which one line gives.
+            parsed = self._parse(list(chain.from_iterable(kept)) or chunk[:1])
+            return parsed, [0, *accumulate(map(len, kept))]
+
         size = max(1, _PARSE_ROWS // batch_size) * batch_size
         chunks = iter(lambda: list(islice(lines, size)), [])
-        with contextlib.closing(prefetch(map(self._parse, chunks), depth=3)) as parsed:
-            for chunk in parsed:
+        with contextlib.closing(prefetch(map(parse, chunks), depth=3)) as parsed:
+            for chunk, edges in parsed:
                 columns, structure = jax.tree.flatten(chunk)
-                for i in range(0, len(columns[0]), batch_size):
-                    yield jax.tree.unflatten(structure, [c[i : i + batch_size] for c in columns])
+                for low, high in pairwise(edges):
+                    yield jax.tree.unflatten(structure, [c[low:high] for c in columns])
 
     def _buffers(self, entropy: list[int] | None, skip: int) -> Iterator[list[bytes]]:
         """The lines of one pass. Each buffer has its own seed, so a pass can start at any."""

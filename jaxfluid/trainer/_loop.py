@@ -14,21 +14,22 @@ from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter
 from jaxfluid.trainer._saves import Checkpoints
 from jaxfluid.trainer._settings import Settings
-from jaxfluid.trainer._sources import Source, rows_in
+from jaxfluid.trainer._shares import Feed
+from jaxfluid.trainer._stopping import Stopping
 
 
 @dataclass
 class Loop:
-    """Trains `state` from `position` to the last epoch, or until `stopping()`."""
+    """Trains `state` from `position` to the last epoch, or until `stopping`."""
 
     step: Callable[..., Any]
     state: TrainState
     position: Position
-    data: Source
+    data: Feed
     settings: Settings
     checkpoints: Checkpoints
     reporter: Reporter
-    stopping: Callable[[], bool]
+    stopping: Stopping
     evaluate: Callable[[TrainState], Record] | None
     exports: Exports | None
     _compiled: bool = field(default=False, init=False)
@@ -39,10 +40,10 @@ class Loop:
         total = None if batches is None else batches * settings.epochs
         try:
             with self.reporter.training(position.step, total):
-                while not (self._is_finished() or self.stopping()):
+                while not (self._is_finished() or self.stopping):
                     self._epoch()
             self._check_loss()
-            if self.stopping() or (settings.save_last and settings.save_dir is None):
+            if self.stopping or (settings.save_last and settings.save_dir is None):
                 self.checkpoints.save_step(self.state, position)
             if self.checkpoints.latest is None or self.checkpoints.latest[0] != position.step:
                 self.checkpoints.check_finite(self.state, position)
@@ -56,10 +57,9 @@ class Loop:
         position, settings = self.position, self.settings
         period, epoch = _Speed(), _Speed()
         with contextlib.closing(self.data.batches(position.epoch, position.batch)) as batches:
-            for batch in batches:
+            for batch, rows in batches:
                 called = time.perf_counter()
                 self.state, (loss, metrics) = self.step(self.state, *batch)
-                rows = rows_in(batch)
                 position.meter.add(loss, metrics, rows)
                 if not self._compiled:  # The first call's time is compilation, not training.
                     self._compiled, compiling = True, time.perf_counter() - called
@@ -76,7 +76,8 @@ class Loop:
                 if settings.save_step_interval and position.step % settings.save_step_interval == 0:
                     self._check_loss()
                     self.checkpoints.save_step(self.state, position)
-                if self.stopping():
+                self.stopping.after_step()
+                if self.stopping:
                     return
         self._finish_epoch(self._record("epoch", epoch))
 

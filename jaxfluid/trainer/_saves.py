@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, verify
+from jaxfluid.distributed import process_count
 from jaxfluid.errors import (
     ArgumentError,
     FormatError,
@@ -18,6 +19,7 @@ from jaxfluid.errors import (
     TrainingError,
 )
 from jaxfluid.jit import TrainState
+from jaxfluid.sharding import unpad
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.trainer._start import first_difference, shapes
@@ -98,7 +100,10 @@ class Checkpoints:
                 f"{refusal}: {difference}. Use the model and optimizer that it was saved with, "
                 "or start afresh in another folder."
             )
-        for name, value in self._recipe.items():
+        recipe = dict(self._recipe)
+        if saved.get("processes", 1) != process_count() and not saved["position"]["batch"]:
+            del recipe["the number of batches"]  # a loader's follows from the processes' number
+        for name, value in recipe.items():
             if saved["recipe"].get(name) != value:
                 raise ArgumentError(
                     f"{refusal}: {name} was {saved['recipe'].get(name)} and is now {value}. "
@@ -129,6 +134,7 @@ class Checkpoints:
         details = {
             "serial": self._serial,
             "recipe": self._recipe,
+            "processes": process_count(),
             "shapes": shapes(state),
             "position": position.to_json(),
         }
@@ -196,6 +202,7 @@ def check_writable(folder: Path) -> None:
 @jax.jit
 def _sound(params: dict[str, Any], buffers: dict[str, Any]) -> dict[str, jax.Array]:
     # Written as sums, because `isfinite(x).all()` allocates a flag for every element of a table.
+    params, buffers = unpad((params, buffers))
     sound = {name: (x * 0).sum() == 0 for name, x in params.items()}
     for name, x in buffers.items():
         if jnp.issubdtype(x.dtype, jnp.floating):

@@ -3,10 +3,10 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,22 +17,12 @@ from jaxfluid.trainer._settings import Settings
 
 Batch = tuple[Any, ...]  # the arguments of loss_fn after `net`
 Batches = Generator[Batch, None, None]
+Share = Callable[[int], slice]  # from a batch's size to the rows of it that this process takes
 
 
-class Source(Protocol):
-    """Data that can be replayed from any batch of any epoch."""
-
-    def size(self) -> dict[str, int | None]:
-        """Counts of "samples" and "batches" in an epoch, where known. It checks the data."""
-
-    def batches(self, epoch: int, start: int = 0) -> Batches:
-        """The batches of `epoch`, from number `start` on."""
-
-    def first(self) -> Batch:
-        """A batch to take shapes from, without using it up."""
-
-
-def as_sources(train_data: Any, eval_data: Any, settings: Settings) -> tuple[Source, Source | None]:
+def as_sources(
+    train_data: Any, eval_data: Any, settings: Settings
+) -> "tuple[Source, Source | None]":
     """Wraps a Trainer's data, and refuses settings that cannot work with it."""
     batch_size, seed = settings.batch_size, settings.seed if settings.shuffle else None
     train = _source("train_data", train_data, batch_size, seed)
@@ -56,7 +46,7 @@ def as_sources(train_data: Any, eval_data: Any, settings: Settings) -> tuple[Sou
     return train, held_out
 
 
-def _source(name: str, data: Any, batch_size: int | None, seed: int | None) -> Source:
+def _source(name: str, data: Any, batch_size: int | None, seed: int | None) -> "Source":
     if isinstance(data, Dataset):
         if batch_size is None:
             raise ArgumentError(f"{name} is a Dataset, but batch_size is None. Give a batch size.")
@@ -89,8 +79,10 @@ class Files:
     def size(self) -> dict[str, int | None]:
         return _size(len(self.dataset), self.batch_size)
 
-    def batches(self, epoch: int, start: int = 0) -> Batches:
-        stream = self.dataset.batches(self.batch_size, seed=self.seed, epoch=epoch, start=start)
+    def batches(self, epoch: int, start: int = 0, share: Share = slice) -> Batches:
+        stream = self.dataset.batches(
+            self.batch_size, seed=self.seed, epoch=epoch, start=start, share=share
+        )
         with contextlib.closing(stream):
             yield from map(_arguments, stream)
 
@@ -109,12 +101,14 @@ class Arrays:
     def size(self) -> dict[str, int | None]:
         return _size(len(self.columns[0]), self.batch_size)
 
-    def batches(self, epoch: int, start: int = 0) -> Batches:
+    def batches(self, epoch: int, start: int = 0, share: Share = slice) -> Batches:
         samples, order = len(self.columns[0]), None
         if self.seed is not None:
             order = np.random.default_rng([self.seed, epoch]).permutation(samples)
         for i in range(start * self.batch_size, samples, self.batch_size):
-            span = slice(i, i + self.batch_size)
+            rows = range(i, min(i + self.batch_size, samples))
+            own = rows[share(len(rows))]
+            span = slice(own.start, own.stop)
             yield self._take(span if order is None else order[span])
 
     def first(self) -> Batch:
@@ -179,6 +173,11 @@ class Loader:
             f"{self.name} gave no batches in epoch {epoch}. If it can be read only once, pass a "
             "function that returns a new iterable."
         )
+
+
+# Each has `size()`, which checks the data; `batches(epoch, start)`, which replays it from any
+# batch; and `first()`, a batch to take shapes from without using it up.
+Source = Files | Arrays | Loader
 
 
 def _is_arrays(data: Any, batch_size: int | None) -> bool:

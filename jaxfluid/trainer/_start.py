@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from jaxfluid import checkpoint, nn, paddle
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
+from jaxfluid.nn import _variables
 from jaxfluid.optimizer import ScheduleState, schedules_in
 from jaxfluid.optimizer._schedule_state import is_schedule
+from jaxfluid.sharding import Layout, is_row_sharded
+from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._sources import Source
 from jaxfluid.utils import check_integers
 
@@ -30,6 +33,7 @@ class Starter:
     loss_fn: Callable[..., Any]
     optimizer: Any
     data: Source
+    layout: Layout
     seed: int
     given: Weights | None
     example_inputs: Sequence[Any] | None
@@ -38,30 +42,39 @@ class Starter:
         """Fresh arrays, which the first step is free to donate."""
         if self.given is not None:
             check_integers(self.given, "(params, buffers)")
-            return jax.tree.map(jnp.array, self.given)
-        key = jax.random.key(self.seed)
+            return jax.tree.map(self._own, self.given)
+        key, mesh = jax.random.key(self.seed), self.layout
         if self.example_inputs is not None:
-            return nn.init(self.model, key, *self.example_inputs)
+            return nn.init(self.model, key, *self.example_inputs, mesh=mesh)
         try:
-            return nn.init(self.model, key)
+            return nn.init(self.model, key, mesh=mesh)
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
-        return nn.init(self.model, key, *self.data.first(), method=self.loss_fn)
+        return nn.init(self.model, key, *self.data.first(), method=self.loss_fn, mesh=mesh)
 
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
-        return TrainState.create(*weights, self.optimizer, self._step_key(), copy=False)
+        return TrainState.create(
+            *weights,
+            self.optimizer,
+            self._step_key(),
+            copy=False,
+            mesh=self.layout,
+            tables=self._tables,
+        )
 
     def template(self) -> TrainState:
-        """The shapes of the state, without its memory."""
-        return jax.eval_shape(lambda: self.state(self.weights()))
+        """The shapes and shardings of the state, without its memory."""
+        return self.layout.place(jax.eval_shape(lambda: self.state(self.weights())), self._tables)
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
         if not checkpoint.can_load(path):
             return self._warm_from_paddle(path)
         template = self.template()
-        loaded, optimizers = load_persistables(path)
+        split = [name for name, value in template.params.items() if is_row_sharded(value)]
+        like = split_template(path, self.layout, split)
+        loaded, optimizers = load_persistables(path, like=like)
         if difference := first_difference(
             shapes(loaded), shapes(template.params | template.buffers)
         ):
@@ -70,9 +83,9 @@ class Starter:
             )
         check_integers(loaded, str(path))
         # Popped one by one, so that each host copy is freed as its device copy is made.
-        params = {name: jnp.asarray(loaded.pop(name)) for name in template.params}
-        buffers = {name: jnp.asarray(loaded.pop(name)) for name in template.buffers}
-        opt_state = _take_fitting(optimizers, template.opt_state)
+        params = {name: self._take(loaded.pop(name)) for name in template.params}
+        buffers = {name: self._take(loaded.pop(name)) for name in template.buffers}
+        opt_state = _take_fitting(optimizers, template.opt_state, self._take)
         if opt_state is None:
             if optimizers:
                 warnings.warn(
@@ -83,8 +96,9 @@ class Starter:
                 )
                 optimizers.clear()
             return self.state((params, buffers))
-        opt_state = self._restart_schedules(opt_state, params)
-        return TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
+        state = self._at_step_0(params, buffers, opt_state)
+        opt_state = self._restart_schedules(state.opt_state, state.params)
+        return self._at_step_0(state.params, state.buffers, opt_state)
 
     def warn_if_overridden(self, state: TrainState, path: Path) -> None:
         """Warns if the state resumed from `path` has another rate or schedule than was given."""
@@ -118,7 +132,23 @@ class Starter:
             message = f"The weights were loaded, but the optimizer starts afresh. {error}"
             warnings.warn(message, JaxfluidWarning, stacklevel=3)
             return self.state((params, buffers))
-        return TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
+        return self._at_step_0(params, buffers, opt_state)
+
+    def _at_step_0(self, params: Any, buffers: Any, opt_state: Any) -> TrainState:
+        state = TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
+        return self.layout.place(state, self._tables)
+
+    @property
+    def _tables(self) -> Collection[str]:
+        return _variables.layout(self.model).sparse_tables
+
+    def _take(self, array: Any) -> Any:
+        """On the device, if there is only one. Otherwise the layout places it later, by shard."""
+        return jnp.asarray(array) if self.layout.is_trivial else array
+
+    def _own(self, array: Any) -> Any:
+        # Placing a host array copies it.
+        return jnp.array(array) if self.layout.is_trivial or isinstance(array, jax.Array) else array
 
     def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
         """Or the saved learning rate would override the one that this run was given."""
@@ -143,7 +173,7 @@ def shapes(tree: Any) -> dict[str, str]:
     """The type and shape of every leaf, by its path."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): _shape(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_row_sharded)
     }
 
 
@@ -168,21 +198,25 @@ def _describe(state: ScheduleState) -> str:
 
 
 def _shape(leaf: Any) -> str:
-    return f"{jax.dtypes.result_type(leaf)}{list(getattr(leaf, 'shape', ()))}"
+    dtype = jax.dtypes.result_type(leaf.array if is_row_sharded(leaf) else leaf)
+    return f"{dtype}{list(getattr(leaf, 'shape', ()))}"
 
 
-def _take_fitting(optimizers: dict[str, Any], template: Any) -> Any:
+def _take_fitting(optimizers: dict[str, Any], template: Any, take: Callable[[Any], Any]) -> Any:
     """The saved state with the moments of `template`, whatever its schedule, if there is one."""
 
     def moments(tree: Any) -> list[tuple[str, str]]:
         bare = jax.tree.map(lambda n: None if is_schedule(n) else n, tree, is_leaf=is_schedule)
         return list(shapes(bare).items())
 
-    expected, structure = jax.tree.flatten(template, is_leaf=is_schedule)
+    def is_node(node: Any) -> bool:
+        return is_schedule(node) or is_row_sharded(node)
+
+    expected, structure = jax.tree.flatten(template, is_leaf=is_node)
     for name, saved in optimizers.items():
-        nodes = jax.tree.leaves(saved, is_leaf=is_schedule)[::-1]
+        nodes = jax.tree.leaves(saved, is_leaf=is_node)[::-1]
         if moments(saved) == moments(template) and len(nodes) == len(expected):
             del optimizers[name], saved
-            on_device = [jax.tree.map(jnp.asarray, nodes.pop()) for _ in range(len(nodes))]
+            on_device = [jax.tree.map(take, nodes.pop()) for _ in range(len(nodes))]
             return jax.tree.unflatten(structure, on_device)
     return None

@@ -1,28 +1,29 @@
 """The staged trainer."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
-
+from jaxfluid import distributed
+from jaxfluid.distributed._signals import deferred_signals
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
 from jaxfluid.jit import PartialProgram, TrainState, as_model, minimize, to_static
 from jaxfluid.jit._exported import ExportedLayer
+from jaxfluid.sharding import MeshLike
+from jaxfluid.trainer._evaluation import evaluate
 from jaxfluid.trainer._exports import Exports, Inference
 from jaxfluid.trainer._loop import Loop
-from jaxfluid.trainer._metrics import Meter
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter
 from jaxfluid.trainer._saves import Checkpoints
 from jaxfluid.trainer._settings import Folder, Settings, as_path
-from jaxfluid.distributed._signals import deferred_signals
-from jaxfluid.trainer._sources import as_sources, rows_in
+from jaxfluid.trainer._shares import Feed, shared_layout
+from jaxfluid.trainer._sources import as_sources
 from jaxfluid.trainer._start import Starter, Weights
+from jaxfluid.trainer._stopping import Stopping
 
 Context = dict[str, Any]
 _STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
@@ -42,7 +43,7 @@ class Trainer:
             function that returns such an iterable and may take the epoch.
         eval_data: The same. It is evaluated after training.
         epochs: Passes over `train_data`, counting those made before a resume.
-        batch_size: For arrays and datasets. None makes arrays a single batch.
+        batch_size: For arrays and datasets, over all devices. None makes arrays a single batch.
         save_dir: Where checkpoints go: `<save_dir>/<epoch>`, from 0.
         seed: Fixes the initial weights, the steps' random keys and the shuffle.
         shuffle: Whether arrays and datasets are shuffled anew for each epoch.
@@ -70,10 +71,12 @@ class Trainer:
         params: Starting parameters in place of random ones. They are copied.
         buffers: The buffers that go with `params`.
         example_inputs: For `jf.init`. By default the first batch and `loss_fn` supply them.
-        quiet: Print nothing.
+        mesh: The devices, all by default: a count, a `Mesh` or a `jf.sharding.Layout`.
+        quiet: Print nothing. Of several processes, only the first ever prints.
 
     Attributes:
         settings: The checked arguments.
+        layout: What `mesh` stands for.
         context: The dict that the stages of the latest run shared.
         interrupted: Whether `stop` or a signal cut the latest run short.
     """
@@ -115,6 +118,7 @@ class Trainer:
         params: dict[str, Any] | None = None,
         buffers: dict[str, Any] | None = None,
         example_inputs: Sequence[Any] | None = None,
+        mesh: MeshLike = None,
         quiet: bool = False,
     ) -> None:
         self.loss_fn, self.optimizer = loss_fn, optimizer
@@ -148,10 +152,11 @@ class Trainer:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
         self._given = None if params is None else (dict(params), dict(buffers or {}))
         self._example_inputs = example_inputs
+        self.layout = shared_layout(mesh, params)
         self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
         self._inference_method = save_inference_method
         self._handlers: dict[str, Callable[[Context], None]] = {}
-        self._reporter = Reporter(quiet)
+        self._reporter = Reporter(quiet or not distributed.is_first())
         self.bind(model, train_data, eval_data, warm_start=warm_start)
 
     def bind(
@@ -164,7 +169,9 @@ class Trainer:
     ) -> None:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
         settings = dataclasses.replace(self.settings, warm_start=as_path(warm_start))
-        self._train, self._eval = as_sources(train_data, eval_data, settings)
+        train, held_out = as_sources(train_data, eval_data, settings)
+        self._train = Feed("train_data", train, self.layout)
+        self._eval = None if held_out is None else Feed("eval_data", held_out, self.layout)
         bound, method = settings.max_loop_steps, self._inference_method
         if isinstance(model, PartialProgram):
             bound, method = bound or model.max_loop_steps, method or model.method
@@ -175,7 +182,8 @@ class Trainer:
             model,
             self.loss_fn,
             self.optimizer,
-            self._train,
+            train,
+            self.layout,
             settings.seed,
             self._given,
             self._example_inputs,
@@ -187,6 +195,7 @@ class Trainer:
             has_aux=None,
             defer_plateau=True,
             max_loop_steps=bound,
+            mesh=self.layout,
         )
         self._eval_program = to_static(model, method=self.loss_fn, max_loop_steps=bound).eval()
         self._reset(resume=False)
@@ -221,7 +230,11 @@ class Trainer:
     def run(self, resume: bool = False) -> TrainState:
         """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state."""
         self._reset(resume)
-        context = self.context
+        with distributed.together():
+            self._run_stages(self.context)
+        return self.context.get("state")  # type: ignore[return-value]
+
+    def _run_stages(self, context: Context) -> None:
         while not context.get("is_exit"):
             status = context.get("status")
             stages = {name: getattr(self, name) for name in _STAGES} | self._handlers
@@ -236,10 +249,12 @@ class Trainer:
                     f"The handler of {status!r} did not move on. It must set context['status'] "
                     "to the next stage, or context['is_exit'] to True."
                 )
-        return context.get("state")  # type: ignore[return-value]
 
     def stop(self) -> None:
-        """Asks the run to save and stop after the current step. Any thread may call it."""
+        """Asks the run to save and stop after the current step. Any thread may call it.
+
+        If any of several processes does, all stop after the next step.
+        """
         self.interrupted = True
 
     def say(self, text: str) -> None:
@@ -293,6 +308,7 @@ class Trainer:
         finished = self.settings.is_finished(self._position.epoch, self.history)
         folder = None if finished else self.settings.save_inference_path
         exports = Exports(folder, self.inference(), context["state"]) if folder else None
+        stopping = Stopping(lambda: self.interrupted, lambda: context.get("signal"))
         loop = Loop(
             self._step,
             context.pop("state"),  # the first step donates it
@@ -301,7 +317,7 @@ class Trainer:
             self.settings,
             self._checkpoints,
             self._reporter,
-            lambda: self.interrupted,
+            stopping,
             None if self._eval is None else self._evaluate,
             exports,
         )
@@ -312,6 +328,9 @@ class Trainer:
 
         with deferred_signals(on_signal):
             loop.run()
+        self.interrupted = bool(stopping)
+        if stopping.signal:
+            context["signal"] = stopping.signal
         context["state"], context["checkpoints"] = loop.state, self._checkpoints.written()
         context["programs"] = exports.written if exports else []
         context["status"] = "terminal_pass" if self.interrupted else "infer_pass"
@@ -356,14 +375,8 @@ class Trainer:
 
     def _evaluate(self, state: TrainState) -> Record:
         assert self._eval is not None
-        meter, epoch = Meter(), max(self._position.epoch - 1, 0)
-        with contextlib.closing(self._eval.batches(epoch)) as batches:
-            for i, batch in enumerate(batches):
-                key = jax.random.fold_in(state.key, i)
-                out, _ = self._eval_program(state.params, state.buffers, *batch, key=key)
-                loss, metrics = out if isinstance(out, tuple | list) else (out, None)
-                meter.add(loss, metrics, rows_in(batch))
+        epoch = max(self._position.epoch - 1, 0)
         record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
-        self.history.append(record | meter.read(period=False))
+        self.history.append(record | evaluate(self._eval_program, state, self._eval, epoch))
         self._reporter.show(self.history[-1])
         return self.history[-1]

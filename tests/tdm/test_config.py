@@ -42,14 +42,15 @@ def test_every_paddlerec_key_is_accepted_and_the_idle_ones_reported_once(tmp_pat
         "runner.learn.selected_gpus",
         "runner.learn.startup_class_path",
         "runner.learn.fleet_mode",
-        "runner.learn.worker_num",
         "runner.learn.server_num",
         "runner.learn.distribute_strategy",
         "hyper_parameters.learning_rate",
     ]
     used = {
         "class": "local_cluster_train",
+        "worker_num": 2,
         "device": "CPU",
+        "mesh": 4,
         "print_interval": 7,
         "init_model_path": "warm",
         "save_checkpoint_interval": 2,
@@ -67,10 +68,10 @@ def test_every_paddlerec_key_is_accepted_and_the_idle_ones_reported_once(tmp_pat
     ]
     with pytest.warns(JaxfluidWarning) as caught:
         config = load_config(write_config(tmp_path, "paddlerec"), overrides)
-    idle, cluster = (str(warning.message) for warning in caught)
+    (idle,) = (str(warning.message) for warning in caught)
     assert [idle.count(key) for key in unused] == [1] * len(unused)
-    assert "runner.learn.class" in cluster and "one process" in cluster
     train, infer = config.runs
+    assert (train.cluster.local_workers, train.device.count, train.device.gpus) == (2, 4, ())
     assert config.optimizer.learning_rate == 0.05
     assert (train.by_epoch.interval, train.by_step.interval, train.print_interval) == (2, 5, 7)
     assert (train.device.platform, train.warm_start.path) == ("cpu", Path("warm"))

@@ -207,7 +207,7 @@ def test_a_run_that_saves_nothing_says_so(config):
         ("runner.look.init_model_path=gone", "runner.look.init_model_path: .*no checkpoint"),
         ("runner.look.init_model_path=saved/last", "runner.look.init_model_path: .*no checkpoint"),
         ("runner.look.runner_result_dump_path=saved", "runner_result_dump_path is saved"),
-        ("runner.look.device=tpu", "runner.look.device is tpu, but JAX finds no such device"),
+        ("runner.look.device=tpu", r"runner.look.device is tpu: .*jaxfluid\[tpu\]"),
     ],
 )
 def test_a_bad_config_is_refused_before_anything_is_written(config, override, message):

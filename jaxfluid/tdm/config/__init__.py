@@ -1,6 +1,7 @@
 """Reads PaddleRec's and FleetRec's YAML configs into one validated `TdmConfig`."""
 
 from jaxfluid.tdm.config._load import load_config as load_config
+from jaxfluid.tdm.config._types import Cluster as Cluster
 from jaxfluid.tdm.config._types import Data as Data
 from jaxfluid.tdm.config._types import Device as Device
 from jaxfluid.tdm.config._types import Export as Export

@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from jaxfluid.tdm.config._schema import Section
-from jaxfluid.tdm.config._types import ModelConfig, Place, Saving, TreeConfig
+from jaxfluid.tdm.config._types import Device, ModelConfig, Place, Saving, TreeConfig
 
 _WORKSPACE = "{workspace}"
 
@@ -51,6 +58,22 @@ class Workspace:
     ) -> Saving | None:
         place = self.place(text, key)
         return Saving(place, interval if interval > 0 else None, save_last) if place else None
+
+
+class Mesh(Section):
+    devices: PositiveInt | None = None
+    shard_tables: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_count(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"devices": value}
+
+    def to_device(
+        self, key: str, platform: str | None, gpus: tuple[int, ...] = ()
+    ) -> Device | None:
+        device = Device(key, platform, self.devices, self.shard_tables, gpus)
+        return None if device == Device(key) else device
 
 
 class HyperParameters(Section):

@@ -8,6 +8,7 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.config._common import (
     HyperParameters,
     Interval,
+    Mesh,
     Names,
     OptimizerName,
     Platform,
@@ -17,6 +18,7 @@ from jaxfluid.tdm.config._common import (
 )
 from jaxfluid.tdm.config._schema import Section, Unused
 from jaxfluid.tdm.config._types import (
+    Cluster,
     Data,
     Device,
     Export,
@@ -32,6 +34,7 @@ from jaxfluid.tdm.config._types import (
 
 class _Trainer(Section):
     device: Platform | None = None
+    mesh: Mesh = Mesh()
     engine: str = "single"
     strategy: Unused = None
     threads: Unused = None
@@ -157,19 +160,18 @@ class FleetRec(Section):
             keys.append("train.startup.cluster")
         return keys
 
-    def cluster_keys(self) -> list[str]:
-        """Keys that ask for several processes."""
-        return ["train.trainer.engine"] if "cluster" in self.train.trainer.engine.lower() else []
+    def _cluster(self) -> Cluster | None:
+        asked = "cluster" in self.train.trainer.engine.lower()
+        return Cluster("train.trainer.engine") if asked else None
 
     def _uses_cluster_startup(self) -> bool:
         startup = self.train.startup
         return bool(startup.cluster.model_fields_set) and (
-            bool(self.cluster_keys()) or "save_init_model" not in startup.single.model_fields_set
+            bool(self._cluster()) or "save_init_model" not in startup.single.model_fields_set
         )
 
     def _device(self) -> Device | None:
-        platform = self.train.trainer.device
-        return Device(platform, "train.trainer.device") if platform else None
+        return self.train.trainer.mesh.to_device("train.trainer", self.train.trainer.device)
 
     def _tree(self, workspace: Workspace) -> TreeConfig:
         startup, sizes = self.train.startup, self.train.model.tree_parameters
@@ -219,6 +221,7 @@ class FleetRec(Section):
             warm_start=warm_start,
             initial_model=initial_model,
             by_epoch=by_epoch,
+            cluster=self._cluster(),
             export=Export(exported, *names, "train.save.inference.") if exported else None,
         )
 

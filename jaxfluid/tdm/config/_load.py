@@ -1,7 +1,7 @@
 """Picks the dialect, and says once what in the file has no effect."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.tdm.config._fleetrec import FleetRec
 from jaxfluid.tdm.config._paddlerec import PaddleRec
 from jaxfluid.tdm.config._schema import parse, unused_keys
-from jaxfluid.tdm.config._types import Task, TdmConfig, TrainRun
+from jaxfluid.tdm.config._types import Task, TdmConfig
 from jaxfluid.tdm.config._yaml import read_yaml, with_override
 
 
@@ -35,7 +35,8 @@ def load_config(
         _check_beam(config)
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
-    for note in _notes(dialect, config):
+    if unused := [*unused_keys(dialect), *dialect.overruled_keys()]:
+        note = f"these keys are not used, and no Python file is run: {', '.join(unused)}."
         warnings.warn(f"{path}: {note}", JaxfluidWarning, stacklevel=2)
     return config
 
@@ -46,11 +47,3 @@ def _check_beam(config: TdmConfig) -> None:
         raise ArgumentError(
             f"{model.key}.beam is {model.beam}, but should be at least topK, {model.top_k}."
         )
-
-
-def _notes(dialect: FleetRec | PaddleRec, config: TdmConfig) -> Iterator[str]:
-    if unused := [*unused_keys(dialect), *dialect.overruled_keys()]:
-        yield f"these keys are not used, and no Python file is run: {', '.join(unused)}."
-    training = [run for run in config.runs if isinstance(run, TrainRun)]
-    if training and (keys := dialect.cluster_keys()):
-        yield f"{', '.join(keys)} asks for a cluster, but training runs in this one process."

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.config._common import (
     AnyCase,
     HyperParameters,
     Interval,
+    Mesh,
     Names,
     OptimizerName,
     Platform,
@@ -20,6 +21,7 @@ from jaxfluid.tdm.config._common import (
 )
 from jaxfluid.tdm.config._schema import Section, Unused, suggest
 from jaxfluid.tdm.config._types import (
+    Cluster,
     Data,
     Device,
     Export,
@@ -34,6 +36,10 @@ from jaxfluid.tdm.config._types import (
 
 _RunnerClass = Literal[
     "train", "infer", "local_cluster_train", "cluster_train", "single_train", "single_infer"
+]
+_Gpus = Annotated[
+    tuple[NonNegativeInt, ...],
+    BeforeValidator(lambda x: x if isinstance(x, list) else str(x).split(",")),
 ]
 
 
@@ -58,6 +64,9 @@ class _Runner(_Named):
     kind: Annotated[_RunnerClass, AnyCase] = Field(alias="class")
     epochs: PositiveInt = 1
     device: Platform | None = None
+    mesh: Mesh = Mesh()
+    selected_gpus: _Gpus = ()
+    worker_num: PositiveInt = 1
     phases: Names = ()
     print_interval: PositiveInt | None = None
     init_model_path: str | None = None
@@ -70,10 +79,8 @@ class _Runner(_Named):
     save_inference_path: str | None = None
     save_inference_feed_varnames: Names = ()
     save_inference_fetch_varnames: Names = ()
-    selected_gpus: Unused = None
     startup_class_path: Unused = None
     fleet_mode: Unused = None
-    worker_num: Unused = None
     server_num: Unused = None
     distribute_strategy: Unused = None
 
@@ -92,7 +99,21 @@ class _Runner(_Named):
         return workspace.saving(getattr(self, name), self.key(name), interval)
 
     def to_device(self) -> Device | None:
-        return Device(self.device, self.key("device")) if self.device else None
+        gpus = self.selected_gpus if self.device == "gpu" else ()
+        return self.mesh.to_device(f"runner.{self.name}", self.device, gpus)
+
+    def to_cluster(self) -> Cluster | None:
+        if self.kind == "local_cluster_train":
+            return Cluster(self.key("class"), self.worker_num) if self.worker_num > 1 else None
+        return Cluster(self.key("class")) if self.kind == "cluster_train" else None
+
+    def overruled_keys(self) -> list[str]:
+        overruled = {
+            "runner_result_dump_path": not self.infers,
+            "selected_gpus": self.device != "gpu",
+            "worker_num": self.kind != "local_cluster_train",
+        }
+        return [self.key(k) for k, idle in overruled.items() if idle and k in self.model_fields_set]
 
 
 class _Optimizer(Section):
@@ -154,12 +175,7 @@ class PaddleRec(Section):
             "learning_rate": hyper.optimizer.learning_rate is not None,
         }
         keys = [f"hyper_parameters.{k}" for k in hyper.model_fields_set if overruled.get(k)]
-        dumping = [r for r in self.runner if r.runner_result_dump_path and not r.infers]
-        return sorted(keys) + [runner.key("runner_result_dump_path") for runner in dumping]
-
-    def cluster_keys(self) -> list[str]:
-        """Keys that ask for several processes."""
-        return [runner.key("class") for runner in self._selected() if "cluster" in runner.kind]
+        return sorted(keys) + [key for runner in self.runner for key in runner.overruled_keys()]
 
     def _selected(self) -> list[_Runner]:
         if not self.mode:
@@ -224,6 +240,7 @@ class PaddleRec(Section):
             warm_start=warm_start,
             by_epoch=runner.saving(workspace, "checkpoint"),
             by_step=by_step,
+            cluster=runner.to_cluster(),
             export=Export(exported, *names, runner.key("save_inference_")) if exported else None,
         )
 

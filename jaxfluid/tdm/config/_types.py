@@ -23,10 +23,25 @@ class Place:
 
 @dataclass(frozen=True)
 class Device:
-    """A JAX platform, and the key that asked for it."""
+    """The devices of a run, from the keys `device` and `mesh` of the section `key`.
 
-    platform: str
+    `platform`, `count` and `shard_tables` are as in `jf.sharding.Layout`. `gpus` are the numbers of
+    the GPUs to use, or empty for all.
+    """
+
     key: str
+    platform: str | None = None
+    count: int | None = None
+    shard_tables: bool | None = None
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The key that asks for several processes, and how many the command starts here, if any."""
+
+    key: str
+    local_workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +139,7 @@ class TrainRun:
     by_epoch: Saving | None = None
     by_step: Saving | None = None
     export: Export | None = None
+    cluster: Cluster | None = None
 
 
 @dataclass(frozen=True)
