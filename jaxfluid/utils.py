@@ -26,7 +26,8 @@ def to_numpy(value: Any) -> np.ndarray:
     """A NumPy copy of an array or a number, with the same shape and dtype."""
     if isinstance(value, jax.core.Tracer):
         raise ArgumentTypeError("to_numpy got a traced array. Return it from the program first.")
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+    is_array = isinstance(value, jax.Array | np.ndarray) or hasattr(value, "__jax_array__")
+    if not (is_array or isinstance(value, np.generic | int | float | complex)):
         raise ArgumentTypeError(f"to_numpy takes an array or a number, not {type(value).__name__}.")
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         raise ArgumentTypeError("to_numpy got a random key. Pass jax.random.key_data(key).")

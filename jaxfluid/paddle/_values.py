@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 
 
@@ -55,7 +56,8 @@ def raw(array: np.ndarray) -> memoryview:
 
 
 def _array(key: str, value: Any, dtypes: Collection[np.dtype], place: str) -> np.ndarray:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+    numbers = np.generic | int | float | complex
+    if not isinstance(value, jax.Array | RowSharded | np.ndarray | numbers):
         raise ArgumentTypeError(
             f"{key!r} is a {type(value).__name__}, and {place} is written from a flat dict of "
             "arrays. Leave it out, or use a jaxfluid checkpoint, which holds any tree."
