@@ -15,6 +15,7 @@ from jaxfluid.jit._update import updater
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._variables import layout
 from jaxfluid.sharding import MeshLike, as_layout, place_batch, unpad
+from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.sparse import is_selected_rows, value_and_grad
 from jaxfluid.utils import check_integers
@@ -50,6 +51,7 @@ class TrainStep:
         check_integers(named, "batch")
         if not self._is_trivial:
             state, (batch, named) = self._place(state, (batch, named))
+            keep_pace(state.step)
         # Buffers stay out of the donation and, unless the step changes them, out of the result, so
         # a read-only table may share its memory with the caller.
         with compiling():

@@ -18,6 +18,7 @@ from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._layer import training_mode
 from jaxfluid.nn._variables import layout
 from jaxfluid.sharding import unpad
+from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.utils import extract_args
 
@@ -122,6 +123,7 @@ class PartialProgram:
                 output, changed, overflow = self._compiled(*arguments)
         else:
             output, changed, overflow = self._compiled(*arguments)
+        keep_pace(output)
         if overflow is not None:
             check_overflow(overflow, self._name, self.max_loop_steps)
         return join(*output) if self.model is None else (join(*output), {**args[1], **changed})

@@ -14,6 +14,7 @@ from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import is_row_sharded, unpad
+from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.tdm._beam import best_leaves, descend
 from jaxfluid.tdm._model import TDM
@@ -41,7 +42,9 @@ def search(
         raise ArgumentError(f"k and beam must be whole numbers, 1 <= k <= beam; got {k}, {beam}.")
     if isinstance(queries, list):
         queries = jnp.asarray(queries)
-    return _search(model, params, buffers, queries, int(k), int(beam))
+    found = _search(model, params, buffers, queries, int(k), int(beam))
+    keep_pace(found)
+    return found
 
 
 @partial(jax.jit, static_argnums=(0, 4, 5))

@@ -98,6 +98,21 @@ def test_programs_and_apply_read_a_sharded_table_but_not_its_padding():
         jf.apply(Net(), state.params, state.buffers, beyond)
 
 
+def test_a_sharded_table_is_written_for_paddle_without_its_padding(tmp_path):
+    jf.paddle.save(trained_net(HALVES)[0].params, tmp_path / "net.pdparams")
+    assert_close(dict(jf.paddle.load(tmp_path / "net.pdparams")), trained_net(1)[0].params)
+    assert jf.utils.to_numpy(trained_net(HALVES)[0].params["embed.weight"]).shape == (13, 4)
+
+
+def test_steps_do_not_queue_up_on_cpu_devices():
+    # A long queue deadlocks XLA's collectives, but only now and then.
+    step = jf.minimize(Net(), squared_error, ADAM, donate=False)
+    state = trained_net(None)[0]
+    for _ in range(100):
+        previous, (state, _) = state, step(state, *BATCHES[0])
+        assert previous.step.is_ready()
+
+
 @pytest.mark.parametrize("source", [1, 4, HALVES, SPLIT])
 def test_a_state_moves_to_the_steps_devices_and_spares_the_callers_weights(source):
     weights, step = jf.init(Net(), KEY, mesh=source), trained_net(HALVES)[2]
