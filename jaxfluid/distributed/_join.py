@@ -124,6 +124,8 @@ def _keep_to(host: str, port: int, listens: bool) -> str:
             ) from None
     _runtime.bind_cpu_collectives(host)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = f"{direct},{host}" if direct else host  # noqa: SIM112
+    # Only if gRPC has a proxy to avoid, since JAX warns of any such variable.
+    if any(f"{kind}_proxy" in os.environ for kind in ("grpc", "https", "http")):
+        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = f"{direct},{host}" if direct else host  # noqa: SIM112
     return f"{address}:{port}"

@@ -1,0 +1,50 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.distributed import worker
+
+
+@pytest.mark.usefixtures("compile_quickly")
+def test_uneven_shares_outlive_a_killed_worker_and_resume_in_one_process(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAXFLUID_COORDINATOR": address,
+        "JAXFLUID_PROCESSES": "2",
+        "JAXFLUID_TIMEOUT": "8",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, worker.__file__, tmp_path],
+            env=env | {"JAXFLUID_PROCESS_ID": number},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for number in "01"
+    ]
+    try:
+        alone = worker.trainer(None)
+        alone.run()
+        first, second = (process.communicate(timeout=200)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [1, -signal.SIGKILL], first + second
+    assert "--resume" in first
+    assert "epoch 1 done" in first
+    assert "epoch" not in second
+
+    resumed = worker.trainer(tmp_path)
+    resumed.run(resume=True)
+    assert "Resumed from" in capsys.readouterr().out
+    losses = [[record["loss"] for record in run.history] for run in (resumed, alone)]
+    np.testing.assert_allclose(*losses, atol=1e-5)

@@ -1,0 +1,47 @@
+"""One of two processes, whose loaders have three batches and two. The second dies in epoch 2."""
+
+import os
+import signal
+import sys
+
+import jax
+import numpy as np
+
+import jaxfluid as jf
+from jaxfluid import nn
+
+RNG = np.random.default_rng(0)
+IDS, TARGETS = RNG.integers(0, 13, 19), RNG.normal(size=19).astype(np.float32)
+SHARES = [[(0, 5), (8, 12), (16, 19)], [(5, 8), (12, 16)]]
+JOINED = [(0, 8), (8, 16), (16, 19)]
+
+
+class Net(nn.Layer):
+    def setup(self):
+        self.embed, self.norm = nn.Embedding(13, 4, sparse=True), nn.BatchNorm1D(4)
+
+    def __call__(self, ids):
+        return self.norm(self.embed(ids)).sum(1)
+
+
+def squared_error(net, ids, targets):
+    return ((net(ids) - targets) ** 2).mean()
+
+
+def batches(epoch):
+    if epoch == 2 and jax.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    for start, stop in JOINED if jax.process_count() == 1 else SHARES[jax.process_index()]:
+        yield IDS[start:stop], TARGETS[start:stop]
+
+
+def trainer(folder):
+    optimizer, mesh = jf.optimizer.Adam(0.01, epsilon=1e-3), jf.sharding.Layout(shard_tables=True)
+    return jf.Trainer(
+        Net(), squared_error, optimizer, batches, epochs=4, save_dir=folder, mesh=mesh
+    )
+
+
+if __name__ == "__main__":
+    jf.distributed.initialize()
+    trainer(sys.argv[1]).run()
