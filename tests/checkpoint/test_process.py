@@ -13,8 +13,12 @@ from jaxfluid.checkpoint import _compat
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_second_copy_is_made_to_save_load_or_donate(run_python):
     result = run_python("""
+        import ctypes
         import jax, jax.numpy as jnp
         from jaxfluid import checkpoint
+
+        # M_MMAP_THRESHOLD. Otherwise each thread keeps freed chunks, a different number each run.
+        ctypes.CDLL(None).mallopt(-3, 1 << 20)
 
         def peak_mib():
             return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
