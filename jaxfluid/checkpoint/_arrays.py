@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.checkpoint import _boxes, _compat, _zarr
+from jaxfluid import _compat
+from jaxfluid.checkpoint import _boxes, _zarr
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.sharding import RowSharded

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from jaxfluid import atomic
-from jaxfluid.checkpoint import _compat, _entries, _save
+from jaxfluid import _compat, atomic
+from jaxfluid.checkpoint import _entries, _save
 from jaxfluid.checkpoint._entries import CheckpointEntry
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import (

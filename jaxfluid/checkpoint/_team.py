@@ -13,8 +13,8 @@ from typing import Any
 
 import jax
 
-from jaxfluid import errors
-from jaxfluid.checkpoint import _compat, _nodes
+from jaxfluid import _compat, errors
+from jaxfluid.checkpoint import _nodes
 
 # JAX's heartbeat ends the survivors of a dead process. This is for a live one that never comes.
 PATIENCE_SECONDS = 1800
@@ -27,7 +27,7 @@ class Team:
     """This process alone, or with `together` all processes, for one operation."""
 
     def __init__(self, *, together: bool = False) -> None:
-        self._client: Any = _compat.coordination_client() if together else None
+        self._client: Any = _compat.cluster.client if together else None
         self.size = 1 if self._client is None else jax.process_count()
         self.rank = jax.process_index() if self.size > 1 else 0
         self._prefix = f"jaxfluid/checkpoint/{next(_teams)}" if self.size > 1 else ""
@@ -37,7 +37,7 @@ class Team:
     @classmethod
     def holding(cls, *trees: Any) -> "Team":
         """All processes if an array or a template in `trees` spans several, or else this one."""
-        distributed = _compat.coordination_client() is not None
+        distributed = _compat.cluster.client is not None
         return cls(together=distributed and any(map(_spans_processes, trees)))
 
     @property

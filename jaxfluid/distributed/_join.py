@@ -6,7 +6,8 @@ import socket
 
 import jax
 
-from jaxfluid.distributed import _launch, _runtime, _watchdog
+from jaxfluid import _compat
+from jaxfluid.distributed import _launch, _watchdog
 from jaxfluid.errors import ArgumentError, TrainingError
 
 
@@ -54,7 +55,7 @@ def initialize(
             f"option, set JAXFLUID_{missing[0].upper()}, or ask for auto-detection."
         )
     loopback = None if coordinator is None else _loopback(coordinator)
-    if jax.distributed.is_initialized() or _runtime.has_computed():
+    if jax.distributed.is_initialized() or _compat.has_computed():
         raise TrainingError(
             "It is too late to join other processes: JAX has already started. "
             "Call jf.distributed.initialize once, before any array is made."
@@ -78,12 +79,12 @@ def initialize(
 
 def process_count() -> int:
     """How many processes the job has. Unlike `jax.process_count`, it starts no backend."""
-    return _runtime.state.num_processes
+    return _compat.cluster.num_processes
 
 
 def is_first() -> bool:
     """Whether this is the process that prints, as a lone process is."""
-    return _runtime.state.process_id == 0
+    return _compat.cluster.process_id == 0
 
 
 def _number(name: str, value: object, variable: str, least: int) -> int | None:
@@ -122,7 +123,7 @@ def _keep_to(host: str, port: int, listens: bool) -> str:
                 f"The coordinator cannot listen on {address}:{port}: "
                 f"{os.strerror(error.errno or 0)}. Choose another port."
             ) from None
-    _runtime.bind_cpu_collectives(host)
+    _compat.bind_cpu_collectives(host)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # Only if gRPC has a proxy to avoid, since JAX warns of any such variable.
     if any(f"{kind}_proxy" in os.environ for kind in ("grpc", "https", "http")):

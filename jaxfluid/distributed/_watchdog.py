@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxfluid.distributed._runtime import state
+from jaxfluid._compat import cluster
 
 ADVICE = "See its output for the cause, then resume from the last whole checkpoint (--resume)."
 _FOLDER = "jaxfluid/processes/"
@@ -47,25 +47,25 @@ class _Watchdog(threading.Thread):
 
     def run(self) -> None:
         for count in itertools.count():
-            if (client := state.client) is None:  # jax.distributed.shutdown was called
+            if (client := cluster.client) is None:  # jax.distributed.shutdown was called
                 return
             # If the coordinator is gone, JAX ends the process itself.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 self._post(self._ending or str(count))
                 pairs = client.key_value_dir_get(_FOLDER)
                 notes = {int(key.rpartition("/")[2]): note for key, note in pairs}
-                if all(notes.get(i) in (_LEFT, _FAILED) for i in range(state.num_processes)):
+                if all(notes.get(i) in (_LEFT, _FAILED) for i in range(cluster.num_processes)):
                     return
                 self._check(notes)
             time.sleep(_TICK if self._ending is None else _TICK / 10)
 
     def _post(self, note: str) -> None:
-        assert state.client is not None
-        state.client.key_value_set(f"{_FOLDER}{state.process_id}", note, allow_overwrite=True)
+        assert cluster.client is not None
+        cluster.client.key_value_set(f"{_FOLDER}{cluster.process_id}", note, allow_overwrite=True)
 
     def _check(self, notes: dict[int, str]) -> None:
         now = time.monotonic()
-        for process in range(state.num_processes):
+        for process in range(cluster.num_processes):
             note = notes.get(process)
             if process not in self._heard or self._heard[process][0] != note:
                 self._heard[process] = note, now
@@ -82,10 +82,10 @@ class _Watchdog(threading.Thread):
     def _abort(self, cause: str | None) -> NoReturn:
         try:
             if cause is not None:
-                message = f"error: {cause}, so process {state.process_id} stops. {ADVICE}\n"
+                message = f"error: {cause}, so process {cluster.process_id} stops. {ADVICE}\n"
                 os.write(2, message.encode())
             self._post(_ABORTED)
-            if state.process_id == 0:
+            if cluster.process_id == 0:
                 time.sleep(3 * _TICK)  # the others need the coordinator to reach their own verdict
             if self._ending is not None:  # otherwise the main thread may hold the stream's lock
                 sys.stdout.flush()

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _compat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -75,12 +74,3 @@ def test_quiet_use_on_several_devices_and_saves_that_outlive_the_program(run_pyt
     else:
         assert checkpoint.load(tmp_path / "late" / "0").sum() == 2_000_000
     assert not lines
-
-
-def test_the_private_names_of_jax_still_work():
-    weak = _compat.weaken(jnp.ones(2, jnp.bfloat16))
-    assert (weak.weak_type, weak.dtype) == (True, jnp.bfloat16)
-    with jax.default_device(jax.devices("cpu")[0]):
-        first, second = jnp.zeros((2, 3)), jnp.zeros((2, 3))
-    _compat.writable_view(first)[1] = 1
-    assert (first.sum(), second.sum()) == (3, 0)

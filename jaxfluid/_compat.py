@@ -1,4 +1,7 @@
-"""Every use of a private or unsafe name of JAX or Python that checkpoints need."""
+"""Every use of a private or unsafe name of JAX or Python: the file to check after an upgrade.
+
+Nothing private of flax, optax or Orbax is used. ruff keeps private imports out of other files.
+"""
 
 import concurrent.futures.thread  # noqa: F401 (registers its exit hook before any of ours)
 import ctypes
@@ -8,7 +11,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
+
+# What `jax.distributed` knows: `client` (its key-value store, or None), `process_id` and
+# `num_processes`. Unlike `jax.process_index()`, reading them starts no backend.
+cluster = distributed.global_state
+has_computed = xla_bridge.backends_are_initialized
 
 
 def weaken(array: jax.Array) -> jax.Array:
@@ -31,9 +41,15 @@ def on_device(device: Any, memory_kind: str | None) -> jax.sharding.Sharding:
     return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
 
 
-def coordination_client() -> Any:
-    """The client of the key-value store that `jax.distributed` runs, or None if it does not."""
-    return distributed.global_state.client
+def bind_cpu_collectives(address: str) -> None:
+    """Makes Gloo listen on `address`. Left alone, it takes whatever the host's name resolves to."""
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(cluster.client, hostname=address)
+        return xla_bridge.make_cpu_client(gloo)
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
 def before_exit(function: Callable[[], None]) -> None:

@@ -1,0 +1,53 @@
+"""One test for each private name in use, so that an upgrade that breaks one says which."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid import _compat
+
+
+def test_a_weakened_array_keeps_its_dtype():
+    weak = _compat.weaken(jnp.ones(2, jnp.bfloat16))
+    assert (weak.weak_type, weak.dtype) == (True, jnp.bfloat16)
+
+
+def test_a_writable_view_changes_only_its_own_array():
+    with jax.default_device(jax.devices("cpu")[0]):
+        first, second = jnp.zeros((2, 3)), jnp.zeros((2, 3))
+    _compat.writable_view(first)[1] = 1
+    assert (first.sum(), second.sum()) == (3, 0)
+
+
+def test_a_sharding_for_one_device():
+    device = jax.devices()[0]
+    assert _compat.on_device(device, None).device_set == {device}
+
+
+def test_the_cluster_the_collectives_and_the_exit_hook():
+    script = """
+import socket
+from concurrent.futures import ThreadPoolExecutor
+import jax
+from jaxfluid import _compat
+
+cluster = _compat.cluster
+assert (cluster.client, cluster.process_id, cluster.num_processes) == (None, 0, 1)
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    address = "127.0.0.1:%d" % probe.getsockname()[1]
+jax.distributed.initialize(address, 1, 0, coordinator_bind_address=address)
+cluster.client.key_value_set("key", "value")
+assert cluster.client.blocking_key_value_get("key", 10_000) == "value"
+
+_compat.bind_cpu_collectives("127.0.0.1")
+assert not _compat.has_computed()
+assert jax.devices("cpu") and _compat.has_computed()
+
+pool = ThreadPoolExecutor(1)
+pool.submit(int).result()
+_compat.before_exit(lambda: pool.submit(print, "pools still work").result())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "pools still work" in result.stdout, result.stderr
