@@ -1,7 +1,6 @@
 """Array functions with Paddle's semantics, shared by layers and imported programs."""
 
 from jaxfluid.functional._activation import (
-    activation,
     elu,
     gelu,
     hardsigmoid,
@@ -47,7 +46,7 @@ from jaxfluid.functional._cross_entropy import (
     softmax_with_cross_entropy,
 )
 from jaxfluid.functional._dropout import dropout
-from jaxfluid.functional._embedding import checked_ids, embedding, take_rows
+from jaxfluid.functional._embedding import embedding
 from jaxfluid.functional._interpolate import interpolate
 from jaxfluid.functional._linear import linear
 from jaxfluid.functional._loss import (
@@ -70,14 +69,12 @@ from jaxfluid.functional._pool import (
     max_pool3d,
     pool2d,
 )
-from jaxfluid.functional._precision import widened
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
 from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample
 from jaxfluid.functional._shape import concat, flatten, pad
 
 __all__ = [
     "accuracy",
-    "activation",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
@@ -92,7 +89,6 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
-    "checked_ids",
     "concat",
     "conv1d",
     "conv1d_transpose",
@@ -146,7 +142,5 @@ __all__ = [
     "softsign",
     "square_error_cost",
     "swish",
-    "take_rows",
     "tanh",
-    "widened",
 ]

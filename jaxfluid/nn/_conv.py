@@ -7,8 +7,8 @@ from typing import ClassVar
 import jax
 from jax.typing import ArrayLike
 
-from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._activation import activation
 from jaxfluid.functional._conv import conv, conv_transpose
 from jaxfluid.functional._spatial import Padding, Sizes, per_axis
 from jaxfluid.nn._layer import Attr, Layer
@@ -66,7 +66,7 @@ class _Conv(_Kernel):
         y = conv(
             self.rank, x, weight, bias, *window, self.data_format, padding_mode=self.padding_mode
         )
-        return F.activation(self.act)(y)
+        return activation(self.act)(y)
 
 
 class Conv1D(_Conv):
@@ -118,7 +118,7 @@ class _ConvTranspose(_Kernel):
             output_size=self.output_size if output_size is None else output_size,
             data_format=self.data_format,
         )
-        return F.activation(self.act)(y)
+        return activation(self.act)(y)
 
 
 class Conv1DTranspose(_ConvTranspose):

@@ -4,6 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
+from jaxfluid.functional._activation import activation
 from jaxfluid.nn._layer import Attr, Layer
 
 
@@ -32,4 +33,4 @@ class Linear(Layer):
         self.bias = self.create_optional("bias", shape[1:], self.bias_attr)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.activation(self.act)(F.linear(*self.cast(x, self.weight, self.bias)))
+        return activation(self.act)(F.linear(*self.cast(x, self.weight, self.bias)))

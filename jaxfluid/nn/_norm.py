@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._activation import activation
 from jaxfluid.functional._spatial import per_axis
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn.initializer import Constant
@@ -90,7 +91,7 @@ class BatchNorm(_BatchNorm):
         running = self.use_global_stats or (
             not self.trainable_statistics and (self.is_test or not self.training)
         )
-        return F.activation(self.act)(self._normalise(x, self.momentum, self.epsilon, running))
+        return activation(self.act)(self._normalise(x, self.momentum, self.epsilon, running))
 
 
 class _BatchNormND(_BatchNorm):
@@ -143,7 +144,7 @@ class LayerNorm(_Norm):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         y = F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.epsilon)
-        return F.activation(self.act)(y)
+        return activation(self.act)(y)
 
 
 class GroupNorm(_Norm):
@@ -169,7 +170,7 @@ class GroupNorm(_Norm):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         y = F.group_norm(x, self.num_groups, self.epsilon, self.weight, self.bias, self.data_format)
-        return F.activation(self.act)(y)
+        return activation(self.act)(y)
 
 
 class InstanceNorm(_Norm):

@@ -13,7 +13,6 @@ from jaxfluid.optimizer._schedule_state import (
     ScheduleState,
     current_lr,
     report_metric,
-    schedules_in,
     with_schedule,
 )
 from jaxfluid.optimizer._sgd import SGD, Momentum
@@ -47,6 +46,5 @@ __all__ = [
     "lazy",
     "lr",
     "report_metric",
-    "schedules_in",
     "with_schedule",
 ]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._embedding import take_rows
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
 
@@ -80,7 +80,7 @@ def _gather(table: Any, grad: Any) -> Any:
     rows = jnp.asarray(grad.rows)
 
     def take(table: jax.Array) -> jax.Array:
-        return F.take_rows(table, rows, fill=0)
+        return take_rows(table, rows, fill=0)
 
     def take_apart(table: jax.Array) -> jax.Array:
         # Rows with several readers lose the fast loop of take_rows when XLA:CPU fuses them. It

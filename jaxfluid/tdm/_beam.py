@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import functional as F
+from jaxfluid.functional._embedding import take_rows
 from jaxfluid.tdm._sampler import TreeTables
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM
 
@@ -49,7 +49,7 @@ def descend(tables: TreeTables, score: Score, beam: int) -> Iterator[Level]:
         if prunes:
             logits, best = jax.lax.top_k(logits, beam)
             nodes = jnp.take_along_axis(nodes, best, axis=1, mode="clip")
-        info, items = F.take_rows(tables.info, nodes, fill=0), None
+        info, items = take_rows(tables.info, nodes, fill=0), None
         if prunes:
             children = jnp.where(nodes[..., None] > 0, info[..., CHILDREN:], 0)
             children = jax.lax.collapse(children, 1)

@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.functional._activation import activation
+from jaxfluid.functional._embedding import checked_ids, take_rows
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
@@ -99,7 +101,7 @@ class TDM(nn.Layer):
         for name in ("input_emb_size", "node_emb_size"):
             if not hasattr(size := getattr(self, name), "__index__") or size < 1:
                 raise ArgumentError(f"{name} must be a positive whole number, got {size!r}.")
-        F.activation(self.act)
+        activation(self.act)
         self.neg_sampling_list = negative_counts(self.tree.layer_sizes, self.neg_sampling_list)
         if not self.output_positive and not any(self.neg_sampling_list):
             raise ArgumentError("With output_positive off, neg_sampling_list cannot be all zeros.")
@@ -123,11 +125,11 @@ class TDM(nn.Layer):
         Node 0, which pads, scores 0.
         """
         scorer = self.scorer(queries)
-        ids = F.checked_ids(nodes, self.tree.n_nodes, "node")
+        ids = checked_ids(nodes, self.tree.n_nodes, "node")
         if ids.ndim != 2 or len(ids) != scorer.batch_size:
             raise ArgumentError(f"nodes must have shape [{scorer.batch_size}, n], got {ids.shape}.")
         rows = F.embedding(ids, self.table, padding_idx=0, sparse=True)
-        depths = F.take_rows(self.tables.info, ids, fill=1)[..., 1]
+        depths = take_rows(self.tables.info, ids, fill=1)[..., 1]
         scores = jnp.zeros(ids.shape, rows.dtype)
         for layer in range(self.tree.n_layers):
             logits = scorer.layer_logits(layer, rows @ scorer.node_weight(layer))
@@ -171,5 +173,5 @@ class TDM(nn.Layer):
             concat_fc.bias(),
             head.weight,
             cast(jax.Array, head.bias),
-            F.activation(self.act),
+            activation(self.act),
         )

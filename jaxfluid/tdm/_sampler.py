@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._embedding import checked_ids, take_rows
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 from jaxfluid.tdm._tree_checks import CHILDREN
 from jaxfluid.utils import check_key
@@ -99,10 +99,10 @@ def tdm_child(tree: Tree | TreeTables, nodes: ArrayLike) -> tuple[jax.Array, jax
     is only known inside jit, its children are -1.
     """
     info = jnp.asarray(tree.info)
-    ids = F.checked_ids(nodes, len(info), "node")
-    children = jnp.where(ids[..., None] == 0, 0, F.take_rows(info, ids, fill=-1)[..., CHILDREN:])
+    ids = checked_ids(nodes, len(info), "node")
+    children = jnp.where(ids[..., None] == 0, 0, take_rows(info, ids, fill=-1)[..., CHILDREN:])
     # Item 0 exists, so an item id of 0 does not tell an inner node; having a child does.
-    leaves = (children > 0) & (F.take_rows(info, children, fill=-1)[..., CHILDREN] == 0)
+    leaves = (children > 0) & (take_rows(info, children, fill=-1)[..., CHILDREN] == 0)
     return children, leaves.astype(jnp.int32)
 
 
@@ -126,10 +126,10 @@ def negative_counts(layer_sizes: Sequence[int], counts: Sequence[int] | None) ->
 
 def item_paths(tables: TreeTables, items: Any) -> jax.Array:
     """The paths of `items`, `[L, B]`: 0 below a leaf, and -1 for an unknown item."""
-    ids = F.checked_ids(items, len(tables.travel), "item")
+    ids = checked_ids(items, len(tables.travel), "item")
     if ids.ndim == 0 or ids.shape[1:] not in ((), (1,)):
         raise ArgumentError(f"items must have shape [batch] or [batch, 1], got {ids.shape}.")
-    return F.take_rows(tables.travel, ids.reshape(-1), fill=-1).T
+    return take_rows(tables.travel, ids.reshape(-1), fill=-1).T
 
 
 def draw_negatives(

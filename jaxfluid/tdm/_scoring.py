@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
+from jaxfluid.functional._embedding import take_rows
 from jaxfluid.tdm._sampler import TreeTables, draw_negatives
 
 
@@ -98,7 +99,7 @@ def score_samples(
                 slots = jnp.concatenate([_slots(tables, layers, paths)[:, None], slots], axis=1)
             terms = _narrow_terms(scorer, table, tables, layers, slots, mask)
         else:
-            rows = F.take_rows(table, jnp.where(mask, nodes, len(table)), sparse=True, fill=0)
+            rows = take_rows(table, jnp.where(mask, nodes, len(table)), sparse=True, fill=0)
             weights = jnp.stack([scorer.node_weight(layer) for layer in layers])
             terms = jnp.einsum("gkbe,gef->gkbf", rows, weights)
         logits = scorer.logits(terms + scorer.query_terms(layers)[:, None])
@@ -124,7 +125,7 @@ def _narrow_terms(
     drawn = (
         jnp.zeros(len(nodes), bool).at[jnp.where(mask, slots, len(nodes))].set(True, mode="drop")
     )
-    rows = F.take_rows(table, jnp.where(drawn, nodes, len(table)), sparse=True, fill=0)
+    rows = take_rows(table, jnp.where(drawn, nodes, len(table)), sparse=True, fill=0)
     pieces = zip(layers, jnp.split(rows, starts[1:]), strict=True)
     terms = jnp.concatenate([piece @ scorer.node_weight(layer) for layer, piece in pieces])
     # The scatter keeps XLA:CPU from redoing the concatenation for every element gathered from it.

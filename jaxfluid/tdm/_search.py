@@ -10,9 +10,9 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._embedding import take_rows
 from jaxfluid.sharding import is_row_sharded, unpad
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
@@ -84,11 +84,11 @@ def _node_terms(
     def by_row() -> jax.Array:  # the queries' beams overlap, so multiply each row only once
         # To slice a sharded table, XLA would move whole shards.
         whole = mesh_of(table) is None and not is_row_sharded(table)
-        rows = table[low:high] if whole else F.take_rows(table, jnp.arange(low, high))
-        return F.take_rows(rows @ weight, nodes - low)
+        rows = table[low:high] if whole else take_rows(table, jnp.arange(low, high))
+        return take_rows(rows @ weight, nodes - low)
 
     def by_node() -> jax.Array:
-        return (F.take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))
+        return (take_rows(table, nodes.ravel()) @ weight).reshape(*nodes.shape, len(weight))
 
     if is_symbolic_dim(nodes.size):  # an export, in which XLA chooses once it knows the batch
         return jax.lax.cond(high - low < jnp.asarray(nodes.size), by_row, by_node)

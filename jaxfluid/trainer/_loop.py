@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import TrainState
-from jaxfluid.optimizer import current_lr, report_metric, schedules_in
+from jaxfluid.optimizer import current_lr, report_metric
+from jaxfluid.optimizer._schedule_state import schedules_in
 from jaxfluid.trainer._exports import Exports
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._report import Record, Reporter

@@ -15,8 +15,8 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, N
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
 from jaxfluid.nn import _variables
-from jaxfluid.optimizer import ScheduleState, schedules_in
-from jaxfluid.optimizer._schedule_state import is_schedule
+from jaxfluid.optimizer import ScheduleState
+from jaxfluid.optimizer._schedule_state import is_schedule, schedules_in
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._sources import Source

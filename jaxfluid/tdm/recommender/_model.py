@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import functional as F
 from jaxfluid import nn
+from jaxfluid.functional._embedding import take_rows
 from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._beam import Level, Score, descend
 from jaxfluid.tdm._model import TABLE_KEY, TDM, declare_tables
@@ -86,7 +86,7 @@ class Network(nn.Layer):
     def encode(self, items: jax.Array, depths: jax.Array) -> jax.Array:
         """The queries `[B * T, E]` for items `[B, history + T - 1]` and depths `[B, T]`."""
         leaves = self.scorer.tables.travel[items, -1]
-        vectors = F.take_rows(self.scorer.table, leaves, sparse=True) + self.inputs(items)
+        vectors = take_rows(self.scorer.table, leaves, sparse=True) + self.inputs(items)
         return jax.lax.collapse(self.encoder(vectors, depths), 0, 2)
 
     def scoring(self, queries: jax.Array) -> Score:
@@ -107,7 +107,7 @@ class Network(nn.Layer):
 
         def score(layer: int, nodes: jax.Array) -> jax.Array:
             ids = jnp.where(nodes > 0, nodes, len(table))
-            return logits(layer, F.take_rows(table, ids, sparse=True, fill=0))
+            return logits(layer, take_rows(table, ids, sparse=True, fill=0))
 
         return score
 

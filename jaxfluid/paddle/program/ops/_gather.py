@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxfluid import functional as F
 from jaxfluid.errors import CaptureError
+from jaxfluid.functional._embedding import checked_ids
 from jaxfluid.paddle.program._table import op
 from jaxfluid.paddle.program._values import astype
 from jaxfluid.paddle.program.ops._common import DType, Tensor
@@ -49,7 +50,7 @@ def lookup_table(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tenso
 def one_hot(
     x: Tensor, *, depth: int, dtype: DType = None, allow_out_of_range: bool = False
 ) -> Tensor:
-    valid = allow_out_of_range or (F.checked_ids(x, depth) < depth)[..., None]
+    valid = allow_out_of_range or (checked_ids(x, depth) < depth)[..., None]
     return poisoned(jax.nn.one_hot(x, depth, dtype=dtype or np.float32), valid)
 
 
