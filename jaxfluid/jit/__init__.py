@@ -2,7 +2,7 @@
 
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._minimize import TrainStep, minimize
-from jaxfluid.jit._program import PartialProgram, as_model, declarative, enable_to_static, to_static
+from jaxfluid.jit._program import PartialProgram, declarative, enable_to_static, to_static
 from jaxfluid.jit._state import TrainState
 
 __all__ = [
@@ -10,7 +10,6 @@ __all__ = [
     "PartialProgram",
     "TrainState",
     "TrainStep",
-    "as_model",
     "declarative",
     "enable_to_static",
     "minimize",

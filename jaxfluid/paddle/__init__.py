@@ -6,12 +6,12 @@ from jaxfluid.paddle._inference import import_program
 from jaxfluid.paddle._load import Loaded, load, read
 from jaxfluid.paddle._optimizer_state import load_optimizer
 from jaxfluid.paddle._save import save, save_params
-from jaxfluid.paddle.program import Context, ImportedLayer, register_op, supported_ops
+from jaxfluid.paddle.program import ImportedLayer, OpContext, register_op, supported_ops
 
 __all__ = [
-    "Context",
     "ImportedLayer",
     "Loaded",
+    "OpContext",
     "holds_weights",
     "import_program",
     "load",

@@ -10,8 +10,9 @@ from jaxfluid import distributed
 from jaxfluid.distributed._signals import deferred_signals
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
-from jaxfluid.jit import PartialProgram, TrainState, as_model, minimize, to_static
+from jaxfluid.jit import PartialProgram, TrainState, minimize, to_static
 from jaxfluid.jit._exported import ExportedLayer
+from jaxfluid.jit._program import as_model
 from jaxfluid.sharding import MeshLike
 from jaxfluid.trainer._evaluation import evaluate
 from jaxfluid.trainer._exports import Exports, Inference

@@ -10,13 +10,13 @@ from jaxfluid.paddle.program._layer import ImportedLayer, as_in_program, make_la
 from jaxfluid.paddle.program._plan import make_plan
 from jaxfluid.paddle.program._read import read_graph, starts_as_program, stored_variables
 from jaxfluid.paddle.program._summary import ProgramSummary, summarize
-from jaxfluid.paddle.program._table import Context, supported_ops
+from jaxfluid.paddle.program._table import OpContext, supported_ops
 from jaxfluid.paddle.program._table import op as register_op
 
 __all__ = [
-    "Context",
     "Declared",
     "ImportedLayer",
+    "OpContext",
     "ProgramSummary",
     "as_in_program",
     "make_layer",

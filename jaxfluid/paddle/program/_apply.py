@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxfluid.paddle.program import _structure
 from jaxfluid.paddle.program._bind import Call
-from jaxfluid.paddle.program._table import Context
+from jaxfluid.paddle.program._table import OpContext
 from jaxfluid.paddle.program._values import host_sizes, is_host, is_symbolic, on_device
 
 
-def evaluate(call: Call, values: Mapping[str, Any], context: Context, on_host: bool) -> list[Any]:
+def evaluate(call: Call, values: Mapping[str, Any], context: OpContext, on_host: bool) -> list[Any]:
     """The result for each of the entry's outputs. `on_host` asks for host values from any entry."""
     entry = call.entry
     # A branch that was not taken leaves its results unset.

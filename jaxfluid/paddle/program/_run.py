@@ -13,7 +13,7 @@ from jaxfluid.jit import flow
 from jaxfluid.paddle.program._apply import evaluate
 from jaxfluid.paddle.program._graph import Declared, Graph, names
 from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Step
-from jaxfluid.paddle.program._table import Context
+from jaxfluid.paddle.program._table import OpContext
 from jaxfluid.paddle.program._values import is_symbolic, on_device
 
 Values = dict[str, Any]
@@ -53,7 +53,7 @@ class _Run:
         call, op = step.call, step.call.op
         first = op.outputs.get(call.entry.outputs[0] or "", ())
         declared = tuple(self.graph.variables.get(name, _UNKNOWN) for name in first)
-        context = Context(op.type, self.graph.pir, self.training, self._next_key, declared)
+        context = OpContext(op.type, self.graph.pir, self.training, self._next_key, declared)
         try:
             results = evaluate(call, self.values, context, step.on_host)
             for slot, result in zip(call.entry.outputs, results, strict=True):

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import CaptureError
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program._values import host_sizes, on_device
 
 _LONGEST_GAP = 10_000
 
 
 @op("builtin.combine|builtin.split(X*) -> Out*")
-def regroup(xs: list[Any], *, ctx: Context) -> Any:
+def regroup(xs: list[Any], *, ctx: OpContext) -> Any:
     return xs if ctx.type == "builtin.combine" else xs[0]
 
 
@@ -69,7 +69,7 @@ def read_from_array(array: list[Any], *, index: int) -> Any:
     ignore="axes decrease_axis infer_flags",
     traced="starts ends",
 )
-def slice_array(array: list[Any], *, ctx: Context, starts: list[int], ends: Any = None) -> Any:
+def slice_array(array: list[Any], *, ctx: OpContext, starts: list[int], ends: Any = None) -> Any:
     if ctx.outputs[0].kind == "array":
         return array[starts[0] : ends[0]]
     return read_from_array(array, index=starts[0])

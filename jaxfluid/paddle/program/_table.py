@@ -15,7 +15,7 @@ Keyword-only parameters are attributes, with a default where old files lack them
 are lists. `dtype`, `in_dtype` and `out_dtype` arrive as `np.dtype` or None. It returns one value
 for each output, as a tuple if there are several. Two keywords are special:
 
-- `ctx`, a `Context`: the mode, random keys, the op's name and its declared outputs.
+- `ctx`, a `OpContext`: the mode, random keys, the op's name and its declared outputs.
 - `xp` marks an op that can run on the host. It is `numpy` if every input is a host value, and
   otherwise `jax.numpy`. Other entries get only JAX arrays, and dtypes as JAX narrows them.
 
@@ -71,7 +71,7 @@ _KNOWN_VALUES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class OpContext:
     """What an entry with a `ctx` keyword can ask about the running op.
 
     Attributes:

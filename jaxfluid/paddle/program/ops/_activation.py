@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import Tensor, layout, unary
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
@@ -129,7 +129,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     ignore="Seed seed fix_seed",
 )
 def dropout(
-    x: Tensor, *, ctx: Context, dropout_prob: float = 0.5, mode: str = "downgrade_in_infer"
+    x: Tensor, *, ctx: OpContext, dropout_prob: float = 0.5, mode: str = "downgrade_in_infer"
 ) -> Tensor:
     key = ctx.next_key() if ctx.training and 0 < dropout_prob < 1 else None
     return F.dropout(x, dropout_prob, training=ctx.training, mode=mode, key=key)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import (
     Ints,
     Tensor,
@@ -48,7 +48,7 @@ def pad2d(
 def interpolate(
     x: Tensor,
     *,
-    ctx: Context,
+    ctx: OpContext,
     interp_method: str,
     size: Ints | None = None,
     sizes: Ints | None = None,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import Tensor, channels_back, channels_first, layout
 
 _LAYOUT = {"data_layout": "data_format"}
@@ -25,7 +25,7 @@ def batch_norm(
     scale: Tensor = None,
     bias: Tensor = None,
     *,
-    ctx: Context,
+    ctx: OpContext,
     momentum: float = 0.9,
     epsilon: float = 1e-5,
     data_format: str = "NCHW",

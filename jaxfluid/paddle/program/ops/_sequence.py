@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import Tensor
 
 
@@ -33,7 +33,7 @@ def rnn(
     weights: list[Tensor],
     lengths: Tensor = None,
     *,
-    ctx: Context,
+    ctx: OpContext,
     mode: str,
     num_layers: int = 1,
     is_bidirec: bool = False,

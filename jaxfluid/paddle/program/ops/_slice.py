@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._table import Context, op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program._values import on_device
 from jaxfluid.paddle.program.ops._common import Ints, Tensor
 from jaxfluid.paddle.program.ops._gather import poisoned
@@ -17,7 +17,7 @@ _OPEN_END = 10**7  # the least that any release writes for "to the end"
 _BOUNDS = "starts=StartsTensor|StartsTensorList, ends=EndsTensor|EndsTensorList"
 
 
-def _range(ctx: Context, size: Any, start: Any, end: Any, step: int) -> slice:
+def _range(ctx: OpContext, size: Any, start: Any, end: Any, step: int) -> slice:
     if step < 0 and end == -1 and not ctx.pir:  # how `[::-1]` is written there
         end = None
     if isinstance(size, int):
@@ -67,7 +67,7 @@ def _are_positions(known: Mapping[str, Any], _: Declared) -> list[bool]:
 def read_slice(
     x: Tensor,
     *,
-    ctx: Context,
+    ctx: OpContext,
     xp: Any,
     axes: Ints,
     starts: Ints,
@@ -100,7 +100,7 @@ def write_slice(
     x: Tensor,
     new: Tensor = None,
     *,
-    ctx: Context,
+    ctx: OpContext,
     axes: Ints,
     starts: Ints,
     ends: Ints,
