@@ -116,7 +116,7 @@ def _assemble(
     first: dict[_boxes.Box, jax.Array] = {}
     shards = []
     for device, index in sharding.addressable_devices_indices_map(shape).items():
-        place = _compat.on_device(device, sharding.memory_kind)
+        place = jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
         if (box := _boxes.of(index or (), shape)) in first:
             shards.append(jax.device_put(first[box], place, may_alias=False))
         else:

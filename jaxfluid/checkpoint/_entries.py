@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _files, _load, _manifest
+from jaxfluid.checkpoint import _files, _folders, _load, _manifest
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 
@@ -43,7 +43,7 @@ def scan(directory: Path) -> tuple[list[CheckpointEntry], list[str]]:
         ) from error
     entries, failures = [], []
     # A link, such as "best", is the user's own name for a checkpoint, not another one.
-    for path in (p for p in paths if not p.is_symlink() and _load.is_checkpoint(p)):
+    for path in (p for p in paths if not p.is_symlink() and _folders.is_checkpoint(p)):
         try:
             entry = _entry(path, _load.reading(path, lambda _, manifest: manifest))
         except JaxfluidError as error:

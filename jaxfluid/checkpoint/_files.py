@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from jaxfluid.errors import FormatError, StorageError
@@ -70,8 +69,3 @@ def read_into(
         raise unreadable(path, error) from error
     if actual != expected:
         raise damaged(path, "does not match its checksum")
-
-
-def bytes_of(array: np.ndarray) -> memoryview:
-    """The memory of a contiguous array, of any dtype."""
-    return array.reshape(-1).view(np.uint8).data

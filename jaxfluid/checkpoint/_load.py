@@ -12,6 +12,7 @@ from jaxfluid import atomic
 from jaxfluid.checkpoint import _boxes, _encode, _files, _manifest, _orbax, _zarr
 from jaxfluid.checkpoint._arrays import Source
 from jaxfluid.checkpoint._decode import Decoder
+from jaxfluid.checkpoint._folders import is_checkpoint, not_a_checkpoint
 from jaxfluid.checkpoint._manifest import Manifest
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.checkpoint._team import Team
@@ -57,7 +58,7 @@ def read_shapes(path: atomic.PathLike, *, keys: Iterable[Any] | None = None) -> 
 
 
 def load_with_attachment(path: atomic.PathLike) -> tuple[Any, Any]:
-    """The tree at `path` and the `attachment` that was saved with it, or None."""
+    """The tree at `path` and the second one of `save_with_attachment`, or None."""
 
     def read(folder: Path, manifest: Manifest) -> tuple[Any, Any]:
         attached = dataclasses.replace(manifest, tree=manifest.attachment)
@@ -83,29 +84,6 @@ def verify(path: atomic.PathLike) -> None:
     reading(path, check)
 
 
-def is_checkpoint(path: atomic.PathLike) -> bool:
-    """Whether `path` is a checkpoint that `save` wrote, sound or not."""
-    folder = atomic.locate(path)
-    return _manifest.is_in(folder) or _orbax.has_our_index(folder)
-
-
-def can_load(path: atomic.PathLike) -> bool:
-    """Whether `path` is a checkpoint of ours or of stock Orbax, sound or not."""
-    folder = atomic.locate(path)
-    try:
-        return folder.is_dir() and (is_checkpoint(folder) or _orbax.find(folder) is not None)
-    except OSError:
-        return False
-
-
-def holds_checkpoints(path: atomic.PathLike) -> bool:
-    """Whether `path` is a folder with checkpoints in it, which `load` refuses by naming them."""
-    try:
-        return any(map(can_load, atomic.children(atomic.locate(path))))
-    except OSError:
-        return False
-
-
 def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
     """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
     attempts = 0
@@ -114,7 +92,7 @@ def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
         before = _identity(folder)
         try:
             if not is_checkpoint(folder):
-                raise _not_a_checkpoint(folder)
+                raise not_a_checkpoint(folder)
             return read(folder, _manifest.read(folder))
         except (FormatError, NotFoundError):
             attempts += 1
@@ -194,16 +172,3 @@ def _identity(folder: Path) -> tuple[Path, int, int] | None:
     except OSError:
         return None
     return folder, status.st_ino, status.st_ctime_ns
-
-
-def _not_a_checkpoint(folder: Path) -> JaxfluidError:
-    try:
-        inside = [child for child in atomic.children(folder) if is_checkpoint(child)]
-    except FileNotFoundError:
-        return NotFoundError(f"There is no checkpoint at {folder}. Check the path.")
-    except NotADirectoryError:
-        return FormatError(f"{folder} is not a folder, so not a checkpoint. Check the path.")
-    except OSError as error:
-        return _files.unreadable(folder, error)
-    advice = f"Name one of those in it, such as {inside[-1]}" if inside else "Check the path"
-    return FormatError(f"{folder} is not a checkpoint: it has no {_manifest.NAME}. {advice}.")

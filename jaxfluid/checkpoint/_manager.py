@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import _compat, atomic
-from jaxfluid.checkpoint import _entries, _save
+from jaxfluid.checkpoint import _entries, _folders, _save
 from jaxfluid.checkpoint._entries import CheckpointEntry
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import (
@@ -161,7 +161,7 @@ class CheckpointManager:
         for entry in entries:
             if entry.name not in kept:
                 try:
-                    atomic.remove_directory(entry.path, check=_save.check_replaceable)
+                    atomic.remove_directory(entry.path, check=_folders.check_replaceable)
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)

@@ -11,24 +11,15 @@ import jax
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _encode, _files, _load, _manifest, _orbax, _zarr
+from jaxfluid.checkpoint import _encode, _files, _manifest, _orbax
+from jaxfluid.checkpoint._folders import check_replaceable
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.checkpoint._shards import Arrays, Shards
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, StorageError
 
-_OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
-# File browsers leave these in any folder that they show.
-_LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
-
-def save(
-    tree: Any,
-    path: atomic.PathLike,
-    *,
-    metadata: Mapping[str, Any] | None = None,
-    attachment: Any = None,
-) -> None:
+def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Saves a pytree as the folder `path`, atomically and durably.
 
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
@@ -37,11 +28,17 @@ def save(
     If an array spans several processes, they all call this together, and each writes its shards.
 
     Args:
-        tree: Any pytree of arrays, PRNG keys, Python numbers, strings, bytes and None.
+        tree: Any pytree of arrays of any shape, PRNG keys, Python numbers, strings, bytes and None.
         path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
-        metadata: A small JSON dict, which `read_metadata` returns without reading any array.
-        attachment: A second tree, which only `load_with_attachment` reads.
+        metadata: A small JSON dict, for `jf.checkpoint.read_metadata`.
     """
+    save_with_attachment(tree, None, path, metadata=metadata)
+
+
+def save_with_attachment(
+    tree: Any, attachment: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
+) -> None:
+    """Like `save`, with a second tree that only `load_with_attachment` reads."""
     team = Team.holding(tree, attachment)
     with team.sharing_failure():
         write(atomic.local_path(path), prepare(tree, metadata, attachment), team)
@@ -85,21 +82,6 @@ def write(path: Path, contents: Contents, team: Team, entry: dict[str, Any] | No
             contents.metadata, entry, contents.tree, arrays, files, contents.attachment
         )
         _manifest.write(folder, manifest)
-
-
-def check_replaceable(folder: Path) -> None:
-    """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
-    names = {child.name for child in folder.iterdir()} - _LITTER
-    if names and not _load.is_checkpoint(folder):
-        raise StorageError(
-            f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
-            f"({min(names)}, for one). Use another path, or delete the folder yourself."
-        )
-    if foreign := names - _OURS:
-        raise StorageError(
-            f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
-            "deleted with it. Move it out, or use another path."
-        )
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _boxes, _files, _zarr
 from jaxfluid.checkpoint._boxes import Box
 from jaxfluid.checkpoint._team import Team
@@ -98,7 +99,7 @@ def hand_over(arrays: Arrays, folder: Path, team: Team) -> Arrays:
     given: list[Any] = []
     for name, array in sharded.items():
         for part, block in array.to_hand_over():
-            data = _files.bytes_of(np.ascontiguousarray(block))
+            data = bytes_of(block)
             file = f"part-{team.rank}-{len(given)}"
             (scratch / file).write_bytes(data)
             given.append([name, part, file, _files.checksum(data)])

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _files, _zarr
 from jaxfluid.checkpoint._shards import Arrays, Shards
 from jaxfluid.checkpoint._team import Team
@@ -106,7 +107,7 @@ class Writer:
 
         def values() -> Iterator[tuple[str, bytes]]:
             for key, (array, index, size) in blocks.items():
-                data = _files.bytes_of(np.ascontiguousarray(array[index]))
+                data = bytes_of(array[index])
                 padding = bytes(size - len(data))
                 digests[key] = _files.digest(data, padding)
                 yield key, b"".join([data, padding])

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _boxes, _files
 
 LARGE = "arrays"
@@ -157,7 +158,7 @@ class Reader:
         _for_each_chunk(stored, read_chunk)
 
     def _read_chunk(self, chunk: Chunk, out: np.ndarray) -> None:
-        block = _files.bytes_of(out)
+        block = bytes_of(out)
         _files.read_into(
             self._folder / chunk.file,
             chunk.checksum,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jaxfluid as jf
 from jaxfluid import atomic
+from jaxfluid.checkpoint._folders import check_replaceable
 from jaxfluid.errors import StorageError
 
 
@@ -19,7 +20,7 @@ def check_recommendations(path: str, *others: str | Path | None) -> None:
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
-        jf.checkpoint.check_replaceable(place)
+        check_replaceable(place)
     elif place.exists():
         raise StorageError(
             f"Cannot save the model as {path}: it is a file or the current folder. "
@@ -44,7 +45,7 @@ def clear_progress(folder: Path) -> None:
     """Removes the checkpoints, and the folder unless someone has put other things in it."""
     with contextlib.suppress(OSError):  # The model is saved, so this must not fail the command.
         if jf.checkpoint.is_checkpoint(folder):
-            atomic.remove_directory(folder, check=jf.checkpoint.check_replaceable)
+            atomic.remove_directory(folder, check=check_replaceable)
             return
         atomic.clean(folder)
         for child in folder.iterdir():

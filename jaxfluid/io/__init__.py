@@ -1,10 +1,11 @@
 """The front door for files: saves pytrees, persistables and programs, and opens them again."""
 
+from jaxfluid.checkpoint import save
 from jaxfluid.io._convert import convert
 from jaxfluid.io._inspect import Entry, Inspection, inspect
 from jaxfluid.io._persistables import load_persistables, save_persistables
 from jaxfluid.io._programs import load_program, save_program
-from jaxfluid.io._trees import load, save
+from jaxfluid.io._trees import load
 
 __all__ = [
     "Entry",

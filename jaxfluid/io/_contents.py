@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 
-from jaxfluid import checkpoint, paddle
+from jaxfluid import checkpoint
 from jaxfluid.atomic import PathLike
+from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
 from jaxfluid.io._trees import is_for_checkpoint_loader
+from jaxfluid.paddle import _decays, _load
 from jaxfluid.sparse import SelectedRows
 
 
@@ -31,9 +33,9 @@ class Contents:
 
 def read(path: PathLike, names: Sequence[str] | None) -> Contents:
     if not is_for_checkpoint_loader(path) and not _npz.is_npz(path):
-        loaded = paddle.read(path, names=names)
+        loaded = _load.read(path, names=names)
         tree = loaded.value
-        if loaded.format == "Paddle uncombined folder" and (decays := paddle.load_decays(path)):
+        if loaded.format == "Paddle uncombined folder" and (decays := _decays.load_decays(path)):
             tree = {"state_dict": tree, "optimizers": decays}
         return Contents(
             loaded.format,
@@ -48,7 +50,7 @@ def read(path: PathLike, names: Sequence[str] | None) -> Contents:
         return Contents("NumPy .npz", _npz.read(path), has_checksums=True)
     if not checkpoint.is_checkpoint(path):
         return Contents("Orbax checkpoint", checkpoint.load(path))
-    tree, attachment = checkpoint.load_with_attachment(path)
+    tree, attachment = load_with_attachment(path)
     metadata = checkpoint.read_metadata(path)
     kind = "jaxfluid program" if "program_version" in metadata else "jaxfluid checkpoint"
     return Contents(kind, tree, True, metadata, attachment)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jaxfluid import atomic, checkpoint, jit, paddle
+from jaxfluid import atomic, jit, paddle
+from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
 from jaxfluid.io import _contents, _npz
 from jaxfluid.paddle._values import host_arrays
@@ -50,9 +51,7 @@ def convert(
         _check_apart(contents.pickle, target)
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
     if to == "jaxfluid":
-        checkpoint.save(
-            contents.tree, target, metadata=contents.metadata, attachment=contents.attachment
-        )
+        save_with_attachment(contents.tree, contents.attachment, target, metadata=contents.metadata)
     else:
         weights, rest = _weights(contents)
         flat = _flat(weights)

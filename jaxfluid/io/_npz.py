@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import atomic
+from jaxfluid._files import head, opened, reading
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.paddle._files import head, opened, reading
 from jaxfluid.paddle._values import host_arrays
 
 _RECORDS = {

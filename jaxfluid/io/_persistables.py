@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import optax
 
-from jaxfluid import checkpoint, jit, paddle
+from jaxfluid import checkpoint, jit
 from jaxfluid.atomic import PathLike
+from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentTypeError, FormatError
-from jaxfluid.io._trees import load, save
+from jaxfluid.io._trees import load
+from jaxfluid.paddle._decays import load_decays
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 
@@ -41,7 +43,7 @@ def save_persistables(
                 "its `init` or `update` returned."
             )
     entries = state_dict if isinstance(state_dict, dict) else dict(state_dict)
-    save({"state_dict": entries, "optimizers": named}, dirname)
+    checkpoint.save({"state_dict": entries, "optimizers": named}, dirname)
 
 
 def load_persistables(
@@ -63,7 +65,7 @@ def load_persistables(
         return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
     if isinstance(tree, dict):
         if all(isinstance(value, _TENSORS) for value in tree.values()):
-            return tree, {} if checkpoint.can_load(dirname) else paddle.load_decays(dirname)
+            return tree, {} if can_load(dirname) else load_decays(dirname)
         if tree.keys() == {"state_dict", "optimizers"}:
             return tree["state_dict"], tree["optimizers"]
     raise FormatError(

@@ -6,14 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint, paddle
+from jaxfluid import checkpoint
 from jaxfluid.atomic import PathLike
+from jaxfluid.checkpoint._load import load_with_attachment
+from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 from jaxfluid.io._trees import is_for_checkpoint_loader
 from jaxfluid.jit import InputSpec, PartialProgram, to_static
 from jaxfluid.jit._export import export_program
 from jaxfluid.jit._exported import Export, ExportedLayer, Record
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState
+from jaxfluid.paddle._inference import import_program
 
 VERSION = 1
 _VERSION_KEY = "program_version"
@@ -57,7 +60,7 @@ def write_program(
     if both := params.keys() & buffers.keys():
         raise ArgumentError(f"{min(both)!r} is both a parameter and a buffer. Rename one.")
     metadata = {_VERSION_KEY: VERSION}
-    checkpoint.save({**params, **buffers}, path, metadata=metadata, attachment=record)
+    save_with_attachment({**params, **buffers}, record, path, metadata=metadata)
 
 
 def load_program(
@@ -90,7 +93,7 @@ def load_program(
             )
         layer: StoredLayer = _exported_layer(path)
     else:
-        layer = paddle.import_program(path, fetch=fetch, weights=weights, input_spec=input_spec)
+        layer = import_program(path, fetch=fetch, weights=weights, input_spec=input_spec)
     params, buffers = (
         {key: jax.device_put(value) for key, value in state.items()}
         for state in (layer.stored.params, layer.stored.buffers)
@@ -111,7 +114,7 @@ def _exported_layer(path: PathLike) -> ExportedLayer:
             f"{path} has program format {version}, and this jaxfluid reads format {VERSION}. "
             f"Upgrade jaxfluid, or export the program again. {weights_advice}"
         )
-    weights, record = checkpoint.load_with_attachment(path)
+    weights, record = load_with_attachment(path)
     try:
         export = Export.open(record)
         params = {key: jnp.asarray(weights.pop(key)) for key in record["params"]}

@@ -1,23 +1,14 @@
-"""Saving and loading any pytree."""
+"""Opening a stored tree, whatever its format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxfluid import checkpoint, paddle
 from jaxfluid.atomic import PathLike
+from jaxfluid.checkpoint._folders import can_load, holds_checkpoints
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
-
-
-def save(tree: Any, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
-    """Saves any pytree as the folder `path`. A crash leaves the old or the new checkpoint whole.
-
-    Args:
-        tree: Arrays, PRNG keys, numbers, strings, bytes and None, in any pytree.
-        path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
-        metadata: A small JSON dict for `jaxfluid.checkpoint.read_metadata`.
-    """
-    checkpoint.save(tree, path, metadata=metadata)
+from jaxfluid.paddle._folder import holds_weights
 
 
 def load(
@@ -55,6 +46,4 @@ def load(
 
 def is_for_checkpoint_loader(path: PathLike) -> bool:
     """True also of a folder with nothing but checkpoints, as that loader's refusal names them."""
-    return checkpoint.can_load(path) or (
-        checkpoint.holds_checkpoints(path) and not paddle.holds_weights(path)
-    )
+    return can_load(path) or (holds_checkpoints(path) and not holds_weights(path))

@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from typing import Any
 
+from jaxfluid._files import as_path, head, reading
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError
 from jaxfluid.optimizer import ScheduleState, decay
 from jaxfluid.paddle import _pickle
-from jaxfluid.paddle._files import as_path, head, reading
 
 _log = logging.getLogger("jaxfluid.paddle")
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from jaxfluid._files import as_path, head, reading
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError
 from jaxfluid.paddle._combined import is_named_as_combined
-from jaxfluid.paddle._files import as_path, head, reading
 from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
 
 MAX_FOLDER_DEPTH = 64

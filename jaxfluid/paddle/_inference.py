@@ -6,11 +6,11 @@ from typing import NoReturn
 
 import numpy as np
 
+from jaxfluid._files import as_path, head, reading
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.jit import InputSpec
 from jaxfluid.paddle._combined import check_fit
-from jaxfluid.paddle._files import as_path, head, reading
 from jaxfluid.paddle._load import find_program, read_for_program
 from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph
 

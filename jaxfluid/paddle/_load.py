@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxfluid._files import as_path, head, reading
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
 from jaxfluid.paddle import _combined, _folder, _pickle, _safetensors
-from jaxfluid.paddle._files import as_path, head, reading
 from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
 from jaxfluid.paddle.program import starts_as_program, stored_variables
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._files import as_path, head
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import (
     ArgumentError,
@@ -22,7 +23,6 @@ from jaxfluid.nn._matching import Rename, match, module_of
 from jaxfluid.nn._slots import MASTER, as_slot, weights_in
 from jaxfluid.nn._variables import layout
 from jaxfluid.optimizer import Optimizer, OptimizerState, ScheduleState
-from jaxfluid.paddle._files import as_path, head
 from jaxfluid.paddle._load import read
 from jaxfluid.paddle._progress import COUNTER, SCHEDULER, progress, schedule_state
 

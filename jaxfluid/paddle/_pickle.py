@@ -10,8 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._files import opened
 from jaxfluid.errors import FormatError
-from jaxfluid.paddle._files import opened
 from jaxfluid.paddle._tensor import is_shape
 from jaxfluid.paddle._unpickle import Call, Global, parse
 

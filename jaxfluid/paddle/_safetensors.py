@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
+from jaxfluid._files import reading
 from jaxfluid.errors import FormatError
-from jaxfluid.paddle._files import reading
 
 
 def starts_as_safetensors(start: bytes) -> bool:

@@ -8,15 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxfluid import atomic, nn
+from jaxfluid._files import as_path, bytes_of
 from jaxfluid.errors import ArgumentError, FormatError, StorageError
 from jaxfluid.jit._program import as_model
 from jaxfluid.paddle._combined import is_named_as_combined
-from jaxfluid.paddle._files import as_path
 from jaxfluid.paddle._folder import MAX_FOLDER_DEPTH
 from jaxfluid.paddle._pickle import NAME_TABLE, SPLIT_TABLE
 from jaxfluid.paddle._proto import DTYPES
 from jaxfluid.paddle._tensor import header, scan
-from jaxfluid.paddle._values import host_arrays, raw
+from jaxfluid.paddle._values import host_arrays
 from jaxfluid.paddle._write_pickle import PICKLED_DTYPES, write_pickle
 from jaxfluid.paddle.program import as_in_program
 from jaxfluid.sparse import SelectedRows
@@ -52,24 +52,24 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
             write_pickle(arrays, file)
 
 
-def save_params(state_dict: Mapping[str, Any], folder: atomic.PathLike, model: Any = None) -> None:
+def save_params(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = None) -> None:
     """Writes a file for each array, as Fluid's `save_params` does, and swaps the folder in whole.
 
     Args:
         state_dict: `params | buffers`, or any flat dict of arrays and `SelectedRows`. A key is its
             file's name, and a slash in it makes a subfolder.
-        folder: A new or empty folder, or one that holds only tensors. Anything else is refused.
+        path: A new or empty folder, or one that holds only tensors. Anything else is refused.
         model: Names the files by this model's automatic names, such as `conv2d_0.w_0`.
     """
     arrays = _named(host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True), model)
-    _check_not_empty(arrays, folder)
+    _check_not_empty(arrays, path)
     for key in arrays:
         if problem := _problem_as_path(key, arrays):
             raise ArgumentError(
-                f"The key {key!r} cannot name a file in {folder}: {problem}. Rename it, or write "
+                f"The key {key!r} cannot name a file in {path}: {problem}. Rename it, or write "
                 "a .pdparams file."
             )
-    with atomic.replace_directory(folder, check=_check_only_tensors) as staging:
+    with atomic.replace_directory(path, check=_check_only_tensors) as staging:
         for key, value in arrays.items():
             (staging / key).parent.mkdir(parents=True, exist_ok=True)
             # Exclusive, since some file systems take two keys for one name.
@@ -80,12 +80,12 @@ def save_params(state_dict: Mapping[str, Any], folder: atomic.PathLike, model: A
 def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
     if isinstance(value, SelectedRows):
         file.write(struct.pack("<IQ", 0, value.rows.size))
-        file.write(raw(value.rows))
+        file.write(bytes_of(value.rows))
         file.write(struct.pack("<q", value.height) + header(value.values)[_DENSE_PREFIX_BYTES:])
-        file.write(raw(value.values))
+        file.write(bytes_of(value.values))
     else:
         file.write(header(value))
-        file.write(raw(value))
+        file.write(bytes_of(value))
 
 
 def _named(arrays: dict[str, Any], model: Any, combined: bool = False) -> dict[str, Any]:

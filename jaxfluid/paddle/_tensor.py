@@ -13,8 +13,8 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from jaxfluid._files import bytes_of, opened
 from jaxfluid.errors import FormatError
-from jaxfluid.paddle._files import opened
 from jaxfluid.paddle._proto import DTYPES, TensorDesc
 from jaxfluid.sparse import SelectedRows
 
@@ -34,7 +34,7 @@ class Record:
     def read(self, file: BinaryIO) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
         file.seek(self.offset)
-        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:  # type: ignore[attr-defined]
+        if file.readinto(bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise FormatError(f"{file.name} became shorter while it was being read.")
         return array
 

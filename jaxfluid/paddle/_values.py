@@ -50,11 +50,6 @@ def host_arrays(
     return arrays
 
 
-def raw(array: np.ndarray) -> memoryview:
-    """The bytes in C order, copied only if they lie in another."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def _array(key: str, value: Any, dtypes: Collection[np.dtype], place: str) -> np.ndarray:
     numbers = np.generic | int | float | complex
     if not isinstance(value, jax.Array | RowSharded | np.ndarray | numbers):

@@ -11,8 +11,8 @@ from typing import BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._files import bytes_of
 from jaxfluid.paddle._proto import DTYPES
-from jaxfluid.paddle._values import raw
 
 # Paddle pickles float8 as int8, and it stays int8.
 PICKLED_DTYPES = [dtype for dtype in DTYPES.values() if not dtype.name.startswith("float8")]
@@ -29,9 +29,9 @@ def write_pickle(arrays: Mapping[str, np.ndarray], file: BinaryIO) -> None:
         file.write(_tuple(*map(_integer, array.shape)) + _dtype(array.dtype) + pickle.NEWFALSE)
         if large:
             file.write(pickle.BINBYTES8 + struct.pack("<Q", array.nbytes))
-            file.write(raw(array))
+            file.write(bytes_of(array))
         else:
-            file.write(_bytes(raw(array)))
+            file.write(_bytes(bytes_of(array)))
         file.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
     file.write(pickle.STOP)
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxfluid import checkpoint, io
+from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
 from jaxfluid.nn._slots import weights_in
 from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
@@ -55,7 +56,7 @@ def read_newest(
 
 
 def _read(path: Path, layout: Layout | None) -> dict[str, Any]:
-    if not checkpoint.can_load(path):
+    if not can_load(path):
         return weights_in(io.load_persistables(path)[0])
     try:  # A trainer's checkpoint is read without the moments, which are twice the model's size.
         keys = ["params", "buffers"]

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint, nn, paddle
+from jaxfluid import nn, paddle
+from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
@@ -69,7 +70,7 @@ class Starter:
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
-        if not checkpoint.can_load(path):
+        if not can_load(path):
             return self._warm_from_paddle(path)
         template = self.template()
         split = [name for name, value in template.params.items() if is_row_sharded(value)]

@@ -16,6 +16,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import checkpoint
+from jaxfluid.checkpoint._folders import check_replaceable
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import RowSharded
 from tests.checkpoint.sharded_trees import HEIGHT, check_placed, check_whole, placed, values
@@ -141,7 +142,7 @@ def test_one_process_reads_what_two_wrote(job, tmp_path):
     saved = job[0] / "saved"
     check_whole(saved, 1)
     check_placed(jf.load(saved, like=placed(jax.devices()[:1])), jax.devices()[:1], 1)
-    checkpoint.check_replaceable(saved)  # Nothing that the processes passed around is left.
+    check_replaceable(saved)  # Nothing that the processes passed around is left.
     stock = ocp.StandardCheckpointer().restore(saved)
     for name in ("table", "columns", "copied"):
         np.testing.assert_array_equal(stock[name], values(1)[name])

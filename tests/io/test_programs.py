@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfluid as jf
 from jaxfluid import InputSpec, checkpoint, nn
 from jaxfluid import functional as F
+from jaxfluid.checkpoint._load import load_with_attachment
+from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, FormatError
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -298,9 +300,9 @@ def test_an_export_holds_no_source_locations(saved):
 
 
 def with_function(path, data):
-    weights, record = checkpoint.load_with_attachment(FIXTURE)
+    weights, record = load_with_attachment(FIXTURE)
     record["eval"]["forward"] = np.frombuffer(bytes(data), np.uint8)
-    checkpoint.save(weights, path, metadata=checkpoint.read_metadata(FIXTURE), attachment=record)
+    save_with_attachment(weights, record, path, metadata=checkpoint.read_metadata(FIXTURE))
     return path
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
+from jaxfluid.paddle._load import read
 from jaxfluid.paddle._tensor import header
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -59,7 +60,7 @@ def test_an_export_opens_from_any_of_its_paths(path):
 
 @pytest.mark.parametrize("path", ["v18/state", "v26/state.pdparams", "v33/state.pdparams"])
 def test_a_state_dict_comes_without_its_name_table(path):
-    loaded = jf.paddle.read(FIXTURES / path)
+    loaded = read(FIXTURES / path)
     assert_same(loaded.value, STRUCTURED)
     assert loaded.automatic_names.keys() == STRUCTURED.keys()
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
+from jaxfluid._files import opened
 from jaxfluid.errors import FormatError
-from jaxfluid.paddle._files import opened
 from jaxfluid.paddle.program import _pir, _protobuf
 from jaxfluid.paddle.program._graph import Declared, Graph
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxfluid import checkpoint
 from jaxfluid.atomic import PathLike
+from jaxfluid.checkpoint._load import load_with_attachment
+from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._catalog import Catalog
@@ -36,7 +38,7 @@ def save(parts: Parts, path: PathLike) -> None:
         "trained_on": trained_on,
     }
     state = fitted.params | fitted.buffers
-    checkpoint.save(state, path, metadata={_VERSION_KEY: VERSION}, attachment=attachment)
+    save_with_attachment(state, attachment, path, metadata={_VERSION_KEY: VERSION})
 
 
 def load(path: PathLike) -> Parts:
@@ -50,7 +52,7 @@ def load(path: PathLike) -> Parts:
             f"{path} has recommender format {version}, and this jaxfluid reads format {VERSION}. "
             "Upgrade jaxfluid."
         )
-    state, attached = checkpoint.load_with_attachment(path)
+    state, attached = load_with_attachment(path)
     tree = Tree.from_buffers({key.removeprefix("scorer."): value for key, value in state.items()})
     tables = {f"scorer.{key}" for key in tree.buffers()}
     params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}

@@ -1,4 +1,4 @@
-"""Opening files so that every failure is one of our errors."""
+"""What every file format needs: opening so that a failure is one of our errors, and raw bytes."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
 
 from jaxfluid.atomic import PathLike, local_path
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
@@ -19,6 +21,7 @@ def as_path(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `NotFoundError` or a `StorageError` about `path`."""
     try:
         yield
     except (NotFoundError, StorageError):
@@ -27,7 +30,9 @@ def reading(path: Path) -> Iterator[None]:
         cause = "is a link to nothing" if path.is_symlink() else "does not exist"
         raise NotFoundError(f"{path} {cause}. Check the path.") from None
     except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise StorageError(
+            f"Cannot read {path}: {error.strerror or error}. Check the disk and permissions."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -45,3 +50,8 @@ def head(path: Path) -> bytes:
     """Enough of a file's start to tell its format."""
     with opened(path) as (file, _):
         return file.read(64)
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    """The bytes in C order, for any dtype. It is a view if they lie so, and otherwise a copy."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

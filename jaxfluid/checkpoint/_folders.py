@@ -1,0 +1,63 @@
+"""Telling what a folder is: a checkpoint, a folder of them, or somebody else's."""
+
+from pathlib import Path
+
+from jaxfluid import atomic
+from jaxfluid.checkpoint import _files, _manifest, _orbax, _zarr
+from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
+
+_OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
+# File browsers leave these in any folder that they show.
+_LITTER = {".DS_Store", ".directory", "Thumbs.db"}
+
+
+def is_checkpoint(path: atomic.PathLike) -> bool:
+    """Whether `path` is a checkpoint that jaxfluid wrote, sound or not."""
+    folder = atomic.locate(path)
+    return _manifest.is_in(folder) or _orbax.has_our_index(folder)
+
+
+def can_load(path: atomic.PathLike) -> bool:
+    """Whether `path` is a checkpoint of ours or of stock Orbax, sound or not."""
+    folder = atomic.locate(path)
+    try:
+        return folder.is_dir() and (is_checkpoint(folder) or _orbax.find(folder) is not None)
+    except OSError:
+        return False
+
+
+def holds_checkpoints(path: atomic.PathLike) -> bool:
+    """Whether `path` is a folder with checkpoints in it, which `load` refuses by naming them."""
+    try:
+        return any(map(can_load, atomic.children(atomic.locate(path))))
+    except OSError:
+        return False
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
+    names = {child.name for child in folder.iterdir()} - _LITTER
+    if names and not is_checkpoint(folder):
+        raise StorageError(
+            f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
+            f"({min(names)}, for one). Use another path, or delete the folder yourself."
+        )
+    if foreign := names - _OURS:
+        raise StorageError(
+            f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
+            "deleted with it. Move it out, or use another path."
+        )
+
+
+def not_a_checkpoint(folder: Path) -> JaxfluidError:
+    """The error that says what `folder` is instead."""
+    try:
+        inside = [child for child in atomic.children(folder) if is_checkpoint(child)]
+    except FileNotFoundError:
+        return NotFoundError(f"There is no checkpoint at {folder}. Check the path.")
+    except NotADirectoryError:
+        return FormatError(f"{folder} is not a folder, so not a checkpoint. Check the path.")
+    except OSError as error:
+        return _files.unreadable(folder, error)
+    advice = f"Name one of those in it, such as {inside[-1]}" if inside else "Check the path"
+    return FormatError(f"{folder} is not a checkpoint: it has no {_manifest.NAME}. {advice}.")
