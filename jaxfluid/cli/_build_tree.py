@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import jaxfluid as jf
-from jaxfluid.cli._listing import printable
 from jaxfluid.cli._tdm_options import Keywords, group, reading
+from jaxfluid.cli._text import printable
 
 
 @group(reading)

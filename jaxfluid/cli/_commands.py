@@ -11,10 +11,11 @@ import typer
 
 import jaxfluid as jf
 from jaxfluid.cli import _processes, _tdm
-from jaxfluid.cli._listing import listing, printable
+from jaxfluid.cli._listing import listing
+from jaxfluid.cli._options import Quiet, Resume
+from jaxfluid.cli._text import printable, typed
 
 app = typer.Typer(
-    help="Train and search tree-based retrieval (TDM) models; inspect and convert weights.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -45,24 +46,44 @@ Names = Annotated[
 _ANY_WEIGHTS = "A jaxfluid checkpoint or program, Paddle's weights, safetensors or .npz."
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # slow to import, and only needed here
+
+        print(f"jaxfluid {version('jaxfluid')} (JAX {version('jax')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Train and search tree-based retrieval (TDM) models; inspect and convert weights."""
+
+
 @app.command()
 def demo(
     keep: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="Keep the data, config and checkpoints here."),
     ] = None,
+    quiet: Quiet = False,
 ) -> None:
     """Train, resume and search on synthetic data."""
-    print(jf.tdm.demo(keep))
+    print(jf.tdm.demo(keep, quiet=quiet))
 
 
 @app.command()
 def train(
     config: Config,
     overrides: Overrides = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Continue from the newest checkpoint.")
-    ] = False,
+    resume: Resume = False,
+    quiet: Quiet = False,
     coordinator: _processes.Coordinator = None,
     processes: _processes.Processes = None,
     process_id: _processes.ProcessId = None,
@@ -71,10 +92,11 @@ def train(
     """Run a config's training, and any search that follows it."""
     try:
         _processes.join(coordinator, processes, process_id, auto_detect)
-        if (status := _processes.run_local_cluster(config, overrides or (), resume)) is not None:
+        flags = ["--resume"] * resume + ["--quiet"] * quiet
+        if (status := _processes.run_local_cluster(config, overrides or (), flags)) is not None:
             raise typer.Exit(status)
         with jf.distributed.together():
-            trainer = jf.tdm.train(config, overrides or (), resume=resume)
+            trainer = jf.tdm.train(config, overrides or (), resume=resume, quiet=quiet)
         if trainer is None or not trainer.interrupted:
             return
         number = trainer.context.get("signal", signal.SIGINT)
@@ -92,7 +114,9 @@ def infer(
     overrides: Overrides = None,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write the results here, not to standard output."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write the results here, not to standard output."
+        ),
     ] = None,
     coordinator: _processes.Coordinator = None,
     processes: _processes.Processes = None,
@@ -113,7 +137,10 @@ def inspect(
     verify: Annotated[bool, typer.Option("--verify", help="Check every checksum.")] = False,
     names: Names = None,
 ) -> None:
-    """List a file's format, names, shapes, dtypes and sizes, and a Paddle program's ops."""
+    """List what a checkpoint, a program or a weights file holds.
+
+    That is its format, names, shapes, dtypes and sizes, and a Paddle program's ops.
+    """
     found = jf.io.inspect(path, names=_split(names), verify=verify)
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
@@ -149,4 +176,4 @@ def convert(
 
 
 def _split(names: list[str] | None) -> list[str] | None:
-    return [name for group in names for name in group.split(",")] if names else None
+    return [name for group in names for name in typed(group).split(",")] if names else None

@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 from rich.filesize import decimal
 
+from jaxfluid.cli._text import printable
+
 if TYPE_CHECKING:
     from jaxfluid.io import Inspection
     from jaxfluid.paddle.program import ProgramSummary
-
-
-def printable(text: str) -> str:
-    """`text` with each control character as its escape."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def aligned(rows: list[list[str]]) -> Iterator[str]:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxfluid.cli._commands import app
-from jaxfluid.cli._listing import printable
+from jaxfluid.cli._text import escape_what_the_terminal_lacks, printable
 from jaxfluid.errors import JaxfluidError, JaxfluidWarning
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs the command with `args`, by default the process's own, and exits."""
+    escape_what_the_terminal_lacks()
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxfluidWarning)
         warnings.showwarning = _show_warning

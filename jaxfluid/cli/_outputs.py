@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxfluid as jf
 from jaxfluid import atomic
-from jaxfluid.checkpoint._folders import check_replaceable
+from jaxfluid._checks import check_writable
 from jaxfluid.errors import StorageError
 
 
@@ -20,7 +20,7 @@ def check_recommendations(path: str, *others: str | Path | None) -> None:
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
-        check_replaceable(place)
+        _check_replaceable(place)
     elif place.exists():
         raise StorageError(
             f"Cannot save the model as {path}: it is a file or the current folder. "
@@ -45,7 +45,7 @@ def clear_progress(folder: Path) -> None:
     """Removes the checkpoints, and the folder unless someone has put other things in it."""
     with contextlib.suppress(OSError):  # The model is saved, so this must not fail the command.
         if jf.checkpoint.is_checkpoint(folder):
-            atomic.remove_directory(folder, check=check_replaceable)
+            atomic.remove_directory(folder, check=_check_replaceable)
             return
         atomic.clean(folder)
         for child in folder.iterdir():
@@ -54,15 +54,16 @@ def clear_progress(folder: Path) -> None:
         folder.rmdir()
 
 
+def _check_replaceable(folder: Path) -> None:
+    from jaxfluid.checkpoint._folders import check_replaceable  # here, or --help would load JAX
+
+    check_replaceable(folder)
+
+
 def _writable(path: str, others: tuple[str | Path | None, ...]) -> Path:
     place = atomic.local_path(path)
     for other in filter(None, others):
         if place.is_relative_to(atomic.local_path(other)):
             raise StorageError(f"Writing {path} would change {other}. Use another path.")
-    nearest = next((folder for folder in place.parents if os.path.lexists(folder)), place)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise StorageError(
-            f"Cannot write {path}: {nearest} is not a folder that you may write in. "
-            "Use another path."
-        )
+    check_writable(place.parent, path)
     return place

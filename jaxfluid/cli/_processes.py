@@ -37,7 +37,7 @@ def join(
         warnings.simplefilter("ignore", jf.JaxfluidWarning)
 
 
-def run_local_cluster(path: Path, overrides: Sequence[str], resume: bool) -> int | None:
+def run_local_cluster(path: Path, overrides: Sequence[str], flags: Sequence[str]) -> int | None:
     """Runs the config in the workers that it asks for, if any, and returns their exit status."""
     if jf.distributed.process_count() > 1:
         return None
@@ -47,7 +47,7 @@ def run_local_cluster(path: Path, overrides: Sequence[str], resume: bool) -> int
         if isinstance(run, jf.tdm.config.TrainRun) and run.cluster and run.cluster.local_workers:
             # -P keeps the files of the current folder from being imported.
             command = [sys.executable, "-P", "-m", "jaxfluid.cli", "train"]
-            command += [f"--set={override}" for override in overrides] + ["--resume"] * resume
+            command += [f"--set={override}" for override in overrides] + [*flags]
             gpus = run.device.gpus if run.device else ()
             workers = run.cluster.local_workers
             return jf.distributed.launch([*command, "--", str(path)], workers, gpus=gpus)

@@ -1,9 +1,8 @@
 """`jaxfluid tdm`: from a click log to recommendations."""
 
-import io
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,12 +10,14 @@ import typer
 import jaxfluid as jf
 from jaxfluid.cli import _outputs
 from jaxfluid.cli._build_tree import build_tree
-from jaxfluid.cli._listing import aligned, printable
+from jaxfluid.cli._listing import aligned
+from jaxfluid.cli._options import Resume
 from jaxfluid.cli._tdm_options import Keywords, fitting, group, reading
+from jaxfluid.cli._text import printable, typed
 from jaxfluid.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from jaxfluid.tdm import Evaluation, Log
+    from jaxfluid.tdm import Log
 
 app = typer.Typer(
     help="Fit a recommender to a click log, evaluate it, and recommend.",
@@ -28,18 +29,13 @@ _LOG = "A CSV, TSV or Parquet file of users, items and times, or a user and thei
 _FILE = "A .csv, .jsonl or .parquet file"
 _EXAMPLES = 3  # users that a fit shows, and items for each
 
-K = Annotated[int, typer.Option("-k", min=1, help="Items for each user.")]
-Beam = Annotated[int | None, typer.Option(min=1, help="Nodes that the search keeps in a layer.")]
+K = Annotated[int, typer.Option("-k", metavar="N", min=1, help="Items for each user.")]
+Beam = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Nodes that the search keeps in a layer.")
+]
 IncludeSeen = Annotated[
     bool, typer.Option("--include-seen", help="Also recommend items from the user's history.")
 ]
-
-
-@app.callback()
-def _escape_what_the_terminal_lacks() -> None:
-    """Ids may be in any script, whatever the locale."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()
@@ -55,7 +51,7 @@ def fit(
         str | None, typer.Option(metavar="FILE", help=f"{_FILE} for every user's top k.")
     ] = None,
     k: K = 10,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted fit.")] = False,
+    resume: Resume = False,
     hold_out_last: Annotated[
         bool, typer.Option("--hold-out-last", help="Keep each user's last item for evaluate.")
     ] = False,
@@ -132,7 +128,7 @@ def evaluate(
     else:
         recommender = jf.tdm.Recommender.fit(log, hold_out_last=True, beam=beam, **fitting)
     result = recommender.evaluate(log, k, beam=beam, exclude_seen=not include_seen)
-    print(*_report(result), sep="\n")
+    print(result)
 
 
 @app.command()
@@ -171,9 +167,11 @@ def recommend(
         _outputs.check_recommendations(output, source, model)
     recommender = jf.tdm.Recommender.load(model)
     if source is None:
-        histories = {"query": _typed(items)}
+        histories = {"query": [*map(typed, items or ())]}
     else:
-        histories = _histories(jf.tdm.read_log(source, **reading), _typed(users), source)
+        histories = _histories(
+            jf.tdm.read_log(source, **reading), [*map(typed, users or ())], source
+        )
     scored = recommender.scored(
         list(histories.values()), k, beam=beam, exclude_seen=not include_seen
     )
@@ -190,11 +188,6 @@ def recommend(
 app.command("build-tree")(build_tree)
 
 
-def _typed(ids: list[str] | None) -> list[str]:
-    """An ASCII locale hands over the bytes of other characters undecoded."""
-    return [text.encode(errors="surrogateescape").decode(errors="replace") for text in ids or ()]
-
-
 def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]]:
     histories = dict(zip(log.users, log.histories(), strict=True))
     for user in users:
@@ -209,16 +202,3 @@ def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]
 def _write(path: str, users: Sequence[str], scored: list[list[tuple[str, float]]]) -> None:
     jf.tdm.write_recommendations(path, users, scored)
     print(f"Wrote {printable(path)} ({len(users):,} {'user' if len(users) == 1 else 'users'}).")
-
-
-def _report(result: "Evaluation") -> Iterator[str]:
-    yield f"The last item of {result.users:,} users, among {result.items:,} items:"
-    rows = [["", f"Recall@{result.k}", f"NDCG@{result.k}", "nodes scored", "queries/s"]]
-    for name, row in [
-        ("beam search", result.beam),
-        ("brute force", result.brute_force),
-        ("popularity", result.popularity),
-    ]:
-        costs = f"{row.nodes_scored:,.0f}", f"{row.queries_per_s:,.0f}"
-        rows.append([name, f"{row.recall:.4f}", f"{row.ndcg:.4f}", *costs])
-    yield from aligned(rows)

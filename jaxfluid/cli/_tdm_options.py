@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxfluid.cli._options import Quiet
+from jaxfluid.cli._text import typed
+
 Command = Callable[..., None]
 _COLUMN = "NAME|NUMBER"
 Keywords = dict[str, Any]
@@ -66,13 +69,13 @@ def reading(
     if file_order and time_column is not None:
         raise typer.BadParameter("Give --file-order or --time-column, not both.")
     return {
-        "user_column": user_column,
-        "item_column": item_column,
-        "time_column": False if file_order else time_column,
+        "user_column": user_column and typed(user_column),
+        "item_column": item_column and typed(item_column),
+        "time_column": False if file_order else time_column and typed(time_column),
         "day_first": day_first,
         "layout": layout,
         "header": header,
-        "delimiter": delimiter,
+        "delimiter": delimiter and typed(delimiter),
         "encoding": encoding,
     }
 
@@ -101,7 +104,7 @@ def fitting(
     rebuild: Annotated[
         bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
     ] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print no progress.")] = False,
+    quiet: Quiet = False,
 ) -> Keywords:
     """The keywords of `Recommender.fit`."""
     return {

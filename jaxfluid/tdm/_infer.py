@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxfluid import atomic, distributed
-from jaxfluid.errors import ArgumentError, StorageError
+from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm import _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._search import search
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
 from jaxfluid.tdm.config import InferRun, TdmConfig
@@ -43,26 +44,10 @@ class SearchReport:
         return text + (f" Wrote {self.output}" if self.output else "")
 
 
-def check_output(config: TdmConfig, run: InferRun) -> None:
-    """Refuses an output that cannot be written, or that would replace one of the job's inputs."""
-    if run.output is None:
-        return
-    path, name = atomic.local_path(run.output.path), f"{run.output.key} is {run.output.path}"
-    nearest = next(folder for folder in path.parents if folder.exists())
-    if (path.exists() and not path.is_file()) or not nearest.is_dir():
-        raise StorageError(f"{name}, where a file cannot be written. Give the path of a file.")
-    tree = config.tree
-    places = [tree.layer, tree.travel, tree.info, tree.emb, run.model]
-    places += [place for other in config.runs for place in other.data.places]
-    for source in (config.path, *(place.path for place in places if place)):
-        if path.is_relative_to(source.resolve()):
-            raise StorageError(f"{name}, which would change the input {source}. Use another path.")
-
-
 def search_saved(config: TdmConfig, run: InferRun, stream: TextIO | None = None) -> SearchReport:
     """Searches with the checkpoint that the run names."""
     assert run.model is not None
-    check_output(config, run)
+    check_outputs(config, run)
     layout = _setup.find_layout(config, run)
     with distributed.together(), _setup.default_device(run, layout):
         with _setup.blaming(config, run.model.key):
@@ -96,7 +81,7 @@ def search_data(
         for queries, *wanted in batches:
             count = len(queries)
             padded = np.pad(queries, ((0, size - count), (0, 0)))  # one shape, one compilation
-            found = search(model, params, buffers, padded, k, config.model.beam)
+            found = search(model, params, buffers, padded, k, beam=config.model.beam)
             items, scores = (np.asarray(array)[:count] for array in found)
             if (bad := np.isnan(scores).any(axis=1)).any():
                 raise ArgumentError(

@@ -9,6 +9,7 @@ from typing import TextIO
 from jaxfluid import distributed
 from jaxfluid.tdm import _infer, _setup
 from jaxfluid.tdm._infer import SearchReport
+from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._trainer import TdmTrainer
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun, load_config
 
@@ -74,5 +75,4 @@ def _check_ahead(
     for run in runs:
         _setup.find_layout(config, run)
         _setup.open_data(config, run, trainer.model).scan()
-        if isinstance(run, InferRun):
-            _infer.check_output(config, run)
+        check_outputs(config, run)

@@ -121,8 +121,12 @@ def trainer_options(run: TrainRun) -> dict[str, Any]:
     options: dict[str, Any] = {"epochs": run.epochs, "batch_size": run.data.batch_size}
     if run.print_interval:
         options["print_interval"] = run.print_interval
-    if run.initial_model:
-        options["init_model_dir"] = run.initial_model.path
+    places = {
+        "init_model_dir": run.initial_model,
+        "history_csv": run.history_csv,
+        "tensorboard_dir": run.tensorboard_dir,
+    }
+    options |= {name: place.path for name, place in places.items() if place}
     if saving := run.by_epoch:
         options["save_dir"], options["save_last"] = saving.place.path, saving.save_last
         options["save_epoch_interval"] = saving.interval

@@ -14,6 +14,7 @@ from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import InputSpec, TrainState, to_static
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._search import beam_search
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
 from jaxfluid.trainer import Context, Dataset, Inference, Trainer, auc
@@ -91,6 +92,7 @@ class TdmTrainer(Trainer):
             if context["resume"]:
                 raise ArgumentError(f"{note}, so there is nothing to resume from. {advice}")
             warnings.warn(f"{note}, so the model is not saved. {advice}", JaxfluidWarning, 2)
+        check_outputs(self.config, self._run)
         super().uninit(context)
 
     def init_pass(self, context: Context) -> None:
@@ -172,7 +174,7 @@ class TdmTrainer(Trainer):
         """Checks an infer run before training. Its data is returned if it is for this model."""
         config, model = self.config, self.model
         layout = _setup.find_layout(config, run)
-        _infer.check_output(config, run)
+        check_outputs(config, run)
         if run.model and self._skips_epoch(run.model.path):
             stale, folder = run.model.path.exists(), run.model.path.parent
             used = "what an earlier run left there" if stale else "the trained model instead"

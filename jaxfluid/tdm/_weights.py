@@ -16,6 +16,7 @@ from jaxfluid.nn._slots import weights_in
 from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
 from jaxfluid.tdm._model import TABLE_KEY
 from jaxfluid.trainer._reading import split_template
+from jaxfluid.trainer._saves import save_order
 
 _CHUNK_VALUES = 1 << 21
 
@@ -23,9 +24,7 @@ _CHUNK_VALUES = 1 << 21
 def saved_in(*folders: Path) -> list[Path]:
     """The checkpoints that a trainer saved in `folders`, newest first."""
     entries = [e for folder in folders for e in checkpoint.CheckpointManager(folder).entries()]
-    # The serial number orders one run's saves across its epoch and step folders.
-    entries.sort(key=lambda e: (e.metadata.get("trainer", {}).get("serial", 0), e.sequence))
-    return [entry.path for entry in reversed(entries)]
+    return [entry.path for entry in sorted(entries, key=save_order, reverse=True)]
 
 
 def candidates(path: Path) -> list[Path]:

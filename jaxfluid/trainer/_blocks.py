@@ -5,7 +5,6 @@ cannot change which rows are shuffled together.
 """
 
 import codecs
-import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 import xxhash
 
-from jaxfluid.errors import FormatError, NotFoundError, StorageError
+from jaxfluid._files import reading
+from jaxfluid.errors import FormatError, NotFoundError
 
 BLOCK_ROWS = 256
 _BLANK = b" \t\r\n,"
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 def list_files(paths: Iterable[Path]) -> Iterator[Path]:
     """Files as given, and the visible files under each folder, in name order."""
     for path in paths:
-        with _reading(path):
+        with reading(path):
             if path.is_dir():
                 yield from list_files(sorted(p for p in path.iterdir() if p.name[0] != "."))
             elif path.is_file():
@@ -56,7 +56,7 @@ def list_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 def cut(path: Path, index: int) -> Iterator[tuple[Block, Rows]]:
     """Reads file number `index` once, from start to end."""
-    with _reading(path), path.open("rb", buffering=1 << 20) as file:
+    with reading(path), path.open("rb", buffering=1 << 20) as file:
         start = _skip_bom(path, file)
         rows = Rows(path, [], [])
         for number, line in enumerate(file, 1):
@@ -72,7 +72,7 @@ def cut(path: Path, index: int) -> Iterator[tuple[Block, Rows]]:
 
 def read(path: Path, block: Block) -> list[bytes]:
     """The lines that `cut` found in this block."""
-    with _reading(path), path.open("rb", buffering=0) as file:
+    with reading(path), path.open("rb", buffering=0) as file:
         file.seek(block.offset)
         # BytesIO finds line ends several times faster than bytes.split.
         lines = [line for line in io.BytesIO(file.read(block.size)) if line.lstrip(_BLANK)]
@@ -104,15 +104,3 @@ def _skip_bom(path: Path, file: BinaryIO) -> int:
             f"{path} ends its lines with a bare carriage return. Save it with LF or CRLF endings."
         )
     return file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (NotFoundError, StorageError):
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"Cannot read {path}: {error.strerror}. Check that it is there and readable."
-        ) from error

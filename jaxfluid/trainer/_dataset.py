@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.trainer import _blocks
 from jaxfluid.trainer._blocks import Block, Rows
-from jaxfluid.trainer._checks import whole_number
 from jaxfluid.trainer._fields import Fields
 from jaxfluid.trainer._threads import map_ahead, prefetch
 
@@ -60,6 +60,14 @@ class Dataset:
         self._files: list[Path] = []
         self._index: np.ndarray | None = None  # one `Block` per row
 
+    def __repr__(self) -> str:
+        # It reads nothing, so the counts appear only after the first use.
+        paths = [repr(str(path)) for path in self.paths]
+        paths[3:] = [f"and {len(paths) - 3} more"] if paths[3:] else []
+        parser = getattr(self.parser, "__name__", None) or repr(self.parser)
+        counts = "" if self._index is None else f", samples={len(self)}, files={len(self._files)}"
+        return f"Dataset([{', '.join(paths)}], {parser}{counts})"
+
     def __len__(self) -> int:
         return int(self._rows_per_block().sum())
 
@@ -76,7 +84,9 @@ class Dataset:
         start: int = 0,
         share: Callable[[int], slice] | None = None,
     ) -> Generator[Any, None, None]:
-        """One pass over the data, as NumPy arrays prepared on a thread. The last may be short.
+        """One pass over the data, prepared on a thread.
+
+        A batch is a sample's structure of NumPy arrays `[batch_size, ...]`. The last may be short.
 
         Args:
             batch_size: Samples per batch.

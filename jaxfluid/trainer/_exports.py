@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxfluid._checks import check_writable
 from jaxfluid.io._programs import write_program
 from jaxfluid.jit import PartialProgram, TrainState
 from jaxfluid.jit._export import export_program
-from jaxfluid.trainer._saves import check_writable
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Exports:
     """Traces the program once, before training, and writes it with each epoch's weights."""
 
     def __init__(self, folder: Path, what: Inference, state: TrainState) -> None:
-        check_writable(folder)
+        check_writable(folder, f"programs in {folder}")
         self._folder = folder
         self._record = export_program(
             what.program,

@@ -1,6 +1,7 @@
 """The parser for lines of tab-separated fields, each a list of space-separated numbers."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -9,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxfluid._checks import optional_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-from jaxfluid.trainer._checks import optional_number
 
 _DTYPES = ("float32", "float64", "int32", "int64")
 
@@ -50,6 +51,11 @@ class Field:
                 f"Field {self.name!r} has low={self.low} above high={self.high}. Swap them."
             )
 
+    def __repr__(self) -> str:
+        values = ((f, getattr(self, f.name)) for f in dataclasses.fields(self)[1:])
+        given = "".join(f", {f.name}={value!r}" for f, value in values if value != f.default)
+        return f"Field({self.name!r}{given})"
+
 
 class Fields:
     """A `Dataset` parser for tab-separated fields of space-separated numbers.
@@ -78,7 +84,7 @@ class Fields:
         return f"Fields({', '.join(map(repr, self.fields))})"
 
     def parse(self, lines: Sequence[bytes]) -> tuple[np.ndarray, ...]:
-        """Turns non-blank lines into one array per field, or raises `FormatError`."""
+        """An array `[len(lines)]` or `[len(lines), width]` per field. No line may be blank."""
         # Left unvalidated: bytes that are not text fail later, as numbers.
         text = pa.array(lines, pa.large_binary()).view(pa.large_string())
         rows = pc.split_pattern(pc.ascii_rtrim(text, " \t\r\n,"), "\t")

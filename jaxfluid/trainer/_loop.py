@@ -11,8 +11,8 @@ from jaxfluid.jit import TrainState
 from jaxfluid.optimizer import current_lr, report_metric
 from jaxfluid.optimizer._schedule_state import schedules_in
 from jaxfluid.trainer._exports import Exports
-from jaxfluid.trainer._position import Position
-from jaxfluid.trainer._report import Record, Reporter
+from jaxfluid.trainer._position import Position, Record
+from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._saves import Checkpoints
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.trainer._shares import Feed
@@ -31,6 +31,7 @@ class Loop:
     checkpoints: Checkpoints
     reporter: Reporter
     stopping: Stopping
+    record: Callable[[Record], None]
     evaluate: Callable[[TrainState], Record] | None
     exports: Exports | None
     _compiled: bool = field(default=False, init=False)
@@ -115,8 +116,7 @@ class Loop:
         with contextlib.suppress(JaxfluidError):  # stock optax states do not hold their rate
             record["lr"] = float(current_lr(self.state.opt_state))
         record["samples_per_s"] = speed.samples / (time.perf_counter() - speed.started)
-        position.history.append(record)
-        self.reporter.show(record)
+        self.record(record)
         return record
 
     def _check_loss(self) -> None:

@@ -16,7 +16,7 @@ _RESERVED = ("kind", "epoch", "step", "loss", "lr", "samples", "samples_per_s")
 
 
 class AucCounts(NamedTuple):
-    """What `auc` returns: a histogram of negatives, one of positives, then the unusable scores."""
+    """What `auc` returns: `[2 * 4096 + 1]` counts, of negatives, positives and unusable scores."""
 
     counts: jax.Array
 

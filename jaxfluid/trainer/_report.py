@@ -6,13 +6,13 @@ import importlib
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-Record = dict[str, Any]
-_NOT_METRICS = ("kind", "epoch", "step", "samples", "samples_per_s")
+from jaxfluid.trainer._position import KEYS, Record
+
+_NOT_METRICS = (*KEYS, "samples", "samples_per_s")
 
 
 @dataclass

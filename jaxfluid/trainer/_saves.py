@@ -1,6 +1,5 @@
 """A run's checkpoints: by epoch and by step, in one folder or in two."""
 
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid._checks import check_writable
 from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, verify
 from jaxfluid.distributed import process_count
 from jaxfluid.errors import (
@@ -15,14 +15,13 @@ from jaxfluid.errors import (
     FormatError,
     JaxfluidError,
     JaxfluidWarning,
-    StorageError,
     TrainingError,
 )
 from jaxfluid.jit import TrainState
 from jaxfluid.sharding import unpad
 from jaxfluid.trainer._position import Position
 from jaxfluid.trainer._settings import Settings
-from jaxfluid.trainer._start import first_difference, shapes
+from jaxfluid.trainer._shapes import first_difference, shapes
 
 
 class Checkpoints:
@@ -52,7 +51,7 @@ class Checkpoints:
         if folder is None:
             return None
         if folder.resolve() not in self._managers:
-            check_writable(folder)
+            check_writable(folder, f"checkpoints in {folder}")
             self._managers[folder.resolve()] = CheckpointManager(
                 folder,
                 keep_last=settings.keep_last,
@@ -76,7 +75,7 @@ class Checkpoints:
     def restore(self, template: TrainState) -> tuple[TrainState, Position, Path] | None:
         """The newest checkpoint that verifies, in either folder, or None if nothing was saved."""
         entries = [(e, folder) for folder, entries in self._existing.items() for e in entries]
-        entries.sort(key=lambda pair: (_serial(pair[0]), pair[0].sequence), reverse=True)
+        entries.sort(key=lambda pair: save_order(pair[0]), reverse=True)
         folders = list(self._managers)
         if entries:
             self._check(entries[0][0], template)
@@ -168,6 +167,11 @@ class Checkpoints:
         return [path for path in self._written if path.exists()]
 
 
+def save_order(entry: CheckpointEntry) -> tuple[int, int]:
+    """Sorts a run's checkpoints from oldest to newest, across its epoch and step folders."""
+    return _serial(entry), entry.sequence
+
+
 def _serial(entry: CheckpointEntry) -> int:
     return entry.metadata.get("trainer", {}).get("serial", 0)
 
@@ -187,16 +191,6 @@ def _soundest(entries: list[tuple[CheckpointEntry, Path]]) -> Path:
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)
             return folder
     return entries[0][1]
-
-
-def check_writable(folder: Path) -> None:
-    """Fails now rather than after the first epoch."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise StorageError(
-            f"Cannot save checkpoints in {folder}: {nearest} is not a folder that you can write "
-            "to. Choose another place."
-        )
 
 
 @jax.jit

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxfluid.errors import ArgumentError
-from jaxfluid.trainer._checks import optional_number, whole_number
-
-Folder = str | os.PathLike[str]
+from jaxfluid._checks import optional_number, whole_number
+from jaxfluid.atomic import PathLike, local_path
+from jaxfluid.errors import ArgumentError, JaxfluidError
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Settings:
     shuffle: bool
     print_interval: int
     eval_interval: int | None
+    history_csv: Path | None
+    tensorboard_dir: Path | None
     save_dir: Path | None
     save_epoch_interval: int | None
     save_step_interval: int | None
@@ -75,6 +76,12 @@ class Settings:
                     f"save_inference_path is {exports}, where checkpoints go too, and they would "
                     "replace each other. Give the programs a folder of their own."
                 )
+        for folder in filter(None, (anywhere, self.init_model_dir, exports, self.tensorboard_dir)):
+            if self.history_csv and folder.resolve().is_relative_to(self.history_csv.resolve()):
+                raise ArgumentError(
+                    f"history_csv is {self.history_csv}, which this run needs as a folder. "
+                    f"Name a file, such as {self.history_csv / 'history.csv'}."
+                )
 
     def is_finished(self, epochs: int, history: Sequence[dict[str, Any]]) -> bool:
         """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""
@@ -98,6 +105,12 @@ class Settings:
         return self.save_inference_path is not None and (regular or last)
 
 
-def as_path(folder: Folder | None) -> Path | None:
-    """`folder` with "~" expanded."""
-    return None if folder is None else Path(folder).expanduser()
+def as_path(name: str, path: PathLike | None) -> Path | None:
+    """The argument `name`, with "~" expanded. It stays relative, so that messages stay short."""
+    if path is None:
+        return None
+    try:
+        local_path(path)
+    except JaxfluidError as error:
+        raise type(error)(f"{name}: {error}") from None
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxfluid import distributed
 from jaxfluid.errors import ArgumentError
-from jaxfluid.sharding import Layout, MeshLike, as_layout, join_batch
+from jaxfluid.sharding import Layout, MeshLike, join_batch
+from jaxfluid.sharding._layout import as_layout
 from jaxfluid.sharding._rows import padded_height
 from jaxfluid.trainer._sources import Arrays, Batch, Files, Loader, Source, rows_in
 

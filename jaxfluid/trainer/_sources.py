@@ -76,6 +76,9 @@ class Files:
     batch_size: int
     seed: int | None
 
+    def __str__(self) -> str:
+        return repr(self.dataset)
+
     def size(self) -> dict[str, int | None]:
         return _size(len(self.dataset), self.batch_size)
 
@@ -97,6 +100,9 @@ class Arrays:
     structure: Any
     batch_size: int
     seed: int | None
+
+    def __str__(self) -> str:
+        return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in self.columns)})"
 
     def size(self) -> dict[str, int | None]:
         return _size(len(self.columns[0]), self.batch_size)
@@ -124,6 +130,9 @@ class Loader:
 
     name: str
     data: Any
+
+    def __str__(self) -> str:
+        return getattr(self.data, "__name__", type(self.data).__name__)
 
     def size(self) -> dict[str, int | None]:
         count = None

@@ -20,6 +20,7 @@ from jaxfluid.optimizer import ScheduleState
 from jaxfluid.optimizer._schedule_state import is_schedule, schedules_in
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._reading import split_template
+from jaxfluid.trainer._shapes import first_difference, shapes
 from jaxfluid.trainer._sources import Source
 from jaxfluid.utils import check_integers
 
@@ -170,25 +171,6 @@ class Starter:
         return jax.random.fold_in(jax.random.key(self.seed), 2)  # jf.init uses 1
 
 
-def shapes(tree: Any) -> dict[str, str]:
-    """The type and shape of every leaf, by its path."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): _shape(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree, is_row_sharded)
-    }
-
-
-def first_difference(saved: dict[str, str], ours: dict[str, str]) -> str | None:
-    """Puts into words how two results of `shapes` differ, if they do."""
-    for name in {**ours, **saved}:
-        if saved.get(name) != ours.get(name):
-            return (
-                f"{name!r} is {saved.get(name, 'missing')} there "
-                f"and {ours.get(name, 'missing')} here"
-            )
-    return None
-
-
 def _describe(state: ScheduleState) -> str:
     if state.spec is None:
         return f"{float(state.rate):g}"
@@ -196,11 +178,6 @@ def _describe(state: ScheduleState) -> str:
         return repr(state.schedule)
     except ArgumentError:  # a state does not hold functions
         return "schedule with a Python function"
-
-
-def _shape(leaf: Any) -> str:
-    dtype = jax.dtypes.result_type(leaf.array if is_row_sharded(leaf) else leaf)
-    return f"{dtype}{list(getattr(leaf, 'shape', ()))}"
 
 
 def _take_fitting(optimizers: dict[str, Any], template: Any, take: Callable[[Any], Any]) -> Any:

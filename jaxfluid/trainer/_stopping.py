@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable
 
 from jaxfluid import distributed
+from jaxfluid.distributed._agree import Vote
 
 _NO_SIGNAL = 1  # SIGHUP's number, which a trainer does not handle
 
@@ -13,7 +14,7 @@ class Stopping:
 
     def __init__(self, asked: Callable[[], bool], received: Callable[[], int | None]) -> None:
         self._asked, self._received = asked, received
-        self._vote = distributed.Vote() if distributed.process_count() > 1 else None
+        self._vote = Vote() if distributed.process_count() > 1 else None
         self._verdict = 0
 
     def after_step(self) -> None:

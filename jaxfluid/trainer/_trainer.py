@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxfluid import distributed
+from jaxfluid.atomic import PathLike
 from jaxfluid.distributed._signals import deferred_signals
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.io import save_persistables
@@ -16,18 +18,17 @@ from jaxfluid.jit._program import as_model
 from jaxfluid.sharding import MeshLike
 from jaxfluid.trainer._evaluation import evaluate
 from jaxfluid.trainer._exports import Exports, Inference
+from jaxfluid.trainer._history import HistoryFiles, open_outputs
 from jaxfluid.trainer._loop import Loop
-from jaxfluid.trainer._position import Position
-from jaxfluid.trainer._report import Record, Reporter
+from jaxfluid.trainer._position import Position, Record
+from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._saves import Checkpoints
-from jaxfluid.trainer._settings import Folder, Settings, as_path
+from jaxfluid.trainer._settings import Settings, as_path
 from jaxfluid.trainer._shares import Feed, shared_layout
 from jaxfluid.trainer._sources import as_sources
+from jaxfluid.trainer._stages import STAGES, Context, Handler, run_stages
 from jaxfluid.trainer._start import Starter, Weights
 from jaxfluid.trainer._stopping import Stopping
-
-Context = dict[str, Any]
-_STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
 
 
 class Trainer:
@@ -40,8 +41,8 @@ class Trainer:
         model: A layer, any linen module, or a program.
         loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or auc(...)})`.
         optimizer: One of `jf.optimizer`, or any optax transform.
-        train_data: Arrays (one, a tuple or a dict), a `Dataset`, an iterable of batches, or a
-            function that returns such an iterable and may take the epoch.
+        train_data: Arrays `[samples, ...]` (one, a tuple or a dict), a `Dataset`, an iterable of
+            batches, or a function that returns such an iterable and may take the epoch.
         eval_data: The same. It is evaluated after training.
         epochs: Passes over `train_data`, counting those made before a resume.
         batch_size: For arrays and datasets, over all devices. None makes arrays a single batch.
@@ -50,6 +51,8 @@ class Trainer:
         shuffle: Whether arrays and datasets are shuffled anew for each epoch.
         print_interval: Steps between fetches of the metrics.
         eval_interval: Also evaluate after each epoch whose number is a multiple of this.
+        history_csv: A file that gets a row for each record of `history`, as training runs.
+        tensorboard_dir: A folder that gets them for TensorBoard. It needs the extra `tensorboard`.
         save_epoch_interval: Save each epoch whose number is a multiple of this.
         save_step_interval: Save `step_<n>` every so many steps.
         step_save_dir: A folder of their own for step checkpoints.
@@ -91,15 +94,17 @@ class Trainer:
         eval_data: Any = None,
         epochs: int = 1,
         batch_size: int | None = None,
-        save_dir: Folder | None = None,
+        save_dir: PathLike | None = None,
         seed: int = 0,
         *,
         shuffle: bool = True,
         print_interval: int = 100,
         eval_interval: int | None = None,
+        history_csv: PathLike | None = None,
+        tensorboard_dir: PathLike | None = None,
         save_epoch_interval: int | None = 1,
         save_step_interval: int | None = None,
-        step_save_dir: Folder | None = None,
+        step_save_dir: PathLike | None = None,
         save_last: bool = True,
         keep_last: int | None = None,
         keep_best: int | None = None,
@@ -107,9 +112,9 @@ class Trainer:
         mode: Literal["min", "max"] = "min",
         patience: int | None = None,
         background_saves: bool = False,
-        warm_start: Folder | None = None,
-        init_model_dir: Folder | None = None,
-        save_inference_path: Folder | None = None,
+        warm_start: PathLike | None = None,
+        init_model_dir: PathLike | None = None,
+        save_inference_path: PathLike | None = None,
         save_inference_interval: int | None = None,
         save_inference_last: bool = True,
         save_inference_input_spec: Sequence[Any] | None = None,
@@ -130,10 +135,12 @@ class Trainer:
             shuffle=shuffle,
             print_interval=print_interval,
             eval_interval=eval_interval,
-            save_dir=as_path(save_dir),
+            history_csv=as_path("history_csv", history_csv),
+            tensorboard_dir=as_path("tensorboard_dir", tensorboard_dir),
+            save_dir=as_path("save_dir", save_dir),
             save_epoch_interval=save_epoch_interval,
             save_step_interval=save_step_interval,
-            step_save_dir=as_path(step_save_dir),
+            step_save_dir=as_path("step_save_dir", step_save_dir),
             save_last=save_last,
             keep_last=keep_last,
             keep_best=keep_best,
@@ -141,9 +148,9 @@ class Trainer:
             mode=mode,
             patience=patience,
             background_saves=background_saves,
-            warm_start=as_path(warm_start),
-            init_model_dir=as_path(init_model_dir),
-            save_inference_path=as_path(save_inference_path),
+            warm_start=as_path("warm_start", warm_start),
+            init_model_dir=as_path("init_model_dir", init_model_dir),
+            save_inference_path=as_path("save_inference_path", save_inference_path),
             save_inference_interval=save_inference_interval,
             save_inference_last=save_inference_last,
             max_loop_steps=max_loop_steps,
@@ -156,7 +163,7 @@ class Trainer:
         self.layout = shared_layout(mesh, params)
         self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
         self._inference_method = save_inference_method
-        self._handlers: dict[str, Callable[[Context], None]] = {}
+        self._handlers: dict[str, Handler] = {}
         self._reporter = Reporter(quiet or not distributed.is_first())
         self.bind(model, train_data, eval_data, warm_start=warm_start)
 
@@ -166,10 +173,10 @@ class Trainer:
         train_data: Any,
         eval_data: Any = None,
         *,
-        warm_start: Folder | None = None,
+        warm_start: PathLike | None = None,
     ) -> None:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
-        settings = dataclasses.replace(self.settings, warm_start=as_path(warm_start))
+        settings = dataclasses.replace(self.settings, warm_start=as_path("warm_start", warm_start))
         train, held_out = as_sources(train_data, eval_data, settings)
         self._train = Feed("train_data", train, self.layout)
         self._eval = None if held_out is None else Feed("eval_data", held_out, self.layout)
@@ -205,7 +212,25 @@ class Trainer:
         self.context: Context = {"status": "uninit", "is_exit": False, "resume": resume}
         self.interrupted = False
         self._position = Position()
-        self.__dict__.pop("_checkpoints", None)
+        for name in ("_checkpoints", "_history_files"):
+            self.__dict__.pop(name, None)
+
+    def __repr__(self) -> str:
+        settings, position = self.settings, self._position
+        parts = {
+            "model": type(self.model).__name__,
+            "train_data": self._train.source,
+            "eval_data": self._eval and self._eval.source,
+            "batch_size": settings.batch_size,
+            "devices": self.layout.size,
+            "save_dir": settings.save_dir and repr(str(settings.save_dir)),
+            "epochs": f"{position.epoch}/{settings.epochs}",
+            "step": position.step,
+        }
+        for record in (r for r in self.history if "loss" in r):  # the latest of each kind stays
+            parts["eval_loss" if record["kind"] == "eval" else "loss"] = f"{record['loss']:.4g}"
+        lines = (f"    {name}={value},\n" for name, value in parts.items() if value is not None)
+        return f"{type(self).__name__}(\n{''.join(lines)})"
 
     @property
     def history(self) -> list[Record]:
@@ -218,7 +243,7 @@ class Trainer:
         latest = self._checkpoints.latest
         return latest[1] if latest and latest[0] == self._position.step else None
 
-    def register(self, status: str, handler: Callable[[Context], None]) -> None:
+    def register(self, status: str, handler: Handler) -> None:
         """Replaces the stage `status`, or adds it. The default is the method of that name."""
         if not callable(handler):
             raise ArgumentTypeError(
@@ -229,27 +254,15 @@ class Trainer:
     regist_context_processor = register
 
     def run(self, resume: bool = False) -> TrainState:
-        """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state."""
-        self._reset(resume)
-        with distributed.together():
-            self._run_stages(self.context)
-        return self.context.get("state")  # type: ignore[return-value]
+        """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state.
 
-    def _run_stages(self, context: Context) -> None:
-        while not context.get("is_exit"):
-            status = context.get("status")
-            stages = {name: getattr(self, name) for name in _STAGES} | self._handlers
-            if status not in stages:
-                raise TrainingError(
-                    f"There is no stage {status!r}. Register it, or use one of "
-                    f"{', '.join(map(str, stages))}."
-                )
-            stages[status](context)
-            if context.get("status") == status and not context.get("is_exit"):
-                raise TrainingError(
-                    f"The handler of {status!r} did not move on. It must set context['status'] "
-                    "to the next stage, or context['is_exit'] to True."
-                )
+        With `resume`, it continues from the newest checkpoint, if there is one.
+        """
+        self._reset(resume)
+        defaults = {name: getattr(self, name) for name in STAGES}
+        with distributed.together():  # A chain, since one stage may register a later one.
+            run_stages(self.context, ChainMap(self._handlers, defaults))
+        return self.context.get("state")  # type: ignore[return-value]
 
     def stop(self) -> None:
         """Asks the run to save and stop after the current step. Any thread may call it.
@@ -266,6 +279,7 @@ class Trainer:
         """Checks that the run can do what was asked."""
         if context["resume"] and not (self.settings.save_dir or self.settings.step_save_dir):
             raise ArgumentError("There is nowhere to resume from: save_dir is None. Give it.")
+        open_outputs(self.settings.history_csv, self.settings.tensorboard_dir)
         context["status"] = "init_pass"
 
     def init_pass(self, context: Context) -> None:
@@ -309,6 +323,7 @@ class Trainer:
         finished = self.settings.is_finished(self._position.epoch, self.history)
         folder = None if finished else self.settings.save_inference_path
         exports = Exports(folder, self.inference(), context["state"]) if folder else None
+        self._history_files.update()  # so that they match a resumed history before the first step
         stopping = Stopping(lambda: self.interrupted, lambda: context.get("signal"))
         loop = Loop(
             self._step,
@@ -319,6 +334,7 @@ class Trainer:
             self._checkpoints,
             self._reporter,
             stopping,
+            self._record,
             None if self._eval is None else self._evaluate,
             exports,
         )
@@ -358,6 +374,17 @@ class Trainer:
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self.settings, self._train.size())
 
+    @functools.cached_property
+    def _history_files(self) -> HistoryFiles:
+        outputs = open_outputs(self.settings.history_csv, self.settings.tensorboard_dir)
+        return HistoryFiles(outputs, self._position, self.say)
+
+    def _record(self, record: Record) -> None:
+        files = self._history_files  # opened first, or they would take this for a resumed run
+        self.history.append(record)
+        files.update()
+        self._reporter.show(record)
+
     def _first_state(self) -> TrainState:
         source = self.settings.warm_start
         if source is None:
@@ -378,6 +405,5 @@ class Trainer:
         assert self._eval is not None
         epoch = max(self._position.epoch - 1, 0)
         record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
-        self.history.append(record | evaluate(self._eval_program, state, self._eval, epoch))
-        self._reporter.show(self.history[-1])
+        self._record(record | evaluate(self._eval_program, state, self._eval, epoch))
         return self.history[-1]

@@ -76,6 +76,20 @@ class Mesh(Section):
         return None if device == Device(key) else device
 
 
+class Reporting(Section):
+    print_interval: PositiveInt | None = None
+    history_csv: str | None = None
+    tensorboard_dir: str | None = None
+
+    def to_reporting(self, workspace: Workspace, key: str) -> dict[str, Any]:
+        """The `TrainRun` fields of the same names."""
+        return {
+            "print_interval": self.print_interval,
+            "history_csv": workspace.place(self.history_csv, f"{key}.history_csv"),
+            "tensorboard_dir": workspace.place(self.tensorboard_dir, f"{key}.tensorboard_dir"),
+        }
+
+
 class HyperParameters(Section):
     input_emb_size: PositiveInt
     node_emb_size: PositiveInt | None = None

@@ -12,6 +12,7 @@ from jaxfluid.tdm.config._common import (
     Names,
     OptimizerName,
     Platform,
+    Reporting,
     TreePaths,
     TreeSizes,
     Workspace,
@@ -104,7 +105,7 @@ class _Save(Section):
     inference: _Inference = _Inference()
 
 
-class _Train(Section):
+class _Train(Reporting):
     workspace: str = "."
     epochs: PositiveInt = 1
     trainer: _Trainer = _Trainer()
@@ -223,6 +224,7 @@ class FleetRec(Section):
             by_epoch=by_epoch,
             cluster=self._cluster(),
             export=Export(exported, *names, "train.save.inference.") if exported else None,
+            **train.to_reporting(workspace, "train"),
         )
 
 

@@ -15,6 +15,7 @@ from jaxfluid.tdm.config._common import (
     Names,
     OptimizerName,
     Platform,
+    Reporting,
     TreePaths,
     TreeSizes,
     Workspace,
@@ -60,7 +61,7 @@ class _Phase(_Named):
     thread_num: Unused = None
 
 
-class _Runner(_Named):
+class _Runner(_Named, Reporting):
     kind: Annotated[_RunnerClass, AnyCase] = Field(alias="class")
     epochs: PositiveInt = 1
     device: Platform | None = None
@@ -68,7 +69,6 @@ class _Runner(_Named):
     selected_gpus: _Gpus = ()
     worker_num: PositiveInt = 1
     phases: Names = ()
-    print_interval: PositiveInt | None = None
     init_model_path: str | None = None
     runner_result_dump_path: str | None = None
     save_checkpoint_interval: Interval = 1
@@ -110,6 +110,8 @@ class _Runner(_Named):
     def overruled_keys(self) -> list[str]:
         overruled = {
             "runner_result_dump_path": not self.infers,
+            "history_csv": self.infers,
+            "tensorboard_dir": self.infers,
             "selected_gpus": self.device != "gpu",
             "worker_num": self.kind != "local_cluster_train",
         }
@@ -236,12 +238,12 @@ class PaddleRec(Section):
             data=self._data(runner, workspace),
             epochs=runner.epochs,
             device=runner.to_device(),
-            print_interval=runner.print_interval,
             warm_start=warm_start,
             by_epoch=runner.saving(workspace, "checkpoint"),
             by_step=by_step,
             cluster=runner.to_cluster(),
             export=Export(exported, *names, runner.key("save_inference_")) if exported else None,
+            **runner.to_reporting(workspace, f"runner.{runner.name}"),
         )
 
     def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:

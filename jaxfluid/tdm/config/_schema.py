@@ -100,7 +100,7 @@ def _describe_unknown(location: Sequence[Any], key: str, value: Any, schema: typ
     while isinstance(value, dict) and len(value) == 1:
         ((inner, value),) = value.items()
         key += f".{inner}"
-    homes = [path for path in _all_keys(schema) if path.rpartition(".")[2] == word]
+    homes = [path for path in all_keys(schema) if path.rpartition(".")[2] == word]
     if homes and not _nearest(word, _fields(section)):
         return f"{key} is not a known key. Did you mean {' or '.join(homes)}?"
     return f"{key} is not a known key. {suggest(word, _fields(section))}"
@@ -129,9 +129,10 @@ def _fields(section: type[Section]) -> dict[str, type[Section] | None]:
     return fields
 
 
-def _all_keys(section: type[Section]) -> Iterator[str]:
+def all_keys(section: type[Section]) -> Iterator[str]:
+    """Every dotted key that `section` accepts. NAME stands for the entry of a list."""
     for key, inner in _fields(section).items():
         yield key
         if inner is not None:
             is_list = "name" in inner.model_fields
-            yield from (f"{key}{'.NAME' * is_list}.{below}" for below in _all_keys(inner))
+            yield from (f"{key}{'.NAME' * is_list}.{below}" for below in all_keys(inner))

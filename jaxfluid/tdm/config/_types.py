@@ -140,6 +140,8 @@ class TrainRun:
     by_step: Saving | None = None
     export: Export | None = None
     cluster: Cluster | None = None
+    history_csv: Place | None = None
+    tensorboard_dir: Place | None = None
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from jaxfluid import atomic
+from jaxfluid._spreadsheet import protect
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm._spreadsheet import protect
 
 Scored = Sequence[Sequence[tuple[str, float]]]
 _SCHEMA = pa.schema(
