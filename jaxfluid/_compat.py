@@ -35,12 +35,6 @@ def writable_view(array: jax.Array) -> np.ndarray:
     return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
-def on_device(device: Any, memory_kind: str | None) -> jax.sharding.Sharding:
-    """The sharding of an array that is whole on `device`. Newer JAX deprecates the class."""
-    make = getattr(jax.sharding, "make_single_device_sharding", None)
-    return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
-
-
 def bind_cpu_collectives(address: str) -> None:
     """Makes Gloo listen on `address`. Left alone, it takes whatever the host's name resolves to."""
 

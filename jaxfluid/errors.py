@@ -4,6 +4,19 @@ Every refusal is a `JaxfluidError` and also the fitting built-in, so `except Val
 A message names the file or key, the cause, and what to do.
 """
 
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "CaptureError",
+    "FormatError",
+    "JaxfluidError",
+    "JaxfluidWarning",
+    "LoopBoundError",
+    "NotFoundError",
+    "StorageError",
+    "TrainingError",
+]
+
 
 class JaxfluidError(Exception):
     """Base of every error that jaxfluid raises on purpose."""

@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
+__all__ = ["extract_args", "flatten_list", "restore_flatten_list", "to_list", "to_numpy"]
+
 # The `jax.named_scope` by which `F.embedding` marks the lookups that `value_and_grad` keeps sparse.
 SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
 _HOST_NUMBERS = (np.ndarray, np.generic, int)

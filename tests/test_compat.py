@@ -21,11 +21,6 @@ def test_a_writable_view_changes_only_its_own_array():
     assert (first.sum(), second.sum()) == (3, 0)
 
 
-def test_a_sharding_for_one_device():
-    device = jax.devices()[0]
-    assert _compat.on_device(device, None).device_set == {device}
-
-
 def test_the_cluster_the_collectives_and_the_exit_hook():
     script = """
 import socket

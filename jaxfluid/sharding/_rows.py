@@ -26,18 +26,22 @@ class RowSharded:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """`(height, ...)`, without the padding."""
         return (self.height, *self.array.shape[1:])
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the rows."""
         return self.array.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> jax.Array:
+        """The transpose `[..., height]` as a plain array, for tied weights."""
         return self[:].T
 
     def __len__(self) -> int:

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from tests.distributed import worker
 
 
 @pytest.mark.usefixtures("compile_quickly")
-def test_uneven_shares_outlive_a_killed_worker_and_resume_in_one_process(tmp_path, capsys):
+def test_uneven_shares_outlive_a_signal_and_a_killed_worker(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = os.environ | {
@@ -40,7 +41,9 @@ def test_uneven_shares_outlive_a_killed_worker_and_resume_in_one_process(tmp_pat
             process.kill()
     assert [process.returncode for process in processes] == [1, -signal.SIGKILL], first + second
     assert "--resume" in first
-    assert "epoch 1 done" in first
+    stops = [re.search(r"stopped=True step=\d+ signal=15", text)[0] for text in (first, second)]
+    assert stops[0] == stops[1]
+    assert "epoch 2 done" in first
     assert "epoch" not in second
 
     resumed = worker.trainer(tmp_path)

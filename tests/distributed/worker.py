@@ -1,4 +1,7 @@
-"""One of two processes, whose loaders have three batches and two. The second dies in epoch 2."""
+"""One of two processes, whose loaders have three batches and two.
+
+The second gets SIGTERM in epoch 1, on which both stop. They resume, and it is killed in epoch 3.
+"""
 
 import os
 import signal
@@ -14,6 +17,7 @@ RNG = np.random.default_rng(0)
 IDS, TARGETS = RNG.integers(0, 13, 19), RNG.normal(size=19).astype(np.float32)
 SHARES = [[(0, 5), (8, 12), (16, 19)], [(5, 8), (12, 16)]]
 JOINED = [(0, 8), (8, 16), (16, 19)]
+SIGNALS = {1: signal.SIGTERM, 3: signal.SIGKILL}
 
 
 class Net(nn.Layer):
@@ -29,8 +33,8 @@ def squared_error(net, ids, targets):
 
 
 def batches(epoch):
-    if epoch == 2 and jax.process_index() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+    if epoch in SIGNALS and jax.process_index() == 1:
+        os.kill(os.getpid(), SIGNALS.pop(epoch))
     for start, stop in JOINED if jax.process_count() == 1 else SHARES[jax.process_index()]:
         yield IDS[start:stop], TARGETS[start:stop]
 
@@ -44,4 +48,7 @@ def trainer(folder):
 
 if __name__ == "__main__":
     jf.distributed.initialize()
-    trainer(sys.argv[1]).run()
+    stopped = trainer(sys.argv[1])
+    step, number = int(stopped.run().step), stopped.context["signal"]
+    print(f"stopped={stopped.interrupted} step={step} signal={number}", flush=True)
+    trainer(sys.argv[1]).run(resume=True)

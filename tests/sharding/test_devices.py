@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.sharding import Layout, as_layout, place_batch
+from jaxfluid.sharding import Layout, place_batch
+from jaxfluid.sharding._layout import as_layout
 
 
 def test_on_four_simulated_devices():
