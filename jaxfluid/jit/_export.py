@@ -1,14 +1,11 @@
 """Traces a program into an export: both modes and their gradients, with free sizes."""
 
-import inspect
-import itertools
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import flax.linen as linen
 import jax
 import numpy as np
 from jax import export
@@ -16,21 +13,14 @@ from jax import export
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.jit import _nesting, _stablehlo
 from jaxfluid.jit._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
+from jaxfluid.jit._free_sizes import symbolic_inputs
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._opaque import floating
-from jaxfluid.jit._program import PartialProgram, to_static
-from jaxfluid.jit._stored_layer import StoredLayer
+from jaxfluid.jit._program import PartialProgram, argument_names, stored_layer, to_static
 from jaxfluid.nn._variables import layout
 from jaxfluid.utils import check_integers
 
 _FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
-
-# Ways to name the None at (input, axis), from the loosest. The first that traces is kept.
-_NAMINGS: tuple[Callable[[int, int], str], ...] = (
-    lambda i, axis: f"size{i}_{axis}",
-    lambda i, axis: f"size{i}_{axis}" if axis else "batch_size",
-    lambda i, axis: f"axis{axis}_size" if axis else "batch_size",
-)
 
 
 def export_program(
@@ -48,12 +38,12 @@ def export_program(
         layout(model).check(params, buffers)
     elif params or buffers:
         raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
-    if isinstance(model, StoredLayer) and program.method is None:
+    if (stored := stored_layer(program)) is not None:
         is_unchanged = input_spec is None and fetch_names is None and gradient
-        if isinstance(model, ExportedLayer) and is_unchanged:
-            return model.export.record
-        input_spec = model.input_spec if input_spec is None else input_spec
-        fetch_names = model.fetch_names if fetch_names is None else fetch_names
+        if isinstance(stored, ExportedLayer) and is_unchanged:
+            return stored.export.record
+        input_spec = stored.input_spec if input_spec is None else input_spec
+        fetch_names = stored.fetch_names if fetch_names is None else fetch_names
     tracer = _Tracer(program, params, buffers, input_spec)
     evaluate, train = tracer.modes()
     names = _fetch_names(evaluate[0]["outputs"], fetch_names)
@@ -93,7 +83,7 @@ class _Tracer:
         self.arguments: list[_nesting.Nesting] = []
         self.feeds: dict[str, _nesting.Nesting] = {}
         self.specs: list[InputSpec] = []
-        defaults = _argument_names(program)
+        defaults = argument_names(program)
         for i, item in enumerate(input_spec or ()):
             leaves: list[Any] = []
             self.arguments.append(_nesting.describe(item, f"input_spec[{i}]", leaves))
@@ -111,7 +101,7 @@ class _Tracer:
     def modes(self) -> tuple[_Traced, _Traced | str]:
         """Eval, and train or why it failed, under the loosest naming of sizes that works."""
         eval_only, failure = None, None
-        for inputs in self._inputs():
+        for inputs in symbolic_inputs(self.specs):
             evaluate = None
             try:
                 evaluate = self._trace(self.program.eval(), inputs)
@@ -135,21 +125,6 @@ class _Tracer:
             f"Cannot export the program for [{', '.join(map(str, self.specs))}]: "
             f"{_reason(failure)}. {advice}"
         ) from failure
-
-    def _inputs(self) -> Iterator[list[jax.ShapeDtypeStruct]]:
-        tried: list[list[int]] = []
-        free = [
-            (i, a) for i, s in enumerate(self.specs) for a, d in enumerate(s.shape) if d is None
-        ]
-        for naming in _NAMINGS:
-            names = list(itertools.starmap(naming, free))
-            if (ties := list(map(names.index, names))) in tried:
-                continue
-            tried.append(ties)
-            if [axis for _, axis in free].count(0) == 1:
-                names = [n if a else "batch_size" for n, (_, a) in zip(names, free, strict=True)]
-            scope, rest = export.SymbolicScope(), iter(names)
-            yield [_symbolic(spec, rest, scope) for spec in self.specs]
 
     def _trace(self, program: PartialProgram, inputs: list[jax.ShapeDtypeStruct]) -> _Traced:
         found: dict[str, Any] = {}
@@ -227,35 +202,8 @@ def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
 
 
-def _symbolic(spec: InputSpec, names: Iterator[str], scope: Any) -> jax.ShapeDtypeStruct:
-    text = ", ".join(next(names) if size is None else str(size) for size in spec.shape)
-    try:
-        shape = export.symbolic_shape(text, scope=scope)
-    except ValueError:
-        shape = None
-    if shape is None or len(shape) != len(spec.shape):
-        raise ArgumentError(f"Cannot read the sizes of {spec!r}. Write them like 'n' or '2*n + 1'.")
-    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.dtype))
-
-
-def _argument_names(program: PartialProgram) -> Sequence[str]:
-    model, method = program.model, program.method
-    if isinstance(model, StoredLayer) and method is None:
-        return model.feed_names
-    function: Any = program if model is None else method
-    if model is not None and not callable(method):
-        function = getattr(type(model), method or "__call__", None)
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    is_bound = isinstance(getattr(function, "__self__", None), linen.Module)
-    return names if model is None or is_bound else names[1:]
-
-
 def _fetch_names(outputs: _nesting.Nesting, given: Sequence[str] | None) -> list[str]:
-    keys = [0] if outputs[0] in ("array", "static") else list(outputs[1])
+    keys = list(_nesting.parts(outputs))
     if given is None:
         return [key if isinstance(key, str) else f"output{key}" for key in keys]
     names = [given] if isinstance(given, str) else list(map(str, given))

@@ -15,6 +15,7 @@ from jaxfluid.jit._input_spec import InputSpec, conform
 from jaxfluid.jit._nesting import Nesting
 from jaxfluid.jit._opaque import Opaque
 from jaxfluid.jit._stored_layer import StoredLayer, order_feeds
+from jaxfluid.jit._text import array_type, counted
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 KEY_IMPL = "threefry2x32"
@@ -59,15 +60,21 @@ class Export:
     def __repr__(self) -> str:
         return f"Export({list(self.record['feeds'])} -> {self.record['fetch_names']})"
 
+    @property
+    def forward(self) -> jax.export.Exported:
+        """The function of eval mode, which every export has."""
+        found = self.functions[False]
+        assert not isinstance(found, str)
+        return found[1].exported
+
     @functools.cached_property
     def specs(self) -> list[InputSpec]:
         """Those of the params, the buffers and then the inputs."""
-        found = self.functions[False]
-        assert not isinstance(found, str)
-        return [
-            InputSpec([d if isinstance(d, int) else str(d) for d in aval.shape], aval.dtype)
-            for aval in found[1].exported.in_avals[1:]
-        ]
+        return list(map(_spec, self.forward.in_avals[1:]))
+
+
+def _spec(aval: Any) -> InputSpec:
+    return InputSpec([d if isinstance(d, int) else str(d) for d in aval.shape], aval.dtype)
 
 
 def _open(mode: Mode) -> tuple[Mode, Opaque]:
@@ -103,7 +110,18 @@ class ExportedLayer(StoredLayer):
             for name, feed in feeds.items()
         ]
 
+    @linen.nowrap
+    def _output_types(self) -> list[Any]:
+        types = map(array_type, self.export.forward.out_avals)
+        outputs = _nesting.parts(self.export.record["eval"]["outputs"])
+        return [_nesting.build(nest, types) for nest in outputs.values()]
+
+    @linen.nowrap
+    def _count_ops(self) -> str:
+        return counted(_stablehlo.count_ops(self.export.forward), "StableHLO op")
+
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
         record, found = self.export.record, self.export.functions[self.training]
         if isinstance(found, str):
             raise CaptureError(
@@ -111,7 +129,7 @@ class ExportedLayer(StoredLayer):
                 "its source and export it again."
             )
         mode, function = found
-        params, buffers = self.read_state()
+        params, buffers = self._read_state()
         values = [(repr(key), params[key]) for key in record["params"]]
         values += [(repr(key), buffers[key]) for key in record["buffers"]]
         feeds = order_feeds(self.feed_names, args, named)
@@ -125,7 +143,7 @@ class ExportedLayer(StoredLayer):
         key = self._key_data() if mode["draws"] else jnp.zeros(KEY.shape, KEY.dtype)
         results = iter(function(key, *arrays))
         output = _nesting.build(mode["outputs"], results)
-        self.write_buffers(dict(zip(mode["changed"], results, strict=True)))
+        self._write_buffers(dict(zip(mode["changed"], results, strict=True)))
         return output
 
     @linen.nowrap

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.jit._text import array_type
 from jaxfluid.utils import check_integers
 
 Size = int | str | None
@@ -46,7 +47,7 @@ class InputSpec:
         return f"InputSpec({list(self.shape)}, {self.dtype.name!r}{name})"
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return array_type(self)
 
 
 def _size(size: Any) -> Size:

@@ -1,5 +1,6 @@
 """The compiled training step."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,12 +10,15 @@ import optax
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.jit import flow
-from jaxfluid.jit._program import PartialProgram, as_model, checked_bound, compiling
-from jaxfluid.jit._state import TrainState
-from jaxfluid.jit._update import updater
+from jaxfluid.jit._eager import compiling, is_tracing_for_jit
+from jaxfluid.jit._program import PartialProgram, as_model
+from jaxfluid.jit._state import TrainState, was_donated
+from jaxfluid.jit._text import counted, outline
+from jaxfluid.jit._update import check_optimizer, updater
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._variables import layout
-from jaxfluid.sharding import MeshLike, as_layout, place_batch, unpad
+from jaxfluid.sharding import MeshLike, place_batch, unpad
+from jaxfluid.sharding._layout import as_layout
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.sparse import is_selected_rows, value_and_grad
@@ -22,27 +26,48 @@ from jaxfluid.utils import check_integers
 
 
 class TrainStep:
-    """`state, loss = step(state, *batch)`, as `jf.minimize` returns it."""
+    """`state, loss = step(state, *batch)`, as `jf.minimize` returns it.
+
+    The batch is whatever arrays the loss function takes, and `loss` is a scalar `[]`.
+    """
 
     def __init__(
         self,
         step: Callable[..., Any],
+        *,
+        name: str,
         donate: bool,
-        mesh: MeshLike = None,
-        tables: Collection[str] = (),
+        mesh: MeshLike,
+        tables: Collection[str],
     ) -> None:
-        self._compiled = jax.jit(step, donate_argnums=(0,) if donate else ())
+        traces = self._traces = {"count": 0}
+
+        @functools.wraps(step)
+        def counting(*args: Any, **named: Any) -> Any:
+            # It does not refer to self: a cycle would delay freeing the compiled steps.
+            result = step(*args, **named)
+            traces["count"] += is_tracing_for_jit()
+            return result
+
+        self._compiled = jax.jit(counting, donate_argnums=(0,) if donate else ())
+        self._name, self._donates = name, donate
         self._mesh, self._tables, self._layout = mesh, tables, as_layout(mesh)
         self._is_trivial = self._layout.is_trivial
         self._placed_as: Any = None
 
+    def __repr__(self) -> str:
+        donation = f"{'donates' if self._donates else 'keeps'} the old state"
+        traced = f"{counted(self._traces['count'], 'signature')} traced"
+        return outline(f"TrainStep of {self._name}, {donation}, {traced}")
+
     def __call__(self, state: TrainState, /, *batch: Any, **named: Any) -> tuple[TrainState, Any]:
+        """The next state, and the loss `[]` before the update; with `has_aux`, `(loss, aux)`."""
         if not isinstance(state, TrainState):
             raise ArgumentTypeError(
                 f"A step takes a jf.TrainState first, not {type(state).__name__}. Make one with "
                 "jf.TrainState.create(params, buffers, optimizer, key)."
             )
-        if isinstance(state.step, jax.Array) and _was_donated(state.step):
+        if was_donated(state):
             raise ArgumentError(
                 "This state was donated to an earlier step. Go on from the state that the step "
                 "returned (state, loss = step(state, ...)), or pass donate=False to jf.minimize."
@@ -79,10 +104,6 @@ def _placement(state: TrainState) -> Any:
     return structure, [getattr(leaf, "sharding", None) for leaf in leaves]
 
 
-def _was_donated(array: jax.Array) -> bool:
-    return not isinstance(array, jax.core.Tracer) and array.is_deleted()
-
-
 def minimize(
     model: linen.Module | PartialProgram,
     loss_fn: Callable[..., Any],
@@ -98,7 +119,7 @@ def minimize(
 
     Args:
         model: a module or a program. It runs in train mode, with a fresh random key each step.
-        loss_fn: `(net, *batch)` to a scalar, where `net` is the model bound to the state.
+        loss_fn: `(net, *batch)` to a scalar `[]`, where `net` is the model bound to the state.
         optimizer: any optax transform. Those of `jf.optimizer` update sparse tables row by row.
         has_aux: if True, `loss_fn` returns `(loss, aux)` and the step `(state, (loss, aux))`.
             None accepts either kind of `loss_fn`, with None for a missing `aux`.
@@ -110,15 +131,13 @@ def minimize(
         mesh: the devices that share each batch; see `jf.sharding.Layout`. By default those that the
             state is on, or else all. The batch, the loss and batch norm are the global ones.
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ArgumentTypeError(
-            f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
-        )
-
+    check_optimizer(optimizer)
+    if not callable(loss_fn):
+        raise ArgumentTypeError(f"loss_fn must be a function (net, *batch), not {loss_fn!r}.")
     module = as_model(model)
     if max_loop_steps is None and isinstance(model, PartialProgram):
         max_loop_steps = model.max_loop_steps
-    checked_bound(max_loop_steps)
+    flow.checked_bound(max_loop_steps)
 
     def loss_of(params: Any, buffers: Any, key: jax.Array, batch: Any, named: Any) -> Any:
         def body(convert: Any) -> Any:
@@ -161,4 +180,5 @@ def minimize(
         )
         return settle((state, loss if has_aux is False else (loss, aux)), devices)
 
-    return TrainStep(train_step, donate, mesh, tables)
+    name = f"{type(module).__name__} with {getattr(loss_fn, '__name__', type(loss_fn).__name__)}"
+    return TrainStep(train_step, name=name, donate=donate, mesh=mesh, tables=tables)

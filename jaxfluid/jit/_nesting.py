@@ -49,6 +49,11 @@ def children(tree: Any) -> tuple[str | None, dict[Any, Any]]:
     return None, {}
 
 
+def parts(nesting: Nesting) -> dict[Any, Nesting]:
+    """What a container holds, or else the one value under the key 0."""
+    return {0: nesting} if nesting[0] in ("array", "static") else nesting[1]
+
+
 def build(nesting: Nesting, arrays: Iterator[Any]) -> Any:
     """The inverse of `describe`. A record comes back as a named tuple."""
     kind = nesting[0]

@@ -1,18 +1,22 @@
 """`to_static`: a model or a function as a compiled, pure function."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, overload
 
 import flax.linen as linen
 import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, LoopBoundError
+from jaxfluid.errors import ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
+from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
 from jaxfluid.jit._signature import join, split
+from jaxfluid.jit._stored_layer import StoredLayer, describe_stored
+from jaxfluid.jit._text import counted, outline
 from jaxfluid.jit._traces import TraceLog
 from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._layer import training_mode
@@ -21,18 +25,6 @@ from jaxfluid.sharding import unpad
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.utils import extract_args
-
-_settings = {"compile": True}
-
-
-def enable_to_static(enable: bool) -> None:
-    """With False, every program and training step runs eagerly, for `print` and debuggers."""
-    _settings["compile"] = bool(enable)
-
-
-def compiling() -> contextlib.AbstractContextManager[Any]:
-    """The context in which to call a compiled function, so that it obeys `enable_to_static`."""
-    return contextlib.nullcontext() if _settings["compile"] else jax.disable_jit()
 
 
 class PartialProgram:
@@ -46,10 +38,11 @@ class PartialProgram:
     Attributes:
         model: the module, or None for a plain function.
         method: which of the model's methods runs; None for `__call__`.
+        max_loop_steps: the bound on each data-dependent loop, or None.
     """
 
     def __init__(
-        self, target: Any, method: Method = None, max_loop_steps: int | None = None
+        self, target: Any, *, method: Method = None, max_loop_steps: int | None = None
     ) -> None:
         if (
             isinstance(getattr(target, "__self__", None), linen.Module)
@@ -68,13 +61,21 @@ class PartialProgram:
         else:
             function, name = target, getattr(target, "__name__", type(target).__name__)
             functools.update_wrapper(self, function, updated=())
-        self.method, self.max_loop_steps = method, checked_bound(max_loop_steps)
+        self.method, self.max_loop_steps = method, flow.checked_bound(max_loop_steps)
         self._function, self._name, self._training = function, name, True
-        self._log = TraceLog(name, _argument_names(function)[self.model is not None :])
+        self._log = TraceLog(name, argument_names(self))
         self._compiled = jax.jit(self._trace, static_argnums=0)
 
     def __repr__(self) -> str:
-        return f"<PartialProgram of {self._name}, in {'train' if self._training else 'eval'} mode>"
+        name = self._name
+        if self.method is not None:
+            name += f".{getattr(self.method, '__name__', self.method)}"
+        parts = [f"PartialProgram of {name}", f"{'train' if self._training else 'eval'} mode"]
+        if self.max_loop_steps is not None:
+            parts.append(f"max_loop_steps={self.max_loop_steps}")
+        parts.append(f"{counted(self.trace_count, 'signature')} traced")
+        stored = stored_layer(self)
+        return outline(", ".join(parts), () if stored is None else describe_stored(stored))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None or self.model is not None else MethodType(self, instance)
@@ -94,6 +95,20 @@ class PartialProgram:
         """For each trace after the first, which argument caused it."""
         return list(self._log.reasons)
 
+    @property
+    def code(self) -> str:
+        """The Python source of the function or method, with its control flow converted.
+
+        What it calls is converted in turn, but is not shown. Library code is left as it is.
+        """
+        source = None if stored_layer(self) else flow.converted_source(self._function)
+        if source is None:
+            raise CaptureError(
+                f"The source of {self._name} is not at hand. Print program.jaxpr(...) or "
+                "program.stablehlo(...) instead."
+            )
+        return source
+
     def train(self) -> "PartialProgram":
         """The program with dropout on and batch norm updating; this one is left as it is."""
         return self._in_mode(True)
@@ -104,13 +119,17 @@ class PartialProgram:
 
     def jaxpr(self, *args: Any, **kwargs: Any) -> Any:
         """The jaxpr of a call with these arguments, to print."""
-        return self._compiled.trace(*self._arguments(args, kwargs)).jaxpr
+        traced = self._compiled.trace(*self._arguments(args, kwargs)).jaxpr
+        # Without dead code, such as all that was traced before conversion proved necessary.
+        live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+        return ClosedJaxpr(live, traced.consts)
 
     def stablehlo(self, *args: Any, **kwargs: Any) -> str:
         """The StableHLO text of a call with these arguments."""
         return self._compiled.lower(*self._arguments(args, kwargs)).as_text()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the program. Inputs and outputs have the shapes of the model's or the function's."""
         nested = training_mode.value is not None
         if self.model is None and (nested or (args and getattr(args[0], "scope", None))):
             # It may use bound layers, whose buffers a jit of its own would fill with dead tracers.
@@ -118,14 +137,14 @@ class PartialProgram:
                 lambda convert: convert(self._function)(*args, **kwargs), self.max_loop_steps
             )
         arguments = self._arguments(args, kwargs)
-        if nested or not _settings["compile"]:
+        if nested or not is_enabled():
             with training_mode(None), compiling():
                 output, changed, overflow = self._compiled(*arguments)
         else:
             output, changed, overflow = self._compiled(*arguments)
         keep_pace(output)
         if overflow is not None:
-            check_overflow(overflow, self._name, self.max_loop_steps)
+            flow.check_overflow(overflow, self._name, self.max_loop_steps)
         return join(*output) if self.model is None else (join(*output), {**args[1], **changed})
 
     def _in_mode(self, training: bool) -> "PartialProgram":
@@ -161,28 +180,11 @@ class PartialProgram:
             return settle(run(self.model, unpad(params), buffers, call, training, key), mesh)
 
         (output, changed), overflow = flow.capture(body, self.max_loop_steps)
-        if not jax.config.values["jax_disable_jit"]:
+        if is_tracing_for_jit():
             args, kwargs = join(*inputs)
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named)
         return split(output, is_result=True), changed, None if overflow is False else overflow
-
-
-def check_overflow(overflow: Any, name: str, bound: int | None) -> None:
-    """Raise if a loop hit its bound. Under an outer trace that is unknown; the result is NaN."""
-    if isinstance(overflow, jax.core.Tracer):
-        flow.report_overflow(overflow)
-    elif overflow:
-        raise LoopBoundError(
-            f"A loop in {name} was still running after max_loop_steps{f'={bound}' * bool(bound)} "
-            "steps. Raise max_loop_steps, or check that the loop ends."
-        )
-
-
-def checked_bound(bound: Any) -> int | None:
-    if bound is not None and not (hasattr(bound, "__index__") and bound >= 1):
-        raise ArgumentError(f"max_loop_steps must be a whole number from 1, got {bound!r}.")
-    return bound
 
 
 def as_model(model: Any) -> linen.Module:
@@ -195,11 +197,22 @@ def as_model(model: Any) -> linen.Module:
     return model
 
 
-def _argument_names(function: Any) -> list[str]:
+def stored_layer(program: PartialProgram) -> StoredLayer | None:
+    """The layer from a file, if `program` does nothing but run one."""
+    model = program.model
+    return model if isinstance(model, StoredLayer) and program.method is None else None
+
+
+def argument_names(program: PartialProgram) -> Sequence[str]:
+    """The names of the inputs that `program` takes by position, as far as they are known."""
+    if (stored := stored_layer(program)) is not None:
+        return stored.feed_names
     try:
-        return extract_args(function)
+        names = extract_args(program._function)
     except ArgumentTypeError:
-        return []
+        return ()
+    is_bound = isinstance(getattr(program._function, "__self__", None), linen.Module)
+    return names if program.model is None or is_bound else names[1:]
 
 
 @overload
@@ -207,11 +220,16 @@ def to_static(
     target: Any, *, method: Method = None, max_loop_steps: int | None = None
 ) -> PartialProgram: ...
 @overload
-def to_static(*, max_loop_steps: int | None = None) -> Callable[[Any], PartialProgram]: ...
+def to_static(
+    *, method: Method = None, max_loop_steps: int | None = None
+) -> Callable[[Any], PartialProgram]: ...
 def to_static(
     target: Any = None, *, method: Method = None, max_loop_steps: int | None = None
 ) -> Any:
     """Capture a model, a function or a method as a program, which starts in train mode.
+
+        output, buffers = to_static(model)(params, buffers, *inputs, key=key)
+        output = to_static(function)(*inputs)
 
     Python control flow on traced values is converted. It works as a decorator too.
 
@@ -220,13 +238,12 @@ def to_static(
         max_loop_steps: a bound on each data-dependent loop, which a gradient through it needs.
     """
     if target is None:
-        return functools.partial(PartialProgram, method=method, max_loop_steps=max_loop_steps)
+        return functools.partial(to_static, method=method, max_loop_steps=max_loop_steps)
     if isinstance(target, PartialProgram):
-        inner = target._function if target.model is None else target.model
-        return PartialProgram(
-            inner, method or target.method, max_loop_steps or target.max_loop_steps
-        )
-    return PartialProgram(target, method, max_loop_steps)
+        method = method or target.method
+        max_loop_steps = target.max_loop_steps if max_loop_steps is None else max_loop_steps
+        target = target._function if target.model is None else target.model
+    return PartialProgram(target, method=method, max_loop_steps=max_loop_steps)
 
 
 declarative = to_static

@@ -78,6 +78,15 @@ def deserialize(data: bytes) -> export.Exported:
     return exported
 
 
+def count_ops(exported: export.Exported) -> int:
+    """How many operations `exported` holds, those of its branches and loops included."""
+    with mlir.make_ir_context():
+        module = exported.mlir_module(serialized=False)
+        return sum(
+            op.name.startswith(("stablehlo.", "chlo.")) for op in _operations(module.operation)
+        )
+
+
 def _check_plain(tree: Any) -> None:
     """JAX hands a custom node's bytes to whatever was registered for it, which may be pickle."""
     if (kind := tree.Offset(_KIND)) and not _LEAF <= tree.Bytes[tree.Pos + kind] <= _DICT:

@@ -1,6 +1,7 @@
 """Everything that training changes, as one pytree."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,19 +10,43 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, unpad
+from jaxfluid.jit._text import counted, outline
+from jaxfluid.jit._update import check_optimizer
+from jaxfluid.sharding import Layout, MeshLike, is_row_sharded, unpad
+from jaxfluid.sharding._layout import as_layout
 from jaxfluid.sharding._rows import pad_rows
 from jaxfluid.utils import check_integers, check_key
 
 
 class TrainState(flax.struct.PyTreeNode):
-    """Parameters, buffers, optimizer state, random key and step count; change it with `replace`."""
+    """Everything that training changes, as one pytree; change it with `replace`.
+
+    Attributes:
+        params: the trained arrays, as from `jf.init`.
+        buffers: the other arrays of the model.
+        opt_state: the optimizer's state, with its schedule.
+        key: one random key `[]`, which each step splits.
+        step: int32 `[]`, the number of steps taken.
+    """
 
     params: dict[str, Any]
     buffers: dict[str, Any]
     opt_state: Any
     key: jax.Array
     step: jax.Array
+
+    def __repr__(self) -> str:
+        trees = {"params": self.params, "buffers": self.buffers, "opt_state": self.opt_state}
+        if not (isinstance(self.step, int) or _is_array(self.step)):  # such as a tree of shardings
+            fields = (f"{f.name}={getattr(self, f.name)!r}" for f in dataclasses.fields(self))
+            return f"TrainState({', '.join(fields)})"
+        if was_donated(self):
+            title = "TrainState that was donated to a step"
+        elif isinstance(self.step, jax.core.Tracer | jax.ShapeDtypeStruct):
+            title = "TrainState of abstract arrays"
+        else:
+            title = f"TrainState at step {self.step}"
+        return outline(title, ((name, _sizes(tree)) for name, tree in trees.items()))
 
     @classmethod
     def create(
@@ -44,6 +69,8 @@ class TrainState(flax.struct.PyTreeNode):
         The moments of a sharded table are made shard by shard. `tables` are the keys of sparse
         tables that come from elsewhere, such as a file, and that `mesh` may shard.
         """
+        check_optimizer(optimizer)
+        check_integers(params, "params")
         check_integers(buffers, "buffers")
         layout = as_layout(mesh, like=params)
         leaves = jax.tree.leaves((params, buffers, key))
@@ -54,12 +81,40 @@ class TrainState(flax.struct.PyTreeNode):
             rest = layout.place_split((dict(buffers), check_key(key), jnp.int32(0)), {})
             moments = _placed_moments(optimizer, params, layout, split)
             return _unshare(cls(params, rest[0], moments, *rest[1:]), given | {id(key)})
-        own = jnp.array if copy else jnp.asarray
+        own = _copy if copy else jnp.asarray
         params, buffers = jax.tree.map(own, (dict(params), dict(buffers)))
         state = cls(
             params, buffers, optimizer.init(params), jnp.array(check_key(key)), jnp.int32(0)
         )
         return _unshare(state)
+
+
+def was_donated(state: TrainState) -> bool:
+    step = state.step
+    return (
+        isinstance(step, jax.Array) and not isinstance(step, jax.core.Tracer) and step.is_deleted()
+    )
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _sizes(tree: Any) -> str:
+    from rich.filesize import decimal  # here, so that training alone does not load rich
+
+    arrays = list(filter(_is_array, jax.tree.leaves(tree, is_row_sharded)))
+    if not arrays:
+        return "no arrays"
+    values = sum(math.prod(array.shape) for array in arrays)
+    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return f"{counted(len(arrays), 'array')}, {counted(values, 'value')}, {decimal(size)}"
+
+
+def _copy(value: Any) -> jax.Array:
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return jax.device_put(value, may_alias=False)  # jnp.array would compile for each shape
+    return jnp.array(value)
 
 
 def _placed_moments(optimizer: Any, params: Any, layout: Layout, split: Any) -> Any:

@@ -9,6 +9,9 @@ import flax.linen as linen
 import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.jit._input_spec import InputSpec
+from jaxfluid.jit._nesting import children
+from jaxfluid.jit._text import counted
 from jaxfluid.nn._layer import BUFFERS, Layer
 from jaxfluid.nn._variables import StateDict
 
@@ -27,7 +30,7 @@ class StoredState:
 class StoredLayer(Layer):
     """Declares exactly the keys of `stored`; `jf.init` gives copies of the stored arrays.
 
-    A subclass computes in `__call__`, from `read_state()`, and ends with `write_buffers`.
+    A subclass computes in `__call__`, from `_read_state()`, and ends with `_write_buffers`.
     """
 
     stored: StoredState
@@ -47,7 +50,22 @@ class StoredLayer(Layer):
         """An `InputSpec` for each input, or a nest of them."""
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        feeds, fetches = ", ".join(self.feed_names), ", ".join(self.fetch_names)
+        return f"{type(self).__name__}({feeds} -> {fetches})"
+
+    @linen.nowrap
+    def _output_types(self) -> list[Any]:
+        """For each output something that prints as its dtype and shape, or a nest of those."""
+        raise NotImplementedError
+
+    @linen.nowrap
+    def _count_ops(self) -> str:
+        """Such as "12 Paddle ops"."""
+        raise NotImplementedError
+
     def setup(self) -> None:
+        """Declares the stored keys."""
         self._params = {
             key: self._declare("params", key, value) for key, value in self.stored.params.items()
         }
@@ -57,13 +75,13 @@ class StoredLayer(Layer):
         }
 
     @linen.nowrap
-    def read_state(self) -> tuple[StateDict, StateDict]:
+    def _read_state(self) -> tuple[StateDict, StateDict]:
         """The running call's `(params, buffers)`, under the stored keys."""
         params = {key: self._params[key].value for key in self.stored.params}
         return params, {key: self._buffers[key].value for key in self.stored.buffers}
 
     @linen.nowrap
-    def write_buffers(self, changed: Mapping[str, Any]) -> None:
+    def _write_buffers(self, changed: Mapping[str, Any]) -> None:
         """Gives new values to some of the buffers."""
         if not self.is_initializing():
             for key, value in changed.items():
@@ -77,6 +95,26 @@ class StoredLayer(Layer):
         for part in path:
             scope = scope.push(part, reuse=True)
         return scope.variable(collection, name, functools.partial(jnp.array, value))
+
+
+def describe_stored(layer: StoredLayer) -> list[tuple[str, str]]:
+    """A labelled line for each input and each output, and one for the size of the program."""
+    ends = {
+        "input": zip(layer.feed_names, layer.input_spec, strict=True),
+        "output": zip(layer.fetch_names, layer._output_types(), strict=True),
+    }
+    rows = [(end, f"{name}: {_types(nest)}") for end, pairs in ends.items() for name, nest in pairs]
+    params = counted(sum(value.size for value in layer.stored.params.values()), "parameter")
+    return [*rows, ("size", f"{layer._count_ops()}, {params}")]
+
+
+def _types(nest: Any) -> str:
+    kind, items = (None, {}) if isinstance(nest, InputSpec) else children(nest)
+    if kind is None:
+        return str(nest)
+    if kind in ("tuple", "list"):
+        return f"({', '.join(map(_types, items.values()))})"
+    return f"{{{', '.join(f'{key}: {_types(item)}' for key, item in items.items())}}}"
 
 
 def order_feeds(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.jit._text import array_type
 
 _SUSPICIOUS = 8
 
@@ -57,4 +58,4 @@ def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 def _describe(leaf: Any) -> str:
     if not isinstance(leaf, jax.Array):
         return repr(leaf)
-    return f"{'weak ' * jax.typeof(leaf).weak_type}{leaf.dtype}{list(leaf.shape)}"
+    return "weak " * jax.typeof(leaf).weak_type + array_type(leaf)

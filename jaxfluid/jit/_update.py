@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.errors import ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer import SparseTransformation
 from jaxfluid.sharding import RowSharded, is_row_sharded, unpad
 from jaxfluid.sharding._rows import pad_rows
@@ -17,6 +17,13 @@ from jaxfluid.sparse import apply_updates, densify, is_selected_rows
 
 # `(grads, opt_state, params, **extra)` to the new `(params, opt_state)`.
 Update = Callable[..., tuple[Any, Any]]
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ArgumentTypeError(
+            f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
+        )
 
 
 def updater(optimizer: optax.GradientTransformation) -> Update:

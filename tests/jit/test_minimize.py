@@ -112,3 +112,9 @@ def test_misuse_is_explained(start):
     assert np.isnan(step(state, IDS + 1, TARGETS)[1])
     with pytest.raises(jf.JaxfluidError, match="donated"):
         step(state, IDS, TARGETS)
+    with pytest.raises(jf.JaxfluidError, match="optax transform"):
+        jf.TrainState.create(*start, jf.optimizer.SGD, KEY)
+    with pytest.raises(jf.JaxfluidError, match="params.*32-bit"):
+        jf.TrainState.create({"n": np.array(2**32)}, {}, optimizer, KEY)
+    with pytest.raises(jf.JaxfluidError, match="loss_fn must be a function"):
+        jf.minimize(Bag(), "mse", optimizer)

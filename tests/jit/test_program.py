@@ -85,7 +85,8 @@ def test_retraces_are_counted_explained_and_warned_of():
 def test_a_program_can_be_printed_and_run_eagerly():
     seen = []
     program = jf.to_static(lambda x: jax.numpy.tanh(x) if x > 0 else x)
-    assert "cond[" in str(program.jaxpr(np.float32(1)))
+    names = [equation.primitive.name for equation in program.jaxpr(np.float32(1)).eqns]
+    assert names.count("gt") == names.count("cond") == 1
     assert "stablehlo.tanh" in program.stablehlo(np.float32(1))
     jf.enable_to_static(False)
     try:
@@ -102,6 +103,14 @@ def test_misuse_is_explained():
         jf.to_static(abs)(np.array([2**32]))
     with pytest.raises(jf.JaxfluidError, match="hashable"):
         jf.to_static(len)(bytearray(1))
+    with pytest.raises(jf.JaxfluidError, match="whole number from 1"):
+        jf.to_static(jf.to_static(abs), max_loop_steps=0)
+
+
+def test_a_decorator_with_options_takes_a_program_too():
+    model = nn.Linear(1, 1)
+    program = jf.to_static(max_loop_steps=3)(jf.to_static(model))
+    assert program.model is model and program.max_loop_steps == 3
 
 
 class Box:

@@ -5,10 +5,20 @@
 `_loop` trace the blocks, see through `_slots` what they wrote, and emit `lax.cond` and loops.
 """
 
+from jaxfluid.jit.flow._bound import check_overflow, checked_bound
 from jaxfluid.jit.flow._branch import branch
-from jaxfluid.jit.flow._capture import Captured, capture, capture_inline
-from jaxfluid.jit.flow._context import report_overflow
+from jaxfluid.jit.flow._capture import capture, capture_inline
+from jaxfluid.jit.flow._convert import converted_source
 from jaxfluid.jit.flow._loop import loop
 from jaxfluid.jit.flow._operators import truth
 
-__all__ = ["Captured", "branch", "capture", "capture_inline", "loop", "report_overflow", "truth"]
+__all__ = [
+    "branch",
+    "capture",
+    "capture_inline",
+    "check_overflow",
+    "checked_bound",
+    "converted_source",
+    "loop",
+    "truth",
+]

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxfluid.jit.flow._context import current, explained
+from jaxfluid.jit._text import array_type
+from jaxfluid.jit.flow._context import current
+from jaxfluid.jit.flow._errors import explained
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex)
@@ -140,12 +142,17 @@ def unpack(types: dict[Slot, Any], arrays: Sequence[Any]) -> None:
         slot.set(_with_leaves(tree, leaves))
 
 
+class _Text(str):
+    """Shows without quotes inside a container."""
+
+    __repr__ = str.__str__
+
+
 def describe(value: Any) -> str:
     def leaf(x: Any) -> Any:
         if not isinstance(x, (*_NUMBERS, _Output, Variable)):
             return x
-        kind = _type(x)
-        return type("Text", (), {"__repr__": lambda _: f"{kind.dtype}{list(kind.shape)}"})()
+        return _Text(array_type(_type(x)))
 
     return repr(jax.tree.map(leaf, value))
 

@@ -9,7 +9,8 @@ import jax
 
 from jaxfluid.jit._signature import PYTREE_ADVICE
 from jaxfluid.jit.flow._block import Mismatch, Traced, alone, pack, trace, unify, unpack
-from jaxfluid.jit.flow._context import current, here, refusal
+from jaxfluid.jit.flow._context import current
+from jaxfluid.jit.flow._errors import here, refusal
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
 from jaxfluid.jit.flow._syntax import RESULT, RETURNED, SKIP
 

@@ -7,15 +7,9 @@ import flax.linen as linen
 import jax
 from flax.core.scope import LazyRng
 
-from jaxfluid.jit.flow._context import (
-    CONCRETIZATION_ERRORS,
-    Context,
-    current,
-    entered,
-    explained,
-    poison,
-    report_overflow,
-)
+from jaxfluid.jit.flow._bound import poison, report_overflow
+from jaxfluid.jit.flow._context import Context, current, entered
+from jaxfluid.jit.flow._errors import CONCRETIZATION_ERRORS, explained
 from jaxfluid.jit.flow._operators import callee
 
 # Gets a function through which to pass each of the user's callables before calling it.

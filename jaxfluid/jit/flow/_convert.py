@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import functools
+import inspect
 import weakref
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -24,9 +25,7 @@ def convert(function: Any, operators: Any) -> Any:
         inner = convert(function.func, operators)
         return functools.partial(inner, *function.args, **function.keywords)
     if not isinstance(function, FunctionType):
-        call: Any = next(
-            (vars(k)["__call__"] for k in type(function).__mro__ if "__call__" in vars(k)), 0
-        )
+        call = _call_method(function)
         return (
             convert(MethodType(call, function), operators) if is_user_function(call) else function
         )
@@ -45,6 +44,24 @@ def convert(function: Any, operators: Any) -> Any:
     return twin
 
 
+def converted_source(function: Any) -> str | None:
+    """The text of what `convert` makes of a callable, or None if its source is not at hand."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return converted_source(function.func)
+    if isinstance(function, MethodType):
+        return converted_source(function.__func__)
+    if not isinstance(function, FunctionType):
+        call = _call_method(function)
+        return converted_source(call) if isinstance(call, FunctionType) else None
+    if (found := _source.find(function.__code__, function.__globals__)) is None:
+        return None
+    definition = _definition(found[0], getattr(found[0], "name", "lambda_"))
+    if is_user_function(function):
+        definition = rewrite(definition)
+    return ast.unparse(ast.fix_missing_locations(definition))
+
+
 def lacks_source(code: CodeType) -> bool:
     """Whether `convert` has had to leave this code as it is."""
     return _converted.get(code, code) is None
@@ -56,13 +73,24 @@ def is_user_function(function: Any) -> bool:
     )
 
 
+def _call_method(value: Any) -> Any:
+    spaces = map(vars, type(value).__mro__)
+    return next((space["__call__"] for space in spaces if "__call__" in space), None)
+
+
+def _definition(node: _source.Function, name: str) -> ast.FunctionDef:
+    """A function or a lambda as a `def` with no decorators."""
+    body = template("return X", node, X=node.body) if isinstance(node, ast.Lambda) else node.body
+    (function,) = template(f"def {name}(): BODY", node, BODY=body)
+    function.args = node.args
+    return function
+
+
 def _convert_code(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
     if (found := _source.find(code, module_globals)) is None:
         return None
     node, owner = found
-    body = template("return X", node, X=node.body) if isinstance(node, ast.Lambda) else node.body
-    (function,) = template(f"def {_NAME}(): BODY", node, BODY=body)
-    function.args = node.args
+    function = _definition(node, _NAME)
     # The outer function makes the free variables free again, and the class mangles `__names`.
     # Neither is ever run: only the code object within is wanted.
     around = f"class {owner}: FUNCTION" if owner else "FUNCTION"

@@ -10,8 +10,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit.flow._block import Mismatch, Traced, Variable, alone, pack, trace, unify, unpack
+from jaxfluid.jit.flow._bound import poison, report_overflow
 from jaxfluid.jit.flow._branch import give_up
-from jaxfluid.jit.flow._context import current, here, poison, report_overflow
+from jaxfluid.jit.flow._context import current
+from jaxfluid.jit.flow._errors import here
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
 from jaxfluid.jit.flow._syntax import RESULT
 

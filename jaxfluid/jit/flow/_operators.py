@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit.flow import _sequences
 from jaxfluid.jit.flow._branch import branch
-from jaxfluid.jit.flow._context import current, refusal
+from jaxfluid.jit.flow._context import current
 from jaxfluid.jit.flow._convert import convert
+from jaxfluid.jit.flow._errors import refusal
 from jaxfluid.jit.flow._loop import loop
 from jaxfluid.jit.flow._syntax import SKIP
 
@@ -36,7 +37,7 @@ def truth(value: Any) -> Any:
         return bool(value)
     if value.size != 1:
         raise refusal(f"The condition has shape {value.shape}. Reduce it with .any() or .all().")
-    return value.reshape(()).astype(bool)
+    return (value.reshape(()) if value.ndim else value).astype(bool)
 
 
 def if_(condition: Any, yes: Block, no: Block) -> None:

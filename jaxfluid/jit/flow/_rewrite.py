@@ -27,7 +27,9 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     body = lower_jumps(function)
     # A `nonlocal` in a block needs the name to be bound here, if only by code that never runs.
     local = "".join(f"{name} = " for name in sorted(assigned(body) - outer.keys()))
-    header = [*(f"{kind} {name}" for name, kind in outer.items()), f"if False: {local}None"]
+    header = [f"{kind} {name}" for name, kind in outer.items()]
+    if local:
+        header.append(f"if False: {local}None")
     positional = [*function.args.posonlyargs, *function.args.args]
     rewriter = _Rewriter(outer, positional[0].arg if positional else None)
     function.body = template("\n".join(header), function) + rewriter.statements(body)
@@ -41,8 +43,10 @@ class _Rewriter(ast.NodeTransformer):
     def statements(self, nodes: Sequence[Any]) -> list[Any]:
         return self.visit(ast.Module(list(nodes), [])).body
 
-    def _block(self, at: Any, nodes: Sequence[Any], argument: str = "") -> tuple[str, list[Any]]:
-        name = f"{PREFIX}_block{next(self._numbers)}"
+    def _block(
+        self, role: str, at: Any, nodes: Sequence[Any], argument: str = ""
+    ) -> tuple[str, list[Any]]:
+        name = f"{PREFIX}_{role}{next(self._numbers)}"
         scopes = "".join(
             f"  {self._outer.get(n, 'nonlocal')} {n}\n" for n in sorted(assigned(nodes))
         )
@@ -57,18 +61,20 @@ class _Rewriter(ast.NodeTransformer):
         return expression(f"{PREFIX}.truth(VALUE)", node, VALUE=node)
 
     def visit_If(self, node: ast.If) -> Any:
-        (yes, first), (no, second) = self._block(node, node.body), self._block(node, node.orelse)
+        yes, first = self._block("then", node, node.body)
+        no, second = self._block("else", node, node.orelse)
         test = self.visit(self._truth(node.test))
         return first + second + template(f"{PREFIX}.if_(TEST, {yes}, {no})", node, TEST=test)
 
     def visit_Unless(self, node: Unless) -> Any:
-        rest, definition = self._block(node, node.body)
+        rest, definition = self._block("rest", node, node.body)
         flag = ast.unparse(node.test)
         return definition + template(f"{PREFIX}.unless({flag}, {flag!r}, {rest})", node)
 
     def visit_While(self, node: Any) -> Any:
-        test, first = self._block(node, template("return TEST", node, TEST=self._truth(node.test)))
-        body, second = self._block(node, node.body)
+        condition = template("return TEST", node, TEST=self._truth(node.test))
+        test, first = self._block("test", node, condition)
+        body, second = self._block("body", node, node.body)
         return (
             first + second + template(f"{PREFIX}.while_({test}, {body}, lambda: {node.stop})", node)
         )
@@ -76,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: Any) -> Any:
         item = f"{PREFIX}_item"
         take = template(f"TARGET = {item}", node, TARGET=node.target)
-        body, definition = self._block(node, take + node.body, item)
+        body, definition = self._block("body", node, take + node.body, item)
         call = f"{PREFIX}.for_(ITEMS, {body}, lambda: {node.stop})"
         return definition + template(call, node, ITEMS=self.visit(node.iter))
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.jit.flow._context import refusal
+from jaxfluid.jit.flow._errors import refusal
 
 
 @dataclasses.dataclass(frozen=True)

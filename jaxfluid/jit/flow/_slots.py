@@ -19,8 +19,8 @@ import flax.linen as linen
 import numpy as np
 
 from jaxfluid.jit._signature import slot_descriptors
-from jaxfluid.jit.flow._context import refusal
 from jaxfluid.jit.flow._convert import is_user_function
+from jaxfluid.jit.flow._errors import refusal
 from jaxfluid.jit.flow._source import is_user_module, nested_code
 from jaxfluid.nn import Layer
 

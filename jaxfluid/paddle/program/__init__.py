@@ -1,17 +1,19 @@
 """Paddle's saved programs, run on XLA.
 
-`_protobuf` and `_pir` parse a file into a `Graph`. `_plan` prunes it and binds each op to its entry
-of `_table`, which the modules in `ops` fill. `_run` traces the plan, for the layer in `_layer`.
+`_protobuf` and `_pir` parse a file into a `Graph`. `_planner` prunes it and binds each op to its
+entry of `_table`, which the modules in `ops` fill. `_run` traces that `Plan`, for the layer in
+`_layer`.
 """
 
 from jaxfluid.paddle.program import _structure, ops  # noqa: F401 (they register their entries)
 from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._layer import ImportedLayer, as_in_program, make_layer
-from jaxfluid.paddle.program._plan import make_plan
+from jaxfluid.paddle.program._layer import ImportedLayer, make_layer
+from jaxfluid.paddle.program._planner import make_plan
 from jaxfluid.paddle.program._read import read_graph, starts_as_program, stored_variables
 from jaxfluid.paddle.program._summary import ProgramSummary, summarize
 from jaxfluid.paddle.program._table import OpContext, supported_ops
 from jaxfluid.paddle.program._table import op as register_op
+from jaxfluid.paddle.program._write_back import as_in_program
 
 __all__ = [
     "Declared",

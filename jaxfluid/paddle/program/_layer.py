@@ -1,4 +1,4 @@
-"""The layer that runs a program of Paddle's, and the way from its state back to the program's."""
+"""The layer that runs a program of Paddle's."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit import InputSpec
 from jaxfluid.jit._input_spec import conform
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
-from jaxfluid.nn._variables import walk
-from jaxfluid.paddle.program._plan import Plan, inner_values
+from jaxfluid.jit._text import counted
+from jaxfluid.paddle.program._fetch import inner_values
+from jaxfluid.paddle.program._graph import Declared
+from jaxfluid.paddle.program._plan import Plan, count_ops
 from jaxfluid.paddle.program._run import run
 from jaxfluid.paddle.program._values import on_device
 from jaxfluid.utils import check_integers
@@ -63,9 +65,19 @@ class ImportedLayer(StoredLayer):
         """From each name that `fetch=` takes to its op, dtype and shape, in the program's order."""
         return inner_values(self.imported.plan.graph)
 
+    @linen.nowrap
+    def _output_types(self) -> list[Any]:
+        plan = self.imported.plan
+        return [str(plan.graph.variables.get(name, Declared())) for _, name in plan.fetches]
+
+    @linen.nowrap
+    def _count_ops(self) -> str:
+        return counted(count_ops(self.imported.plan.steps), "Paddle op")
+
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
         imported, plan = self.imported, self.imported.plan
-        params, buffers = self.read_state()
+        params, buffers = self._read_state()
         state = {key: jnp.asarray(value) for key, value in (params | buffers).items()}
         values: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
         values |= {name: state[key] for name, key in imported.keys.items()}
@@ -78,7 +90,7 @@ class ImportedLayer(StoredLayer):
         drawn = self.next_key() if self.has_rng("dropout") else None
         after = run(plan, values, self.training, self.next_key if drawn is None else lambda: drawn)
         changed = (name for name in plan.written if after[name] is not values[name])
-        self.write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
+        self._write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
         outputs = tuple(on_device(after[variable], name) for name, variable in plan.fetches)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -90,7 +102,7 @@ def make_layer(
     input_spec: Sequence[InputSpec] | None,
 ) -> ImportedLayer:
     """The layer of `plan`, whose variables are `arrays`. Those in `frozen` are not trained."""
-    keys = _keys([name for name in plan.stored if name not in plan.constants])
+    keys = state_keys(plan)
     fixed = {*frozen, *plan.graph.frozen, *plan.written}
     params, buffers = dict[str, Any](), dict[str, Any]()
     for name, key in keys.items():
@@ -101,52 +113,12 @@ def make_layer(
     return ImportedLayer(stored=StoredState(params, buffers), imported=imported)
 
 
-def as_in_program(
-    state: Mapping[str, Any], model: linen.Module
-) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Splits a state dict into the variables of the program in `model`, if any, and the rest.
+def state_keys(plan: Plan) -> dict[str, str]:
+    """The state-dict key of each stored variable that is not a constant.
 
-    The variables have the program's names and dtypes. Those that `model` lacks are the file's.
+    It is the name, unless that has a ":" or is the start of another, which no key can be.
     """
-    found: dict[str, Imported] = {}
-
-    def visit(net: linen.Module) -> None:
-        for module in walk(net):
-            if isinstance(module, ImportedLayer):
-                found["".join(f"{part}." for part in module.path)] = module.imported
-
-    jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
-    if not found:
-        return None
-    if len(found) > 1:
-        raise ArgumentError(
-            f"The model holds several Paddle programs, under {sorted(found)}. Save each with its "
-            "own layer as model=, and its keys without that prefix."
-        )
-    ((prefix, imported),) = found.items()
-    rest, variables = dict(state), dict(imported.arrays)
-    for name, key in imported.keys.items():
-        value, original = rest.pop(prefix + key, None), variables[name]
-        if not isinstance(value, np.ndarray) or value.shape != original.shape:
-            raise ArgumentError(
-                f"The program needs an array {prefix + key!r} of shape {list(original.shape)}. "
-                "Pass `params | buffers`, with the model that they belong to."
-            )
-        # A float64 array that was only narrowed keeps all its digits.
-        if not np.array_equal(
-            value, original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
-        ):
-            variables[name] = value.astype(original.dtype)
-    if strays := [key for key in rest if key.startswith(prefix) or key in variables]:
-        raise ArgumentError(
-            f"{strays[0]!r} is not in the program's state dict, or clashes with one of its "
-            "variables. Leave out that key."
-        )
-    return variables, rest
-
-
-def _keys(variables: Sequence[str]) -> dict[str, str]:
-    """Each name as it is, unless it has a ":" or is the start of another, which no key can be."""
+    variables = [name for name in plan.stored if name not in plan.constants]
     plain = {name: name.replace(":", "_") for name in variables}
     taken = {key[:i] for key in plain.values() for i, part in enumerate(key) if part == "."}
     keys = {name: name for name in variables if plain[name] == name and name not in taken}

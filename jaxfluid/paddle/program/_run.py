@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
+from jaxfluid.jit._text import array_type
 from jaxfluid.paddle.program._apply import evaluate
 from jaxfluid.paddle.program._graph import Declared, Graph, names
 from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Step
@@ -172,4 +173,4 @@ def _zeros(like: Any) -> jax.Array:
 def _describe(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_describe, value))}]"
-    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+    return array_type(value) if hasattr(value, "shape") else repr(value)

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._plan import make_plan
+from jaxfluid.paddle.program._planner import make_plan
 from jaxfluid.paddle.program._read import read_graph
 
 

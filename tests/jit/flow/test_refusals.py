@@ -5,6 +5,8 @@ import dataclasses
 import importlib.util
 import inspect
 import linecache
+import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -184,6 +186,13 @@ def test_the_error_cites_the_line(function, message):
         jf.to_static(function)(X)
     assert f"{__file__}:{line}:" in str(error.value)
     assert not LOG
+
+
+def test_a_notebook_cell_is_cited_by_its_number(monkeypatch):
+    shell = SimpleNamespace(compile=SimpleNamespace(format_code_name=lambda _: ("Cell", "In[8]")))
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    with pytest.raises(jf.JaxfluidError, match=r"^Cell In\[8\], line \d+: if x\[0\] > 0:"):
+        jf.to_static(grows_a_list)(X)
 
 
 def double_until(x, limit):
