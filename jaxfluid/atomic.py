@@ -2,6 +2,8 @@
 
 New contents are written to a hidden sibling, flushed to the disk, and swapped in. Writers of one
 path take turns, and each clears what a killed one left behind. Readers need no lock.
+
+This module is for the other packages, and is not public.
 """
 
 import contextlib

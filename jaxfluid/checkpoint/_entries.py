@@ -13,7 +13,10 @@ from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageEr
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointEntry:
-    """One checkpoint of a manager. A higher `sequence` means saved later, whatever the step."""
+    """One checkpoint of a manager: where it is, and what its `save` was given.
+
+    A higher `sequence` means saved later, whatever the step.
+    """
 
     path: Path
     name: str

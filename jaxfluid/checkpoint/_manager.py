@@ -70,6 +70,13 @@ class CheckpointManager:
         """Saves `tree` as `<directory>/<name or step>`, and returns that path.
 
         Once this returns, the caller may donate or change the arrays.
+
+        Args:
+            step: The training step, or any whole number.
+            tree: Any pytree that `jf.save` takes.
+            name: The checkpoint's folder name, in place of the step.
+            metric: A scalar, by which `keep_best` ranks the checkpoints.
+            metadata: A small JSON dict, which the checkpoint's entry gives back.
         """
         team = Team(together=True)
         with team.sharing_failure():
@@ -104,10 +111,13 @@ class CheckpointManager:
         return _entries.scan(self.directory)[0]
 
     def restore_latest(self, *, like: Any = None) -> tuple[CheckpointEntry, Any] | None:
-        """Loads the most recently saved checkpoint that verifies, or gives None if there is none.
+        """`(entry, tree)` of the last saved checkpoint that verifies, or None if there is none.
 
         Each damaged checkpoint that is passed over gives a warning, and if all are damaged the
         result is a `FormatError`. A `like` that does not fit is an error, not a reason to go back.
+
+        Args:
+            like: As for `jf.load`: a tree with the saved keys, shapes and dtypes.
         """
         team = Team(together=True)
         with team.sharing_failure():
@@ -128,6 +138,12 @@ class CheckpointManager:
                 "again in another folder.\n" + "\n".join(failures)
             )
         return None
+
+    def __repr__(self) -> str:
+        defaults = {"keep_last": None, "keep_best": None, "mode": "min", "background": False}
+        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        options = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
+        return f"CheckpointManager({str(self.directory)!r}{options})"
 
     def __enter__(self) -> Self:
         return self

@@ -61,12 +61,12 @@ def _save(folder: Path, arrays: Arrays, writer: Writer, team: Team) -> None:
                 writer.start({info.name: waiting.pop(info.name) for info in infos})
                 return []  # `write` waits for the disk instead, once other threads can use Orbax.
 
+        # A process that saves alone is its own primary. None says so too, but logs a warning.
+        primary = 0 if team.size > 1 else ocp.multihost.process_index()
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=True,
             use_zarr3=False,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(
-                primary_host=0 if team.size > 1 else None  # None is whichever process this is.
-            ),
+            multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=primary),
             type_handler_registry=ocp.type_handlers.create_type_handler_registry(
                 (np.ndarray, HashingHandler()),
                 (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
@@ -91,6 +91,8 @@ def find(folder: Path) -> Path | None:
 
 def read(folder: Path) -> Any:
     """The tree of a stock Orbax checkpoint, on the host, whatever devices it was saved from."""
+    from jaxfluid.checkpoint._store import check_index  # Our own format loads without TensorStore.
+
     with _plain_path(folder) as plain, _orbax() as ocp:
 
         def restore_args(leaf: Any) -> Any:
@@ -99,6 +101,8 @@ def read(folder: Path) -> Any:
             return ocp.RestoreArgs(restore_type=np.ndarray if is_array and not is_scalar else None)
 
         try:
+            # Orbax would fail with a read of each array under way, and each would print an error.
+            check_index(plain)
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
                 args = jax.tree.map(restore_args, handler.metadata(plain).tree)
                 return handler.restore(plain, args=ocp.args.PyTreeRestore(restore_args=args))

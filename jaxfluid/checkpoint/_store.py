@@ -1,4 +1,4 @@
-"""Every call into TensorStore: writing the key-value database (OCDBT) that Orbax reads.
+"""Every call into TensorStore, for the key-value database (OCDBT) that Orbax reads.
 
 TensorStore holds a transaction in memory, and rewrites a database's index at each commit. So each
 few MiB are committed to a throwaway database, and one last transaction refers to all their files,
@@ -90,6 +90,12 @@ class Store:
 
     def _open(self, spec: Mapping[str, Any]) -> Any:
         return ts.KvStore.open(spec, context=self._context).result()
+
+
+def check_index(folder: Path) -> None:
+    """Walks the index of the database in `folder`, if any. Damage to it is a `ValueError`."""
+    base = {"driver": "file", "path": f"{folder}/"}
+    ts.KvStore.open({"driver": "ocdbt", "base": base}).result().list().result()
 
 
 def _merge(sources: list[Any], database: Any) -> None:

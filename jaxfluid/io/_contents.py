@@ -12,7 +12,7 @@ from jaxfluid.atomic import PathLike
 from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
-from jaxfluid.io._trees import is_for_checkpoint_loader
+from jaxfluid.io._trees import is_paddles
 from jaxfluid.paddle import _decays, _load
 from jaxfluid.sparse import SelectedRows
 
@@ -32,7 +32,7 @@ class Contents:
 
 
 def read(path: PathLike, names: Sequence[str] | None) -> Contents:
-    if not is_for_checkpoint_loader(path) and not _npz.is_npz(path):
+    if is_paddles(path):
         loaded = _load.read(path, names=names)
         tree = loaded.value
         if loaded.format == "Paddle uncombined folder" and (decays := _decays.load_decays(path)):

@@ -6,17 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-import safetensors.numpy
-
 from jaxfluid import atomic, jit, paddle
 from jaxfluid.checkpoint._save import save_with_attachment
-from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
+from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import _contents, _npz
-from jaxfluid.paddle._values import host_arrays
+from jaxfluid.io._persistables import as_persistables
+from jaxfluid.paddle import _safetensors
 
-_SAFETENSORS_DTYPES = [*map(np.dtype, "?bhiqBHIQefd"), np.dtype(jnp.bfloat16)]
 _FILE_FORMATS = ("pdparams", "pdiparams", "safetensors", "npz")
 _FORMATS = ("jaxfluid", "uncombined", *_FILE_FORMATS)
 # A name that promises one of these is not given to a checkpoint's folder unasked.
@@ -92,14 +88,12 @@ def _format(destination: Path, to: str | None) -> str:
 def _weights(contents: _contents.Contents) -> tuple[Any, list[str]]:
     """The part that a flat format takes, and the other parts in words."""
     tree, rest = contents.tree, []
-    if isinstance(tree, jit.TrainState):
-        tree, rest = {**tree.params, **tree.buffers}, ["the optimizer state, step and random key"]
-    elif (
-        isinstance(tree, Mapping)
-        and tree.keys() == {"state_dict", "optimizers"}
-        and all(isinstance(part, Mapping) for part in tree.values())
-    ):
-        tree, rest = tree["state_dict"], ["the optimizer states"] * bool(tree["optimizers"])
+    if (parts := as_persistables(tree)) is not None:
+        is_state = isinstance(tree, jit.TrainState)
+        left_out = (
+            "the optimizer state, step and random key" if is_state else "the optimizer states"
+        )
+        tree, rest = parts[0], [left_out] * bool(parts[1])
     if contents.attachment is not None:
         rest.append("the program" if contents.format == "jaxfluid program" else "the attachment")
     if contents.metadata.keys() - {"program_version"}:
@@ -119,26 +113,10 @@ def _flat(tree: Any) -> dict[str, Any]:
     return flat
 
 
-def _write_safetensors(state_dict: Mapping[str, Any], path: Path) -> None:
-    arrays = host_arrays(state_dict, _SAFETENSORS_DTYPES, "a safetensors file")
-    if "__metadata__" in arrays:
-        raise ArgumentError("safetensors keeps the key '__metadata__' for itself. Rename it.")
-    # The library takes an array's memory as it lies.
-    arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-    with atomic.replace_file(path) as staging:
-        staging.touch()
-        mode = staging.stat().st_mode  # The library's own file is for its owner alone.
-        try:
-            safetensors.numpy.save_file(arrays, staging)
-        except safetensors.SafetensorError as error:
-            raise StorageError(f"Cannot write {path}: {error}. Check the free space.") from None
-        staging.chmod(mode)
-
-
 _WRITERS: dict[str, Callable[[Mapping[str, Any], Path], None]] = {
     "uncombined": paddle.save_params,
     "pdparams": paddle.save,
     "pdiparams": paddle.save,
-    "safetensors": _write_safetensors,
+    "safetensors": _safetensors.write,
     "npz": _npz.write,
 }

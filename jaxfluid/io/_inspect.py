@@ -13,10 +13,21 @@ from jaxfluid.io import _contents
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 
+_SHOWN = 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One leaf. For a plain Python value, `shape` is None and `dtype` is the name of its type."""
+    """One leaf of an `Inspection`.
+
+    Attributes:
+        name: Its keys, joined by "/".
+        shape: None for a plain Python value.
+        dtype: For a plain Python value, the name of its type.
+        bytes: The size of its array data.
+        automatic_name: Paddle's name for it, such as `linear_0.w_0`, if the file records one.
+        value: A short text, for a leaf that is not a dense array.
+    """
 
     name: str
     shape: tuple[int, ...] | None
@@ -31,8 +42,12 @@ class Inspection:
     """What `inspect` found.
 
     Attributes:
-        verified: whether checksums were asked for, present and right.
-        program: what the program of Paddle's that goes with the weights needs, if there is one.
+        format: The kind of file, in words.
+        entries: Its leaves, in the stored order.
+        total_bytes: The size of their array data.
+        metadata: What a jaxfluid checkpoint was saved with, or `{}`.
+        verified: Whether checksums were asked for, present and right.
+        program: What the program of Paddle's that goes with the weights needs, if there is one.
     """
 
     format: str
@@ -41,6 +56,19 @@ class Inspection:
     metadata: dict[str, Any]
     verified: bool
     program: ProgramSummary | None = None
+
+    def __repr__(self) -> str:
+        count = len(self.entries)
+        facts = [self.format, f"{count} {'entry' if count == 1 else 'entries'}"]
+        facts += [f"{self.total_bytes:,} bytes", *["verified"] * self.verified]
+        lines = [f"Inspection({', '.join(facts)})"]
+        for entry in self.entries[:_SHOWN]:
+            kind = entry.dtype if entry.shape is None else f"{entry.dtype}{list(entry.shape)}"
+            # A name comes from the file, so repr keeps it from steering the terminal.
+            lines.append(f"  {entry.name!r}: {kind} {entry.value or ''}".rstrip())
+        if count > _SHOWN:
+            lines.append(f"  ... and {count - _SHOWN} more in .entries")
+        return "\n".join(lines)
 
 
 def inspect(

@@ -25,7 +25,7 @@ def save_persistables(
     """Saves a model's state and its optimizers' states together, so they are never out of step.
 
     Args:
-        state_dict: `params | buffers`.
+        state_dict: `params | buffers`: arrays of any shape, by name.
         dirname: A new or empty folder, or a checkpoint to replace.
         optimizers: One optimizer state, named `"optimizer"`; a list of them, named
             `"optimizer_0"`, `"optimizer_1"`, ...; or a dict from name to state.
@@ -33,7 +33,7 @@ def save_persistables(
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
             f"state_dict is a {type(state_dict).__name__}, not a dict of arrays. Pass "
-            "`params | buffers`, or use jaxfluid.save for any other tree."
+            "`params | buffers`, or use jf.save for any other tree."
         )
     named = _named(optimizers)
     for name, state in named.items():
@@ -51,9 +51,9 @@ def load_persistables(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns `(state_dict, optimizers)`; `optimizers` maps names to states, and may be `{}`.
 
-    Besides what `save_persistables` wrote, this opens a saved `TrainState`, such as a trainer's
-    checkpoint, a saved state dict, and Paddle's weights. The decays that Fluid pickled under
-    `optimizers/` become schedule states.
+    Arrays have the shapes that were saved. Besides what `save_persistables` wrote, this opens a
+    saved `TrainState`, such as a trainer's checkpoint, a saved state dict, and Paddle's weights.
+    The decays that Fluid pickled under `optimizers/` become schedule states.
 
     Args:
         dirname: A checkpoint's folder, or Paddle's weights.
@@ -61,17 +61,24 @@ def load_persistables(
             Start from `jf.checkpoint.read_shapes(dirname)`.
     """
     tree = load(dirname, like=like)
-    if isinstance(tree, jit.TrainState):
-        return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
-    if isinstance(tree, dict):
-        if all(isinstance(value, _TENSORS) for value in tree.values()):
-            return tree, {} if can_load(dirname) else load_decays(dirname)
-        if tree.keys() == {"state_dict", "optimizers"}:
-            return tree["state_dict"], tree["optimizers"]
+    if (parts := as_persistables(tree)) is not None:
+        return parts
+    if isinstance(tree, dict) and all(isinstance(value, _TENSORS) for value in tree.values()):
+        return tree, {} if can_load(dirname) else load_decays(dirname)
     raise FormatError(
         f"{dirname} holds a {type(tree).__name__} that is not persistables, a TrainState or a "
-        "state dict. Open it with jaxfluid.load."
+        "state dict. Open it with jf.load."
     )
+
+
+def as_persistables(tree: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The state dict and the optimizers' states, if `tree` is a `TrainState` or persistables."""
+    if isinstance(tree, jit.TrainState):
+        return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
+    is_pair = isinstance(tree, Mapping) and tree.keys() == {"state_dict", "optimizers"}
+    if is_pair and all(isinstance(part, Mapping) for part in tree.values()):
+        return tree["state_dict"], tree["optimizers"]
+    return None
 
 
 def _named(optimizers: Any) -> dict[str, Any]:

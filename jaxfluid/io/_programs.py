@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint
+from jaxfluid import checkpoint, nn
 from jaxfluid.atomic import PathLike
 from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-from jaxfluid.io._trees import is_for_checkpoint_loader
+from jaxfluid.io._persistables import load_persistables
+from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
 from jaxfluid.jit import InputSpec, PartialProgram, to_static
 from jaxfluid.jit._export import export_program
 from jaxfluid.jit._exported import Export, ExportedLayer, Record
@@ -36,8 +37,8 @@ def save_program(
 
     Args:
         program: A program, or a model or function that `jf.to_static` takes.
-        params: The weights; `{}` for a plain function, like `buffers`.
-        buffers: The buffers that go with `params`.
+        params: The weights by name, whose shapes are fixed in the export.
+        buffers: The buffers that go with `params`. For a plain function, both are `{}`.
         path: A new or empty folder, or a checkpoint to replace.
         input_spec: For each argument a `jf.InputSpec`, an example array, a nest of those, or a
             static value, which is fixed in the export. A loaded program needs none.
@@ -78,22 +79,29 @@ def load_program(
 
     Args:
         path: A folder from `save_program`; or the folder, prefix or file of a program of Paddle's,
-            which alone takes the other arguments.
+            which alone takes `fetch`, `input_spec` and `max_loop_steps`.
         fetch: The outputs, from the names in `program.model.inner_values`. Only the ops, inputs
             and weights that they need are kept.
-        weights: The file or folder of weights, if not those beside the program.
+        weights: Other weights than the program's own, in the same shapes: any file or folder that
+            `jf.load_persistables` opens, such as a trainer's checkpoint of this program.
         input_spec: The inputs' shapes, in place of those that the file declares.
         max_loop_steps: A bound on each data-dependent loop, which a gradient through it needs.
     """
     if is_for_checkpoint_loader(path):
-        if any(option is not None for option in (fetch, weights, input_spec, max_loop_steps)):
+        if any(option is not None for option in (fetch, input_spec, max_loop_steps)):
             raise ArgumentError(
                 f"{path} is not a program of Paddle's, so it is fixed as it was exported. Pass "
-                "only the path."
+                "only the path and weights=."
             )
         layer: StoredLayer = _exported_layer(path)
+        if weights is not None:
+            layer = layer.clone(stored=_fitted(layer, weights))
     else:
-        layer = import_program(path, fetch=fetch, weights=weights, input_spec=input_spec)
+        # Paddle's own formats may need the program to name their tensors.
+        state = None if weights is None or is_paddles(weights) else load_persistables(weights)[0]
+        layer = import_program(
+            path, fetch=fetch, weights=weights, input_spec=input_spec, state_dict=state
+        )
     params, buffers = (
         {key: jax.device_put(value) for key, value in state.items()}
         for state in (layer.stored.params, layer.stored.buffers)
@@ -101,13 +109,24 @@ def load_program(
     return to_static(layer, max_loop_steps=max_loop_steps).eval(), params, buffers
 
 
+def _fitted(layer: StoredLayer, weights: PathLike) -> StoredState:
+    state_dict, _ = load_persistables(weights)
+    try:
+        return StoredState(*nn.from_state_dict(layer, state_dict))
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"The weights at {weights} are not this program's. For more control, load it without "
+            f"weights=, and call jf.from_state_dict. {error}"
+        ) from None
+
+
 def _exported_layer(path: PathLike) -> ExportedLayer:
     version = checkpoint.read_metadata(path).get(_VERSION_KEY)
-    weights_advice = "Its weights still open with jaxfluid.load."
+    weights_advice = "Its weights still open with jf.load."
     if version is None:
         raise FormatError(
-            f"{path} is a checkpoint with no program. Open it with jaxfluid.load, or write one "
-            "with jaxfluid.save_program."
+            f"{path} is a checkpoint with no program. Open it with jf.load, or write one "
+            "with jf.save_program."
         )
     if version != VERSION:
         raise FormatError(

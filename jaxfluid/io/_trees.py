@@ -20,7 +20,7 @@ def load(
 ) -> Any:
     """Returns the tree at `path`: a checkpoint of jaxfluid's or stock Orbax's, or Paddle's weights.
 
-    An exported program gives its weights, as a state dict.
+    Arrays have the shapes and dtypes that were saved. An exported program gives its state dict.
 
     Args:
         path: A checkpoint's folder; a Paddle file, folder or prefix; safetensors or .npz.
@@ -47,3 +47,8 @@ def load(
 def is_for_checkpoint_loader(path: PathLike) -> bool:
     """True also of a folder with nothing but checkpoints, as that loader's refusal names them."""
     return can_load(path) or (holds_checkpoints(path) and not holds_weights(path))
+
+
+def is_paddles(path: PathLike) -> bool:
+    """Whether `path` is left to Paddle's reader, which takes whatever no other does."""
+    return not is_for_checkpoint_loader(path) and not _npz.is_npz(path)

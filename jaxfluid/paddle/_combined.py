@@ -1,11 +1,12 @@
 """Combined files: tensors end to end, in the string order of names that are kept elsewhere."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxfluid.errors import ArgumentError, FormatError
+from jaxfluid.paddle import _pickle
 from jaxfluid.paddle._tensor import TensorFile
 from jaxfluid.paddle.program import Declared, stored_variables
 
@@ -39,6 +40,20 @@ def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, An
     for (name, wanted), record in zip(declared.items(), tensors.records, strict=False):
         check_fit(name, wanted, program, record, tensors.path)
     return read_with_names(tensors, list(declared))
+
+
+def read_info(weights: Path, variables: Iterable[str]) -> tuple[dict[str, str], frozenset[str]]:
+    """From the `.info` beside `weights`, if any: variables by structured key, and frozen ones."""
+    info, names, frozen = Path(f"{weights}.info"), {}, set()
+    if info.is_file() and isinstance(table := _pickle.read(info)[0], dict):
+        for name in variables:
+            match table.get(name):
+                case {"structured_name": str(key)}:
+                    names[key] = name
+            match table.get(name):
+                case {"trainable": False} | {"stop_gradient": True}:
+                    frozen.add(name)
+    return names, frozenset(frozen)
 
 
 def check_fit(name: str, wanted: Declared, program: Path, found: Any, weights: Path) -> None:

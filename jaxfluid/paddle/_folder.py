@@ -25,8 +25,8 @@ _log = logging.getLogger("jaxfluid.paddle")
 def uncombined_weight_to_state_dict(weight_dir: PathLike) -> OrderedDict[str, Any]:
     """The tensors of a folder from Paddle's `save_params`, `save_persistables` or an export.
 
-    A key is a file's path within the folder, and a value a NumPy array (or a `SelectedRows`).
-    Hidden files and files that are not tensors are skipped, and logged at level INFO.
+    A key is a file's path within the folder, and a value a NumPy array of the saved shape (or a
+    `SelectedRows`). Hidden files and files that are not tensors are skipped, and logged at INFO.
     """
     folder = as_path(weight_dir)
     with reading(folder):

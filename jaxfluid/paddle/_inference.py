@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
-from jaxfluid._files import as_path, head, reading
+from jaxfluid._files import as_path, reading
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.jit import InputSpec
-from jaxfluid.paddle._combined import check_fit
-from jaxfluid.paddle._load import find_program, read_for_program
+from jaxfluid.paddle._combined import check_fit, read_info
+from jaxfluid.paddle._load import Loaded, find_program, read_for_program, refuse_lfs_pointer
 from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph
+from jaxfluid.paddle.program._layer import state_keys
+
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
+_NARROWED = {"int64": "int32", "float64": "float32", "complex128": "complex64"}
 
 
 def import_program(
@@ -21,8 +26,12 @@ def import_program(
     fetch: str | Sequence[str] | None = None,
     weights: PathLike | None = None,
     input_spec: Sequence[InputSpec] | None = None,
+    state_dict: Mapping[str, Any] | None = None,
 ) -> ImportedLayer:
-    """The layer of a saved Paddle program. The arguments are those of `jf.load_program`."""
+    """The layer of a saved Paddle program. The arguments are those of `jf.load_program`.
+
+    `state_dict` is what `weights` holds, where that is not a file of Paddle's.
+    """
     path = as_path(path)
     program = find_program(path) or _refuse(path)
     graph = read_graph(program)
@@ -35,29 +44,54 @@ def import_program(
             "open with jf.load."
         )
     source = path if weights is None else as_path(weights)
-    if weights is not None:
-        with reading(source):
-            source.stat()
-    loaded = read_for_program(program, source)
-    state = loaded.value if isinstance(loaded.value, Mapping) else {}
-    arrays = {loaded.automatic_names.get(key, key): value for key, value in state.items()}
-    for name in graph.stored:
-        if not isinstance(array := state.get(name, arrays.get(name)), np.ndarray):
+    if state_dict is not None:
+        loaded = Loaded("state dict", state_dict)
+    else:
+        if weights is not None:
+            with reading(source):
+                source.stat()
+        loaded = read_for_program(program, source)
+    # What the export says of its variables holds for other weights too.
+    info = program.with_suffix(".pdiparams")
+    names, frozen = ({}, frozenset[str]()) if weights is None else read_info(info, graph.stored)
+    keys = state_keys(plan)
+    names |= {key: name for name, key in keys.items()} | loaded.automatic_names
+    arrays = _by_variable(loaded.value, names)
+    if weights is not None and keys.keys() <= arrays.keys() and {*graph.stored} - arrays.keys():
+        # A state dict has no key for a constant, or for what `fetch` cuts off.
+        own = read_for_program(program, path)
+        arrays = _by_variable(own.value, own.automatic_names) | arrays
+    for name in (*keys, *graph.stored):
+        if name not in arrays:
             raise FormatError(
                 f"{program} declares {name}, which the weights at {source} lack. Use those that "
-                "were saved with it."
+                "were saved with it, or its own `params | buffers`."
             )
-        check_fit(name, graph.variables[name], program, array, source)
-        arrays[name] = array
-    return make_layer(plan, {n: arrays[n] for n in graph.stored}, loaded.frozen, input_spec)
+        arrays[name] = _widened(arrays[name], graph.variables[name].dtype)
+        check_fit(name, graph.variables[name], program, arrays[name], source)
+    stored = {name: arrays[name] for name in graph.stored}
+    return make_layer(plan, stored, frozen | loaded.frozen, input_spec)
+
+
+def _by_variable(state: Any, names: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """The arrays of `state` under their own keys, and under the variables that those stand for."""
+    items = state.items() if isinstance(state, Mapping) else ()
+    arrays = {k: np.asarray(v) for k, v in items if isinstance(v, _ARRAYS)}
+    return {names[key]: array for key, array in arrays.items() if key in names} | arrays
+
+
+def _widened(array: np.ndarray, declared: np.dtype | None) -> np.ndarray:
+    """Undoes JAX's narrowing to 32 bits. Any other dtype is left for `check_fit` to refuse."""
+    if declared is not None and _NARROWED.get(declared.name) == array.dtype.name:
+        return array.astype(declared)
+    return array
 
 
 def _refuse(path: Path) -> NoReturn:
     files = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".pdmodel"))]
     files += sorted(path.glob("*.pdmodel")) + sorted(path.glob("__model__"))
     for file in filter(Path.is_file, files):
-        if head(file).startswith(b"version https://git-lfs"):
-            raise FormatError(f"{file} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+        refuse_lfs_pointer(file)
         if file.suffix in (".json", ".pdmodel") or file.name == "__model__":
             raise FormatError(f"{file} is not a whole Paddle program. Export it again.")
     if not path.exists():

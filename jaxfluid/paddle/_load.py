@@ -41,9 +41,11 @@ class Loaded:
 def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
     """The arrays in any of Paddle's weight files or folders, as NumPy, with their exact dtypes.
 
+    The result is a dict of arrays in their saved shapes, or whatever other tree was saved.
+
     Args:
-        path: a file, a folder, or the prefix of an export's files.
-        names: the variables of a combined file that has no program beside it, in any order.
+        path: A file, a folder, or the prefix of an export's files.
+        names: The variables of a combined file that has no program beside it, in any order.
     """
     return read(path, names=names).value
 
@@ -91,6 +93,11 @@ def read_for_program(program: Path, path: Path) -> Loaded:
         return _read_beside_program(program, None)
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    if head(path).startswith(b"version https://git-lfs"):
+        raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+
+
 def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
     start = head(path)
     if starts_as_tensor(start):
@@ -103,8 +110,7 @@ def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
         return Loaded("safetensors", _safetensors.read(path))
     if _pickle.starts_as_pickle(start):
         return Loaded("Paddle pickle", *_pickle.read(path), path)
-    if start.startswith(b"version https://git-lfs"):
-        raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    refuse_lfs_pointer(path)
     cause = "neither a checkpoint nor a Paddle weight file" if start else "empty"
     raise FormatError(f"{path} is {cause}. Check the path, or copy the file again.")
 
@@ -133,17 +139,8 @@ def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loade
 
 def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
     state = _combined.read_with_program(tensors, program)
-    info, names = Path(f"{tensors.path}.info"), {}
-    frozen = set()
-    if info.is_file() and isinstance(table := _pickle.read(info)[0], dict):
-        for name in state:
-            match table.get(name):
-                case {"structured_name": str(key)}:
-                    names[key] = name
-            match table.get(name):
-                case {"trainable": False} | {"stop_gradient": True}:
-                    frozen.add(name)
-    return Loaded("Paddle combined file", state, names, program=program, frozen=frozenset(frozen))
+    names, frozen = _combined.read_info(tensors.path, state)
+    return Loaded("Paddle combined file", state, names, program=program, frozen=frozen)
 
 
 def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:

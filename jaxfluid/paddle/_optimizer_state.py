@@ -51,13 +51,15 @@ def load_optimizer(
 ) -> OptimizerState:
     """The state in which `optimizer` goes on from where Paddle's stopped.
 
+    It is like `optimizer.init(params)`: each moment has the shape of its parameter.
+
     Args:
-        path: a `.pdopt`, the `.pdparams` beside it, their prefix, a folder of persistables,
+        path: A `.pdopt`, the `.pdparams` beside it, their prefix, a folder of persistables,
             or a pickled dict with the optimizer's state dict under one of its keys.
-        optimizer: from `jf.optimizer`, with the saved run's arguments, which Paddle does not save.
-        model: the model or program that is trained.
-        rename: as for `jf.from_state_dict`.
-        warm_start: take the moments and their step count only. The schedule starts from 0, and
+        optimizer: From `jf.optimizer`, with the saved run's arguments, which Paddle does not save.
+        model: The model or program that is trained.
+        rename: As for `jf.from_state_dict`.
+        warm_start: Takes the moments and their step count only. The schedule starts from 0, and
             another learning rate or epsilon gives no warning.
     """
     path, model = _locate(as_path(path)), module_of(model)

@@ -29,7 +29,7 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
     """Writes a state dict as one file for Paddle. A crash leaves the old or the new file whole.
 
     Args:
-        state_dict: `params | buffers`, or any flat dict of arrays.
+        state_dict: `params | buffers`, or any flat dict of arrays of any shape.
         path: With the suffix `.pdiparams`, a combined file: the tensors in the order of their
             names, without the names. With any other, such as `.pdparams`, a pickle.
         model: Writes the arrays under this model's automatic names, as static programs have them.

@@ -132,3 +132,8 @@ def test_bad_arguments_are_refused_at_once(options, call, message, tmp_path):
     with pytest.raises(JaxfluidError, match=message):
         CheckpointManager(tmp_path, **options).save(**{"step": 0, "tree": 0, **call})
     assert not names(tmp_path)
+
+
+def test_its_repr_is_the_call_that_makes_it(tmp_path):
+    manager = CheckpointManager(tmp_path, keep_best=2, mode="max")
+    assert repr(manager) == f"CheckpointManager({str(tmp_path)!r}, keep_best=2, mode='max')"

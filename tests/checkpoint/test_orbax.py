@@ -45,6 +45,11 @@ def test_stock_orbax_reads_small_arrays_from_several_files_that_are_written_once
     assert checkpoint.load(tmp_path / "c") == tree
 
 
+def test_a_save_logs_no_warning(tmp_path, caplog):
+    checkpoint.save(np.ones(1), tmp_path)
+    assert not caplog.records
+
+
 def test_a_stock_orbax_checkpoint_opens_under_a_name_that_tensorstore_misreads(tmp_path):
     ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": np.ones(1)})
     assert checkpoint.load((tmp_path / "c").rename(tmp_path / "a\\b")) == {"w": 1}
@@ -62,9 +67,22 @@ def test_a_stock_orbax_checkpoint_opens_and_is_never_replaced(tmp_path):
     typed = checkpoint.load(tmp_path / "c", like=tree)
     assert jax.tree.structure(typed) == jax.tree.structure(tree)
     assert isinstance(typed["params"]["w"], jax.Array)
-    (tmp_path / "c" / "manifest.ocdbt").write_bytes(b"")
-    with pytest.raises(FormatError, match="Orbax cannot read"):
+
+
+@pytest.mark.parametrize("index", ["manifest.ocdbt", "d/*"])
+def test_a_damaged_index_is_refused_before_orbax_starts_reading(index, tmp_path, monkeypatch):
+    ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": np.ones(1)})
+    for file in (tmp_path / "c").glob(index):
+        file.write_bytes(b"")
+    monkeypatch.delattr(ocp.PyTreeCheckpointHandler, "metadata")
+    with pytest.raises(FormatError, match="Orbax cannot read .*(DATA_LOSS|OUT_OF_RANGE)"):
         checkpoint.load(tmp_path / "c")
+
+
+def test_a_stock_orbax_checkpoint_without_ocdbt_opens(tmp_path):
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    ocp.Checkpointer(handler).save(tmp_path / "c", {"w": np.ones(1)})
+    assert checkpoint.load(tmp_path / "c") == {"w": 1}
 
 
 def test_a_step_of_orbaxs_manager_opens_with_its_keys(tmp_path):

@@ -75,7 +75,7 @@ def test_a_state_dict_opens_as_persistables_and_other_trees_do_not(params):
     jf.save(params, "c")
     assert_same(jf.load_persistables("c"), (params, {}))
     jf.save([params], "c")
-    with pytest.raises(FormatError, match="Open it with jaxfluid.load"):
+    with pytest.raises(FormatError, match="Open it with jf.load"):
         jf.load_persistables("c")
 
 
@@ -85,3 +85,14 @@ def test_likely_mistakes_are_explained(params, tmp_path):
     with pytest.raises(ArgumentTypeError, match="not a dict of arrays"):
         jf.save_persistables((params, {}))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_inspection_shows_its_first_entries():
+    jf.save({"\x1b[2J": "text", "w": [np.ones((2, 3), "float32")] * 21}, "c")
+    lines = repr(jf.io.inspect("c", verify=True)).splitlines()
+    assert lines[:3] + lines[21:] == [
+        "Inspection(jaxfluid checkpoint, 22 entries, 504 bytes, verified)",
+        r"  '\x1b[2J': str 'text'",
+        "  'w/0': float32[2, 3]",
+        "  ... and 2 more in .entries",
+    ]

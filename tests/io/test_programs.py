@@ -94,6 +94,19 @@ def test_the_weights_open_as_a_state_dict(saved):
     close(jf.load_persistables(saved[0]), (params | buffers, {}))
 
 
+def test_an_export_takes_other_weights(saved, tmp_path):
+    path, _, _, params, buffers = saved
+    params = {key: np.asarray(value) + 1 for key, value in params.items()}
+    jf.paddle.save(params | buffers, tmp_path / "other.pdparams")
+    program, *state = jf.load_program(path, weights=tmp_path / "other.pdparams")
+    close(state, [params, buffers])
+    close(list(jf.init(program.model, KEY)), [params, buffers])
+    with pytest.raises(ArgumentError, match="(?s)not this program's.*missing 'emb.weight'"):
+        jf.load_program(path, weights=FIXTURE)
+    with pytest.raises(ArgumentError, match="fixed as it was exported"):
+        jf.load_program(path, fetch="y")
+
+
 def test_wrong_calls_are_explained(saved):
     _, _, program, params, buffers = saved
     ids, x = batch(5)

@@ -1,5 +1,6 @@
 """Opening Paddle's files as a user would. `fixtures/generate.py` wrote them with real Paddle."""
 
+import json
 import logging
 import os
 import shutil
@@ -28,6 +29,11 @@ def assert_same(state, expected):
     assert state.keys() == expected.keys()
     for key, array in expected.items():
         np.testing.assert_array_equal(state[key], array, strict=True)
+
+
+def write_safetensors(path, entries, data):
+    text = json.dumps(entries).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
 @pytest.fixture
@@ -82,6 +88,41 @@ def test_other_objects(release):
 def test_dtypes_are_kept(path):
     floats = {"float64": WEIGHT.astype("float64"), "bfloat16": WEIGHT.astype(jnp.bfloat16)}
     assert_same(jf.load(FIXTURES / path), floats | {"int64": IDS})
+
+
+def test_float8_in_safetensors_keeps_its_bits(tmp_path):
+    # Bytes and values from the formats' definitions, in a file that is spelt out here.
+    stored = {
+        "e4m3": ("F8_E4M3", b"\x38\xc0\x7e", jnp.float8_e4m3fn, [1, -2, 448]),
+        "e5m2": ("F8_E5M2", b"\x3c\xc0\x7b", jnp.float8_e5m2, [1, -2, 57344]),
+        "e8m0": ("F8_E8M0", b"\x7f\x80\x7e", jnp.float8_e8m0fnu, [1, 2, 0.5]),
+    }
+    entries = {
+        key: {"dtype": name, "shape": [3], "data_offsets": [3 * i, 3 * i + 3]}
+        for i, (key, (name, *_)) in enumerate(stored.items())
+    }
+    write_safetensors(tmp_path / "a", entries, b"".join(data for _, data, *_ in stored.values()))
+    expected = {key: np.array(values, dtype) for key, (*_, dtype, values) in stored.items()}
+    assert_same(jf.load(tmp_path / "a"), expected)
+    jf.io.convert(tmp_path / "a", tmp_path / "b.safetensors")
+    assert_same(jf.load(tmp_path / "b.safetensors"), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "offsets", "message"),
+    [
+        ("F4", [4], [0, 2], "'w' as F4"),
+        ("U8", [1] * 99 + [2], [0, 2], "'w' as U8"),
+        ("U8", [1], [1, 2], "Cannot read the safetensors"),  # A gap would shift what is read.
+        ("U8", [1], [0, 1], "Cannot read the safetensors"),
+        ("U8", [2**40], [0, 2], "Cannot read the safetensors"),
+    ],
+)
+def test_safetensors_that_cannot_be_read_exactly(dtype, shape, offsets, message, tmp_path):
+    entries = {"w": {"dtype": dtype, "shape": shape, "data_offsets": offsets}}
+    write_safetensors(tmp_path / "a", entries, b"ab")
+    with pytest.raises(FormatError, match=message):
+        jf.load(tmp_path / "a")
 
 
 def test_selected_rows():

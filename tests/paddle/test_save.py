@@ -82,8 +82,8 @@ def test_a_failed_write_keeps_the_old_weights(tmp_path, monkeypatch, write):
         raise OSError(28, "No space left on device")
 
     write({"w": ONE}, tmp_path / "a")
-    monkeypatch.setattr(_save, "raw", full)
-    monkeypatch.setattr(_write_pickle, "raw", full)
+    monkeypatch.setattr(_save, "bytes_of", full)
+    monkeypatch.setattr(_write_pickle, "bytes_of", full)
     with pytest.raises(jf.JaxfluidError, match="No space"):
         write({"v": ONE}, tmp_path / "a")
     assert_same(jf.load(tmp_path / "a"), {"w": ONE})
