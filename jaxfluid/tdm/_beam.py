@@ -44,7 +44,7 @@ def descend(tables: TreeTables, score: Score, beam: int) -> Iterator[Level]:
         prunes = not is_last and (children is not None or size > beam)
         if not (prunes or may_have_leaves):
             continue
-        nodes = tables.layers([layer])[None] if children is None else children
+        nodes = tables.nodes_on([layer])[None] if children is None else children
         logits, scored = jnp.where(nodes > 0, score(layer, nodes), -jnp.inf), nodes.shape[1]
         if prunes:
             logits, best = jax.lax.top_k(logits, beam)
@@ -70,10 +70,28 @@ def best_leaves(
     items, logits = (jnp.concatenate(part, axis=1) for part in zip(*pool, strict=True))
     if exclude is not None:
         items = jnp.where(jax.vmap(_is_among)(items, exclude), -1, items)
-    room = ((0, 0), (0, max(k - items.shape[1], 0)))
-    logits = jnp.pad(jnp.where(items >= 0, logits, -jnp.inf), room, constant_values=-jnp.inf)
-    logits, best = jax.lax.top_k(logits, k)
-    return jnp.take_along_axis(jnp.pad(items, room, constant_values=-1), best, axis=1), logits
+    return _best(items, jnp.where(items >= 0, logits, -jnp.inf), k, fill=-1)
+
+
+def kept_nodes(tables: TreeTables, score: Score, beam: int) -> tuple[jax.Array, jax.Array]:
+    """The nodes that `descend` keeps, and their logits: `[B, L, beam]`, padded with node 0."""
+    levels = {level.layer: level for level in descend(tables, score, beam)}
+    layers = []
+    for layer in range(len(tables.layer_sizes)):
+        if layer in levels:
+            nodes, logits = levels[layer].nodes, levels[layer].logits
+        else:  # kept whole, so the descent had no need of its scores
+            nodes = tables.nodes_on([layer])[None]
+            logits = score(layer, nodes)
+        layers.append(_best(jnp.broadcast_to(nodes, logits.shape), logits, beam, fill=0))
+    nodes, logits = (jnp.stack(part, axis=1) for part in zip(*layers, strict=True))
+    return nodes, logits
+
+
+def _best(ids: jax.Array, logits: jax.Array, count: int, fill: int) -> tuple[jax.Array, jax.Array]:
+    room = ((0, 0), (0, max(count - ids.shape[1], 0)))
+    logits, best = jax.lax.top_k(jnp.pad(logits, room, constant_values=-jnp.inf), count)
+    return jnp.take_along_axis(jnp.pad(ids, room, constant_values=fill), best, axis=1), logits
 
 
 def _is_among(items: jax.Array, ordered: jax.Array) -> jax.Array:

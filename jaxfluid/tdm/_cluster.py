@@ -1,10 +1,9 @@
 """Builds a balanced tree in which similar items are near each other."""
 
-from numbers import Integral
-
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm._kmeans import regroup
 from jaxfluid.tdm._tree import Tree
@@ -33,7 +32,7 @@ def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree
         [0.5, 8.5]
     """
     vectors = _checked(vectors)
-    rng = seeded(seed)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     shape = Tree.balanced(len(vectors), branching)
     order = rng.permutation(len(vectors))  # the items, from the leftmost leaf to the rightmost
     for size in shape.layer_sizes[:-1]:
@@ -44,12 +43,6 @@ def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree
     info, travel = shape.info.copy(), np.empty_like(shape.travel)
     info[shape.layers[-1], ITEM], travel[order] = order, shape.travel
     return Tree(travel, info, shape.layers, _node_means(vectors, travel, info, shape.layers))
-
-
-def seeded(seed: int) -> np.random.Generator:
-    if not isinstance(seed, Integral) or seed < 0:
-        raise ArgumentError(f"seed must be a whole number of at least 0, not {seed!r}.")
-    return np.random.default_rng(seed)
 
 
 def _share(

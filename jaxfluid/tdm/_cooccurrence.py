@@ -1,14 +1,12 @@
 """Item vectors from a log: items that the same users touched get similar ones."""
 
-from numbers import Integral
-
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 from numpy.typing import ArrayLike
 
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.tdm._cluster import seeded
 from jaxfluid.tdm.log import Log
 
 _WINDOW = 50  # events; a longer history counts as several users
@@ -41,10 +39,8 @@ def item_vectors(
     Returns:
         float32 `[n_items, dim]`. Rows have length 1, or 0 for an item without events.
     """
-    for name, value in (("n_items", n_items), ("dim", dim)):
-        if not isinstance(value, Integral) or value < 1:
-            raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    rng = seeded(seed)
+    n_items, dim = whole_number("n_items", n_items), whole_number("dim", dim)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     offsets, events = _checked(offsets, events, n_items)
     vectors = np.zeros((n_items, dim), np.float32)
     if not len(events):

@@ -1,10 +1,16 @@
-"""Turns the bytes of a user's text file into UTF-8, whatever their compression and encoding."""
+"""Reads a file of the user's, whatever its compression and encoding."""
 
 import codecs
+import contextlib
+import io
+import os
 import warnings
+from collections.abc import Iterator
 
 import pyarrow as pa
 
+from jaxfluid._files import as_path, reading
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 
 _BOMS = {
@@ -13,13 +19,52 @@ _BOMS = {
 }
 
 
-def decompress(name: str, data: bytes) -> bytes:
-    """`data` unpacked, if the suffix of its file's `name` says that it is compressed."""
+def read_unpacked(path: PathLike) -> bytes:
+    """All of a file or a pipe, unpacked if its suffix says that it is compressed."""
+    place = as_path(path)
+    with reading(place):
+        data = place.read_bytes()
     try:
-        codec = pa.Codec.detect(name)
+        codec = pa.Codec.detect(place.name)
     except (TypeError, ValueError):  # The suffix is not that of a compressed file.
         return data
-    return pa.input_stream(pa.py_buffer(data), compression=codec.name).read()
+    with parsing_arrow(path):
+        return pa.input_stream(pa.py_buffer(data), compression=codec.name).read()
+
+
+def is_parquet(data: bytes) -> bool:
+    """True too of one that is cut short, and false of text that only starts like one."""
+    return data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:1024])
+
+
+@contextlib.contextmanager
+def parsing_arrow(path: PathLike) -> Iterator[None]:
+    """Blames the file for pyarrow's errors over bytes that are already in memory."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise FormatError(
+            f"{os.fsdecode(path)} is damaged or cut short ({error}). Use another copy."
+        ) from None
+
+
+@contextlib.contextmanager
+def parsing_npy(path: PathLike) -> Iterator[None]:
+    """Blames the file for whatever NumPy's parser trips over."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise FormatError(
+            f"{os.fsdecode(path)} is not a whole .npy file of numbers ({error}). "
+            "Write it with numpy.save, from an array whose rows have one length."
+        ) from error
+
+
+def lines(data: bytes) -> Iterator[str]:
+    """The lines of UTF-8 text, with their ends as they are."""
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
 
 
 def as_utf8(name: str, data: bytes, encoding: str | None) -> bytes:

@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid import nn
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional._activation import activation
 from jaxfluid.functional._embedding import checked_ids, take_rows
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
+from jaxfluid.tdm._tree_checks import LAYER
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
 
@@ -79,11 +81,13 @@ class TDM(nn.Layer):
         score = softmax(cls_fc(h))[1]
 
     Attributes:
+        tree: N nodes on L layers. Its tables are the model's buffers.
         input_emb_size: I, the width of a query.
         node_emb_size: E, the width of a node's embedding and of the hidden layers.
         neg_sampling_list: the negatives to draw on each layer; by default 6, or all that a smaller
             layer can give.
         output_positive: whether the nodes on an item's path are among the samples.
+        act: the name of the activation.
     """
 
     keys_are_names: ClassVar[bool] = True  # PaddleRec names each variable itself
@@ -99,8 +103,7 @@ class TDM(nn.Layer):
         if not isinstance(self.tree, Tree):
             raise ArgumentTypeError(f"tree must be a jf.tdm.Tree, not {type(self.tree).__name__}.")
         for name in ("input_emb_size", "node_emb_size"):
-            if not hasattr(size := getattr(self, name), "__index__") or size < 1:
-                raise ArgumentError(f"{name} must be a positive whole number, got {size!r}.")
+            whole_number(name, getattr(self, name))
         activation(self.act)
         self.neg_sampling_list = negative_counts(self.tree.layer_sizes, self.neg_sampling_list)
         if not self.output_positive and not any(self.neg_sampling_list):
@@ -124,12 +127,12 @@ class TDM(nn.Layer):
 
         Node 0, which pads, scores 0.
         """
-        scorer = self.scorer(queries)
+        scorer = scorer_for(self, queries)
         ids = checked_ids(nodes, self.tree.n_nodes, "node")
         if ids.ndim != 2 or len(ids) != scorer.batch_size:
             raise ArgumentError(f"nodes must have shape [{scorer.batch_size}, n], got {ids.shape}.")
         rows = F.embedding(ids, self.table, padding_idx=0, sparse=True)
-        depths = take_rows(self.tables.info, ids, fill=1)[..., 1]
+        depths = take_rows(self.tables.info, ids, fill=1)[..., LAYER]
         scores = jnp.zeros(ids.shape, rows.dtype)
         for layer in range(self.tree.n_layers):
             logits = scorer.layer_logits(layer, rows @ scorer.node_weight(layer))
@@ -143,8 +146,11 @@ class TDM(nn.Layer):
     def loss_and_scores(
         self, queries: ArrayLike, items: ArrayLike
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array, jax.Array]]:
-        """The `loss`, and the samples' `(probabilities, labels, mask)`, each `[S, B]`."""
-        scorer, paths = self.scorer(queries), item_paths(self.tables, items)
+        """The `loss` for `queries` (`[B, I]`) and `items` (`[B]`), and what a metric needs.
+
+        That is `(scores, labels, mask)` of the S samples of each query, each `[S, B]`.
+        """
+        scorer, paths = scorer_for(self, queries), item_paths(self.tables, items)
         if paths.shape[1] != scorer.batch_size:
             raise ArgumentError(f"Got {scorer.batch_size} queries but {paths.shape[1]} items.")
         counts: Any = self.neg_sampling_list
@@ -156,22 +162,23 @@ class TDM(nn.Layer):
         loss = jnp.where(jnp.any(paths < 0), jnp.nan, loss)
         return loss, (jax.nn.sigmoid(logits), labels, mask)
 
-    def scorer(self, queries: ArrayLike) -> Scorer:
-        """The network with `queries` (`[B, I]`) fed in, ready to score nodes."""
-        queries = jnp.asarray(queries)
-        if queries.shape[1:] != (self.input_emb_size,):
-            raise ArgumentError(
-                f"queries must have shape [batch, {self.input_emb_size}] (input_emb_size), "
-                f"got {queries.shape}."
-            )
-        layer_fc, concat_fc, head = self.trans.layer_fc, self.cls.concat_fc, self.tdm.cls_fc
-        return Scorer(
-            self.trans.input_fc(queries),
-            layer_fc.weight(),
-            layer_fc.bias(),
-            concat_fc.weight(),
-            concat_fc.bias(),
-            head.weight,
-            cast(jax.Array, head.bias),
-            activation(self.act),
+
+def scorer_for(net: TDM, queries: ArrayLike) -> Scorer:
+    """A bound network with `queries` (`[B, I]`) fed in, ready to score nodes."""
+    queries = jnp.asarray(queries)
+    if queries.shape[1:] != (net.input_emb_size,):
+        raise ArgumentError(
+            f"queries must have shape [batch, {net.input_emb_size}] (input_emb_size), "
+            f"got {queries.shape}."
         )
+    layer_fc, concat_fc, head = net.trans.layer_fc, net.cls.concat_fc, net.tdm.cls_fc
+    return Scorer(
+        net.trans.input_fc(queries),
+        layer_fc.weight(),
+        layer_fc.bias(),
+        concat_fc.weight(),
+        concat_fc.bias(),
+        head.weight,
+        cast(jax.Array, head.bias),
+        activation(net.act),
+    )

@@ -1,11 +1,10 @@
 """A TDM model from a checkpoint that PaddleRec trained."""
 
 from collections.abc import Sequence
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from jaxfluid import nn
+from jaxfluid import atomic, nn
+from jaxfluid._files import as_path
 from jaxfluid.errors import FormatError, JaxfluidError
 from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
@@ -13,7 +12,7 @@ from jaxfluid.tdm._tree import Tree
 
 
 def from_paddle(
-    folder: str | PathLike[str],
+    path: atomic.PathLike,
     *,
     neg_sampling_list: Sequence[int] | None = None,
     output_positive: bool = True,
@@ -23,14 +22,14 @@ def from_paddle(
 
     The tree and the widths come from the files. The keywords are `TDM`'s, and are not saved there.
     """
-    path, weights = _weights.read_newest(_weights.candidates(Path(folder).expanduser()))
+    folder, weights = _weights.read_newest(_weights.candidates(as_path(path)))
     try:
         tree = Tree.from_buffers(weights)
     except JaxfluidError as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise type(error)(f"{folder}: {error}") from None
     for key in (INPUT_KEY, TABLE_KEY):
         if len(getattr(weights.get(key), "shape", ())) != 2:
-            raise FormatError(f"{path} has no matrix {key!r}. Pass a whole TDM checkpoint.")
+            raise FormatError(f"{folder} has no matrix {key!r}. Pass a whole TDM checkpoint.")
     widths = weights[INPUT_KEY].shape[0], weights[TABLE_KEY].shape[1]
     model = TDM(tree, *widths, neg_sampling_list, output_positive, act)
     return model, *nn.from_state_dict(model, weights)

@@ -18,13 +18,15 @@ from jaxfluid.utils import check_key
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TreeTables:
     """A tree's tables as a pytree. A `Tree` used inside jit is baked into the program; this is not.
 
     Attributes:
-        travel, info: as in `Tree`.
+        travel: `[items, L]`, as in `Tree`.
+        info: `[N, 3 + C]`, as in `Tree`.
         nodes: `[N - 1]`, the layers' node ids, one layer after another.
+        layer_sizes: the number of nodes on each of the L layers.
     """
 
     travel: jax.Array
@@ -45,9 +47,12 @@ class TreeTables:
         """Where each layer starts in `nodes`, then where the last one ends."""
         return (0, *accumulate(self.layer_sizes))
 
-    def layers(self, run: Sequence[int]) -> jax.Array:
-        """The node ids of consecutive layers."""
-        return self.nodes[self.layer_starts[run[0]] : self.layer_starts[run[-1] + 1]]
+    def nodes_on(self, layers: Sequence[int]) -> jax.Array:
+        """The node ids `[n]` of consecutive `layers`, counted from 0."""
+        return self.nodes[self.layer_starts[layers[0]] : self.layer_starts[layers[-1] + 1]]
+
+    def __repr__(self) -> str:
+        return f"TreeTables(layer_sizes={self.layer_sizes})"
 
 
 class Negatives(NamedTuple):

@@ -118,7 +118,7 @@ def _narrow_terms(
     mask: jax.Array,
 ) -> jax.Array:
     """The nodes' part of `concat_fc` on narrow layers, computed once for each node."""
-    nodes = tables.layers(layers)
+    nodes = tables.nodes_on(layers)
     starts = [0, *accumulate(tables.layer_sizes[layer] for layer in layers[:-1])]
     slots = slots + np.array(starts)[:, None, None]
     # A node that no sample drew must stay out of the gradient, or its moments would decay.
@@ -135,7 +135,7 @@ def _narrow_terms(
 
 def _slots(tables: TreeTables, layers: Sequence[int], paths: jax.Array) -> jax.Array:
     """The positions `[G, B]` of the paths' nodes within their layers."""
-    nodes = tables.layers(layers)
+    nodes = tables.nodes_on(layers)
     order = jnp.argsort(nodes)
     found = order[jnp.searchsorted(nodes[order], paths[layers[0] : layers[-1] + 1])]
     return found - (np.take(tables.layer_starts, layers) - tables.layer_starts[layers[0]])[:, None]

@@ -11,13 +11,14 @@ from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from jaxfluid import nn
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._embedding import take_rows
 from jaxfluid.sharding import is_row_sharded, unpad
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
-from jaxfluid.tdm._beam import best_leaves, descend
-from jaxfluid.tdm._model import TDM
+from jaxfluid.tdm._beam import Score, best_leaves, descend, kept_nodes
+from jaxfluid.tdm._model import TDM, scorer_for
 
 # Many queries are searched in blocks, which bounds the memory and keeps it in the cache.
 _BLOCK = 128
@@ -29,6 +30,7 @@ def search(
     buffers: Mapping[str, Any],
     queries: ArrayLike,
     k: int = 50,
+    *,
     beam: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The best `k` items for each of `queries` (`[B, I]`): `(items, scores)`, both `[B, k]`.
@@ -37,14 +39,35 @@ def search(
     kept on any layer compete for the answer, best first. Empty slots have item -1 and score 0.
     A beam as wide as the widest layer scores every item.
     """
-    beam = k if beam is None else beam
-    if not (hasattr(k, "__index__") and hasattr(beam, "__index__") and 1 <= k <= beam):
-        raise ArgumentError(f"k and beam must be whole numbers, 1 <= k <= beam; got {k}, {beam}.")
-    if isinstance(queries, list):
-        queries = jnp.asarray(queries)
-    found = _search(model, params, buffers, queries, int(k), int(beam))
+    k = whole_number("k", k)
+    beam = k if beam is None else whole_number("beam", beam)
+    if beam < k:
+        raise ArgumentError(f"A search needs k <= beam, but k is {k} and beam is {beam}.")
+    found = _search(model, params, buffers, _as_array(queries), k, beam)
     keep_pace(found)
     return found
+
+
+def beam_path(
+    model: TDM,
+    params: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    queries: ArrayLike,
+    beam: int = 50,
+) -> tuple[jax.Array, jax.Array]:
+    """The nodes that `search` keeps for `queries` (`[B, I]`): `(nodes, scores)`, `[B, L, beam]`.
+
+    `nodes[b, l]` are from `model.tree.layers[l]`, best first. Empty slots have node 0 and score 0.
+    An item is lost on the first layer that lacks its node in `model.tree.travel[item]`.
+    """
+    found = _beam_path(model, params, buffers, _as_array(queries), whole_number("beam", beam))
+    keep_pace(found)
+    return found
+
+
+def _as_array(queries: ArrayLike) -> ArrayLike:
+    # jit would take each number in a list for an argument of its own.
+    return jnp.asarray(queries) if isinstance(queries, list | tuple) else queries
 
 
 @partial(jax.jit, static_argnums=(0, 4, 5))
@@ -62,17 +85,32 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
     return tuple(part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
 
 
+@partial(jax.jit, static_argnums=(0, 4))
+def _beam_path(model: TDM, params: Any, buffers: Any, queries: Any, beam: int) -> Any:
+    def path(net: TDM, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
+        nodes, logits = kept_nodes(net.tables, _scoring(net, queries), beam)
+        return nodes, jax.nn.sigmoid(logits)
+
+    mesh = mesh_of(params)
+    queries = share_batch(unpad(queries), mesh)
+    return settle(nn.apply(model, params, buffers, queries, method=path)[0], mesh)
+
+
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
     """`search` on a bound model."""
-    scorer = net.scorer(queries)
+    items, logits = best_leaves(descend(net.tables, _scoring(net, queries), beam), k)
+    return items, jax.nn.sigmoid(logits)
+
+
+def _scoring(net: TDM, queries: jax.Array) -> Score:
+    scorer = scorer_for(net, queries)
     table: Any = net.table if is_row_sharded(net.table) else jnp.asarray(net.table)
 
     def score(layer: int, nodes: jax.Array) -> jax.Array:
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
         return scorer.layer_logits(layer, terms)
 
-    items, logits = best_leaves(descend(net.tables, score, beam), k)
-    return items, jax.nn.sigmoid(logits)
+    return score
 
 
 def _node_terms(

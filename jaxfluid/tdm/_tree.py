@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from numbers import Integral
-from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from jaxfluid import atomic
+from jaxfluid._checks import whole_number
+from jaxfluid._files import as_path
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.tdm import _tree_files as files
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
@@ -22,7 +21,8 @@ class Tree:
     """An immutable tree of N nodes, with L layers below the root and at most C children a node.
 
     Node 0 is the root, and also pads the tables. Leaves may sit on any layer. Every way of making
-    a tree validates it. Trees hash and compare by identity, so one can be a field of a layer.
+    a tree checks it, and a `FormatError` names the file and row of a fault. Trees hash and compare
+    by identity, so one can be a field of a layer.
 
     Attributes:
         travel: int32 `[items, L]`. Row i is the path down to item i's leaf, without the root.
@@ -52,7 +52,7 @@ class Tree:
             embeddings = np.asanyarray(self.embeddings).view()
             embeddings.flags.writeable = False
             object.__setattr__(self, "embeddings", embeddings)
-        self.validate()
+        check_tree(self.travel, self.info, self.layers, self.embeddings, sources)
 
     @property
     def n_items(self) -> int:
@@ -86,45 +86,41 @@ class Tree:
             f"branching={self.branching}{extra})"
         )
 
-    def validate(self) -> None:
-        """Raises a `FormatError`, naming the file and row, unless the tables describe one tree."""
-        check_tree(self.travel, self.info, self.layers, self.embeddings, self._sources)
-
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> Self:
+    def load(cls, path: atomic.PathLike) -> Self:
         """Reads a folder with PaddleRec's four tree files.
 
         They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
         `tree_emb.npy`.
         """
-        return cls.from_files(*files.locate(Path(folder).expanduser()))
+        return cls.from_files(*files.locate(as_path(path)))
 
     @classmethod
     def from_files(
         cls,
-        layer_path: str | PathLike[str],
-        travel_path: str | PathLike[str],
-        info_path: str | PathLike[str],
-        emb_path: str | PathLike[str] | None = None,
+        layer_path: atomic.PathLike,
+        travel_path: atomic.PathLike,
+        info_path: atomic.PathLike,
+        emb_path: atomic.PathLike | None = None,
     ) -> Self:
         """Like `load`, for files with other names or in different folders."""
-        layers, lines = files.read_layers(Path(layer_path))
+        layers, lines = files.read_layers(as_path(layer_path))
         sources = Sources(str(travel_path), str(info_path), str(layer_path), str(emb_path), lines)
         return cls(
-            files.read_array(Path(travel_path)),
-            files.read_array(Path(info_path)),
+            files.read_array(as_path(travel_path)),
+            files.read_array(as_path(info_path)),
             layers,
-            None if emb_path is None else files.read_array(Path(emb_path)),
+            None if emb_path is None else files.read_array(as_path(emb_path)),
             _sources=sources,
         )
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Writes the files that `load` and PaddleRec read, replacing any tree in `folder`.
+    def save(self, path: atomic.PathLike) -> None:
+        """Writes the files that `load` and PaddleRec read, replacing any tree in the folder `path`.
 
         Other files in the folder are left alone. After a failure or a kill, `load` gives the whole
         old tree or the whole new one.
         """
-        folder = atomic.local_path(folder)
+        folder = atomic.local_path(path)
         files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)
 
     def buffers(self) -> dict[str, np.ndarray]:
@@ -147,7 +143,7 @@ class Tree:
                 )
         info = as_ids(state_dict[INFO_KEY], INFO_KEY, ndim=2)
         nodes = as_ids(np.ravel(state_dict[LAYER_KEY]), LAYER_KEY, ndim=1)
-        # Only the info table says where one layer ends. `validate` reports any id out of range.
+        # Only the info table says where one layer ends. The checks report any id out of range.
         column = info[:, LAYER : LAYER + 1]
         depths = column.take(nodes, mode="clip") if column.size else np.zeros_like(nodes)
         layers = tuple(np.split(nodes, np.flatnonzero(np.diff(depths)) + 1))
@@ -161,10 +157,8 @@ class Tree:
         The layers above it are full, and share the leaves evenly. Nodes are numbered breadth
         first, and item i is the i-th leaf from the left.
         """
-        for name, value in (("n_items", n_items), ("branching", branching)):
-            if not isinstance(value, Integral) or value < 2:
-                raise ArgumentError(f"{name} must be a whole number of at least 2, not {value!r}.")
-        n_items, branching = int(n_items), int(branching)
+        n_items = whole_number("n_items", n_items, 2)
+        branching = whole_number("branching", branching, 2)
         sizes = [1]
         while sizes[-1] < n_items:
             sizes.append(min(sizes[-1] * branching, n_items))

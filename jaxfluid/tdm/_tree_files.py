@@ -12,7 +12,9 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxfluid import atomic
+from jaxfluid._files import reading
 from jaxfluid.errors import FormatError, JaxfluidWarning, NotFoundError, StorageError
+from jaxfluid.tdm._decoding import parsing_npy
 
 LAYERS, TRAVEL, INFO, EMBEDDINGS = (
     "layer_list.txt",
@@ -55,9 +57,8 @@ def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
             stacklevel=2,
         )
     try:
-        text = source.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise _unreadable(path, error) from error
+        with reading(path):
+            text = source.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     layers, lines = [], []
@@ -76,15 +77,8 @@ def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
 
 def read_array(path: Path) -> np.ndarray:
     """Maps a `.npy` file read-only. Pickles, which can run code, are never opened."""
-    try:
+    with reading(path), parsing_npy(path):
         return np.lib.format.open_memmap(surviving(path), mode="r")
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    except Exception as error:  # a damaged header raises whatever NumPy's parser trips over
-        raise FormatError(
-            f"{path} is not a whole .npy file of numbers ({error}). "
-            "Write it with numpy.save, from an array whose rows have one length."
-        ) from error
 
 
 def write_tree(
@@ -140,9 +134,3 @@ def _keep_previous(folder: Path) -> None:
 def _ours(previous: Path) -> None:
     if strays := sorted(path.name for path in previous.iterdir() if path.name not in _NAMES):
         raise StorageError(f"{previous} holds {strays[0]}, which is no tree file. Move it away.")
-
-
-def _unreadable(path: Path, error: OSError) -> NotFoundError | StorageError:
-    if isinstance(error, FileNotFoundError):
-        return NotFoundError(f"The tree file {path} does not exist. Check the path.")
-    return StorageError(f"Cannot read the tree file {path}: {error.strerror}. Check the path.")

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from jaxfluid import atomic
+from jaxfluid._spreadsheet import protect
 from jaxfluid.errors import ArgumentError, StorageError
-from jaxfluid.tdm._spreadsheet import protect
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm._tree_files import LAYERS
 
@@ -18,8 +18,8 @@ _NAME, _PREVIOUS = "item_ids.csv", "item_ids.previous.csv"
 _HEADER = codecs.BOM_UTF8 + b"item,id\n"
 
 
-def save_tree(tree: Tree, folder: atomic.PathLike, ids: Sequence[str] | None = None) -> Path | None:
-    """`tree.save(folder)`, with `item_ids.csv` beside it to say that item i is `ids[i]`.
+def save_tree(tree: Tree, path: atomic.PathLike, ids: Sequence[str] | None = None) -> Path | None:
+    """`tree.save(path)`, with `item_ids.csv` beside it to say that item i is `ids[i]`.
 
     An apostrophe precedes ids that a spreadsheet would run or rewrite. Without `ids`, the list of
     an earlier tree is removed. Returns the list's path, if there is one.
@@ -27,24 +27,24 @@ def save_tree(tree: Tree, folder: atomic.PathLike, ids: Sequence[str] | None = N
     The list is never that of another tree: a save that is killed leaves none, and the earlier one
     as `item_ids.previous.csv`.
     """
-    path = atomic.local_path(folder) / _NAME
-    for earlier in filter(Path.is_file, (path, path.with_name(_PREVIOUS))):
+    listed = atomic.local_path(path) / _NAME
+    for earlier in filter(Path.is_file, (listed, listed.with_name(_PREVIOUS))):
         with earlier.open("rb") as file:
             if file.read(len(_HEADER)) != _HEADER:
                 raise StorageError(f"{earlier} is not a tree's list of ids. Move it away.")
     if ids is None:
-        with _set_aside(path):
-            tree.save(folder)
+        with _set_aside(listed):
+            tree.save(path)
         return None
     if len(ids) != tree.n_items:
         raise ArgumentError(f"The tree has {tree.n_items} items, but there are {len(ids)} ids.")
     table = pa.table({"item": range(len(ids)), "id": protect(pa.array(map(str, ids), pa.string()))})
-    with _set_aside(path), atomic.replace_file(path) as staging:
+    with _set_aside(listed), atomic.replace_file(listed) as staging:
         with staging.open("wb") as output:
             output.write(_HEADER)
             pyarrow.csv.write_csv(table, output, pyarrow.csv.WriteOptions(include_header=False))
-        tree.save(folder)
-    return path
+        tree.save(path)
+    return listed
 
 
 @contextlib.contextmanager

@@ -84,6 +84,6 @@ def test_a_log_puts_items_of_the_same_users_together(tmp_path):
     (tmp_path / "log.csv").write_text("who,item\n" + "".join(rows))
     command = ["tdm", "build-tree", "log.csv", "tree", "--branching", "3", "--user-column", "who"]
     assert run(*command) == 2
-    assert run(*command, "--log") == 0
+    assert run(*command, "--from-log") == 0
     top = Tree.load("tree").travel[:, 0]
     assert len({(top[item], name[0]) for item, name in listed(tmp_path / "tree").items()}) == 3

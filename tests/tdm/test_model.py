@@ -1,9 +1,11 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm import TDM, Tree, tdm_sampler
+from jaxfluid.tdm import TDM, Tree, TreeTables, tdm_sampler
 from tests.tdm.trees import ragged_tree, random_params, score
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -19,13 +21,11 @@ KEY = jax.random.key(0)
 def test_loss_and_gradient_match_the_plain_network(batch, counts, output_positive):
     tree, rng = ragged_tree(2), np.random.default_rng(0)
     model = TDM(tree, 5, 4, counts, output_positive)
-    params, buffers = jf.init(model, KEY)
-    params = random_params(params)
+    params, buffers = random_params(model), tree.buffers()
     queries, items = rng.normal(size=(batch, 5)).astype("f"), rng.integers(0, tree.n_items, batch)
     first_key, _ = jf.apply(model, params, buffers, key=KEY, method="next_key")
-    nodes, labels, mask = map(
-        np.asarray, tdm_sampler(tree, items, counts, first_key, output_positive=output_positive)
-    )
+    sample = functools.partial(tdm_sampler, tree, items, counts, output_positive=output_positive)
+    nodes, labels, mask = map(np.asarray, jax.jit(sample)(first_key))
 
     def plain_loss(p):
         scores = np.array([score(tree, p, queries[b], nodes[b, s]) for b, s in np.argwhere(mask)])
@@ -39,7 +39,7 @@ def test_loss_and_gradient_match_the_plain_network(batch, counts, output_positiv
     rows = np.asarray(grads["TDM_Tree_Emb"].rows)
     assert set(rows[rows < tree.n_nodes]) == set(nodes[mask == 1])
     exact = {key: value.astype(float) for key, value in params.items()}
-    for key, grad in jf.sparse.densify(grads).items():
+    for key, grad in jax.jit(jf.sparse.densify)(grads).items():
         nudge = 1e-5 * rng.normal(size=grad.shape)
         up, down = (plain_loss(exact | {key: exact[key] + sign * nudge}) for sign in (1, -1))
         slope = np.vdot(grad, nudge) * 1e5
@@ -49,8 +49,7 @@ def test_loss_and_gradient_match_the_plain_network(batch, counts, output_positiv
 def test_calling_the_model_scores_nodes_of_any_layer():
     tree = ragged_tree(3)
     model = TDM(tree, 5, 4)
-    params, buffers = jf.init(model, KEY)
-    params, query = random_params(params), np.ones((1, 5), "f")
+    params, buffers, query = random_params(model), tree.buffers(), np.ones((1, 5), "f")
     scores, _ = jf.to_static(model)(params, buffers, query, np.arange(tree.n_nodes)[None])
     expected = [0] + [score(tree, params, query[0], node) for node in range(1, tree.n_nodes)]
     np.testing.assert_allclose(scores[0], expected, atol=1e-6)
@@ -68,9 +67,16 @@ def test_the_step_bakes_in_no_tree_and_copies_no_table():
     assert np.isnan(step(state, queries, np.array([0, 1, 2, tree.n_items]))[1])
 
 
+def test_reprs_give_the_sizes_and_none_of_the_tables():
+    tree = Tree.balanced(1000, branching=32)
+    text = repr(TDM(tree, 7))
+    assert repr(tree) in text and "input_emb_size=7" in text and "array" not in text.lower()
+    assert repr(TreeTables.of(tree)) == "TreeTables(layer_sizes=(32, 1000))"
+
+
 def test_wrong_shapes_are_explained():
     model = TDM(Tree.balanced(4), 3)
-    state = jf.init(model, KEY)
+    state = random_params(model), model.tree.buffers()
     with pytest.raises(jf.JaxfluidError, match=r"\[batch, 3\]"):
         jf.apply(model, *state, np.ones((2, 4)), [0, 1], method="loss", key=KEY)
     with pytest.raises(jf.JaxfluidError, match="2 queries but 1 items"):

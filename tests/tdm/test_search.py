@@ -1,9 +1,10 @@
-import jax
+import itertools
+
 import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm import TDM, Tree, search
+from jaxfluid.tdm import TDM, Tree, beam_path, search
 from tests.tdm.trees import ragged_tree, random_params, score
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -14,16 +15,21 @@ QUERIES = np.random.default_rng(1).normal(size=(5, 6)).astype("f")
 
 def prepared(tree):
     model = TDM(tree, 6, 4)
-    params, buffers = jf.init(model, jax.random.key(0))
-    return model, random_params(params), buffers
+    return model, random_params(model), tree.buffers()
+
+
+def plain_path(tree, params, query, beam):
+    """For each layer that the beam reaches, its `(score, node)` pairs from the best down."""
+    candidates = tree.layers[0]
+    while len(candidates):
+        kept = sorted(((score(tree, params, query, n), n) for n in candidates), reverse=True)[:beam]
+        yield kept
+        candidates = [child for _, n in kept for child in tree.info[n, 3:] if child]
 
 
 def plain_beam_search(tree, params, query, k, beam):
-    pool, candidates = [], tree.layers[0]
-    while len(candidates):
-        kept = sorted(((score(tree, params, query, n), n) for n in candidates), reverse=True)[:beam]
-        pool += [(value, tree.info[n, 0]) for value, n in kept if tree.info[n, 3] == 0]
-        candidates = [child for _, n in kept for child in tree.info[n, 3:] if child]
+    kept = itertools.chain.from_iterable(plain_path(tree, params, query, beam))
+    pool = [(value, tree.info[n, 0]) for value, n in kept if tree.info[n, 3] == 0]
     return (sorted(pool, reverse=True) + [(0, -1)] * k)[:k]
 
 
@@ -51,17 +57,32 @@ def test_a_beam_as_wide_as_the_tree_is_brute_force(name):
     assert (items[:, -2:] == -1).all() and not scores[:, -2:].any()
 
 
+@pytest.mark.parametrize(("name", "beam"), [("ragged", 3), ("binary", 7), ("wide", 60)])
+def test_the_path_is_that_of_a_plain_beam(name, beam):
+    model, params, buffers = prepared(TREES[name])
+    nodes, scores = beam_path(model, params, buffers, QUERIES.tolist(), beam)
+    expected = np.zeros((len(QUERIES), model.tree.n_layers, beam, 2))
+    for row, query in zip(expected, QUERIES, strict=True):
+        for layer, kept in enumerate(plain_path(model.tree, params, query, beam)):
+            row[layer, : len(kept)] = kept
+    np.testing.assert_array_equal(nodes, expected[..., 1])
+    np.testing.assert_allclose(scores, expected[..., 0], atol=1e-5)
+
+
 @pytest.mark.parametrize("count", [0, 300])
 def test_any_number_of_queries_gives_the_same_answers(count):
     model, params, buffers = prepared(TREES["ragged"])
     picks = np.arange(count) % len(QUERIES)
     items, _ = search(model, params, buffers, QUERIES[picks], k=4)
-    np.testing.assert_array_equal(items, search(model, params, buffers, QUERIES, k=4)[0][picks])
+    expected, _ = search(model, params, buffers, QUERIES, k=4)
+    np.testing.assert_array_equal(items, np.asarray(expected)[picks])
 
 
 def test_bad_arguments_are_explained():
     model, params, buffers = prepared(TREES["binary"])
     with pytest.raises(jf.JaxfluidError, match="k <= beam"):
         search(model, params, buffers, QUERIES, k=3, beam=2)
+    with pytest.raises(jf.JaxfluidError, match="beam is 0"):
+        beam_path(model, params, buffers, QUERIES, 0)
     with pytest.raises(jf.JaxfluidError, match=r"\[batch, 6\]"):
         search(model, params, buffers, QUERIES[0], k=3)

@@ -4,7 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, StorageError
+from jaxfluid.errors import (
+    ArgumentError,
+    FormatError,
+    JaxfluidError,
+    JaxfluidWarning,
+    NotFoundError,
+    StorageError,
+)
 from jaxfluid.tdm import Tree
 from tests.tdm.project import EMBEDDINGS, INFO, LAYERS, TRAVEL, uneven_tree
 
@@ -63,6 +70,16 @@ def test_files_round_trip_in_paddles_types(folder):
     assert tree.info.dtype == np.int32
     tree.save(folder)  # over the very file that is mapped
     np.testing.assert_array_equal(Tree.load(folder).embeddings, EMBEDDINGS)
+
+
+def test_paths_may_start_at_home_and_must_be_paths(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    tree = Tree.from_files("~/layer_list.txt", "~/travel_list.npy", "~/tree_info.npy")
+    assert tables(tree) == tables(Tree.load("~")) == (TRAVEL, INFO, LAYERS)
+    with pytest.raises(JaxfluidError, match="must be a string or a Path"):
+        Tree.load(None)
+    with pytest.raises(NotFoundError, match="absent.npy does not exist"):
+        Tree.from_files("~/layer_list.txt", "~/absent.npy", "~/tree_info.npy")
 
 
 def test_buffers_round_trip():

@@ -1,4 +1,5 @@
 import gzip
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -64,9 +65,24 @@ def test_every_form_gives_the_same_vectors(read, content, ids):
     assert read(content) == (VALUES, ids)
 
 
-def test_compressed_and_one_column_files(read):
-    assert read(gzip.compress(CSV.encode()), "vectors.csv.gz") == (VALUES, IDS)
+def test_a_file_of_one_column(read):
     assert read("score\n0.5\n1.5\n") == ([[0.5], [1.5]], None)
+
+
+@pytest.mark.parametrize("content", [CSV, np.array(VALUES), COLUMNS])
+def test_every_format_may_be_compressed_or_come_through_a_pipe(read, tmp_path, content):
+    expected = read(content)
+    data = (tmp_path / "vectors").read_bytes()
+    assert read(gzip.compress(data), "vectors.gz") == expected
+    with pytest.raises(FormatError, match="cut.gz is damaged"):
+        read(gzip.compress(data)[:-12], "cut.gz")
+
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    vectors, ids = read_vectors(f"/dev/fd/{reader}")
+    os.close(reader)
+    assert (vectors.tolist(), ids) == expected
 
 
 def test_an_unclear_first_column_or_row_is_settled_by_an_option(read):

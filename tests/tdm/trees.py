@@ -1,7 +1,9 @@
 """Random trees, and the TDM network written plainly in NumPy."""
 
+import jax
 import numpy as np
 
+import jaxfluid as jf
 from jaxfluid.tdm import Tree
 
 
@@ -33,9 +35,11 @@ def ragged_tree(seed, branching=3, depth=5):
     return Tree(travel, info, tuple(layers))
 
 
-def random_params(params, seed=0):
+def random_params(model, seed=0):
+    """Drawn in NumPy, so that no initialiser is compiled."""
     rng = np.random.default_rng(seed)
-    return {key: rng.normal(0, 0.4, value.shape).astype("f") for key, value in params.items()}
+    shapes, _ = jax.eval_shape(lambda: jf.init(model, jax.random.key(0)))
+    return {key: rng.normal(0, 0.4, value.shape).astype("f") for key, value in shapes.items()}
 
 
 def score(tree, p, query, node):

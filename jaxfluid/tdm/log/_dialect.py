@@ -3,11 +3,10 @@
 import collections
 import csv
 import dataclasses
-import io
 import itertools
 import re
-from collections.abc import Iterator
 
+from jaxfluid.tdm._decoding import lines
 from jaxfluid.tdm.log._columns import roles_named
 from jaxfluid.tdm.log._source import Options
 
@@ -31,10 +30,6 @@ class Dialect:
     first: list[str]
     header: bool
     width: int
-
-
-def lines(data: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
 
 
 def split(line: str, delimiter: str) -> list[str]:

@@ -7,9 +7,12 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
-from jaxfluid.tdm.log import _files, _frames, _times
+from jaxfluid.tdm._decoding import as_utf8, is_parquet, parsing_arrow, read_unpacked
+from jaxfluid.tdm.log import _frames, _text, _times
 from jaxfluid.tdm.log._log import Log
 from jaxfluid.tdm.log._source import FILE_ORDER, Column, Events, Layout, Options
 
@@ -54,8 +57,18 @@ def read_log(
         user_column, item_column, time_column, day_first, layout, header, delimiter, encoding
     )
     _check(options)
-    read = _files.read if isinstance(source, str | os.PathLike) else _frames.read
+    read = _read_file if isinstance(source, str | os.PathLike) else _frames.read
     return _assemble(read(source, options), day_first)
+
+
+def _read_file(path: PathLike, options: Options) -> Events:
+    name, data = os.fsdecode(path), read_unpacked(path)
+    if not is_parquet(data):
+        return _text.read(name, as_utf8(name, data, options.encoding), options)
+    with parsing_arrow(name):
+        parquet = pq.ParquetFile(pa.BufferReader(data))
+        names = parquet.schema_arrow.names
+        return _frames.from_columns(name, names, lambda i: parquet.read([names[i]])[0], options)
 
 
 def _check(options: Options) -> None:

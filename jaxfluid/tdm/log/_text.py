@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from jaxfluid._spreadsheet import unprotect
 from jaxfluid.errors import FormatError, JaxfluidWarning
-from jaxfluid.tdm._spreadsheet import unprotect
+from jaxfluid.tdm._decoding import lines
 from jaxfluid.tdm.log import _columns
-from jaxfluid.tdm.log._dialect import Dialect, lines, sniff
+from jaxfluid.tdm.log._dialect import Dialect, sniff
 from jaxfluid.tdm.log._source import Events, Options, option
 
 _BLOCK_BYTES = 1 << 24

@@ -52,6 +52,34 @@ class Catalog:
             )
         return Histories.of([[self.numbers[i] for i in ids if i not in unknown] for ids in lists])
 
+    def numbers_of(self, items: Any, what: str) -> list[int]:
+        """The numbers of `items`, which must all be known."""
+        ids = as_ids(items, what)
+        if unknown := [item for item in ids if item not in self.numbers]:
+            raise ArgumentError(f"{what} names {some(unknown)}, which the model does not have.")
+        return [self.numbers[item] for item in ids]
+
+    def with_items(self, similar: Any) -> tuple["Catalog", list[list[int]]]:
+        """A catalog that also has the keys of `similar`, and the numbers of the items like each."""
+        if not isinstance(similar, Mapping):
+            raise ArgumentTypeError(
+                "A new item has no events to learn from, so name known items that are like it: "
+                "add_items({'new': ['a17', 'b4']})."
+            )
+        new = as_ids(list(similar), "similar")
+        if known := [item for item in new if item in self.numbers]:
+            raise ArgumentError(f"The model already has {some(known)}. Add only new items.")
+        if len(set(new)) < len(new):
+            raise ArgumentError("Two of the new ids are the same text. Give each once.")
+        lists = [self.numbers_of(items, f"similar[{key!r}]") for key, items in similar.items()]
+        if empty := [item for item, numbers in zip(new, lists, strict=True) if not numbers]:
+            raise ArgumentError(f"Name at least one similar item for {some(empty)}.")
+        return Catalog((*self.ids, *new), np.pad(self.counts, (0, len(new)))), lists
+
+    def without_items(self, numbers: Sequence[int]) -> "Catalog":
+        stay = np.delete(np.arange(len(self.ids)), numbers)
+        return Catalog(tuple(self.ids[i] for i in stay), self.counts[stay])
+
     def fill(
         self, items: np.ndarray, scores: np.ndarray, histories: Histories, exclude_seen: bool
     ) -> None:

@@ -61,7 +61,7 @@ def reclustered(fitted: Fitted, seed: int) -> Fitted:
     branching = settings.branching
     while branching**old.n_layers < old.n_items:  # or a few added items would cost a whole layer
         branching += 1
-    rows = np.asarray(fitted.params[NODES_KEY])[old.travel[:, -1]]
+    rows = fitted.item_rows
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     tree = build_tree(rows / lengths.clip(1e-8), branching, seed=seed)
     assert tree.embeddings is not None

@@ -3,17 +3,28 @@
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 
-from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.errors import ArgumentError, JaxfluidWarning
+from jaxfluid.tdm.log import Log
+from jaxfluid.tdm.recommender._catalog import some
+from jaxfluid.tdm.recommender._digests import log_digest
 from jaxfluid.tdm.recommender._events import Histories
+from jaxfluid.tdm.recommender._parts import Parts
+from jaxfluid.tdm.recommender._split import recall_and_ndcg
 
 
 @dataclasses.dataclass(frozen=True)
 class Quality:
-    """How one way of ranking did. Its speed leaves compilation out."""
+    """How one way of ranking did in an `Evaluation`.
+
+    Attributes:
+        recall: the share of users whose last item is among the first k.
+        ndcg: the same, with a hit at rank r (from 1) counted as `1 / log2(r + 1)`.
+        nodes_scored: for each query.
+        queries_per_s: without the time to compile.
+    """
 
     recall: float
     ndcg: float
@@ -21,9 +32,11 @@ class Quality:
     queries_per_s: float
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Recall@k and NDCG@k of the last item of each of `users` users, among `items` items.
+    """How well the last item of each of `n_users` users was found in `k` of `n_items` items.
+
+    It prints as a table.
 
     Attributes:
         beam: what `recommend` gives.
@@ -32,38 +45,78 @@ class Evaluation:
     """
 
     k: int
-    users: int
-    items: int
+    n_users: int
+    n_items: int
     beam: Quality
     brute_force: Quality
     popularity: Quality
 
+    def __repr__(self) -> str:
+        rows = [["", f"Recall@{self.k}", f"NDCG@{self.k}", "nodes scored", "queries/s"]]
+        for name, row in [
+            ("beam search", self.beam),
+            ("brute force", self.brute_force),
+            ("popularity", self.popularity),
+        ]:
+            costs = f"{row.nodes_scored:,}", f"{row.queries_per_s:,.0f}"
+            rows.append([name, f"{row.recall:.4f}", f"{row.ndcg:.4f}", *costs])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+        title = f"The last item of {self.n_users:,} users, among {self.n_items:,} items:"
+        return "\n".join([title, *lines])
 
-def measure(
-    rank: Callable[[Histories], np.ndarray], histories: Histories, answers: np.ndarray, scored: int
-) -> Quality:
-    """`rank` gives items `[U, k]`. An answer of -1, an item that is not known, is a miss."""
-    rank(histories.select(_each_length(histories)))
-    start = time.perf_counter()
-    found = rank(histories)
-    seconds = time.perf_counter() - start
-    hits = (found == answers[:, None]) & (found >= 0)
-    gains = hits / np.log2(np.arange(2, found.shape[1] + 2))
-    return Quality(
-        float(hits.sum(1).mean()), float(gains.sum(1).mean()), scored, len(answers) / seconds
+
+def evaluate(parts: Parts, log: Log, k: int, beam: int, exclude_seen: bool) -> Evaluation:
+    if parts.trained_on == log_digest(log):
+        _warn(
+            "The model was trained on these last items, so its recall here is too high. Fit "
+            "with hold_out_last=True (--hold-out-last), or evaluate on later events."
+        )
+    histories, answers = _questions(parts, log)
+    if exclude_seen and (share := histories.count_holding(answers) / len(answers)) >= 0.1:
+        _warn(
+            f"{share:.0%} of the last items are in their user's history too, and count as misses "
+            "because seen items are excluded. To allow them, pass exclude_seen=False "
+            "(--include-seen)."
+        )
+
+    def measure(width: int | None, nodes_scored: int) -> Quality:
+        parts.ranked(histories.select(_each_length(histories)), k, width, exclude_seen)
+        start = time.perf_counter()
+        found, _ = parts.ranked(histories, k, width, exclude_seen)
+        speed = len(answers) / (time.perf_counter() - start)
+        recall, ndcg = recall_and_ndcg(found, answers)
+        return Quality(float(recall), float(ndcg), nodes_scored, speed)
+
+    n_items = len(parts.catalog.ids)
+    return Evaluation(
+        k,
+        len(answers),
+        n_items,
+        beam=measure(beam, parts.fitted.nodes_scored(beam)),
+        brute_force=measure(n_items, n_items),
+        popularity=measure(None, 0),
     )
 
 
-def warn_of_repeats(histories: Histories, answers: np.ndarray) -> None:
-    """Where seen items are excluded, an answer that repeats one can only be a miss."""
-    if (share := histories.count_holding(answers) / len(answers)) >= 0.1:
-        warnings.warn(
-            f"{share:.0%} of the last items are in their user's history too, and count as misses "
-            "because seen items are excluded. To allow them, pass exclude_seen=False "
-            "(--include-seen).",
-            JaxfluidWarning,
-            stacklevel=3,
+def _questions(parts: Parts, log: Log) -> tuple[Histories, np.ndarray]:
+    """The known items before each user's last, and that item: -1 if it is unknown."""
+    histories = parts.catalog.of_log(log)
+    users = np.flatnonzero(histories.lengths > 1)
+    if not len(users):
+        raise ArgumentError("No user in the log has two events, so none can be held out.")
+    before, answers = histories.select(users).split_last(np.arange(len(users)))
+    if (answers < 0).all():
+        last = log.items[log.events[log.offsets[users[0] + 1] - 1]]
+        raise ArgumentError(
+            f"The model knows none of the last items, such as {last!r}; its own are like "
+            f"{some(parts.catalog.ids)}. Check the log's item column."
         )
+    return before.where(before.items >= 0), answers
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, JaxfluidWarning, stacklevel=4)  # the caller of `Recommender.evaluate`
 
 
 def _each_length(histories: Histories) -> np.ndarray:

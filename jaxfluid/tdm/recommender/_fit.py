@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,10 @@ from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._edits import reclustered
 from jaxfluid.tdm.recommender._events import Histories, packed
 from jaxfluid.tdm.recommender._loss import layer_losses
-from jaxfluid.tdm.recommender._model import NODES_KEY, Network
+from jaxfluid.tdm.recommender._model import NODES_KEY, Network, network_for, tree_in
 from jaxfluid.tdm.recommender._retrieve import Fitted, search
 from jaxfluid.tdm.recommender._settings import Settings
-from jaxfluid.tdm.recommender._split import K, Split
+from jaxfluid.tdm.recommender._split import K, Split, recall_and_ndcg
 from jaxfluid.trainer import Trainer
 
 _LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance
@@ -31,8 +31,15 @@ _PATIENCE = 3
 _ROUTING_EPOCHS = 2
 
 
-class Rebuild(NamedTuple):
-    """Validation Recall@10 with the old tree and with the new one, and whether that was kept."""
+@dataclasses.dataclass(frozen=True)
+class RebuildReport:
+    """What `Recommender.rebuild` found.
+
+    Attributes:
+        before: validation Recall@10 with the old tree.
+        after: the same with the new one.
+        kept: whether the new tree was kept.
+    """
 
     before: float
     after: float
@@ -41,11 +48,11 @@ class Rebuild(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What the passes of one fit share. Each keeps its checkpoints in a folder in `save_dir`."""
+    """What the passes of one fit share. Each keeps its checkpoints in `<prefix>-<its name>`."""
 
     settings: Settings
     seed: int
-    save_dir: Path | None = None
+    prefix: Path | None = None
     resume: bool = False
     quiet: bool = False
 
@@ -68,10 +75,10 @@ class Job:
         # A falling rate averages away the noise of single steps, and takes longer to overfit.
         epochs = min(epochs + (epochs + 1) // 2, self.settings.epochs)
         self.say(f"Fitting to all events for {epochs} epochs.")
-        network = Fitted.of(tree, self.settings, {}).network
+        network = network_for(tree, self.settings)
         return self._train("final", network, _loss, histories, epochs, falls=True)[0]
 
-    def rebuild(self, fitted: Fitted, split: Split) -> tuple[Fitted, Rebuild]:
+    def rebuild(self, fitted: Fitted, split: Split) -> tuple[Fitted, RebuildReport]:
         """Clusters the leaves' learnt rows, trains the new inner nodes, and keeps the better."""
         new = reclustered(fitted, self.seed)
         if new.network.tree.n_layers > 1:
@@ -93,11 +100,11 @@ class Job:
             f"Validation Recall@{K} is {before:.4f} with the old tree and {after:.4f} with the "
             f"new one. Keeping the {'new' if after > before else 'old'}."
         )
-        return new if after > before else fitted, Rebuild(before, after, after > before)
+        return new if after > before else fitted, RebuildReport(before, after, after > before)
 
     def _tune(self, tree: Tree, split: Split) -> tuple[Fitted, int]:
         """Trains until validation stops improving. Also gives the number of epochs to its best."""
-        network = Fitted.of(tree, self.settings, {}).network
+        network = network_for(tree, self.settings)
         fitted, history = self._train(
             "tune",
             network,
@@ -121,7 +128,7 @@ class Job:
         epochs: int,
         *,
         falls: bool = False,
-        frozen: Any = (),
+        frozen: Sequence[str] = (),
         **options: Any,
     ) -> tuple[Fitted, list[dict[str, Any]]]:
         settings = self.settings
@@ -134,7 +141,7 @@ class Job:
         if falls:
             steps = epochs * len(data[0]) // rows
             rate = optax.linear_schedule(rate, 0.0, steps - steps // 3, steps // 3)
-        folder = self.save_dir and self.save_dir.with_name(f"{self.save_dir.name}-{name}")
+        folder = self.prefix and self.prefix.with_name(f"{self.prefix.name}-{name}")
         trainer = Trainer(
             network,
             loss,
@@ -150,15 +157,16 @@ class Job:
             **options,
         )
         trainer.register("terminal_pass", lambda context: context.update(is_exit=True))
-        state = trainer.run(resume=self.resume and folder is not None and folder.exists())
+        resume = self.resume and folder is not None and folder.exists()
+        state = trainer.run(resume=resume)
         if trainer.context.get("signal") == signal.SIGINT:
             raise KeyboardInterrupt
         if trainer.interrupted:
             advice = "Resume it (--resume)." if folder else "Give save_dir to be able to resume."
             raise TrainingError(f"The fit was interrupted. {advice}")
         # The checkpoint's own tree, in case another machine's clustering came out differently.
-        tables = {key.removeprefix("scorer."): value for key, value in state.buffers.items()}
-        return Fitted.of(Tree.from_buffers(tables), settings, state.params), trainer.history
+        tree = tree_in(state.buffers) if resume else network.tree
+        return Fitted.of(tree, settings, state.params), trainer.history
 
 
 def _loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:
@@ -173,6 +181,5 @@ def _loss_or_recall(net: Network, *batch: jax.Array) -> Any:
     if net.training:
         return _loss(net, *batch)
     recent, seen, answers = batch
-    hits = search(net, recent, seen, K, net.settings.beam)[0] == answers[:, None]
-    recall, ndcg = hits.sum(1).mean(), (hits / np.log2(np.arange(2, K + 2))).sum(1).mean()
+    recall, ndcg = recall_and_ndcg(search(net, recent, seen, K, net.settings.beam)[0], answers)
     return 1 - recall, {f"recall@{K}": recall, f"ndcg@{K}": ndcg}

@@ -38,7 +38,7 @@ def _shared_negatives(
     counts = [each if size > 2 * count else 0 for size in tables.layer_sizes]
     drawn = draw_negatives(tables, paths, counts, key).nodes if any(counts) else None
     return [
-        drawn[layer].ravel()[:count] if drawn is not None and wide else tables.layers([layer])
+        drawn[layer].ravel()[:count] if drawn is not None and wide else tables.nodes_on([layer])
         for layer, wide in enumerate(counts)
     ]
 

@@ -1,6 +1,7 @@
 """The network: an encoder that turns a history into a query, and a scorer of the tree's nodes."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as linen
@@ -12,12 +13,13 @@ from jaxfluid import nn
 from jaxfluid.functional._embedding import take_rows
 from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._beam import Level, Score, descend
-from jaxfluid.tdm._model import TABLE_KEY, TDM, declare_tables
+from jaxfluid.tdm._model import TABLE_KEY, TDM, declare_tables, scorer_for
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._settings import Settings
 
+_SCORER = "scorer."  # starts the keys of `Network.scorer`
 # The state dict's keys for the two tables: a row for each node, and one for each item.
-NODES_KEY, INPUTS_KEY = f"scorer.{TABLE_KEY}", "inputs.weight"
+NODES_KEY, INPUTS_KEY = _SCORER + TABLE_KEY, "inputs.weight"
 
 _ROWS = Normal(std=0.03)
 _QUERY_LENGTH = 8.0  # at the start; it is the softmax's inverse temperature
@@ -94,7 +96,7 @@ class Network(nn.Layer):
         table = self.scorer.table
         logits: Callable[[int, jax.Array], jax.Array]
         if isinstance(self.scorer, TDM):
-            network = self.scorer.scorer(queries)
+            network = scorer_for(self.scorer, queries)
 
             def logits(layer: int, rows: jax.Array) -> jax.Array:
                 return network.layer_logits(layer, rows @ network.node_weight(layer))
@@ -115,6 +117,23 @@ class Network(nn.Layer):
         """The beam's way down for the latest items `[B, history]`, which start with -1 if few."""
         queries = self.encode(jnp.maximum(recent, 0), (recent >= 0).sum(1, keepdims=True))
         return list(descend(self.scorer.tables, self.scoring(queries), beam))
+
+
+def network_for(tree: Tree, settings: Settings) -> Network:
+    """Leaves out the tree's embeddings, which the network would keep alive and never read."""
+    if tree.embeddings is not None:
+        tree = dataclasses.replace(tree, embeddings=None)
+    return Network(tree, settings)
+
+
+def buffers_of(tree: Tree) -> dict[str, np.ndarray]:
+    """The buffers of a network on `tree`."""
+    return {_SCORER + key: table for key, table in tree.buffers().items()}
+
+
+def tree_in(state_dict: Mapping[str, Any]) -> Tree:
+    """Undoes `buffers_of`."""
+    return Tree.from_buffers({key.removeprefix(_SCORER): x for key, x in state_dict.items()})
 
 
 def _direction(x: jax.Array) -> jax.Array:

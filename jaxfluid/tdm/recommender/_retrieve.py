@@ -11,7 +11,7 @@ from jaxfluid import nn
 from jaxfluid.tdm._beam import best_leaves
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._events import Histories, queries
-from jaxfluid.tdm.recommender._model import Network
+from jaxfluid.tdm.recommender._model import NODES_KEY, Network, buffers_of, network_for
 from jaxfluid.tdm.recommender._settings import Settings
 
 _MOST_ELEMENTS = 2**22  # of a block's temporaries, which page-fault on every call above 32 MB
@@ -26,12 +26,16 @@ class Fitted:
 
     @classmethod
     def of(cls, tree: Tree, settings: Settings, params: dict[str, Any]) -> "Fitted":
-        return cls(Network(dataclasses.replace(tree, embeddings=None), settings), params)
+        return cls(network_for(tree, settings), params)
 
     @functools.cached_property
     def buffers(self) -> dict[str, jax.Array]:
-        tables = self.network.tree.buffers()
-        return {f"scorer.{key}": jax.device_put(table) for key, table in tables.items()}
+        return {key: jax.device_put(table) for key, table in buffers_of(self.network.tree).items()}
+
+    @property
+    def item_rows(self) -> np.ndarray:
+        """The leaves' rows of the table, `[items, dim]`."""
+        return np.asarray(self.params[NODES_KEY])[self.network.tree.travel[:, -1]]
 
     def nodes_scored(self, beam: int) -> int:
         """For each query, counting the empty places among a node's children."""

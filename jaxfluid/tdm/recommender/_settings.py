@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.recommender._events import Histories
-from jaxfluid.trainer._checks import whole_number
 
 _SCORERS = ("dot", "tdm")
 _LEAST = {"branching": 2, "beam_negatives": 0}
@@ -46,6 +46,7 @@ class Settings:
 
     @property
     def targets_per_row(self) -> int:
+        """How many events a row of the training data predicts."""
         return min(max(self.history, 16), self.batch_size)
 
     @classmethod

@@ -1,6 +1,7 @@
 """The validation split, on which a fit chooses its epochs and its tree."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -47,4 +48,11 @@ class Split:
     def recall(self, fitted: Fitted) -> float:
         beam = fitted.network.settings.beam
         found, _ = fitted.search(self.validated, K, beam, self.exclude_seen)
-        return float((found == self.answers[:, None]).any(1).mean())
+        return float(recall_and_ndcg(found, self.answers)[0])
+
+
+def recall_and_ndcg(found: Any, answers: Any) -> tuple[Any, Any]:
+    """Of items `[U, k]`, in NumPy or JAX. An answer of -1, an item that is not known, is a miss."""
+    hits = (found == answers[:, None]) & (found >= 0)
+    gains = hits / np.log2(np.arange(2, found.shape[1] + 2))
+    return hits.sum(1).mean(), gains.sum(1).mean()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,21 +11,14 @@ from jaxfluid.atomic import PathLike
 from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._catalog import Catalog
+from jaxfluid.tdm.recommender._model import buffers_of, tree_in
+from jaxfluid.tdm.recommender._parts import Parts
 from jaxfluid.tdm.recommender._retrieve import Fitted
 from jaxfluid.tdm.recommender._settings import Settings
 
 VERSION = 1
 _VERSION_KEY = "recommender_version"
-
-
-class Parts(NamedTuple):
-    """All of a recommender. `trained_on` is the digest of the log whose last items it has seen."""
-
-    fitted: Fitted
-    catalog: Catalog
-    trained_on: str | None
 
 
 def save(parts: Parts, path: PathLike) -> None:
@@ -53,8 +45,8 @@ def load(path: PathLike) -> Parts:
             "Upgrade jaxfluid."
         )
     state, attached = load_with_attachment(path)
-    tree = Tree.from_buffers({key.removeprefix("scorer."): value for key, value in state.items()})
-    tables = {f"scorer.{key}" for key in tree.buffers()}
+    tree = tree_in(state)
+    tables = buffers_of(tree)
     params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}
     catalog = Catalog(tuple(json.loads(attached["ids"].tobytes())), np.asarray(attached["counts"]))
     fitted = Fitted.of(tree, Settings(**attached["settings"]), params)

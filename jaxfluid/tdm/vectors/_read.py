@@ -2,16 +2,14 @@
 
 import io
 import os
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from jaxfluid import atomic
-from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
-from jaxfluid.tdm._decoding import as_utf8, decompress
-from jaxfluid.tdm._spreadsheet import unprotect
-from jaxfluid.tdm._tree_files import read_array
+from jaxfluid._spreadsheet import unprotect
+from jaxfluid.errors import ArgumentError, FormatError
+from jaxfluid.tdm._decoding import as_utf8, is_parquet, lines, parsing_npy, read_unpacked
 from jaxfluid.tdm.vectors._ids import check_ids
 from jaxfluid.tdm.vectors._parquet import read_parquet
 from jaxfluid.tdm.vectors._text import read_table
@@ -27,7 +25,8 @@ def read_vectors(
     """Reads a row for each item. Options left at None are found from the file.
 
     Args:
-        path: A `.npy` or Parquet file, or text: CSV, TSV, spaces, or word2vec's text form.
+        path: A `.npy` or Parquet file, or text: CSV, TSV, spaces, or word2vec's text form. It
+            may be compressed.
         ids: Whether the first column holds ids.
         header: Whether a text file's first row names its columns.
         encoding: A text file's encoding, such as "gb18030".
@@ -35,30 +34,18 @@ def read_vectors(
     Returns:
         float32 `[N, E]` vectors, and their N ids as typed, or None if the rows have none.
     """
-    name, place = os.fsdecode(path), atomic.local_path(path)
-    try:
-        with place.open("rb") as file:
-            magic = file.read(6)
-        is_text = not magic.startswith((b"\x93NUMPY", b"PAR1\x15"))
-        data = decompress(name, place.read_bytes()) if is_text else b""
-    except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(f"No vectors at {name}: it does not exist. Check the path.") from None
-    except (OSError, pa.ArrowException) as error:
-        raise StorageError(f"Cannot read {name} ({error}). Name a whole, readable file.") from None
-
-    lines = None
-    if is_text:
-        text = io.TextIOWrapper(io.BytesIO(as_utf8(name, data, encoding)), "utf-8", newline="")
-        del data
-        vectors, items, lines = read_table(text, name, ids, header)
-        items = items and unprotect(pa.array(items, pa.large_string())).to_pylist()
-    elif magic.startswith(b"PAR1"):
-        vectors, items = read_parquet(place, ids)
+    name, data, numbers = os.fsdecode(path), read_unpacked(path), None
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        vectors, items = _read_npy(data, name, ids), None
+    elif is_parquet(data):
+        vectors, items = read_parquet(data, name, ids)
     else:
-        vectors, items = _read_npy(place, ids), None
+        data = as_utf8(name, data, encoding)
+        vectors, items, numbers = read_table(lines(data), name, ids, header)
+        items = items and unprotect(pa.array(items, pa.large_string())).to_pylist()
 
     def where(row: int) -> str:
-        return f"{name}, line {lines[row]}" if lines else f"{name}, row {row + 1}"
+        return f"{name}, line {numbers[row]}" if numbers else f"{name}, row {row + 1}"
 
     if not vectors.size:
         raise FormatError(f"{name} holds no values. Give a row of numbers for each item.")
@@ -71,14 +58,15 @@ def read_vectors(
     return vectors, items
 
 
-def _read_npy(path: Path, ids: bool | None) -> np.ndarray:
+def _read_npy(data: bytes, name: str, ids: bool | None) -> np.ndarray:
     if ids:
-        raise ArgumentError(f"{path} has no ids: its row i is item i. Leave out --ids.")
-    array = read_array(path)
+        raise ArgumentError(f"{name} has no ids: its row i is item i. Leave out --ids.")
+    with parsing_npy(name):
+        array = np.load(io.BytesIO(data), allow_pickle=False)
     if array.ndim != 2 or array.dtype.kind not in "biuf":
         raise FormatError(
-            f"{path} holds {array.dtype} of shape {list(array.shape)}. "
+            f"{name} holds {array.dtype} of shape {list(array.shape)}. "
             "Save real numbers of shape [items, width]."
         )
     with np.errstate(over="ignore"):
-        return np.array(array, np.float32)
+        return np.ascontiguousarray(array, np.float32)

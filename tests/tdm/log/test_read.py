@@ -38,6 +38,7 @@ def test_the_arrays(write):
     assert (log.offsets.dtype, log.offsets.tolist()) == (np.int64, [0, 3, 5])
     assert (log.events.dtype, log.events.tolist()) == (np.int32, [2, 3, 0, 1, 0])
     assert read_log(log) is log
+    assert repr(log) == "Log(2 users, 4 items, 5 events)"
 
 
 SPELLINGS = {
@@ -172,7 +173,7 @@ def test_refusals(write, data, message):
 
 
 def test_bad_arguments(write, tmp_path):
-    with pytest.raises(errors.NotFoundError, match="No log at"):
+    with pytest.raises(errors.NotFoundError, match="absent.csv does not exist"):
         read_log(tmp_path / "absent.csv")
     with pytest.raises(errors.StorageError, match="Cannot read"):
         read_log(tmp_path)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm import Recommender
+from jaxfluid.tdm import Evaluation, Quality, Recommender
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -101,11 +101,23 @@ def test_evaluation_matches_counting_by_hand(fitted):
     result = fitted.evaluate([*LOG, ["007"], ["007", "never seen"]], k=2)
     found = fitted.recommend([history[:-1] for history in LOG], 2)
     ranks = [f.index(h[-1]) for f, h in zip(found, LOG, strict=True) if h[-1] in f]
-    assert (result.users, result.items) == (201, 60)
+    assert (result.n_users, result.n_items) == (201, 60)
     assert result.beam.recall == pytest.approx(len(ranks) / 201)
     assert result.beam.ndcg == pytest.approx(sum(1 / np.log2(r + 2) for r in ranks) / 201)
     assert result.beam.nodes_scored == 8 + 3 * 8
     assert result.beam.recall >= 0.9 * result.brute_force.recall > 5 * result.popularity.recall
+
+
+def test_reprs(fitted):
+    assert repr(fitted) == "Recommender(60 items, scorer='dot', dim=16, layers=[8, 60], beam=3)"
+    rows = [Quality(0.5, 0.25, 1200, 3456.7), Quality(0.75, 0.5, 5000, 12), Quality(0, 0, 0, 1e6)]
+    assert repr(Evaluation(10, 1500, 5000, *rows)).splitlines() == [
+        "The last item of 1,500 users, among 5,000 items:",
+        "             Recall@10  NDCG@10  nodes scored  queries/s",
+        "beam search  0.5000     0.2500   1,200         3,457",
+        "brute force  0.7500     0.5000   5,000         12",
+        "popularity   0.0000     0.0000   0             1,000,000",
+    ]
 
 
 def test_held_out_items_and_an_interruption_leave_no_trace(fitted, tmp_path, monkeypatch):
@@ -180,7 +192,7 @@ def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, mo
 
     def kept(job, old, split):
         answers.append([fitted.items[item] for item in split.answers])
-        return old, jf.tdm.recommender.Rebuild(0.1, 0.2, True)
+        return old, jf.tdm.RebuildReport(0.1, 0.2, True)
 
     monkeypatch.setattr(jf.tdm.recommender._fit.Job, "rebuild", kept)
     fitted.rebuild(LOG, hold_out_last=True)[0].evaluate(LOG, k=2)
@@ -191,8 +203,11 @@ def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, mo
 
 def test_evaluating_users_who_return_to_their_items_warns(fitted):
     returning = [[*history, history[0]] for history in LOG[:50]] + LOG[50:]
-    with pytest.warns(jf.JaxfluidWarning, match="25% of the last items.*exclude_seen=False"):
+    with pytest.warns(
+        jf.JaxfluidWarning, match="25% of the last items.*exclude_seen=False"
+    ) as seen:
         fitted.evaluate(returning, k=2)
+    assert seen[0].filename == __file__
 
 
 def test_the_tdm_network_with_negatives_from_the_beam():
@@ -214,7 +229,7 @@ def test_the_tdm_network_with_negatives_from_the_beam():
         (lambda r: r.add_items({"new": []}), "at least one similar item"),
         (lambda r: r.remove_items(["nope"]), "'nope', which the model does not have"),
         (lambda r: r.remove_items(IDS), "Cannot remove all"),
-        (lambda r: r.evaluate([["a", "b"]]), "knows none of the last items"),
+        (lambda r: r.evaluate([["a", "b"], ["007"]]), "knows none of the last items, such as 'b'"),
         (lambda r: r.fit([["a"], ["b"]]), "nothing to learn from"),
         (lambda r: r.fit(LOG, scorer="mlp"), "Use 'dot' or 'tdm'"),
         (lambda r: r.fit(LOG, dropout=1), "between 0 and 1"),
