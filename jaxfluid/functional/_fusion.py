@@ -12,8 +12,10 @@ def stored(x: jax.Array) -> jax.Array:
     JAX 0.10 fuses across an `optimization_barrier`, but never across a scatter. This one works in
     place and writes nothing. It has two indices, since XLA rewrites a scatter of one as a slice.
     """
+    if 0 in x.shape:
+        return x
     beyond = np.iinfo(np.int32).max - np.arange(2, dtype=np.int32)
-    return x.at[(0, beyond) + (0,) * (x.ndim - 2)].set(0, mode="drop")
+    return x.at[(0, beyond, *(0,) * (x.ndim - 2)) if x.ndim > 1 else beyond].set(0, mode="drop")
 
 
 def weighted_sum(taps: Sequence[jax.Array], weight: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jaxfluid.nn.initializer import Constant
 
 
 class PReLU(Layer):
-    """`F.prelu` with trained slopes `_weight`: one for all, or one per channel."""
+    """`F.prelu` with the trained slopes `_weight`, `[num_parameters]`; it keeps the shape."""
 
     aliases = {"init": "init_value", "channel": "num_parameters", "param_attr": "weight_attr"}
 
@@ -28,21 +28,21 @@ class PReLU(Layer):
 
 
 class ReLU(Layer):
-    """`F.relu`."""
+    """`F.relu` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.relu(x)
 
 
 class ReLU6(Layer):
-    """`F.relu6`."""
+    """`F.relu6` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.relu6(x)
 
 
 class LeakyReLU(Layer):
-    """`F.leaky_relu`."""
+    """`F.leaky_relu` as a layer; it keeps the shape."""
 
     negative_slope: float = 0.01
 
@@ -51,7 +51,7 @@ class LeakyReLU(Layer):
 
 
 class ELU(Layer):
-    """`F.elu`."""
+    """`F.elu` as a layer; it keeps the shape."""
 
     alpha: float = 1.0
 
@@ -60,7 +60,7 @@ class ELU(Layer):
 
 
 class SELU(Layer):
-    """`F.selu`."""
+    """`F.selu` as a layer; it keeps the shape."""
 
     scale: float = 1.0507009873554805
     alpha: float = 1.6732632423543772
@@ -70,7 +70,7 @@ class SELU(Layer):
 
 
 class GELU(Layer):
-    """`F.gelu`."""
+    """`F.gelu` as a layer; it keeps the shape."""
 
     approximate: bool = False
 
@@ -79,49 +79,49 @@ class GELU(Layer):
 
 
 class Sigmoid(Layer):
-    """`F.sigmoid`."""
+    """`F.sigmoid` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.sigmoid(x)
 
 
 class LogSigmoid(Layer):
-    """`F.log_sigmoid`."""
+    """`F.log_sigmoid` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.log_sigmoid(x)
 
 
 class Tanh(Layer):
-    """`F.tanh`."""
+    """`F.tanh` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.tanh(x)
 
 
 class Silu(Layer):
-    """`F.silu`."""
+    """`F.silu` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.silu(x)
 
 
 class Swish(Layer):
-    """`F.swish`."""
+    """`F.swish` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.swish(x)
 
 
 class Mish(Layer):
-    """`F.mish`."""
+    """`F.mish` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.mish(x)
 
 
 class Softplus(Layer):
-    """`F.softplus`."""
+    """`F.softplus` as a layer; it keeps the shape."""
 
     beta: float = 1.0
     threshold: float = 20.0
@@ -131,14 +131,14 @@ class Softplus(Layer):
 
 
 class Softsign(Layer):
-    """`F.softsign`."""
+    """`F.softsign` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.softsign(x)
 
 
 class Hardtanh(Layer):
-    """`F.hardtanh`."""
+    """`F.hardtanh` as a layer; it keeps the shape."""
 
     min: float = -1.0
     max: float = 1.0
@@ -148,21 +148,21 @@ class Hardtanh(Layer):
 
 
 class Hardsigmoid(Layer):
-    """`F.hardsigmoid`."""
+    """`F.hardsigmoid` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.hardsigmoid(x)
 
 
 class Hardswish(Layer):
-    """`F.hardswish`."""
+    """`F.hardswish` as a layer; it keeps the shape."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.hardswish(x)
 
 
 class Softmax(Layer):
-    """`F.softmax`."""
+    """`F.softmax` as a layer; it keeps the shape."""
 
     axis: int = -1
 
@@ -171,7 +171,7 @@ class Softmax(Layer):
 
 
 class LogSoftmax(Layer):
-    """`F.log_softmax`."""
+    """`F.log_softmax` as a layer; it keeps the shape."""
 
     axis: int = -1
 

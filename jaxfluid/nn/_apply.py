@@ -15,8 +15,10 @@ import jax
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import training_mode
 from jaxfluid.nn._tables import splitting
-from jaxfluid.nn._variables import StateDict, flatten, layout, nest, walk
-from jaxfluid.sharding import MeshLike, as_layout, unpad
+from jaxfluid.nn._variables import StateDict, flatten, layout, nest
+from jaxfluid.nn._walk import walk
+from jaxfluid.sharding import MeshLike, unpad
+from jaxfluid.sharding._layout import as_layout
 from jaxfluid.utils import check_integers, check_key
 
 Method = str | Callable[..., Any] | None
@@ -85,6 +87,7 @@ def apply(
     """Run `model` eagerly and return `(output, buffers)`; `jf.to_static` compiles the same call.
 
     Args:
+        params, buffers: flat dicts with the keys and shapes that `init` gives.
         training: switches dropout and batch norm.
         key: the source of the call's random numbers.
         method: a method's name, or a function `(net, *args)`; by default `__call__`.

@@ -19,9 +19,6 @@ class Children:
 
     named: tuple[tuple[str, Any], ...]
 
-    def __repr__(self) -> str:
-        return ", ".join(f"({name}) {layer!r}" for name, layer in self.named)
-
 
 def hold(layers: Sequence[Any]) -> Children:
     """`layers`, or `(name, layer)` pairs, as the field of a container."""
@@ -52,7 +49,7 @@ def hold(layers: Sequence[Any]) -> Children:
 
 
 class _Container(Layer):
-    children: Children
+    children: Children = dataclasses.field(repr=False)
 
     def setup(self) -> None:
         for name, layer in self.children.named:

@@ -10,7 +10,7 @@ from jaxfluid.nn._layer import Layer
 
 
 class Dropout(Layer):
-    """Zero each element with probability `p` in train mode; see `F.dropout`."""
+    """Zero each element with probability `p` in train mode, keeping the shape; see `F.dropout`."""
 
     aliases = {"dropout_prob": "p", "dropout_implementation": "mode"}
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
+from jaxfluid.nn._repr import describe
 from jaxfluid.nn._tables import create_sharded, splitting
 from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform
 from jaxfluid.sharding import is_row_sharded
@@ -78,6 +79,9 @@ class Layer(linen.Module):
             named = (owner.compute_dtype for owner in owners if owner.compute_dtype is not None)
             object.__setattr__(self, "compute_dtype", next(named, None))
 
+    def __repr__(self) -> str:
+        return describe(self)
+
     @linen.nowrap
     def clone(self, **updates: Any) -> Self:  # type: ignore[override]
         """A copy with some fields replaced, as in `model.clone(compute_dtype="bfloat16")`."""
@@ -98,7 +102,7 @@ class Layer(linen.Module):
         initializer: Initializer | None = None,
         dtype: Any = jnp.float32,
     ) -> jax.Array:
-        """Declare a trained array. `initializer(key, shape, dtype)` defaults to Xavier uniform."""
+        """A trained array of `shape`. `initializer(key, shape, dtype)` is by default Xavier's."""
         if not all(map(_is_index, shape)):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
         make: Callable[..., Any] = initializer or XavierUniform()
@@ -115,7 +119,7 @@ class Layer(linen.Module):
     def create_weight(
         self, name: str, shape: Sequence[int], attr: Attr, default: Initializer | None = None
     ) -> jax.Array:
-        """Declare the parameter that a `weight_attr` describes; `default` stands in for None."""
+        """The parameter of `shape` that a `weight_attr` describes; `default` stands for None."""
         return self.create_parameter(name, shape, self._initializer(name, attr) or default)
 
     @linen.nowrap
@@ -139,14 +143,14 @@ class Layer(linen.Module):
 
     @linen.nowrap
     def cast(self, *arrays: Any) -> tuple[Any, ...]:
-        """The operands of a product in `compute_dtype`, if there is one. None stays None."""
+        """`arrays`, of any shapes, in `compute_dtype` if there is one. None stays None."""
         if self.compute_dtype is None:
             return arrays
         return jax.tree.map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
 
     @linen.nowrap
     def create_buffer(self, name: str, make: Callable[[], Any]) -> linen.Variable:
-        """Declare an array that is saved but not trained; read and write its `.value`."""
+        """A saved but untrained array, `make()` at first; read and write its `.value`."""
         return self.variable(BUFFERS, name, lambda: jnp.asarray(make()))
 
     @linen.nowrap

@@ -10,7 +10,7 @@ from jaxfluid.nn._layer import Layer
 
 
 class CrossEntropyLoss(Layer):
-    """`F.cross_entropy`."""
+    """`F.cross_entropy` of logits `[..., classes]` and labels `[...]`; by default a scalar."""
 
     weight: Any = None
     ignore_index: int = -100
@@ -35,7 +35,7 @@ class CrossEntropyLoss(Layer):
 
 
 class NLLLoss(Layer):
-    """`F.nll_loss`."""
+    """`F.nll_loss` of `[batch, classes, ...]` and labels `[batch, ...]`; by default a scalar."""
 
     weight: Any = None
     ignore_index: int = -100
@@ -46,7 +46,7 @@ class NLLLoss(Layer):
 
 
 class MSELoss(Layer):
-    """`F.mse_loss`."""
+    """`F.mse_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
 
@@ -55,7 +55,7 @@ class MSELoss(Layer):
 
 
 class L1Loss(Layer):
-    """`F.l1_loss`."""
+    """`F.l1_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
 
@@ -64,7 +64,7 @@ class L1Loss(Layer):
 
 
 class SmoothL1Loss(Layer):
-    """`F.smooth_l1_loss`."""
+    """`F.smooth_l1_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
     delta: float = 1.0
@@ -74,7 +74,7 @@ class SmoothL1Loss(Layer):
 
 
 class BCELoss(Layer):
-    """`F.binary_cross_entropy`."""
+    """`F.binary_cross_entropy` of two arrays of one shape; by default a scalar."""
 
     weight: Any = None
     reduction: str = "mean"
@@ -84,7 +84,7 @@ class BCELoss(Layer):
 
 
 class BCEWithLogitsLoss(Layer):
-    """`F.binary_cross_entropy_with_logits`."""
+    """`F.binary_cross_entropy_with_logits` of two arrays of one shape; by default a scalar."""
 
     weight: Any = None
     reduction: str = "mean"
@@ -97,7 +97,7 @@ class BCEWithLogitsLoss(Layer):
 
 
 class KLDivLoss(Layer):
-    """`F.kl_div`."""
+    """`F.kl_div` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
     log_target: bool = False
@@ -107,7 +107,7 @@ class KLDivLoss(Layer):
 
 
 class MarginRankingLoss(Layer):
-    """`F.margin_ranking_loss`."""
+    """`F.margin_ranking_loss` of three arrays of one shape; by default a scalar."""
 
     margin: float = 0.0
     reduction: str = "mean"

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 
 import flax.linen as linen
-import jax
 
 from jaxfluid.nn._activation import PReLU
 from jaxfluid.nn._layer import Layer, construction_order
 from jaxfluid.nn._rnn import GRU, LSTM
-from jaxfluid.nn._variables import layout, walk
+from jaxfluid.nn._variables import layout
+from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 
 # Paddle numbers a plain buffer as a tensor of its own, not as part of its layer.
 BUFFER_KIND = "eager_tmp"
@@ -75,12 +75,12 @@ def naming(model: linen.Module) -> Naming:
     def visit(net: linen.Module) -> None:
         for module in list(walk(net)):  # a module is yielded before its setup() runs
             if isinstance(module, Layer):
-                layers.append((construction_order(module), type(module), _prefix(module)))
+                layers.append((construction_order(module), type(module), key_prefix(module)))
             for name, child in vars(module).items():
                 if name != "parent" and isinstance(child, linen.Module) and child.scope is not None:
-                    shared[f"{_prefix(module)}{name}."] = _prefix(child)
+                    shared[f"{key_prefix(module)}{name}."] = key_prefix(child)
 
-    jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
+    visit_abstractly(model, visit)
     units: list[Unit] = []
     spellings: dict[str, str] = {}
     for _, kind, prefix in sorted(layers, key=lambda layer: layer[0]):
@@ -98,10 +98,6 @@ def naming(model: linen.Module) -> Naming:
                 if name.startswith(prefix)
             }
     return Naming(units, spellings)
-
-
-def _prefix(module: linen.Module) -> str:
-    return "".join(f"{name}." for name in module.path)
 
 
 def _units(kind: type, keys: list[str]) -> list[Unit]:

@@ -8,11 +8,13 @@ import flax.linen as linen
 import jax
 
 from jaxfluid.nn._apply import Method, bound_method, init, run
-from jaxfluid.nn._variables import StateDict, layout, walk
+from jaxfluid.nn._matching import module_of
+from jaxfluid.nn._variables import StateDict, layout
+from jaxfluid.nn._walk import walk
 
 
-def summary(model: linen.Module, *inputs: Any, method: Method = None) -> dict[str, int]:
-    """Print a row for each layer of `model`, without allocating or computing anything.
+def summary(model: Any, *inputs: Any, method: Method = None) -> dict[str, int]:
+    """Print a row for each layer of a model or program, without allocating or computing anything.
 
     Example `inputs` (arrays or `jax.ShapeDtypeStruct`) add each layer's output shape.
 
@@ -21,6 +23,7 @@ def summary(model: linen.Module, *inputs: Any, method: Method = None) -> dict[st
     """
     from rich import box, console, filesize, table, text
 
+    model = module_of(model)
     params, buffers, kinds, outputs = _inspect(model, inputs, method)
     arrays = collections.defaultdict(list)
     for key, array in (params | buffers).items():

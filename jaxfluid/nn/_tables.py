@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.nn.initializer import Assign, Initializer, drawing_over
+from jaxfluid.nn._draw import drawing_over
+from jaxfluid.nn.initializer import Assign, Initializer
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sharding._rows import by_row, pad_rows, padded_height, shard_rows
 
@@ -39,7 +40,7 @@ def create_sharded(
         cleared = jax.jit(clear, out_shardings=by_row(mesh), donate_argnums=0)(table.array)
         return RowSharded(cleared, height)
     if isinstance(draw, Assign):  # jit would bake the whole array into each device's program
-        return shard_rows(draw.checked(shape), mesh, dtype)
+        return shard_rows(draw._checked(shape), mesh, dtype)
 
     def create(data: jax.Array) -> jax.Array:
         own = jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))

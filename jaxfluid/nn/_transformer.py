@@ -125,8 +125,8 @@ def _pair(attr: Attr | Sequence[Attr]) -> Sequence[Attr]:
 
 
 class _Encoder(Layer):
-    children: Children
     num_layers: int
+    children: Children = dataclasses.field(repr=False)
 
     def setup(self) -> None:
         parts = dict(self.children.named)
@@ -161,4 +161,4 @@ class TransformerEncoder(_Encoder):
         if num_layers < 1:
             raise ArgumentError(f"num_layers must be given and at least 1, got {num_layers}.")
         parts = [("encoder_layer", encoder_layer), *([] if norm is None else [("norm", norm)])]
-        _Encoder.__init__(self, children or hold(parts), num_layers, **module_args)
+        _Encoder.__init__(self, num_layers, children or hold(parts), **module_args)

@@ -12,14 +12,10 @@ from flax import traverse_util
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import BUFFERS, Layer
+from jaxfluid.nn._walk import key_prefix, needs_inputs, walk
 from jaxfluid.sharding import is_row_sharded
 
 StateDict = dict[str, Any]
-
-_MISSING = "no such attribute"
-
-# These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
-_SHAPE_KEEPING_LIFTS = ("Checkpoint", "Jit")
 
 
 def nest(params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,47 +37,6 @@ def flatten(variables: Mapping[str, Any]) -> tuple[StateDict, StateDict]:
         prefix = "" if collection in ("params", BUFFERS) else f"{collection}:"
         (params if collection == "params" else buffers)[prefix + ".".join(path)] = value
     return params, buffers
-
-
-def walk(module: linen.Module, seen: set[int] | None = None) -> Iterator[linen.Module]:
-    """Run `setup()` of the bound `module` and its descendants, yielding each once.
-
-    Calling the model instead would miss the layers in a branch that is not taken.
-    """
-    seen = set() if seen is None else seen
-    if id(module) in seen or module.scope is None:
-        return
-    seen.add(id(module))
-    yield module
-    if _is_restacked(module):
-        return
-    try:
-        getattr(module, _MISSING)  # linen runs setup() when an attribute is missing
-    except AttributeError as error:
-        if _MISSING not in str(error):  # a mistake in setup() itself
-            raise
-    for name, value in list(vars(module).items()):
-        if name != "parent":
-            for child in jax.tree.leaves(value):
-                if isinstance(child, linen.Module):
-                    yield from walk(child, seen)
-
-
-def needs_inputs(module: linen.Module) -> bool:
-    """Whether `module` may declare variables only once it is called."""
-    if isinstance(module, linen.Dropout | linen.Sequential):
-        return False
-    kinds = type(module).__mro__
-    compact = any(hasattr(value, "compact") for kind in kinds for value in vars(kind).values())
-    return compact or _is_restacked(module)
-
-
-def _is_restacked(module: linen.Module) -> bool:
-    return any(
-        kind.__module__ == "flax.linen.transforms"
-        and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
-        for kind in type(module).__mro__
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +107,7 @@ def _declare(model: linen.Module) -> Layout:
 
     def visit(net: linen.Module) -> None:
         for module in walk(net):
-            prefix = "".join(f"{name}." for name in module.path)
+            prefix = key_prefix(module)
             if needs_inputs(module):
                 open_prefixes.append(prefix)
             if isinstance(module, Layer):

@@ -1,10 +1,12 @@
-"""Paddle's initialisers. Each is hashable and called as JAX's are: `init(key, shape, dtype)`."""
+"""Paddle's initialisers.
+
+Each is hashable, and is called as JAX's are: `init(key, shape, dtype)` gives an array of `shape`.
+"""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +14,23 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.sharding._rows import AXIS, by_row, padded_height
+from jaxfluid.nn._draw import draw
+
+__all__ = [
+    "Assign",
+    "Constant",
+    "KaimingNormal",
+    "KaimingUniform",
+    "Normal",
+    "TruncatedNormal",
+    "Uniform",
+    "XavierNormal",
+    "XavierUniform",
+]
 
 Initializer = Callable[..., jax.Array]
 
-_BLOCK = 2**20
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
-
-# The mesh over which the array now being drawn is split by row, if it is.
-drawing_over = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +50,12 @@ class Uniform:
     low: float = -1.0
     high: float = 1.0
 
+    def __post_init__(self) -> None:
+        if self.low > self.high:  # JAX would give `low` everywhere
+            raise ArgumentError(f"Uniform needs low up to high, got {self.low} and {self.high}.")
+
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return _draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
+        return draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +66,7 @@ class Normal:
     std: float = 1.0
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return _draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
+        return draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +78,31 @@ class TruncatedNormal:
     a: float = -2.0
     b: float = 2.0
 
+    def __post_init__(self) -> None:
+        if self.std <= 0 or self.a >= self.b:
+            raise ArgumentError(f"{self} needs std above 0, and a below b.")
+
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return _draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
+        return draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
+
+
+class _Scaled:
+    """Has the mean 0, and a deviation that depends on the shape."""
+
+    _is_uniform: ClassVar[bool] = False
+
+    def _std(self, shape: Sequence[int]) -> float:
+        raise NotImplementedError
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        if not self._is_uniform:
+            return Normal(0.0, self._std(shape))(key, shape, dtype)
+        limit = 3**0.5 * self._std(shape)
+        return Uniform(-limit, limit)(key, shape, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Xavier:
+class _Xavier(_Scaled):
     fan_in: float | None = None
     fan_out: float | None = None
     gain: float = 1.0
@@ -82,20 +115,15 @@ class _Xavier:
 class XavierUniform(_Xavier):
     """Uniform within `gain * sqrt(6 / (fan_in + fan_out))`; the default of most layers."""
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        limit = 3**0.5 * self._std(shape)
-        return Uniform(-limit, limit)(key, shape, dtype)
+    _is_uniform = True
 
 
 class XavierNormal(_Xavier):
     """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return Normal(0.0, self._std(shape))(key, shape, dtype)
-
 
 @dataclasses.dataclass(frozen=True)
-class _Kaiming:
+class _Kaiming(_Scaled):
     fan_in: float | None = None
     negative_slope: float = 0.0
     nonlinearity: str = "relu"
@@ -112,20 +140,15 @@ class _Kaiming:
 class KaimingUniform(_Kaiming):
     """Uniform within `gain * sqrt(3 / fan_in)`, where the gain of ReLU is `sqrt(2)`."""
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        limit = 3**0.5 * self._std(shape)
-        return Uniform(-limit, limit)(key, shape, dtype)
+    _is_uniform = True
 
 
 class KaimingNormal(_Kaiming):
     """Normal with deviation `gain / sqrt(fan_in)`, where the gain of ReLU is `sqrt(2)`."""
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return Normal(0.0, self._std(shape))(key, shape, dtype)
-
 
 class Assign:
-    """The given array. It compares by identity, so that no call hashes a large table."""
+    """The given array, of the parameter's shape. It compares by identity, so is never hashed."""
 
     def __init__(self, value: ArrayLike | Sequence[Any]) -> None:
         self.value = np.asarray(value)
@@ -134,9 +157,9 @@ class Assign:
         return f"Assign({self.value.dtype}{list(self.value.shape)})"
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return jnp.array(self.checked(shape), dtype)
+        return jnp.array(self._checked(shape), dtype)
 
-    def checked(self, shape: Sequence[int]) -> np.ndarray:
+    def _checked(self, shape: Sequence[int]) -> np.ndarray:
         """The array, if it has `shape`."""
         if self.value.shape != tuple(shape):
             raise ArgumentError(
@@ -166,39 +189,3 @@ def _truncated(key: jax.Array, shape: Sequence[int], dtype: Any, *arguments: Any
     mean, std, low, high = arguments
     bounds = (low - mean) / std, (high - mean) / std
     return mean + std * jax.random.truncated_normal(key, *bounds, shape, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _draw(
-    sample: Initializer, shape: tuple[int, ...], dtype: Any, key: jax.Array, *arguments: float
-) -> jax.Array:
-    """`sample` in blocks of rows: one draw needs four times the result's memory."""
-    if math.prod(shape) <= _BLOCK:
-        return sample(key, shape, dtype, *arguments)
-    rows = max(_BLOCK // math.prod(shape[1:]), 1)
-    blocks = -(-shape[0] // rows)
-
-    def values(block: Any) -> jax.Array:
-        return sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
-
-    def fill(block: Any, table: jax.Array) -> jax.Array:
-        # The last block is moved up to fit, over a part of the one before.
-        return jax.lax.dynamic_update_slice_in_dim(table, values(block), block * rows, axis=0)
-
-    if (mesh := drawing_over.value) is None:
-        return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(shape, dtype))
-    own = padded_height(shape[0], mesh.size) // mesh.size
-
-    def shard() -> jax.Array:
-        top = jax.lax.axis_index(AXIS) * own
-
-        def fill_own(block: Any, part: jax.Array) -> jax.Array:
-            places = jnp.minimum(block * rows, shape[0] - rows) - top + jnp.arange(rows)
-            return part.at[places].set(values(block), mode="drop", wrap_negative_indices=False)
-
-        stop = jnp.minimum((top + own) // rows + 2, blocks)
-        return jax.lax.fori_loop(top // rows, stop, fill_own, jnp.zeros((own, *shape[1:]), dtype))
-
-    split = by_row(mesh).spec
-    padded = jax.shard_map(shard, mesh=mesh, in_specs=(), out_specs=split, check_vma=False)()
-    return padded[: shape[0]]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from optax import GradientTransformation
 
+from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._frozen import by_key
 from jaxfluid.optimizer._optimizer import DecoupledOptions, Optimizer, Options, optimizer
@@ -38,7 +39,8 @@ def Adam(
     def rule(rate: Any) -> GradientTransformation:
         return optax.chain(_scale_by_adam(**arguments), optax.scale(-rate))
 
-    return optimizer("Adam", rule, learning_rate, arguments, options, by_rows=lazy_mode)
+    shown = arguments | {"lazy_mode": lazy_mode}
+    return optimizer(Adam, rule, learning_rate, shown, options, by_rows=lazy_mode)
 
 
 def AdamW(
@@ -65,9 +67,10 @@ def AdamW(
     def rule(rate: Any) -> GradientTransformation:
         return optax.chain(_scale_by_adam(**arguments), _per_key(decay), optax.scale(-rate))
 
-    shown = arguments | {"weight_decay": weight_decay}
+    shown = arguments | {"weight_decay": weight_decay, "lazy_mode": lazy_mode}
+    shown["apply_decay_param_fun"] = apply_decay_param_fun
     return optimizer(
-        "AdamW", rule, learning_rate, shown, options, by_rows=lazy_mode, reads_params=True
+        AdamW, rule, learning_rate, shown, options, by_rows=lazy_mode, reads_params=True
     )
 
 
@@ -95,7 +98,7 @@ def Adamax(
         )
 
     arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
-    return optimizer("Adamax", rule, learning_rate, arguments, options)
+    return optimizer(Adamax, rule, learning_rate, arguments, options)
 
 
 def Lamb(
@@ -114,6 +117,8 @@ def Lamb(
     A parameter without decay (`exclude_from_weight_decay_fn` gets its key) is scaled only if
     `always_adapt`. The norms span whole tables, so sparse gradients are made dense.
     """
+    if "weight_decay" in options:  # it would be a second, coupled decay on top of Lamb's own
+        raise ArgumentTypeError("Lamb has no argument 'weight_decay'. Pass lamb_weight_decay.")
 
     def adapt(key: str, update: jax.Array, param: jax.Array) -> jax.Array:
         excluded = exclude_from_weight_decay_fn is not None and exclude_from_weight_decay_fn(key)
@@ -127,10 +132,11 @@ def Lamb(
         adam = optax.scale_by_adam(beta1, beta2, epsilon)
         return optax.chain(adam, _per_key(adapt), optax.scale(-rate))
 
-    arguments = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1, "beta2": beta2}
-    arguments |= {"epsilon": epsilon, "always_adapt": always_adapt}
+    arguments: dict[str, Any] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
+    arguments |= {"beta2": beta2, "epsilon": epsilon, "always_adapt": always_adapt}
+    arguments["exclude_from_weight_decay_fn"] = exclude_from_weight_decay_fn
     return optimizer(
-        "Lamb",
+        Lamb,
         rule,
         learning_rate,
         arguments,

@@ -29,7 +29,7 @@ def Adagrad(
         return optax.GradientTransformation(init, update)
 
     arguments = {"epsilon": epsilon, "initial_accumulator_value": initial_accumulator_value}
-    return optimizer("Adagrad", rule, learning_rate, arguments, options)
+    return optimizer(Adagrad, rule, learning_rate, arguments, options)
 
 
 def DecayedAdagrad(
@@ -44,7 +44,7 @@ def DecayedAdagrad(
         return optax.rmsprop(rate, decay, epsilon, eps_in_sqrt=False)
 
     arguments = {"decay": decay, "epsilon": epsilon}
-    return optimizer("DecayedAdagrad", rule, learning_rate, arguments, options)
+    return optimizer(DecayedAdagrad, rule, learning_rate, arguments, options)
 
 
 def RMSProp(
@@ -64,7 +64,7 @@ def RMSProp(
         return optax.rmsprop(rate, rho, epsilon, centered=centered, momentum=momentum or None)
 
     arguments = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "centered": centered}
-    return optimizer("RMSProp", rule, learning_rate, arguments, options)
+    return optimizer(RMSProp, rule, learning_rate, arguments, options)
 
 
 def Adadelta(
@@ -78,11 +78,11 @@ def Adadelta(
     def rule(rate: Any) -> optax.GradientTransformation:
         return optax.chain(optax.scale_by_adadelta(rho, epsilon), optax.scale(-rate))
 
-    return optimizer("Adadelta", rule, learning_rate, {"epsilon": epsilon, "rho": rho}, options)
+    return optimizer(Adadelta, rule, learning_rate, {"epsilon": epsilon, "rho": rho}, options)
 
 
 class FtrlState(NamedTuple):
-    """The sums of squared gradients, and of gradients less the proximal terms."""
+    """The sums of squared gradients, and of gradients less proximal terms; shaped as params."""
 
     squared: Any
     linear: Any
@@ -122,4 +122,4 @@ def Ftrl(
         return optax.GradientTransformation(init, update)
 
     arguments = {"l1": l1, "l2": l2, "lr_power": lr_power}
-    return optimizer("Ftrl", rule, learning_rate, arguments, options, reads_params=True)
+    return optimizer(Ftrl, rule, learning_rate, arguments, options, reads_params=True)

@@ -12,7 +12,7 @@ from jaxfluid.optimizer._checks import check_arguments
 
 @dataclasses.dataclass(frozen=True)
 class ClipGradByValue:
-    """Limits each element to `[min, max]`; `min` defaults to `-max`."""
+    """Limits each element to `[min, max]`; `min` defaults to `-max`. Shapes are kept."""
 
     max: float
     min: float | None = None
@@ -43,14 +43,14 @@ class _NormClip:
 
 
 class ClipGradByNorm(_NormClip):
-    """Scales each parameter's gradient down to an L2 norm of at most `clip_norm`."""
+    """Scales each parameter's gradient down to an L2 norm of at most `clip_norm`; shapes stay."""
 
     def __call__(self, grads: Any) -> Any:
         return jax.tree.map(self._scale_together, grads)
 
 
 class ClipGradByGlobalNorm(_NormClip):
-    """Scales all gradients down together, to a joint L2 norm of at most `clip_norm`."""
+    """Scales all gradients down together to a joint L2 norm of at most `clip_norm`; shapes stay."""
 
     def __call__(self, grads: Any) -> Any:
         return self._scale_together(grads)

@@ -1,4 +1,4 @@
-"""Formulas that Fluid's schedules and those of Paddle 2+ share. `n` is an integer array."""
+"""The formulas of the schedules. `n` is an integer array."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.errors import ArgumentError
-
 
 def passed(n: jax.Array, boundaries: Sequence[float]) -> jax.Array:
     """How many of `boundaries` are at most n."""
     return sum((n >= boundary for boundary in boundaries), jnp.zeros(n.shape, jnp.int32))
-
-
-def check_pieces(boundaries: Sequence[float], values: Sequence[float]) -> None:
-    if len(values) <= len(boundaries):
-        raise ArgumentError(
-            f"PiecewiseDecay: {len(boundaries)} boundaries need {len(boundaries) + 1} values, "
-            f"got {len(values)}."
-        )
 
 
 def piecewise(n: jax.Array, boundaries: Sequence[float], values: Sequence[float]) -> jax.Array:
@@ -43,8 +33,9 @@ def noam(n: jax.Array, d_model: float, warmup_steps: float, scale: float) -> jax
     return scale * d_model**-0.5 * jnp.minimum(jnp.maximum(n, 1) ** -0.5, n * warmup_steps**-1.5)
 
 
-def line(fraction: Any, start: Any, end: Any) -> jax.Array:
-    return start + (end - start) * fraction
+def line(fraction: Any, start: float, end: float) -> jax.Array:
+    # Rounding can take a fraction past 1, and so a rate that should end at 0 below it.
+    return jnp.clip(start * (1 - fraction) + end * fraction, min(start, end), max(start, end))
 
 
 def cosine(fraction: Any, start: Any, end: Any) -> jax.Array:

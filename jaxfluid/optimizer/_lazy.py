@@ -9,6 +9,7 @@ import optax
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._embedding import take_rows
+from jaxfluid.functional._fusion import stored
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
 
@@ -82,13 +83,10 @@ def _gather(table: Any, grad: Any) -> Any:
     def take(table: jax.Array) -> jax.Array:
         return take_rows(table, rows, fill=0)
 
-    def take_apart(table: jax.Array) -> jax.Array:
-        # Rows with several readers lose the fast loop of take_rows when XLA:CPU fuses them. It
-        # fuses nothing across a cond, whereas JAX 0.10 ignores an optimization barrier.
-        used = jnp.any(rows < grad.height)
-        return jax.lax.cond(used, take, lambda t: jnp.zeros_like(take(t)), table)
-
-    return jax.lax.platform_dependent(jnp.asarray(table), cpu=take_apart, default=take)
+    # Rows with several readers lose the fast loop of take_rows when XLA:CPU fuses them.
+    return jax.lax.platform_dependent(
+        jnp.asarray(table), cpu=lambda table: stored(take(table)), default=take
+    )
 
 
 def _scatter(table: Any, grad: SelectedRows | None, rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """What all optimizers share: freeze, clip, penalise, apply the rule, advance the schedule."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 import jax
 import optax
 
+from jaxfluid._repr import brief, keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._clip import GradClip
@@ -22,6 +24,8 @@ Rule = Callable[[Any], optax.GradientTransformation]
 
 
 class DecoupledOptions(TypedDict, total=False):
+    """The shared keywords of the optimizers that have a weight decay of their own."""
+
     grad_clip: GradClip
     frozen: Frozen
 
@@ -42,6 +46,7 @@ class OptimizerState(NamedTuple):
 class Optimizer(SparseTransformation):
     """An optax transform whose state holds its schedule. `update` takes a plateau's `value=`.
 
+    Gradients and updates have the structure and shapes of the parameters, or are `SelectedRows`.
     Every optimizer takes a number or a schedule as `learning_rate`, and these keywords:
 
         grad_clip: `ClipGradByValue`, `ClipGradByNorm` or `ClipGradByGlobalNorm`.
@@ -55,13 +60,14 @@ class Optimizer(SparseTransformation):
 
     kind: str
     arguments: Mapping[str, Any]
+    _call: str
 
     def __repr__(self) -> str:
-        return f"{self.kind}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
+        return self._call
 
 
 def optimizer(
-    kind: str,
+    maker: Callable[..., Optimizer],
     rule: Rule,
     learning_rate: LearningRate,
     arguments: Mapping[str, Any],
@@ -71,7 +77,8 @@ def optimizer(
     why_dense: str = "",
     reads_params: bool = False,
 ) -> Optimizer:
-    """An optimizer from its `rule`. Unless `by_rows` it densifies, and warns `why_dense`."""
+    """The optimizer that `maker` returns. Unless `by_rows` it densifies, and warns `why_dense`."""
+    kind = maker.__name__
     check_arguments(kind, arguments)
     if unknown := options.keys() - Options.__annotations__.keys():
         raise ArgumentTypeError(
@@ -79,7 +86,7 @@ def optimizer(
             f"{', '.join(['learning_rate', *arguments, *Options.__annotations__])}."
         )
     schedule = as_schedule(learning_rate)
-    schedule.check_counts_steps()
+    schedule._check_counts_steps()
     clip, decay = options.get("grad_clip"), options.get("weight_decay")
     if clip is not None and (isinstance(clip, type) or not callable(clip)):
         raise ArgumentTypeError(f"grad_clip must be like ClipGradByGlobalNorm(1.0), not {clip!r}.")
@@ -129,4 +136,9 @@ def optimizer(
 
     result = Optimizer(init, update)
     result.kind, result.arguments = kind, {"learning_rate": learning_rate, **arguments}
+    defaults = dict.fromkeys(options) | {
+        name: parameter.default for name, parameter in inspect.signature(maker).parameters.items()
+    }
+    given = [f"learning_rate={brief(learning_rate)}", *keywords({**arguments, **options}, defaults)]
+    result._call = f"{kind}({', '.join(given)})"
     return result

@@ -12,7 +12,7 @@ from jaxfluid.optimizer._schedule import PerEpoch, Schedule
 
 
 class PlateauState(NamedTuple):
-    """What a plateau schedule remembers, and the metrics summed so far for `per_epoch`."""
+    """The scalars that a plateau schedule remembers; `total` and `seen` are for `per_epoch`."""
 
     best: jax.Array
     bad_count: jax.Array
@@ -28,7 +28,7 @@ class Plateau(Schedule):
         super().__post_init__()
         check_choice(self, "mode", "min", "max")
         check_choice(self, "threshold_mode", "rel", "abs")
-        if (factor := self.cut()[0]) >= 1:
+        if (factor := self._cut()[0]) >= 1:
             raise ArgumentError(f"{self.kind} must cut by a factor below 1, got {factor}.")
 
     def rate(self, n: jax.Array) -> ArrayLike:
@@ -37,7 +37,7 @@ class Plateau(Schedule):
             "jf.optimizer; with stock optax use optax.contrib.reduce_on_plateau."
         )
 
-    def cut(self) -> tuple[float, float]:
+    def _cut(self) -> tuple[float, float]:
         """The factor of a cut, and the smallest change worth making."""
         raise NotImplementedError
 
@@ -74,7 +74,7 @@ def observe(
 def _judge(
     plateau: Any, rate: jax.Array, state: PlateauState, value: jax.Array
 ) -> tuple[jax.Array, PlateauState]:
-    factor, smallest_change = plateau.cut()
+    factor, smallest_change = plateau._cut()
     sign = 1 if plateau.mode == "min" else -1
     margin = plateau.threshold * (jnp.abs(state.best) if plateau.threshold_mode == "rel" else 1)
     improved = jnp.where(

@@ -17,14 +17,14 @@ class _Decay:
 
 
 class L1Decay(_Decay):
-    """Adds `coeff * sign(weight)` to the gradient."""
+    """Adds `coeff * sign(weight)`, of the weight's shape, to the gradient."""
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         return self.coeff * jnp.sign(weight)
 
 
 class L2Decay(_Decay):
-    """Adds `coeff * weight` to the gradient. A plain number as `weight_decay` means this."""
+    """Adds `coeff * weight`, of the weight's shape, to the gradient; so does a plain number."""
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         return self.coeff * weight

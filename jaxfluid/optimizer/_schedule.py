@@ -1,13 +1,14 @@
-"""The base class of schedules, and the schedules that both families use."""
+"""The base class of schedules, and those that wrap a number, a function or another schedule."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxfluid._repr import brief, field_keywords
 from jaxfluid.errors import ArgumentError
 from jaxfluid.optimizer._checks import check_arguments, plain
 
@@ -22,13 +23,21 @@ def compatibility(*, default: Any, kw_only: bool) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, compatibility))
 class Schedule:
-    """An immutable optax schedule: `schedule(n)` is the rate of optimizer step n, from 0."""
+    """An immutable optax schedule: `schedule(n)` is the rate of optimizer step n, from 0.
+
+    `n` is an integer, or an array of them, whose shape the rates have. A subclass declares its
+    arguments as fields and defines `rate`.
+
+    Attributes:
+        kind: the name under which a state stores it, such as "lr.NoamDecay".
+        counts_epochs: whether an optimizer needs it as `schedule.per_epoch(steps)`.
+    """
 
     kind: ClassVar[str] = ""
     counts_epochs: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        dataclasses.dataclass(frozen=True, repr=False)(cls)
         package, _, module = cls.__module__.rpartition(".")
         cls.kind = ""  # a user's subclass is a Python function like any other
         if package == __package__:
@@ -41,6 +50,9 @@ class Schedule:
         own = {k: v for k, v in self.arguments().items() if k not in self._unchecked()}
         check_arguments(type(self).__name__, own)
 
+    def __repr__(self) -> str:
+        return f"{self.kind or type(self).__name__}({', '.join(field_keywords(self))})"
+
     def _unchecked(self) -> tuple[str, ...]:
         return ()
 
@@ -51,18 +63,18 @@ class Schedule:
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         step = jnp.asarray(step)
-        rate = jnp.asarray(self.rate(self.counter(step)), jnp.result_type(float))
+        rate = jnp.asarray(self.rate(self._counter(step)), jnp.result_type(float))
         return jnp.broadcast_to(rate, step.shape)
 
-    def counter(self, step: jax.Array) -> jax.Array:
+    def _counter(self, step: jax.Array) -> jax.Array:
         """The n of the formula at an optimizer step."""
         return step
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        """The formula."""
+        """The formula, for an integer array `n` of any shape; the result broadcasts to that."""
         raise NotImplementedError
 
-    def following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
+    def _following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
         """`self(step)`, given the rate of the step before."""
         return self(step)
 
@@ -70,19 +82,16 @@ class Schedule:
         """This schedule advancing once every `steps` optimizer steps."""
         return PerEpoch(self, steps)
 
-    def check_counts_steps(self) -> None:
+    def _check_counts_steps(self) -> None:
         """Refuse a schedule of epochs that has not been told how long an epoch is."""
         if self.counts_epochs:
             raise ArgumentError(
                 f"{self.kind} counts epochs, but an optimizer counts steps. "
                 f"Pass {self.kind}(...).per_epoch(steps_in_an_epoch)."
             )
-        for inner in self.nested():
-            inner.check_counts_steps()
-
-    def nested(self) -> Iterator["Schedule"]:
-        """The schedules among the arguments."""
-        return (value for value in self.arguments().values() if isinstance(value, Schedule))
+        for inner in self.arguments().values():
+            if isinstance(inner, Schedule):
+                inner._check_counts_steps()
 
 
 class Constant(Schedule):
@@ -93,6 +102,9 @@ class Constant(Schedule):
     def rate(self, n: jax.Array) -> ArrayLike:
         return self.learning_rate
 
+    def __repr__(self) -> str:
+        return repr(self.learning_rate)
+
 
 class Custom(Schedule):
     """Any function of the step, such as an optax schedule."""
@@ -101,6 +113,9 @@ class Custom(Schedule):
 
     def rate(self, n: jax.Array) -> ArrayLike:
         return call_user_function(self.lr_lambda, n, as_float=False)
+
+    def __repr__(self) -> str:
+        return brief(self.lr_lambda)
 
 
 class PerEpoch(Schedule):
@@ -112,7 +127,10 @@ class PerEpoch(Schedule):
     def rate(self, n: jax.Array) -> ArrayLike:
         return self.schedule(n // self.steps)
 
-    def check_counts_steps(self) -> None:
+    def __repr__(self) -> str:
+        return f"{brief(self.schedule)}.per_epoch({self.steps})"
+
+    def _check_counts_steps(self) -> None:
         pass
 
 

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxfluid._repr import brief, is_readable
 from jaxfluid.errors import ArgumentError
 from jaxfluid.optimizer import _plateau
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._plateau import PlateauState
 from jaxfluid.optimizer._schedule import Constant, Schedule, as_schedule
-from jaxfluid.optimizer._spec import Spec, from_spec, to_spec
+from jaxfluid.optimizer._spec import Spec, describe, from_spec, to_spec
 
 
 class ScheduleState(flax.struct.PyTreeNode):
     """A schedule and its position.
 
     Attributes:
-        count: the steps taken.
-        rate: the rate of the next step.
+        count: the steps taken, an int32 scalar.
+        rate: the rate of the next step, a scalar.
         plateau: what a plateau schedule remembers, else None.
         spec: the kind and arguments; None for a constant, so that changing one compiles nothing.
     """
@@ -39,7 +40,7 @@ class ScheduleState(flax.struct.PyTreeNode):
         """
         check_arguments("with_schedule", {"position": position})
         schedule = as_schedule(learning_rate)
-        schedule.check_counts_steps()
+        schedule._check_counts_steps()
         count = jnp.asarray(position, jnp.int32)
         spec = None if isinstance(schedule, Constant) else to_spec(schedule, remember=not own)
         if plateau := _plateau.plateau_of(schedule)[0]:
@@ -51,6 +52,14 @@ class ScheduleState(flax.struct.PyTreeNode):
         """The schedule, rebuilt from the state."""
         return Constant(float(self.rate)) if self.spec is None else from_spec(self.spec)
 
+    def __repr__(self) -> str:
+        numbers = {"count": self.count, "rate": self.rate}
+        if isinstance(self.plateau, PlateauState):
+            numbers |= {"best": self.plateau.best, "bad_count": self.plateau.bad_count}
+        parts = ["constant" if self.spec is None else describe(self.spec)]
+        parts += [f"{name}={_number(value)}" for name, value in numbers.items()]
+        return f"ScheduleState({', '.join(parts)})"
+
 
 def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> ScheduleState:
     """The state one step later. `own` is the optimizer's schedule, `value` a plateau's metric."""
@@ -59,12 +68,12 @@ def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> Sch
         return state if value is None else _observe(state, value, whole_period=False)
     if state.spec is None:
         return state
-    rate = from_spec(state.spec, own).following(state.count, state.rate)
+    rate = from_spec(state.spec, own)._following(state.count, state.rate)
     return state.replace(rate=rate.astype(state.rate.dtype))
 
 
 def current_lr(opt_state: Any) -> jax.Array:
-    """The learning rate of the next step, from an optimizer's or a schedule's state alone."""
+    """The rate of the next step, a scalar, from an optimizer's or a schedule's state alone."""
     return jnp.array(_only_schedule(opt_state).rate)  # a copy, since a step donates the state
 
 
@@ -86,7 +95,7 @@ def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None)
 
 
 def report_metric(opt_state: Any, value: ArrayLike) -> Any:
-    """Show a plateau schedule one metric, such as an epoch's validation loss, between steps.
+    """Show a plateau schedule a scalar metric, such as a validation loss, between steps.
 
     It is Paddle's `scheduler.step(metric)`. Other schedules are left as they are.
     """
@@ -123,6 +132,13 @@ def _map_schedules(function: Callable[[ScheduleState], ScheduleState], tree: Any
     return jax.tree.map(
         lambda node: function(node) if is_schedule(node) else node, tree, is_leaf=is_schedule
     )
+
+
+def _number(leaf: Any) -> str:
+    """A scalar's value if it can be read, and otherwise what the leaf is."""
+    if is_readable(leaf) and leaf.shape == ():
+        return f"{leaf.item():.6g}" if leaf.dtype.kind == "f" else str(leaf.item())
+    return brief(leaf)
 
 
 def is_schedule(node: Any) -> bool:

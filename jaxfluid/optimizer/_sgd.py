@@ -10,7 +10,7 @@ from jaxfluid.optimizer._schedule import LearningRate
 
 def SGD(learning_rate: LearningRate = 0.001, **options: Unpack[Options]) -> Optimizer:
     """`p -= lr * g`."""
-    return optimizer("SGD", optax.sgd, learning_rate, {}, options)
+    return optimizer(SGD, optax.sgd, learning_rate, {}, options)
 
 
 def Momentum(
@@ -26,4 +26,4 @@ def Momentum(
         return optax.sgd(rate, momentum, use_nesterov)
 
     arguments = {"momentum": momentum, "use_nesterov": use_nesterov}
-    return optimizer("Momentum", rule, learning_rate, arguments, options)
+    return optimizer(Momentum, rule, learning_rate, arguments, options)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from jaxfluid.errors import ArgumentError, FormatError
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidError
 from jaxfluid.optimizer import decay, lr  # noqa: F401 (they fill KINDS)
 from jaxfluid.optimizer._schedule import KINDS, Schedule
 
@@ -29,17 +29,20 @@ def to_spec(schedule: Schedule, *, remember: bool = False) -> Spec:
     return schedule.kind, tuple((name, encode(v)) for name, v in schedule.arguments().items())
 
 
-def from_spec(spec: Spec, own: Any = None) -> Schedule:
-    """The schedule of `spec`. Its functions come from `own`, the optimizer's, if that is alike."""
+def from_spec(spec: Spec, own: Any = None, *, stand_in: Any = None) -> Schedule:
+    """The schedule of `spec`. Its functions come from `own`, the optimizer's, if that is alike.
+
+    A function that cannot be found is an error, unless there is a `stand_in` for it.
+    """
     kind, arguments = spec
     if kind not in KINDS:
         raise FormatError(f"The state has the unknown schedule {kind!r}. Upgrade jaxfluid.")
 
     def decode(name: str, value: Any) -> Any:
         tag = value[0] if isinstance(value, tuple) and value else None
-        counterpart = getattr(own, name) if getattr(own, "kind", None) == kind else None
+        counterpart = getattr(own, name) if getattr(own, "kind", None) == kind else stand_in
         if tag == "schedule":
-            return from_spec(value[1], counterpart)
+            return from_spec(value[1], counterpart, stand_in=stand_in)
         if tag != "function":
             return value
         if not callable(function := _functions.get(value[1], counterpart)):
@@ -51,6 +54,24 @@ def from_spec(spec: Spec, own: Any = None) -> Schedule:
         return function
 
     return KINDS[kind](**{name: decode(name, value) for name, value in arguments})
+
+
+def describe(spec: Spec) -> str:
+    """The call that makes the schedule of `spec`, or only its kind if this release cannot."""
+    try:
+        return repr(from_spec(spec, stand_in=_Unstored()))
+    except (JaxfluidError, TypeError):
+        return f"{spec[0]}(...)"
+
+
+class _Unstored:
+    """Stands for a function that a state does not hold."""
+
+    def __call__(self, step: Any) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "<function>"
 
 
 def _token(function: Callable[..., Any]) -> str:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.optimizer import _formulas
+from jaxfluid.optimizer._families import Piecewise, Warmup
 from jaxfluid.optimizer._plateau import Plateau
-from jaxfluid.optimizer._schedule import Schedule, as_schedule, call_user_function, compatibility
+from jaxfluid.optimizer._schedule import Schedule, call_user_function, compatibility
 
 __all__ = [
     "CosineDecay",
@@ -31,30 +32,21 @@ __all__ = [
 ]
 
 
-class _StepDecay(Schedule):
+class _Counted(Schedule):
     dtype: str = compatibility(default="float32", kw_only=True)
 
-    def counter(self: Any, step: jax.Array) -> jax.Array:
+    def _counter(self: Any, step: jax.Array) -> jax.Array:
         return self.begin + step * self.step
 
 
-class PiecewiseDecay(_StepDecay):
-    """`values[i]`, where i counts the boundaries that n has reached."""
+class PiecewiseDecay(Piecewise, _Counted):
+    """`values[i]`, where i counts the `boundaries` that n has reached."""
 
-    boundaries: Sequence[int]
-    values: Sequence[float]
     begin: int = 0
     step: int = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _formulas.check_pieces(self.boundaries, self.values)
 
-    def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.piecewise(n, self.boundaries, self.values)
-
-
-class _RateDecay(_StepDecay):
+class _RateDecay(_Counted):
     learning_rate: float
     decay_steps: int
     decay_rate: float
@@ -87,7 +79,7 @@ class InverseTimeDecay(_RateDecay):
         return self.learning_rate / (1 + self.decay_rate * self._q(n))
 
 
-class PolynomialDecay(_StepDecay):
+class PolynomialDecay(_Counted):
     """Falls to `end_learning_rate` as `(1 - n / decay_steps) ** power`, and stays there.
 
     With `cycle`, `decay_steps` grows to its next multiple whenever n passes it.
@@ -107,7 +99,7 @@ class PolynomialDecay(_StepDecay):
         )
 
 
-class CosineDecay(_StepDecay):
+class CosineDecay(_Counted):
     """Half a cosine from `learning_rate` to 0 over `epochs`, after which it rises again."""
 
     learning_rate: float
@@ -130,32 +122,23 @@ class NoamDecay(Schedule):
     dtype: str = compatibility(default="float32", kw_only=False)
     learning_rate: float = 1.0
 
-    counter = _StepDecay.counter
+    _counter = _Counted._counter
 
     def rate(self, n: jax.Array) -> ArrayLike:
         return _formulas.noam(n, self.d_model, self.warmup_steps, self.learning_rate)
 
 
-class LinearLrWarmup(_StepDecay):
+class LinearLrWarmup(Warmup, _Counted):
     """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`.
 
     That may be a schedule, which advances during the warm-up too.
     """
 
-    learning_rate: float | Schedule
-    warmup_steps: int
-    start_lr: float
-    end_lr: float
     begin: int = 1
     step: int = 1
 
-    def _unchecked(self) -> tuple[str, ...]:
-        return ("learning_rate",) if callable(self.learning_rate) else ()
-
-    def rate(self, n: jax.Array) -> ArrayLike:
-        warming = _formulas.line(n / self.warmup_steps, self.start_lr, self.end_lr)
-        later = as_schedule(self.learning_rate)((n - self.begin) // self.step)
-        return jnp.where(n < self.warmup_steps, warming, later)
+    def _later_step(self, n: jax.Array) -> jax.Array:
+        return (n - self.begin) // self.step
 
 
 class _EpochDecay(Schedule):
@@ -211,5 +194,5 @@ class ReduceLROnPlateau(Plateau):
     eps: float = 1e-8
     dtype: str = compatibility(default="float32", kw_only=True)
 
-    def cut(self) -> tuple[float, float]:
+    def _cut(self) -> tuple[float, float]:
         return self.decay_rate, self.eps

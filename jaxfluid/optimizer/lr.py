@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from jaxfluid.errors import ArgumentError
 from jaxfluid.optimizer import _formulas
 from jaxfluid.optimizer._checks import check_choice
+from jaxfluid.optimizer._families import Piecewise, Warmup
 from jaxfluid.optimizer._plateau import Plateau
-from jaxfluid.optimizer._schedule import Schedule, as_schedule, call_user_function, compatibility
+from jaxfluid.optimizer._schedule import Schedule, call_user_function, compatibility
 
 __all__ = [
     "CosineAnnealingDecay",
@@ -44,22 +45,12 @@ class _Scheduler(Schedule):
     last_epoch: int = dataclasses.field(default=-1, kw_only=True)
     verbose: bool = compatibility(default=False, kw_only=True)
 
-    def counter(self, step: jax.Array) -> jax.Array:
+    def _counter(self, step: jax.Array) -> jax.Array:
         return step + (self.last_epoch + 1)
 
 
-class PiecewiseDecay(_Scheduler):
-    """`values[i]`, where i counts the boundaries that n has reached."""
-
-    boundaries: Sequence[int]
-    values: Sequence[float]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _formulas.check_pieces(self.boundaries, self.values)
-
-    def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.piecewise(n, self.boundaries, self.values)
+class PiecewiseDecay(Piecewise, _Scheduler):
+    """`values[i]`, where i counts the `boundaries` that n has reached."""
 
 
 class PolynomialDecay(_Scheduler):
@@ -166,31 +157,21 @@ class MultiplicativeDecay(_Scheduler):
         first = jnp.asarray(self.learning_rate, jnp.result_type(float))
         return jnp.vectorize(lambda last: jax.lax.fori_loop(1, last + 1, self._times, first))(n)
 
-    def following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
-        return self._times(self.counter(step), previous)
+    def _following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
+        return self._times(self._counter(step), previous)
 
     def _times(self, n: jax.Array, rate: jax.Array) -> jax.Array:
         return rate * call_user_function(self.lr_lambda, n)
 
 
-class LinearWarmup(_Scheduler):
+class LinearWarmup(Warmup, _Scheduler):
     """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`.
 
     That may be a schedule, which starts when the warm-up ends.
     """
 
-    learning_rate: float | Schedule
-    warmup_steps: int
-    start_lr: float
-    end_lr: float
-
-    def _unchecked(self) -> tuple[str, ...]:
-        return ("learning_rate",) if callable(self.learning_rate) else ()
-
-    def rate(self, n: jax.Array) -> ArrayLike:
-        warming = _formulas.line(n / self.warmup_steps, self.start_lr, self.end_lr)
-        later = as_schedule(self.learning_rate)(jnp.maximum(n - self.warmup_steps, 0))
-        return jnp.where(n < self.warmup_steps, warming, later)
+    def _later_step(self, n: jax.Array) -> jax.Array:
+        return jnp.maximum(n - self.warmup_steps, 0)
 
 
 class CosineAnnealingDecay(_Scheduler):
@@ -233,7 +214,7 @@ class LinearLR(_Scheduler):
     end_factor: float = 1.0
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        fraction = jnp.minimum(n / self.total_steps, 1)
+        fraction = jnp.where(n < self.total_steps, n / self.total_steps, 1)
         return self.learning_rate * _formulas.line(fraction, self.start_factor, self.end_factor)
 
 
@@ -313,7 +294,7 @@ class CyclicLR(_Scheduler):
             height *= _formulas.power(0.5, cycles)
         elif self.mode == "exp_range":
             height *= _formulas.power(self.exp_gamma, n)
-        return _formulas.line(height, self.base_learning_rate, self.max_learning_rate)
+        return self.base_learning_rate + (self.max_learning_rate - self.base_learning_rate) * height
 
 
 class ReduceOnPlateau(Plateau):
@@ -330,5 +311,5 @@ class ReduceOnPlateau(Plateau):
     epsilon: float = 1e-8
     verbose: bool = compatibility(default=False, kw_only=True)
 
-    def cut(self) -> tuple[float, float]:
+    def _cut(self) -> tuple[float, float]:
         return self.factor, self.epsilon

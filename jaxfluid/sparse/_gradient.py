@@ -34,7 +34,8 @@ def value_and_grad(
             in place of a table of zeros.
 
     Returns:
-        A function that takes `fun`'s arguments and returns `(fun's result, gradients)`.
+        A function that takes `fun`'s arguments and returns `(fun's result, gradients)`. Each
+        gradient has the shape of its array.
     """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     warned: set[str] = set()

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._repr import brief, is_readable
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.utils import check_integers
 
+_MOST_ROWS_SHOWN = 16
 _GOLDEN = np.uint32(2654435761)  # 2**32 / the golden ratio, which spreads neighbours far apart
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SelectedRows:
     """A table of `height` rows that is zero except for `values[i]` at row `rows[i]`.
 
@@ -32,6 +34,12 @@ class SelectedRows:
     values: Any
     height: int = dataclasses.field(metadata={"static": True})
     merged: bool = dataclasses.field(default=False, kw_only=True, metadata={"static": True})
+
+    def __repr__(self) -> str:
+        listed = is_readable(self.rows) and self.rows.size <= _MOST_ROWS_SHOWN
+        rows, values = self.rows.tolist() if listed else brief(self.rows), brief(self.values)
+        merged = ", merged=True" if self.merged else ""
+        return f"SelectedRows(rows={rows}, values={values}, height={self.height}{merged})"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,7 +96,7 @@ def is_selected_rows(value: Any) -> TypeGuard[SelectedRows]:
 
 
 def densify(tree: Any) -> Any:
-    """`tree` with each `SelectedRows` replaced by its whole table."""
+    """`tree` with each `SelectedRows` replaced by its whole table, `[height, ...]`."""
     return jax.tree.map(
         lambda leaf: leaf.to_dense() if is_selected_rows(leaf) else leaf,
         tree,
@@ -99,6 +107,7 @@ def densify(tree: Any) -> Any:
 def apply_updates(params: Any, updates: Any) -> Any:
     """Add `updates` to `params`, like `optax.apply_updates`; an update may be a `SelectedRows`.
 
+    Each update has its parameter's shape, and the result has the shapes and dtypes of `params`.
     Rows that an update does not name stay bit-identical. Under jit with `params` donated, the
     table is changed in place.
     """

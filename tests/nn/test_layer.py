@@ -11,7 +11,8 @@ from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.nn import initializer
 from jaxfluid.nn._layer import construction_order
-from jaxfluid.nn._variables import layout, walk
+from jaxfluid.nn._variables import layout
+from jaxfluid.nn._walk import walk
 from tests.nn.parity import values
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -50,6 +51,8 @@ def test_fluids_keywords_make_the_same_layer():
         (lambda: nn.Linear(3, 4, weight_attr=False), "needs an initialiser"),
         (lambda: nn.Linear(3, 4, initializer.Normal), "needs an initialiser"),
         (lambda: nn.Linear(3, 4, initializer.Assign([1.0])), r"shape \(1,\)"),
+        (lambda: initializer.Uniform(0.1, -0.1), "low up to high"),
+        (lambda: initializer.TruncatedNormal(a=1.0, b=1.0), "a below b"),
         (lambda: nn.LSTM(3, 4, direction="backward"), "bidirect"),
         (lambda: nn.MultiHeadAttention(5, 2), "multiple of num_heads"),
         (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4)), "num_layers"),
@@ -154,7 +157,7 @@ def test_summary_lists_layers_shapes_and_counts(capsys):
     printed = capsys.readouterr().out
     for part in ("fc.1", "ReLU", "Dense", "[7, 400]", "weight [3, 400]", "1,600", "seen (buffer)"):
         assert part in printed
-    assert jf.summary(nn.Embedding(10**9, 64))["total_params"] == 64 * 10**9
+    assert jf.summary(jf.to_static(nn.Embedding(10**9, 64)))["total_params"] == 64 * 10**9
     assert "256.0 GB" in capsys.readouterr().out
 
 

@@ -72,6 +72,17 @@ def test_stock_clipping_sees_merged_rows():
     np.testing.assert_allclose(update.to_dense(), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("rows", [[], [2], [2, 0]])
+def test_a_table_of_one_axis_and_a_gradient_of_no_rows(rows):
+    optimizer, table = O.Momentum(0.5), np.ones(3, "f")
+    grad = jf.SelectedRows(np.int32(rows), np.ones(len(rows), "f"), 3)
+
+    def step(grad):
+        return jf.apply_updates(table, optimizer.update(grad, optimizer.init(table), table)[0])
+
+    assert jax.jit(step)(grad).tolist() == [0.5 if row in rows else 1 for row in range(3)]
+
+
 def test_a_transform_with_statistics_across_rows_is_refused():
     optimizer, table = O.lazy(optax.adafactor(0.1, min_dim_size_to_factor=2)), jnp.zeros((9, 4))
     with pytest.raises(jf.JaxfluidError, match="element-wise"):

@@ -105,6 +105,7 @@ def test_bfloat16_state_keeps_its_dtype():
     [
         (lambda: O.Adam(beta1=1.0), "Adam: beta1"),
         (lambda: O.Adam(parameters=[]), "no argument 'parameters'"),
+        (lambda: O.Lamb(weight_decay=0.1), "lamb_weight_decay"),
         (lambda: O.SGD(grad_clip=1.0), "ClipGradByGlobalNorm"),
         (lambda: O.SGD(weight_decay=-1), "weight_decay"),
         (lambda: O.SGD(frozen=["fc1"]).init({"fc10.weight": 0.0}), "matches no parameter"),

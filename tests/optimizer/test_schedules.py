@@ -151,6 +151,22 @@ def test_slow_decays_stay_accurate():
     assert lr.OneCycleLR(0.5, 10)(50) == np.float32(1e-4)
 
 
+def test_a_falling_rate_never_passes_its_end():
+    def lowest(n):
+        return [
+            schedule(n).min()
+            for steps in (7, 41, 107)
+            for schedule in (
+                lr.LinearLR(0.003, steps, 1.0, 0.0),
+                lr.OneCycleLR(0.003, steps, end_learning_rate=0.0, anneal_strategy="linear"),
+                lr.PolynomialDecay(0.003, steps, 0.0),
+                lr.CosineAnnealingDecay(0.003, steps),
+            )
+        ]
+
+    assert all(0 <= rate < 1e-9 for rate in jax.jit(lowest)(np.arange(120)))
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

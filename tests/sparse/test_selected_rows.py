@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -34,6 +35,16 @@ def test_apply_updates_adds_rows_and_keeps_the_rest():
     assert new["table"].ravel().tolist() == [0, 0, 2, 0]
     assert jnp.signbit(new["table"]).ravel().tolist() == [True, True, False, True]
     assert new["w"].tolist() == [2, 2]
+
+
+def test_repr_shows_rows_and_shapes_but_no_values():
+    grad, texts = jf.SelectedRows(jnp.array([4, 1]), jnp.ones((2, 3)), 9), []
+    assert repr(grad) == "SelectedRows(rows=[4, 1], values=float32[2, 3], height=9)"
+    jax.eval_shape(lambda traced: texts.append(repr(traced)), grad)
+    grad.rows.delete()
+    assert texts == [repr(grad)] == ["SelectedRows(rows=int32[2], values=float32[2, 3], height=9)"]
+    assert "rows=int64[99]" in repr(jf.SelectedRows(np.arange(99), np.ones(99), 99))
+    assert "rows=None" in repr(jax.tree.map(lambda _: None, grad))
 
 
 def test_rows_scaled_by_a_stock_transform_are_rejected():

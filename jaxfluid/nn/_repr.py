@@ -1,0 +1,85 @@
+"""A model as text: the arguments that are not defaults, then the children, nested."""
+
+import contextlib
+import contextvars
+import itertools
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as linen
+import jax
+from flax.core import FrozenDict
+
+from jaxfluid._repr import brief, field_keywords
+from jaxfluid.nn._walk import is_restacked, set_up, visit_abstractly
+
+# Describing runs setup(), which may itself ask for a repr.
+_describing = contextvars.ContextVar("describing", default=False)
+
+
+def describe(model: linen.Module) -> str:
+    """The text of `model`. A layer whose `setup()` fails is shown without its children."""
+    texts = [f"{type(model).__name__}(...)"]
+    is_outermost, token = not _describing.get(), _describing.set(True)
+    try:
+        with contextlib.suppress(Exception):  # the fullest text so far then stands
+            texts.append(_text(model, ()))
+            if is_outermost:
+                visit_abstractly(model, lambda net: texts.append(_text(net, (), net)))
+    finally:
+        _describing.reset(token)
+    return texts[-1]
+
+
+def _text(module: Any, owners: tuple[Any, ...], copy: Any = None) -> str:
+    """`copy` is the root of the model's throwaway copy, the only one whose `setup()` may run."""
+    children = _children(module, copy) if not any(module is owner for owner in owners) else {}
+    shown = [(name, _child(child, (*owners, module), copy)) for name, child in children.items()]
+    hidden = [name for name, value in vars(module).items() if _holds_only_modules(value)]
+    arguments = field_keywords(module, "name", *hidden)
+    if (dtype := vars(module).get("compute_dtype")) is not None and not any(
+        vars(owner).get("compute_dtype") is dtype for owner in owners[-1:]
+    ):
+        arguments.append(f"compute_dtype={brief(dtype)}")
+    if not shown:
+        return f"{type(module).__name__}({', '.join(arguments)})"
+    lines = [*([", ".join(arguments)] if arguments else []), *_folded(shown)]
+    return "\n".join([f"{type(module).__name__}(", textwrap.indent("\n".join(lines), "  "), ")"])
+
+
+def _child(child: Any, owners: tuple[Any, ...], copy: Any) -> str:
+    # A class's own __repr__ is respected, but for linen's and Layer's.
+    standard = type(child).__repr__.__qualname__ in ("Module.__repr__", "Layer.__repr__")
+    return _text(child, owners, copy) if standard else brief(child)
+
+
+def _children(module: Any, copy: Any) -> dict[str, Any]:
+    is_copy = copy is not None and module.scope is not None and module.scope.root is copy.scope.root
+    if is_copy and not is_restacked(module):
+        with contextlib.suppress(Exception):
+            set_up(module)
+    held = dict(getattr(vars(module).get("children"), "named", ()))  # a container's
+    made = {
+        "_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]): child
+        for name, value in vars(module).items()
+        if name != "parent" and isinstance(value, linen.Module | list | tuple | dict | FrozenDict)
+        for path, child in jax.tree.leaves_with_path(value)
+        if isinstance(child, linen.Module)
+    }
+    return made if made.keys() - held.keys() else held | made
+
+
+def _holds_only_modules(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    return bool(leaves) and all(isinstance(leaf, linen.Module) for leaf in leaves)
+
+
+def _folded(children: list[tuple[str, str]]) -> Iterator[str]:
+    """A line for each child, but one for a run of numbered children that read the same."""
+    for (text, _), run in itertools.groupby(children, lambda c: (c[1], c[0].isdigit() or c[0])):
+        first, *others = (name for name, _ in run)
+        if others:
+            yield f"({first}-{others[-1]}): {len(others) + 1} x {text}"
+        else:
+            yield f"({first}): {text}"
