@@ -1,4 +1,4 @@
-"""Activation functions, and finding one by Fluid's `act=` name. All keep their input's shape."""
+"""Activation functions, and finding one by Fluid's `act=` name."""
 
 from collections.abc import Callable
 
@@ -13,22 +13,25 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 def relu(x: ArrayLike) -> jax.Array:
-    """`max(x, 0)`."""
+    """`max(x, 0)`. Keeps the shape."""
     return jax.nn.relu(x)
 
 
 def relu6(x: ArrayLike) -> jax.Array:
-    """`x` clipped to the range 0 to 6."""
+    """`x` clipped to the range 0 to 6. Keeps the shape."""
     return jax.nn.relu6(x)
 
 
 def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> jax.Array:
-    """`x` where it is positive, else `negative_slope * x`."""
+    """`x` where it is positive, else `negative_slope * x`. Keeps the shape."""
     return jnp.where(jnp.greater_equal(x, 0), x, jnp.multiply(x, negative_slope))
 
 
 def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Array:
-    """`leaky_relu` with slopes `weight`: `[1]`, `[channels]`, or `[1, *x.shape[1:]]`."""
+    """`leaky_relu` with the slopes `weight`: `[1]`, `[channels]`, or `[1, *x.shape[1:]]`.
+
+    The result has the shape of `x`.
+    """
     x, weight = jnp.asarray(x), jnp.asarray(weight)
     if data_format not in ("NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC"):
         raise ArgumentError(f"Unknown data_format {data_format!r}. Use 'NCHW' or 'NHWC'.")
@@ -46,39 +49,42 @@ def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Arr
 
 
 def elu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
-    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`. Keeps the shape."""
     return jax.nn.elu(x, alpha)
 
 
 def selu(
     x: ArrayLike, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
 ) -> jax.Array:
-    """`scale * elu(x, alpha)`."""
+    """`scale * elu(x, alpha)`. Keeps the shape."""
     return scale * elu(x, alpha)
 
 
 def gelu(x: ArrayLike, approximate: bool = False) -> jax.Array:
-    """`x` times the normal distribution function at `x`; exact by default, unlike JAX's."""
+    """`x` times the normal distribution function at `x`; exact by default, unlike JAX's.
+
+    The result has the shape of `x`.
+    """
     return jax.nn.gelu(x, approximate)
 
 
 def sigmoid(x: ArrayLike) -> jax.Array:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`. Keeps the shape."""
     return jax.nn.sigmoid(x)
 
 
 def log_sigmoid(x: ArrayLike) -> jax.Array:
-    """`log(sigmoid(x))`."""
+    """`log(sigmoid(x))`. Keeps the shape."""
     return jax.nn.log_sigmoid(x)
 
 
 def tanh(x: ArrayLike) -> jax.Array:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent. Keeps the shape."""
     return jnp.tanh(x)
 
 
 def silu(x: ArrayLike) -> jax.Array:
-    """`x * sigmoid(x)`, also called swish."""
+    """`x * sigmoid(x)`, also called swish. Keeps the shape."""
     return jax.nn.silu(x)
 
 
@@ -86,44 +92,50 @@ swish = silu
 
 
 def mish(x: ArrayLike) -> jax.Array:
-    """`x * tanh(softplus(x))`."""
+    """`x * tanh(softplus(x))`. Keeps the shape."""
     return jax.nn.mish(x)
 
 
 def softplus(x: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
-    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is over `threshold`."""
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is over `threshold`.
+
+    The result has the shape of `x`.
+    """
     scaled = jnp.multiply(x, beta)
     return jnp.where(scaled > threshold, x, jax.nn.softplus(scaled) / beta)
 
 
 def softsign(x: ArrayLike) -> jax.Array:
-    """`x / (1 + abs(x))`."""
+    """`x / (1 + abs(x))`. Keeps the shape."""
     return jax.nn.soft_sign(x)
 
 
 def hardtanh(x: ArrayLike, min: float = -1.0, max: float = 1.0) -> jax.Array:
-    """`x` clipped to the range `min` to `max`, with no slope at either end."""
+    """`x` clipped to the range `min` to `max`, with no slope at either end. Keeps the shape."""
     x = jnp.asarray(x)
     return jnp.where(x <= min, min, jnp.where(x >= max, max, x))
 
 
 def hardsigmoid(x: ArrayLike, slope: float = 1 / 6, offset: float = 0.5) -> jax.Array:
-    """`slope * x + offset`, clipped to the range 0 to 1."""
+    """`slope * x + offset`, clipped to the range 0 to 1. Keeps the shape."""
     return hardtanh(jnp.multiply(x, slope) + offset, 0.0, 1.0)
 
 
 def hardswish(x: ArrayLike) -> jax.Array:
-    """`x * hardsigmoid(x)`."""
+    """`x * hardsigmoid(x)`. Keeps the shape."""
     return hardsigmoid(x) * x
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
-    """Probabilities along `axis`, in float32 so that a loss can take their logarithm."""
+    """Probabilities along `axis`, in float32 so that a loss can take their logarithm.
+
+    The result has the shape of `x`.
+    """
     return jax.nn.softmax(widened(x), axis)
 
 
 def log_softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
-    """Log-probabilities along `axis`, in float32."""
+    """Log-probabilities along `axis`, in float32. Keeps the shape."""
     return jax.nn.log_softmax(widened(x), axis)
 
 

@@ -96,7 +96,7 @@ def _by_tap(
     padded = stored(jnp.pad(widened(x), ((0, 0), (0, 0), *steps.pairs)))
     taps = [padded[:, channel] for channel in range(x.shape[1])]
     for axis, size in enumerate(weight.shape[2:]):
-        taps = [part for tap in taps for part in _taps(tap, axis + 1, axis, size, steps)]
+        taps = [part for tap in taps for part in steps.taps(tap, axis + 1, [size], axis)]
     y = weighted_sum([tap[..., None] for tap in taps], jnp.moveaxis(widened(weight), 0, -1))
     return shifted(jnp.moveaxis(y, -1, 1).astype(x.dtype), bias)
 
@@ -112,7 +112,7 @@ def _by_wide_patches(
     """One product for each group, over patches in the weight's own order."""
     patches = jnp.pad(jnp.moveaxis(x, 0, -1), ((0, 0), *steps.pairs, (0, 0)))
     for done, axis in enumerate(reversed(range(x.ndim - 2))):
-        taps = _taps(patches, done + axis + 1, axis, weight.shape[axis + 2], steps)
+        taps = steps.taps(patches, done + axis + 1, [weight.shape[axis + 2]], axis)
         patches = jnp.stack(taps, 1)
     groups, depth = x.shape[1] // weight.shape[1], math.prod(weight.shape[1:])
     y = weight.reshape(groups, -1, depth) @ patches.reshape(groups, depth, -1)
@@ -127,7 +127,7 @@ def _by_narrow_patches(
     matrix = jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1)
     # One axis at a time takes sum(kernel) slices, where all at once would take prod(kernel).
     for axis in reversed(range(x.ndim - 2)):
-        taps = _taps(patches, axis + 1, axis, weight.shape[axis + 2], steps)
+        taps = steps.taps(patches, axis + 1, [weight.shape[axis + 2]], axis)
         if axis == 0 and bias is not None:
             # As a row of the product. Added afterwards, its gradient costs a transposed copy of y.
             taps.append(jnp.ones_like(taps[0][:1]))
@@ -135,10 +135,3 @@ def _by_narrow_patches(
         patches = jnp.concatenate(taps)
     y = matrix @ patches.reshape(len(patches), -1)
     return jnp.moveaxis(y.reshape(-1, *patches.shape[1:]), -1, 0)
-
-
-def _taps(x: jax.Array, at: int, axis: int, size: int, steps: Steps) -> list[jax.Array]:
-    """What each of a window's `size` places covers of spatial `axis`, which is axis `at` of `x`."""
-    step, gap = steps.stride[axis], steps.dilation[axis]
-    span = x.shape[at] - gap * (size - 1)
-    return [lax.slice_in_dim(x, i * gap, i * gap + span, step, at) for i in range(size)]

@@ -30,6 +30,7 @@ def cross_entropy(
             that is no class is an error, or gives NaN if it is only known inside jit.
         weight: `[classes]`. The mean divides by the sum of the labels' weights.
         ignore_index: a label that adds no loss and does not count in the mean.
+        reduction: "mean" or "sum" for a scalar, or "none".
         soft_label: `label` holds probabilities, in the shape of `input`.
         axis: where the classes are.
         use_softmax: if False, `input` holds probabilities, as for Fluid's `cross_entropy`.

@@ -7,7 +7,6 @@ output, and so they make one primitive whose transposes are itself, to any order
 """
 
 import dataclasses
-import itertools
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -68,7 +67,7 @@ def _without_idle_taps(
 
 
 def _output(x: jax.Array, weight: jax.Array, geometry: _Geometry) -> jax.Array:
-    return weighted_sum(_taps(x, geometry.kernel, geometry.steps), weight)
+    return weighted_sum(_padded_taps(x, geometry.kernel, geometry.steps), weight)
 
 
 def _input_gradient(weight: jax.Array, y: jax.Array, geometry: _Geometry) -> jax.Array:
@@ -77,12 +76,12 @@ def _input_gradient(weight: jax.Array, y: jax.Array, geometry: _Geometry) -> jax
     axes = zip(geometry.sizes, y.shape[1:-1], steps.pairs, reaches, steps.stride, strict=True)
     pairs = [(r - before, n + before - (m - 1) * s - 1) for n, m, (before, _), r, s in axes]
     back = Steps((1,) * len(pairs), tuple(pairs), steps.dilation)
-    return weighted_sum(_taps(y, geometry.kernel, back, spread=steps.stride)[::-1], weight)
+    return weighted_sum(_padded_taps(y, geometry.kernel, back, spread=steps.stride)[::-1], weight)
 
 
 def _weight_gradient(x: jax.Array, y: jax.Array, geometry: _Geometry) -> jax.Array:
     y = stored(y)
-    products = [tap * y for tap in _taps(x, geometry.kernel, geometry.steps)]
+    products = [tap * y for tap in _padded_taps(x, geometry.kernel, geometry.steps)]
     # One reduction of many operands, because separate ones would each store their product first.
     sums = lax.reduce(
         products,
@@ -93,17 +92,13 @@ def _weight_gradient(x: jax.Array, y: jax.Array, geometry: _Geometry) -> jax.Arr
     return jnp.stack(sums).reshape(*geometry.kernel, y.shape[-1])
 
 
-def _taps(
+def _padded_taps(
     x: jax.Array, kernel: Sequence[int], steps: Steps, spread: Sequence[int] | None = None
 ) -> list[jax.Array]:
-    """What each place in the window covers of `x`, whose elements are first set `spread` apart."""
+    """The taps of `x` once it is padded, and its elements are set `spread` apart."""
     edges = [(*pair, spread[axis] - 1 if spread else 0) for axis, pair in enumerate(steps.pairs)]
     x = stored(lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)]))
-    reaches, strides = steps.reach(kernel), (1, *steps.stride, 1)
-    spans = x.shape[0], *map(operator.sub, x.shape[1:-1], reaches), x.shape[-1]
-    offsets = (range(0, r + 1, gap) for r, gap in zip(reaches, steps.dilation, strict=True))
-    starts = itertools.product([0], *offsets, [0])
-    return [lax.slice(x, at, tuple(map(operator.add, at, spans)), strides) for at in starts]
+    return steps.taps(x, 1, kernel)
 
 
 def _compute(a: jax.Array, b: jax.Array, *, wanted: str, geometry: _Geometry) -> jax.Array:

@@ -9,18 +9,21 @@ from jaxfluid.functional._precision import widened
 
 
 def mse_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.Array:
-    """The squared difference of two arrays of one shape."""
+    """The squared difference of two arrays of one shape, in float32.
+
+    `reduction` is "mean" or "sum" for a scalar, or "none" for a loss of the input's shape.
+    """
     input, label = _same_shape(input, label)
     return reduced(jnp.square(input - label), reduction)
 
 
 def square_error_cost(input: ArrayLike, label: ArrayLike) -> jax.Array:
-    """Fluid's name for the unreduced `mse_loss`."""
+    """Fluid's name for the unreduced `mse_loss`; both arguments and the result have one shape."""
     return mse_loss(input, label, "none")
 
 
 def l1_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.Array:
-    """The absolute difference of two arrays of one shape."""
+    """The absolute difference of two arrays of one shape, reduced as by `mse_loss`."""
     input, label = _same_shape(input, label)
     error = input - label
     return reduced(error * jnp.sign(error), reduction)  # unlike abs, it has no slope at 0
@@ -29,7 +32,10 @@ def l1_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.
 def smooth_l1_loss(
     input: ArrayLike, label: ArrayLike, reduction: str = "mean", delta: float = 1.0
 ) -> jax.Array:
-    """Huber's loss of the difference d: `d**2 / 2` within `delta`, then of slope `delta`."""
+    """Huber's loss of the difference d: `d**2 / 2` within `delta`, then of slope `delta`.
+
+    The arrays have one shape, and `reduction` is that of `mse_loss`.
+    """
     input, label = _same_shape(input, label)
     size = jnp.abs(input - label)
     return reduced(jnp.where(size <= delta, size**2 / 2, delta * (size - delta / 2)), reduction)
@@ -40,7 +46,8 @@ def binary_cross_entropy(
 ) -> jax.Array:
     """The cross entropy of probabilities and labels of one shape, both from 0 to 1.
 
-    Logarithms stop at -100, so a certain and wrong prediction has a finite loss.
+    Logarithms stop at -100, so a certain and wrong prediction has a finite loss. `weight`
+    broadcasts to that shape, and `reduction` is that of `mse_loss`.
     """
     input, label = _same_shape(input, label)
     label = _probabilities(label)
@@ -55,7 +62,10 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: ArrayLike | None = None,
 ) -> jax.Array:
-    """`binary_cross_entropy` of `sigmoid(logit)`; `pos_weight` scales the positive term."""
+    """`binary_cross_entropy` of `sigmoid(logit)`, with the same shapes.
+
+    `pos_weight`, such as `[classes]` for logits `[..., classes]`, scales the positive term.
+    """
     logit, label = _same_shape(logit, label)
     label = _probabilities(label)
     positive = _scaled(label * jax.nn.softplus(-logit), pos_weight)
@@ -65,9 +75,9 @@ def binary_cross_entropy_with_logits(
 def kl_div(
     input: ArrayLike, label: ArrayLike, reduction: str = "mean", log_target: bool = False
 ) -> jax.Array:
-    """`label * (log(label) - input)` for log-probabilities `input`.
+    """`label * (log(label) - input)` for log-probabilities `input` of the same shape.
 
-    `reduction="batchmean"` divides the sum by the length of the first axis.
+    `reduction` is that of `mse_loss`, or "batchmean": the sum over the length of the first axis.
     """
     input, label = _same_shape(input, label)
     if log_target:
@@ -87,7 +97,10 @@ def margin_ranking_loss(
     margin: float = 0.0,
     reduction: str = "mean",
 ) -> jax.Array:
-    """`max(0, margin - label * (input - other))`; `label` is 1 where `input` should be higher."""
+    """`max(0, margin - label * (input - other))`; `label` is 1 where `input` should be higher.
+
+    The arrays have one shape, and `reduction` is that of `mse_loss`.
+    """
     input, other = _same_shape(input, other)
     input, label = _same_shape(input, label)
     return reduced(jax.nn.relu(margin - label * (input - other)), reduction)

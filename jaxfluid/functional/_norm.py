@@ -90,7 +90,10 @@ def group_norm(
     bias: ArrayLike | None = None,
     data_format: str | None = None,
 ) -> jax.Array:
-    """Normalise each sample of `[N, C, ...]` within `num_groups` runs of channels."""
+    """Normalise each sample of `[N, C, ...]` within `num_groups` runs of channels.
+
+    `weight` and `bias` are `[C]`, and the result has the shape of `x`.
+    """
     x = to_channels_first(x, data_format, None, "group_norm")
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ArgumentError(
@@ -109,7 +112,7 @@ def instance_norm(
     eps: float = 1e-5,
     data_format: str | None = None,
 ) -> jax.Array:
-    """Normalise each channel of each sample of `[N, C, *spatial]`."""
+    """Normalise each channel of each sample of `[N, C, *spatial]`; `weight`, `bias` are `[C]`."""
     x = to_channels_first(x, data_format, None, "instance_norm")
     if x.ndim < 3:
         raise ArgumentError(f"instance_norm needs a spatial axis: [N, C, L], not {x.shape}.")

@@ -1,6 +1,5 @@
 """Max and average pooling with a sliding window, over one to three spatial axes."""
 
-import itertools
 import math
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _pool_cpu, _spatial
 from jaxfluid.functional._adaptive_pool import adaptive_avg_pool, adaptive_max_pool
 from jaxfluid.functional._precision import widened
-from jaxfluid.functional._spatial import Padding, Pairs, Sizes, per_axis
+from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, per_axis
 
 
 class _Windows(NamedTuple):
@@ -189,16 +188,11 @@ def _counts(x: jax.Array, y: jax.Array, windows: _Windows, counted: Pairs) -> ja
 @partial(jax.jit, static_argnums=1)
 def _positions(x: jax.Array, windows: _Windows) -> jax.Array:
     """The flat spatial position of each window's first maximum; -1 if it holds only padding."""
+    steps = Steps(windows.stride, windows.reach, (1,) * len(windows.kernel))
 
     def taps(array: jax.Array, fill: float) -> jax.Array:
         array = jnp.pad(array, ((0, 0), (0, 0), *windows.reach), constant_values=fill)
-        last = [n - k for n, k in zip(array.shape[2:], windows.kernel, strict=True)]
-        slices = []
-        for start in itertools.product(*map(range, windows.kernel)):
-            stop = [first + span + 1 for first, span in zip(start, last, strict=True)]
-            limits = (0, 0, *start), (*array.shape[:2], *stop), (1, 1, *windows.stride)
-            slices.append(lax.slice(array, *limits))
-        return jnp.stack(slices)
+        return jnp.stack(steps.taps(array, 2, windows.kernel))
 
     flat = jnp.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
     best = taps(jnp.maximum(x, jnp.finfo(x.dtype).min), -np.inf).argmax(0, keepdims=True)

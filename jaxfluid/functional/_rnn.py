@@ -35,6 +35,7 @@ def lstm(
     Args:
         states: `(h, c)`, each `[batch, hidden]`. They are kept in float32.
         weight_ih, weight_hh: `[4 * hidden, in]` and `[4 * hidden, hidden]`; gates i, f, g, o.
+        bias_ih, bias_hh: `[4 * hidden]`.
         sequence_length: `[batch]`. Past its length a sequence outputs zeros and keeps its states.
         reverse: run from each sequence's last step to its first.
     """
@@ -54,7 +55,11 @@ def gru(
     sequence_length: ArrayLike | None = None,
     reverse: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """As `lstm`, with the one state `h` and three gates: reset, update and candidate."""
+    """Run a GRU over `x` `[steps, batch, in]`, giving `[steps, batch, hidden]` and the last `h`.
+
+    As `lstm`, with the one `state` `[batch, hidden]` and weights of `3 * hidden` rows: the reset
+    gate, the update gate and the candidate.
+    """
     x, valid = _masked(x, sequence_length)
     inputs = _plus(_product(x, weight_ih), bias_ih)
     offsets = _plus(jnp.zeros_like(inputs), bias_hh)
@@ -74,7 +79,10 @@ def simple_rnn(
     sequence_length: ArrayLike | None = None,
     reverse: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """As `gru`, with no gates: the new `h` is `activation` of the two products and biases."""
+    """As `gru`, from `[steps, batch, in]` to `[steps, batch, hidden]`, but with no gates.
+
+    The weights have `hidden` rows, and the new `h` is `activation` of the two products and biases.
+    """
     act = _activation.activation(activation)
     x, valid = _masked(x, sequence_length)
     offsets = _plus(_plus(_product(x, weight_ih), bias_ih), bias_hh)

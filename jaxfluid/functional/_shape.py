@@ -51,7 +51,10 @@ def pad(
 
 
 def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array:
-    """Merge the axes from `start_axis` to `stop_axis`, both included, into one."""
+    """Merge the axes from `start_axis` to `stop_axis`, both included, into one.
+
+    `[2, 3, 4, 5]` with 1 and 2 gives `[2, 12, 5]`.
+    """
     x = jnp.atleast_1d(x)
     start, stop = (axis + x.ndim if axis < 0 else axis for axis in (start_axis, stop_axis))
     if not 0 <= start <= stop < x.ndim:
@@ -62,10 +65,14 @@ def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array
     return x.reshape(*x.shape[:start], math.prod(x.shape[start : stop + 1]), *x.shape[stop + 1 :])
 
 
-def concat(xs: Sequence[ArrayLike], axis: int = 0) -> jax.Array:
-    """Join arrays along `axis`. On CPU, `[N, C, H, W]` images stay as a convolution left them."""
-    arrays = [jnp.asarray(x) for x in xs]
-    if axis in (1, -3) and {x.ndim for x in arrays} == {4}:
+def concat(x: Sequence[ArrayLike], axis: int = 0) -> jax.Array:
+    """Join arrays whose shapes differ only on `axis`.
+
+    On CPU this beats `jnp.concatenate` on the channels of `[N, C, H, W]` between convolutions,
+    because it keeps the order of axes that they compute in.
+    """
+    arrays = [jnp.asarray(part) for part in x]
+    if axis in (1, -3) and {part.ndim for part in arrays} == {4}:
         return _join_channels(*arrays)
     return jnp.concatenate(arrays, axis)
 

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -148,7 +150,7 @@ def is_static(shape: Sequence[Any]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """How a convolution's window moves over the spatial axes."""
+    """How a window moves over the spatial axes."""
 
     stride: tuple[int, ...]
     pairs: Pairs
@@ -161,6 +163,22 @@ class Steps:
     def output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
         axes = zip(sizes, self.pairs, self.reach(kernel), self.stride, strict=True)
         return [(n + sum(pair) - reach - 1) // step + 1 for n, pair, reach, step in axes]
+
+    def taps(self, x: jax.Array, at: int, kernel: Sequence[int], first: int = 0) -> list[jax.Array]:
+        """What each place in a window covers of the padded `x`, in row-major order.
+
+        `kernel` has the sizes on the spatial axes from `first` on, which start at axis `at` of `x`.
+        """
+        spans, strides = list(x.shape), [1] * x.ndim
+        offsets: list[Sequence[int]] = [[0]] * x.ndim
+        for i, size in enumerate(kernel):
+            gap, strides[at + i] = self.dilation[first + i], self.stride[first + i]
+            offsets[at + i] = range(0, size * gap, gap)
+            spans[at + i] -= (size - 1) * gap
+        return [
+            jax.lax.slice(x, start, list(map(operator.add, start, spans)), strides)
+            for start in itertools.product(*offsets)
+        ]
 
 
 def shifted(y: jax.Array, bias: jax.Array | None) -> jax.Array:
