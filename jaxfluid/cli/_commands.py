@@ -20,7 +20,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        # Without a value for a group's own --help, typer loads pydantic to check it, which
+        # doubles the time of a subcommand's.
+        "default_map": {"help": False, "tdm": {"help": False}},
+    },
 )
 app.add_typer(_tdm.app, name="tdm")
 

@@ -137,7 +137,7 @@ def recommend(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model that fit saved.")],
     items: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ITEM]...", help="One history, oldest first.", show_default=False),
+        typer.Argument(metavar="ITEM", help="One history, oldest first.", show_default=False),
     ] = None,
     *,
     source: Annotated[

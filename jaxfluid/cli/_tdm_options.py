@@ -62,8 +62,12 @@ def reading(
     header: Annotated[
         bool | None, typer.Option(help="Whether the log's first row names its columns.")
     ] = None,
-    delimiter: Annotated[str | None, typer.Option(help="What separates the log's cells.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The log's, such as gb18030.")] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What separates the log's cells.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The log's, such as gb18030.")
+    ] = None,
 ) -> Keywords:
     """The keywords of `read_log`."""
     if file_order and time_column is not None:
@@ -82,25 +86,40 @@ def reading(
 
 def fitting(
     *,
-    seed: Annotated[int | None, typer.Option(min=0, help="Seeds the fit; 0 by default.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Seeds the fit; 0 by default.")
+    ] = None,
     scorer: Annotated[
         str | None, typer.Option(metavar="dot|tdm", help="A dot product, or TDM's network.")
     ] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="The most passes over the log.")] = None,
-    dim: Annotated[int | None, typer.Option(min=1, help="The width of the embeddings.")] = None,
-    branching: Annotated[int | None, typer.Option(min=2, help="Children of a tree node.")] = None,
-    history: Annotated[
-        int | None, typer.Option(min=1, help="How many recent items the model sees.")
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The most passes over the log.")
     ] = None,
-    dropout: Annotated[float | None, typer.Option(help="On the history's vectors.")] = None,
+    dim: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The width of the embeddings.")
+    ] = None,
+    branching: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help="Children of a tree node.")
+    ] = None,
+    history: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="How many recent items the model sees.")
+    ] = None,
+    dropout: Annotated[
+        float | None, typer.Option(metavar="X", help="On the history's vectors.")
+    ] = None,
     negatives: Annotated[
-        int | None, typer.Option(min=1, help="Nodes drawn uniformly from each layer.")
+        int | None, typer.Option(metavar="N", min=1, help="Nodes drawn uniformly from each layer.")
     ] = None,
     beam_negatives: Annotated[
-        int | None, typer.Option(min=0, help="Rivals of each example that a beam finds.")
+        int | None,
+        typer.Option(metavar="N", min=0, help="Rivals of each example that a beam finds."),
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Examples in a step.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help="The optimizer's step size.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Examples in a step.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="X", help="The optimizer's step size.")
+    ] = None,
     rebuild: Annotated[
         bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
     ] = None,

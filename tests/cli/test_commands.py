@@ -4,15 +4,17 @@ import re
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxfluid.cli import main
 from jaxfluid.trainer._report import Reporter
 from tests.tdm.project import DIALECTS, write_project
 
-pytestmark = pytest.mark.usefixtures("compile_once")
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
 
 @pytest.fixture
@@ -29,12 +31,23 @@ def jaxfluid(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_help_does_not_import_jax():
-    code = "from jaxfluid.cli import main; main(['--help'])"
-    command = [sys.executable, "-X", "importtime", "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(name in done.stdout for name in ("demo", "train", "infer"))
-    assert not re.search(r"\| +(jax|numpy|pydantic)$", done.stderr, re.MULTILINE)
+def test_help_and_version_import_nothing_slow():
+    code = """
+import contextlib, sys
+from jaxfluid.cli import main
+
+commands = ["", "demo", "train", "infer", "inspect", "convert", "tdm"]
+commands += [f"tdm {name}" for name in ("fit", "evaluate", "recommend", "build-tree")]
+for line in [*(f"{command} --help" for command in commands), "--version"]:
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+print(sorted({"jax", "numpy", "pyarrow", "pydantic"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout.count("Usage: jaxfluid"), done.stderr) == (11, "")
+    *_, versions, imported = done.stdout.splitlines()
+    assert versions == f"jaxfluid {version('jaxfluid')} (JAX {jax.__version__})"
+    assert imported == "[]"
 
 
 def test_a_refusal_is_one_line_with_the_users_text_intact(jaxfluid):
@@ -60,15 +73,18 @@ def test_train_interrupted_then_resumed_then_infer(jaxfluid, tmp_path, monkeypat
     assert "--resume" in err and "Searched" not in out
 
     overrides = ["--set", "train.epochs=1", "--set", "train.model.models=model.py"]
+    overrides += ["--set", "train.history_csv=history.csv"]
     status, out, err = jaxfluid("train", config, "--resume", *overrides)
     assert status == 0
     assert "Resumed from" in out and "recall@2" in out
     assert re.fullmatch(r"warning: .*not used.*train\.model\.models\.\n", err)
+    rows = Path("history.csv").read_text().splitlines()
+    assert [row.split(",")[:3] for row in rows] == [["kind", "epoch", "step"], ["epoch", "0", "10"]]
 
     status, out, err = jaxfluid("infer", config)
     assert status == 0 and "Searched" in err
     assert [sorted(json.loads(line)) for line in out.splitlines()] == [["items", "scores"]] * 10
-    assert jaxfluid("infer", config, "--output", "found.jsonl")[0] == 0
+    assert jaxfluid("infer", config, "-o", "found.jsonl")[0] == 0
     assert Path("found.jsonl").read_text() == out
 
 
@@ -97,7 +113,7 @@ def test_paddlerecs_own_demo(jaxfluid, shared_data):
     assert losses == sorted(losses, reverse=True)
     for dialect in DIALECTS:
         # The three describe one job, so each can take up the others' checkpoints.
-        assert jaxfluid("train", folder / f"{dialect}.yaml", "--resume")[0] == 0
+        assert jaxfluid("train", folder / f"{dialect}.yaml", "--resume", "--quiet")[:2] == (0, "")
         status, out, _ = jaxfluid("infer", folder / f"{dialect}.yaml")
         assert status == 0
         assert [len(json.loads(line)["items"]) for line in out.splitlines()] == [3] * 10

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import pickle
 from pathlib import Path
@@ -68,6 +70,14 @@ def test_keys_stay_text(run):
     out = run("inspect", "a.pdparams", "--verify")[1]
     assert "[/bold]\\x1b[2J\\n" + "x" * 200 in out
     assert "no checksums" in out
+
+
+def test_names_in_an_ascii_locale(run):
+    jf.paddle.save({"é": ONE}, "a.pdiparams")
+    out = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with contextlib.redirect_stdout(out):
+        status, _, _ = run("inspect", "a.pdiparams", "--names", "\udcc3\udca9")
+    assert status == 0 and b"\n\\xe9 " in out.buffer.getvalue()
 
 
 def test_verify(run):

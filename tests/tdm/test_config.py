@@ -1,9 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
 from jaxfluid.tdm.config import OptimizerConfig, load_config
+from jaxfluid.tdm.config._fleetrec import FleetRec
+from jaxfluid.tdm.config._paddlerec import PaddleRec
+from jaxfluid.tdm.config._schema import all_keys
 from tests.tdm.project import DIALECTS, document, write_config, write_project
 
 
@@ -31,6 +35,23 @@ def test_the_dialects_mean_the_same(tmp_path, dialect):
     assert infer.model.path == Path("saved/2" if dialect == "paddlerec" else "saved")
 
 
+@pytest.mark.parametrize("schema", [PaddleRec, FleetRec])
+def test_the_page_lists_every_key(schema):
+    page = (Path(__file__).resolve().parents[2] / "docs" / "configs.md").read_text("utf-8")
+    written = tuple(f".{text}" for text in re.findall(r"`([\w.]+)`", page))
+    keys = set(all_keys(schema))
+    leaves = (key for key in keys if not any(other.startswith(f"{key}.") for other in keys))
+    assert sorted(key for key in leaves if not f".{key}".endswith(written)) == []
+
+
+@pytest.mark.parametrize(("dialect", "section"), [("paddlerec", "runner.0"), ("fleetrec", "train")])
+def test_both_dialects_take_the_reporting_keys(tmp_path, dialect, section):
+    keys = ["print_interval=7", "history_csv={workspace}/h.csv", "tensorboard_dir=events"]
+    run = load_config(write_config(tmp_path, dialect), [f"{section}.{key}" for key in keys]).runs[0]
+    assert (run.print_interval, run.tensorboard_dir.path) == (7, Path("events"))
+    assert run.history_csv.path == Path.cwd() / "h.csv"
+
+
 def test_every_paddlerec_key_is_accepted_and_the_idle_ones_reported_once(tmp_path):
     unused = [
         "debug",
@@ -44,6 +65,7 @@ def test_every_paddlerec_key_is_accepted_and_the_idle_ones_reported_once(tmp_pat
         "runner.learn.fleet_mode",
         "runner.learn.server_num",
         "runner.learn.distribute_strategy",
+        "runner.look.history_csv",
         "hyper_parameters.learning_rate",
     ]
     used = {

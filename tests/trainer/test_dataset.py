@@ -41,6 +41,15 @@ def test_a_folder_is_read_in_order_without_hidden_files(tmp_path):
     np.testing.assert_array_equal(items, np.arange(ROWS, dtype=np.int32), strict=True)
 
 
+def test_the_repr_reads_nothing_and_gives_the_counts_once_they_are_known(dataset):
+    assert repr(Dataset(list("abcde"), float)) == "Dataset(['a', 'b', 'c', and 2 more], float)"
+    dataset.scan()
+    assert repr(dataset) == (
+        f"Dataset(['{dataset.paths[0]}'], Fields(Field('query', width=3), "
+        "Field('item', dtype='int32', low=0, high=1999)), samples=2000, files=1)"
+    )
+
+
 def test_a_shuffle_is_a_permutation_fixed_by_seed_and_epoch(dataset):
     x, items = columns(dataset, seed=1)
     assert sorted(items) == list(range(ROWS))

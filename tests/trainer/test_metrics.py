@@ -10,6 +10,8 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.trainer import AucCounts, auc
 from jaxfluid.trainer._metrics import Meter
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 ONE = jnp.float32(1)
 
 

@@ -9,6 +9,8 @@ from jaxfluid import nn
 from jaxfluid.errors import JaxfluidWarning
 from jaxfluid.optimizer import SGD, current_lr, lr
 
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
+
 DATA = (np.ones((8, 2), np.float32), np.ones((8, 1), np.float32))
 
 

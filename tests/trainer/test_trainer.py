@@ -17,10 +17,11 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.checkpoint._manifest import NAME as MANIFEST
+from jaxfluid.distributed import _signals
 from jaxfluid.errors import ArgumentError, FormatError, StorageError, TrainingError
 from jaxfluid.trainer import Dataset, Field, Fields, auc
 
-pytestmark = pytest.mark.usefixtures("compile_once")
+pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(22, 3)).astype(np.float32)
@@ -407,14 +408,14 @@ def test_runs_and_stops_off_the_main_thread():
 
 def test_a_loader_can_still_terminate_its_forked_workers():
     code = """
-import multiprocessing, signal
-from jaxfluid.distributed._signals import deferred_signals
+import multiprocessing, runpy, signal, sys
 
-with deferred_signals(print):
+with runpy.run_path(sys.argv[1])["deferred_signals"](print):
     worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[15])
     worker.start()
     worker.join()
 print(worker.exitcode)
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    command = [sys.executable, "-c", code, _signals.__file__]  # by path, which skips JAX's import
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "-15\n"
