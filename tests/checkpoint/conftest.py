@@ -6,17 +6,22 @@ from pathlib import Path
 
 import pytest
 
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "JAX_PLATFORMS": "cpu",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+}
 
-@pytest.fixture
-def run_python(tmp_path):
-    """Runs a script in a new process, inside `tmp_path`, and returns the finished process."""
 
-    def run(script, **environment):
-        root = Path(__file__).parents[2]
+@pytest.fixture(scope="session")
+def run_python():
+    """Runs a script in a new process, inside `folder`, and returns the finished process."""
+
+    def run(script, folder, **environment):
         result = subprocess.run(
             [sys.executable, "-c", textwrap.dedent(script)],
-            cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(root), "JAX_PLATFORMS": "cpu", **environment},
+            cwd=folder,
+            env=os.environ | ENVIRONMENT | environment,
             capture_output=True,
             text=True,
             timeout=300,

@@ -10,10 +10,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks after imp
 
 # Imports once and forks for each trial. The parent starts no JAX backend, so forking is safe.
 PRELUDE = """
-import errno, itertools, os, resource, shutil, signal, sys, time, traceback
+import errno, importlib.metadata, itertools, os, resource, shutil, signal, sys, time, traceback
 import numpy as np, orbax.checkpoint
 from jaxfluid import atomic, checkpoint
 from jaxfluid.errors import StorageError
+
+# Each child would search every installed package for JAX's plugins, which takes most of its time.
+importlib.metadata.entry_points = lambda **selection: ()
 
 def save(path, value, size=70_000):
     checkpoint.save({"w": np.full(size, value), "value": np.array(value)}, path)
@@ -33,63 +36,39 @@ def finish(pid):
 
 # Trial n fails just before the save's n-th change to the file system, until one gets through.
 AT_EVERY_STEP = """
-def trial(n):
+def trial(path, n, fault):
     steps = itertools.count()
     def hook(event, args):
         changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
         creates = event == "open" and args[2] & os.O_CREAT
         if (changes or creates) and next(steps) == n:
-            if FAULT == "kill":
+            if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(errno.ENOSPC, "No space left on device")
     sys.dont_write_bytecode = True
     sys.addaudithook(hook)
     try:
-        save(f"trials/{n}/c", 2)
+        save(path, 2)
     except StorageError as error:
         assert "No space left" in str(error)
         return 3
     return 0 if next(steps) <= n else 4
 
 os.fsync = lambda descriptor: None  # It is slow, and matters only when the power fails.
-if not EXCHANGE:
-    atomic._exchange = lambda first, second: False
 assert finish(start(save, "old/c", 1)) == 0
-for n in itertools.count():
-    shutil.copytree("old", f"trials/{n}")
-    status = finish(start(trial, n))
-    assert status in ((0, -signal.SIGKILL) if FAULT == "kill" else (0, 3, 4)), status
-    if status == 0:
-        break
+exchange_paths = atomic._exchange
+for fault, exchange in FAULTS:
+    atomic._exchange = exchange_paths if exchange else lambda first, second: False
+    for n in itertools.count():
+        folder = shutil.copytree("old", f"{fault}-{exchange}/{n}")
+        status = finish(start(trial, f"{folder}/c", n, fault))
+        assert status in ((0, -signal.SIGKILL) if fault == "kill" else (0, 3, 4)), status
+        if status == 0:
+            break
 """
+FAULTS = [("kill", True), ("kill", False), ("full", False)]
 
-
-def whole(path):
-    tree = checkpoint.load(path)
-    assert (tree["w"] == tree["value"]).all()
-    return int(tree["value"])
-
-
-@pytest.mark.parametrize(("fault", "exchange"), [("kill", True), ("kill", False), ("full", False)])
-def test_a_failure_at_any_step_leaves_the_old_or_the_new(
-    fault, exchange, run_python, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    run_python(f"{PRELUDE}\nFAULT, EXCHANGE = {fault!r}, {exchange}\n{AT_EVERY_STEP}")
-    trials = sorted((tmp_path / "trials").iterdir(), key=lambda path: int(path.name))
-    values = [whole(trial / "c") for trial in trials]
-    assert len(values) > 12
-    assert values == sorted(values) or fault == "full"  # A save outlives some failed calls.
-    assert (values[0], values[-2]) == (1, 2)
-    if fault == "kill" and not exchange:
-        assert any(not (trial / "c").exists() for trial in trials)  # Between the two renames.
-    for trial in trials:
-        checkpoint.save(3, trial / "c")
-        assert [child.name for child in trial.iterdir()] == ["c"]
-
-
-def test_kills_limits_and_races_in_the_middle_of_writing(run_python, tmp_path):
-    script = """
+MID_WRITE = """
 def forever(path, ready):
     for value in itertools.count():
         save(path, value, size=1_200_000)
@@ -120,10 +99,44 @@ def race(value):
         assert (tree["w"] == tree["value"]).all()
 assert [finish(pid) for pid in [start(race, value) for value in (1, 2, 3)]] == [0, 0, 0]
 """
-    assert "limited/c: File too large" in run_python(PRELUDE + script).stdout
+
+
+@pytest.fixture(scope="module")
+def aftermath(run_python, tmp_path_factory):
+    """The folder in which all the failures have happened, and what was printed."""
+    folder = tmp_path_factory.mktemp("crashes")
+    script = f"{PRELUDE}{MID_WRITE}FAULTS = {FAULTS}{AT_EVERY_STEP}"
+    return folder, run_python(script, folder).stdout
+
+
+def whole(path):
+    tree = checkpoint.load(path)
+    assert (tree["w"] == tree["value"]).all()
+    return int(tree["value"])
+
+
+@pytest.mark.parametrize(("fault", "exchange"), FAULTS)
+def test_a_failure_at_any_step_leaves_the_old_or_the_new(fault, exchange, aftermath, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    folder = aftermath[0] / f"{fault}-{exchange}"
+    trials = sorted(folder.iterdir(), key=lambda path: int(path.name))
+    values = [whole(trial / "c") for trial in trials]
+    assert len(values) > 12
+    assert values == sorted(values) or fault == "full"  # A save outlives some failed calls.
+    assert (values[0], values[-2]) == (1, 2)
+    if fault == "kill" and not exchange:
+        assert any(not (trial / "c").exists() for trial in trials)  # Between the two renames.
+    for trial in trials:
+        checkpoint.save(3, trial / "c")
+        assert [child.name for child in trial.iterdir()] == ["c"]
+
+
+def test_kills_limits_and_races_in_the_middle_of_writing(aftermath):
+    folder, printed = aftermath
+    assert "limited/c: File too large" in printed
     for n in range(6):
-        assert whole(tmp_path / "killed" / str(n)) >= 0
-    assert whole(tmp_path / "limited" / "c") == 1
-    assert whole(tmp_path / "raced" / "c") in (1, 2, 3)
+        assert whole(folder / "killed" / str(n)) >= 0
+    assert whole(folder / "limited" / "c") == 1
+    assert whole(folder / "raced" / "c") in (1, 2, 3)
     for name in ("limited", "raced"):
-        assert [child.name for child in (tmp_path / name).iterdir()] == ["c"]
+        assert [child.name for child in (folder / name).iterdir()] == ["c"]

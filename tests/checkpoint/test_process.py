@@ -10,8 +10,8 @@ from jaxfluid import checkpoint
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_no_second_copy_is_made_to_save_load_or_donate(run_python):
-    result = run_python("""
+def test_no_second_copy_is_made_to_save_load_or_donate(run_python, tmp_path):
+    script = """
         import ctypes
         import jax, jax.numpy as jnp
         from jaxfluid import checkpoint
@@ -33,8 +33,8 @@ def test_no_second_copy_is_made_to_save_load_or_donate(run_python):
             assert table[0, 0] == 3 and table[-1, -1] == 1
             del table
         print(peak_mib() - before)
-    """)
-    assert float(result.stdout) < 40  # The table has 122.
+    """
+    assert float(run_python(script, tmp_path).stdout) < 40  # The table has 122.
 
 
 def test_quiet_use_on_several_devices_and_saves_that_outlive_the_program(run_python, tmp_path):
@@ -64,6 +64,7 @@ def test_quiet_use_on_several_devices_and_saves_that_outlive_the_program(run_pyt
         checkpoint.CheckpointManager("blocked", background=True).save(0, tree)
         checkpoint.CheckpointManager("late", background=True).save(0, np.ones(2_000_000))
         """,
+        tmp_path,
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
     )
     assert checkpoint.load(tmp_path / "four")["w"].tolist() == list(range(8))

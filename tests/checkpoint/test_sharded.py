@@ -21,6 +21,8 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import RowSharded
 from tests.checkpoint.sharded_trees import HEIGHT, check_placed, check_whole, placed, values
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -70,7 +72,7 @@ def test_a_tree_moves_between_device_counts_one_shard_at_a_time(run_python, tmp_
         loaded = checkpoint.load("weak", like=weak)
         assert loaded.weak_type and loaded.sharding == rows
     """
-    result = run_python(script, JAX_NUM_CPU_DEVICES="4", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    result = run_python(script, tmp_path, JAX_NUM_CPU_DEVICES="4")
     assert float(result.stdout) < 1 / 4  # The host never had a copy of even one shard.
     for turn in range(4):
         check_whole(tmp_path / str(turn), 1)
@@ -110,6 +112,7 @@ def job(tmp_path_factory):
         "PYTHONPATH": str(ROOT),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
     command = [sys.executable, "-m", "tests.checkpoint.two_processes", address]
     workers = [subprocess.Popen([*command, rank], cwd=folder, env=environment) for rank in "01"]
