@@ -1,78 +1,82 @@
-"""What the benchmarks share: peers in their own processes, interleaved timing, and the table."""
+"""Contenders in processes of their own, and timing them in turns."""
 
+import contextlib
 import json
 import os
 import platform
 import statistics
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
-
-import rich
-from rich.table import Table
+from typing import Any, TypeVar
 
 PEERS = Path(__file__).parent / "peers"
+# OpenMP's idle threads spin for 0.2 s after Paddle's turn, which would slow the next contender.
+SETTLE_SECONDS = 0.3
+
+Worker = Callable[..., Any]
+Name = TypeVar("Name")
+Value = TypeVar("Value")
 
 
-class Worker:
-    """A script of `peers/` in a process of its own, idle between calls."""
-
-    def __init__(self, python: str, script: str, *args: object, **env: str) -> None:
-        reader, writer = os.pipe()
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [Path(python).absolute(), PEERS / script, *map(str, args)],
+@contextlib.contextmanager
+def start_worker(
+    script: str | Path, *args: object, python: str | Path = sys.executable, **env: str
+) -> Iterator[Worker]:
+    """Run a script of `peers/`, and yield `call(function_name, **arguments)` once it is idle."""
+    reader, writer = os.pipe()
+    with (
+        os.fdopen(reader) as replies,
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            [python, PEERS / script, *map(str, args)],
+            bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            text=True,
-            cwd=self._folder.name,  # Paddle leaves files where it runs
+            stdout=log,
+            stderr=log,
+            cwd=folder,  # Paddle leaves files where it runs
             pass_fds=[writer],
             env=os.environ | env | {"REPLY_FD": str(writer)},
-        )
+        ) as process,
+    ):
         os.close(writer)
-        self._replies = os.fdopen(reader)
 
-    def __call__(self, name: str, /, **arguments: Any) -> Any:
-        print(json.dumps([name, arguments]), file=self._process.stdin, flush=True)
-        if not (reply := self._replies.readline()):
-            self._log.seek(0)
-            raise RuntimeError(f"The worker died in {name}:\n{self._log.read()[-4000:]}")
-        return json.loads(reply)
+        def receive(during: str) -> Any:
+            if reply := replies.readline():
+                return json.loads(reply)
+            status = process.wait()
+            log.seek(0)
+            raise RuntimeError(f"{script} ended in {during}, status {status}\n{log.read()[-4000:]}")
 
-    def __enter__(self) -> Self:
-        return self
+        def call(name: str, /, **arguments: Any) -> Any:
+            with contextlib.suppress(BrokenPipeError):  # `receive` says why
+                process.stdin.write(f"{json.dumps([name, arguments])}\n".encode())
+            return receive(name)
 
-    def __exit__(self, *_: object) -> None:
-        self._process.communicate()
-        self._replies.close()
-        self._log.close()
-        self._folder.cleanup()
+        receive("its start")
+        yield call
 
 
-def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median seconds of each contender, taking turns so that noise hits all alike.
-
-    A first round, which compiles and fills caches, is not counted.
-    """
-    seconds = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(row[name] for row in seconds[1:]) for name in contenders}
-
-
-def best_of(seconds: Mapping[str, float], prefix: str) -> tuple[str, float]:
-    """The fastest of the settings whose names start with `prefix`."""
-    return min(((n, s) for n, s in seconds.items() if n.startswith(prefix)), key=lambda p: p[1])
+def take_turns(
+    contenders: Mapping[Name, Callable[[], Value]], rounds: int
+) -> dict[Name, list[Value]]:
+    """What each contender returns in each round. They take turns, so that noise hits all alike."""
+    values: dict[Name, list[Value]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(SETTLE_SECONDS)
+            values[name].append(run())
+    return values
 
 
-def report(columns: Sequence[str], rows: Iterable[Sequence[str]], versions: str) -> None:
-    """Print the results, with what they were measured on."""
-    table = Table(*columns, caption=f"{versions}; {hardware()}")
-    for row in rows:
-        table.add_row(*row)
-    rich.print(table)
+def interleave(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+    """The median seconds of each contender, after a first round that compiles and fills caches."""
+    seconds = take_turns(contenders, 1 + rounds)
+    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 
 
 def hardware() -> str:

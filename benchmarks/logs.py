@@ -17,7 +17,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import jaxfluid as jf
-from benchmarks.harness import interleave, report
+from benchmarks.harness import interleave
+from benchmarks.report import print_table
 
 
 def write_logs(folder: Path, rows: int) -> Iterator[tuple[str, Path]]:
@@ -68,7 +69,9 @@ def main() -> None:
             runs = {str(n): functools.partial(seconds, files[n][kind], n) for n in sizes}
             small, large = interleave(runs, args.rounds).values()
             results.append([kind, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}"])
-    report(["File", *(f"{n:,} rows" for n in sizes), "Ratio"], results, f"pyarrow {pa.__version__}")
+    print_table(
+        ["File", *(f"{n:,} rows" for n in sizes), "Ratio"], results, f"pyarrow {pa.__version__}"
+    )
 
 
 if __name__ == "__main__":

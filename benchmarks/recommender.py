@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import jaxfluid as jf
-from benchmarks.harness import report
+from benchmarks.report import print_table
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     ]
     seeds = [f"Seed {seed}" for seed in args.seeds]
     title = "Second-to-last item" if args.validation else "Last item"
-    report([title, "Mean", "Std", *seeds], rows, f"JAX {jax.__version__}")
+    print_table([title, "Mean", "Std", *seeds], rows, f"JAX {jax.__version__}")
 
 
 def value(text: str) -> object:
@@ -65,7 +65,7 @@ def figures(result: jf.tdm.Evaluation) -> dict[str, float]:
         "Brute force Recall@10": brute_force.recall,
         "Popularity Recall@10": result.popularity.recall,
         "Share of brute force": beam.recall / brute_force.recall,
-        "Nodes scored over items": beam.nodes_scored / result.items,
+        "Nodes scored over items": beam.nodes_scored / result.n_items,
         "Queries/s": beam.queries_per_s,
         "Brute force queries/s": brute_force.queries_per_s,
     }

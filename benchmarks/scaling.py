@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import jaxfluid as jf
-from benchmarks.harness import report
 from benchmarks.hlo import COLLECTIVES, result_sizes
+from benchmarks.report import print_table
 from jaxfluid.tdm._model import TABLE_KEY
 
 BATCH, QUERY_WIDTH, NODE_WIDTH = 256, 128, 64
@@ -58,7 +58,7 @@ def main() -> None:
             rows.append([kind, *counts, *(f"{size / 1e6:.1f}" for size in sizes)])
     columns = ["Table", "Items", "Nodes", "Layers", "Weights, moments", "Tree", "Temporaries"]
     caption = f"MB on each of {options.devices} simulated devices; JAX {jax.__version__}"
-    report([*columns, "Communicated"], rows, caption)
+    print_table([*columns, "Communicated"], rows, caption)
 
 
 if __name__ == "__main__":

@@ -1,71 +1,68 @@
-"""Saving and loading: jaxfluid against Orbax's defaults, paddle.save and raw bytes.
+"""Saving and loading, against Orbax's defaults and paddle.save, with raw bytes as the floor.
 
-python -m benchmarks.storage PYTHON_WITH_PADDLE_3
-
-Every save is to a new path in TMPDIR, which must be on a disk. jaxfluid and raw flush what they
-write; Paddle does not. Before a load, all its files are dropped from the page cache, or with
---cached all are read into it. It needs Linux and 8 GiB of memory.
+Every save is to a new path in TMPDIR, which must be on a disk. Before a load, all its files are
+dropped from the page cache. It needs Linux and 8 GiB of memory.
 """
 
-import argparse
 import contextlib
-import statistics
-import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from importlib.metadata import version
+from statistics import median
 
-from benchmarks.harness import Worker, report
+from benchmarks.agreement import check_digest
+from benchmarks.harness import Worker, start_worker, take_turns
+from benchmarks.paddles import Paddle
+from benchmarks.report import amount
+from benchmarks.results import OURS, Contender, Detail, Row
 
-NAMES = {"jaxfluid": "jaxfluid", "orbax": "Orbax", "paddle": "Paddle", "raw": "Raw"}
-LARGE_ARRAYS, SMALL_SIZE = 32, 256
-
-
-def measure(
-    workers: Mapping[str, Worker], title: str, count: int, size: int, rounds: int, *, cold: bool
-) -> list[list[str]]:
-    (expected,) = {worker("create", count=count, size=size) for worker in workers.values()}
-    samples: dict[str, list[tuple[float, float, int]]] = {name: [] for name in workers}
-    for turn in range(rounds):
-        for name, worker in workers.items():
-            saving, extra = worker("save")
-            loading, digest = worker("load", cold=cold, check=turn == 0)
-            worker("remove")
-            assert turn > 0 or digest == expected, f"{name} loaded other values"
-            samples[name].append((saving, loading, extra))
-
-    rows = []
-    for column, action in enumerate(["Save", "Load"]):
-        ours, *others = (statistics.median(s[column] for s in samples[name]) for name in NAMES)
-        cells = [f"{seconds:.3f} ({seconds / ours:.2f}x)" for seconds in others]
-        rows.append([f"{action} {title}, s", f"{ours:.3f}", *cells])
-    peaks = [max(extra for _, _, extra in samples[name]) for name in NAMES]
-    share = 4 * count * size
-    cells = [f"{peak / 2**20:,.0f} ({peak / share:.0%})" for peak in peaks]
-    return [*rows, ["Extra MiB to save", *cells]]
+PADDLES, ROUNDS = (3,), 3
+LARGE = "1 GiB"
+TREES = {LARGE: (32, 2**23), "2,000 small arrays": (2000, 256)}  # arrays, and floats in each
+RAW = Contender("raw bytes")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paddle_python", help="a Python that has paddlepaddle 3")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mib", type=int, default=1024, help="the size of the large tree")
-    parser.add_argument("--small", type=int, default=2000, help="the number of 1 KiB arrays")
-    parser.add_argument("--cached", action="store_true", help="load from the page cache")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        workers = {}
-        for name in NAMES:
-            python = args.paddle_python if name == "paddle" else sys.executable
-            workers[name] = stack.enter_context(Worker(python, "storage.py", name, folder))
-        cold, size = not args.cached, args.mib * 2**18 // LARGE_ARRAYS
-        measure(workers, "warm-up", 2, SMALL_SIZE, 1, cold=cold)  # Pays for the imports.
-        rows = measure(workers, f"{args.mib:,} MiB", LARGE_ARRAYS, size, args.rounds, cold=cold)
-        title = f"{args.small:,} arrays"
-        rows += measure(workers, title, args.small, SMALL_SIZE, args.rounds, cold=cold)[:2]
-        versions = ", ".join(worker("version") for worker in workers.values())
-    print("All loaded the same values. A ratio is their seconds over jaxfluid's.")
-    report(["Measure", *NAMES.values()], rows, f"{versions}; {'cold' if cold else 'cached'} loads")
+def run(paddles: Mapping[int, Paddle], rounds: int) -> Iterator[Row | Detail]:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        orbax = Contender("Orbax", version("orbax-checkpoint"), "defaults")
+        starts = {
+            name: start_worker("storage.py", side, folder)
+            for name, side in ((OURS, "jaxfluid"), (orbax, "orbax"), (RAW, "raw"))
+        }
+        if paddle := paddles.get(3):
+            starts[paddle.at("save and load")] = paddle.start("storage.py", "paddle", folder)
+        workers = {name: stack.enter_context(start) for name, start in starts.items()}
+        round_trips(workers, 2, 256, 1)  # Pays for the imports.
+        floor = []
+        for title, (count, size) in TREES.items():
+            trips = round_trips(workers, count, size, rounds)
+            for action in ("save", "load"):
+                seconds = {name: median(trip[action] for trip in trips[name]) for name in trips}
+                floor.append(f"{amount(seconds.pop(RAW))} to {action} {title}")
+                yield Row.of(f"{action.title()} {title}", seconds)
+            if title == LARGE:
+                extra = {name.library: max(trip["extra"] for trip in trips[name]) for name in trips}
+                shares = (f"{name} {peak / (4 * count * size):.0%}" for name, peak in extra.items())
+                yield Detail(f"Extra memory to save {title}", tuple(shares))
+        yield Detail("The floor, raw bytes in one flushed file", tuple(floor))
 
 
-if __name__ == "__main__":
-    main()
+def round_trips(
+    workers: Mapping[Contender, Worker], count: int, size: int, rounds: int
+) -> dict[Contender, list[dict[str, float]]]:
+    """For each round, the seconds to `save` and `load`, and the `extra` bytes of the save."""
+    digests = {name: worker("create", count=count, size=size) for name, worker in workers.items()}
+    checked = set()
+
+    def round_trip(name: Contender) -> dict[str, float]:
+        saving, extra = workers[name]("save")
+        loading, digest = workers[name]("load", check=name not in checked)
+        workers[name]("remove")
+        if name not in checked:
+            check_digest(f"{count:,} arrays loaded by {name}", digest, digests[OURS])
+            checked.add(name)
+        return {"save": saving, "load": loading, "extra": extra}
+
+    return take_turns({name: partial(round_trip, name) for name in workers}, rounds)

@@ -1,19 +1,20 @@
-"""TDM training and search: jaxfluid against Paddle 1.8.5 at its best setting.
+"""TDM training and search, against Paddle 1.8.5."""
 
-python -m benchmarks.tdm PYTHON_WITH_PADDLE_1_8
-"""
-
-import argparse
 import json
-import sys
 import tempfile
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Worker, best_of, hardware, interleave, report
+from benchmarks.agreement import check_close, check_overlap
+from benchmarks.harness import Worker, interleave, start_worker
+from benchmarks.paddles import THREADS, Paddle
+from benchmarks.results import OURS, Contender, Detail, Row
 
+PADDLES, ROUNDS = (1,), 5
 DEPTH, SAMPLES = 20, 16384
 JOB = {
     "layer_sizes": [2**depth for depth in range(1, DEPTH + 1)],
@@ -23,8 +24,24 @@ JOB = {
     "batch_size": 256,
     "learning_rate": 0.001,
     "k": 50,
+    "watch_every": 127,  # of the table's rows, to see how many a pass changes
 }
-SEARCHES = {1: 256, 64: 1024}  # batch size: queries in a round
+SEARCHES = {"one at a time": (1, 256), "batches of 64": (64, 1024)}  # batch, queries in a round
+
+
+def run(paddles: Mapping[int, Paddle], rounds: int) -> Iterator[Row | Detail]:
+    if not (paddle := paddles.get(1)):
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write_data(Path(folder))
+        with start_worker("jaxfluid_tdm.py", folder) as ours:
+            ours("export_state")
+            with paddle.start("paddle18_tdm.py", folder) as theirs:
+                for title in SEARCHES:  # first, while both have the same weights
+                    yield search(ours, theirs, paddle, title, rounds)
+                yield train(ours, theirs, paddle, rounds)
+            yield memory(ours)
+            yield train_from_text(ours, rounds)
 
 
 def write_data(folder: Path) -> None:
@@ -43,109 +60,56 @@ def write_data(folder: Path) -> None:
             (folder / name / f"part-{part}").write_text(text)
 
 
-def check_same_search(ours: Worker, paddle: Worker) -> None:
-    _, nodes, scores = ours("search", batch=64, count=64)
-    _, their_nodes, their_scores = paddle(
-        "search", batch=64, count=64, engine="executor", threads=1
-    )
-    shared = np.mean([len(set(a) & set(b)) for a, b in zip(nodes, their_nodes, strict=True)])
-    # Near-ties can fall either way at the edge of the beam.
-    assert shared > 0.97 * JOB["k"], f"the searches share only {shared} results"
-    assert np.median(np.abs(np.subtract(scores, their_scores))) < 1e-5
-    print(f"From the same weights, the searches share {shared:.1f} of {JOB['k']} results.")
+def search(ours: Worker, theirs: Worker, paddle: Paddle, title: str, rounds: int) -> Row:
+    work, (batch, count) = f"TDM search, {title}", SEARCHES[title]
+    nodes, scores = ours("search", batch=batch, count=64)
+    contenders = {OURS: partial(ours, "time_search", batch=batch, count=count)}
+    for engine, threads in product(("executor", "predictor"), THREADS):
+        peer = paddle.at(engine, threads)
+        call = partial(theirs, batch=batch, engine=engine, threads=threads)
+        their_nodes, their_scores = call("search", count=64)
+        # Near-ties can fall either way at the edge of the beam, which moves single scores.
+        check_overlap(f"{work}, items of {peer}", nodes, their_nodes, 0.97)
+        by_rank = np.median(scores, axis=0), np.median(their_scores, axis=0)
+        check_close(f"{work}, scores of {peer}", *by_rank, 1e-4)
+        contenders[peer] = partial(call, "time_search", count=count)
+    return per_one(work, interleave(contenders, rounds), count, "queries")
 
 
-def timed_search(worker: Worker, **arguments: object) -> float:
-    return worker("search", **arguments)[0]
+def train(ours: Worker, theirs: Worker, paddle: Paddle, rounds: int) -> Row:
+    # Each draws its own negatives, so the two agree only on average.
+    check_close("TDM loss at first", ours("mean_loss"), theirs("mean_loss"), 0.01)
+    ours("train")
+    theirs("train", threads=2)
+    check_close("TDM loss after a pass", ours("mean_loss"), theirs("mean_loss"), 0.05)
+    # The dense layers alone could bring the loss down, but most of the work is in the table.
+    check_close("TDM rows changed by a pass", ours("rows_changed"), theirs("rows_changed"), 0.1)
 
-
-def compare(name: str, count: int, seconds: dict[str, float]) -> list[str]:
-    setting, theirs = best_of(seconds, "Paddle")
-    ours = seconds["ours"]
-    return [
-        name,
-        f"{count / ours:,.0f}",
-        f"{count / theirs:,.0f} ({setting})",
-        f"{theirs / ours:.2f}",
-    ]
-
-
-def measure(ours: Worker, paddle: Worker, rounds: int) -> list[list[str]]:
-    check_same_search(ours, paddle)
-    rows = []
-    for batch, count in SEARCHES.items():
-        size = {"batch": batch, "count": count}
-        contenders = {"ours": partial(timed_search, ours, **size)} | {
-            f"Paddle {engine}, {threads} threads": partial(
-                timed_search, paddle, engine=engine, threads=threads, **size
-            )
-            for engine in ("executor", "predictor")
-            for threads in (1, 2)
-        }
-        rows.append(compare(f"Queries/s, batch {batch}", count, interleave(contenders, rounds)))
-
-    before = ours("mean_loss"), paddle("mean_loss")
-    ours("train"), paddle("train", threads=2)
-    after = ours("mean_loss"), paddle("mean_loss")
-    print(
-        "Loss, ours and Paddle's: {:.4f}, {:.4f} at first; {:.4f}, {:.4f} after a pass.".format(
-            *before, *after
-        )
-    )
-    np.testing.assert_allclose(*before, rtol=0.01)
-    np.testing.assert_allclose(*after, rtol=0.05)
-
-    contenders = {"ours": partial(ours, "train")} | {
-        f"Paddle, {threads} threads": partial(paddle, "train", threads=threads)
-        for threads in (1, 2)
+    contenders = {OURS: partial(ours, "train")} | {
+        paddle.at("train_from_dataset", threads): partial(theirs, "train", threads=threads)
+        for threads in THREADS
     }
-    rows.append(compare("Training samples/s", SAMPLES, interleave(contenders, rounds)))
+    return per_one("TDM training", interleave(contenders, rounds), SAMPLES, "samples")
 
-    peak, interpreter, needed = ours("memory")
-    rows.append(
-        [
-            "Peak MiB above the interpreter",
-            f"{(peak - interpreter) / 2**20:,.0f}",
-            f"{needed / 2**20:,.0f} (table, moments, tree)",
-            f"{(peak - interpreter) / needed:.2f}",
-        ]
+
+def per_one(work: str, seconds: Mapping[Contender, float], count: int, unit: str) -> Row:
+    return Row.of(work, {name: total / count for name, total in seconds.items()}, unit)
+
+
+def memory(ours: Worker) -> Detail:
+    peak, needed = ours("memory")
+    phrases = (
+        f"{peak / 2**20:,.0f} MiB above the interpreter with JAX loaded",
+        f"{peak / needed:.2f} times the table, its moments and the tree",
     )
+    return Detail("Peak memory, compilation included", phrases)
 
-    seconds = interleave(
-        {
-            "memory": partial(ours, "train"),
-            "text": partial(ours, "train_from_text"),
-            "scan": partial(ours, "scan_text"),
-        },
-        rounds,
+
+def train_from_text(ours: Worker, rounds: int) -> Detail:
+    contenders = {name: partial(ours, name) for name in ("train", "train_from_text", "scan_text")}
+    bare, text, scan = interleave(contenders, rounds).values()
+    phrases = (
+        f"{bare / text:.0%} of the bare step's on arrays",
+        f"{bare / (text + scan):.0%} for one epoch with the check of every line that precedes it",
     )
-    for name, taken in (
-        ("", seconds["text"]),
-        (" with the scan", seconds["text"] + seconds["scan"]),
-    ):
-        rates = f"{SAMPLES / taken:,.0f}", f"{SAMPLES / seconds['memory']:,.0f} (from memory)"
-        rows.append(
-            [f"Trainer on text{name}, samples/s", *rates, f"{seconds['memory'] / taken:.2f}"]
-        )
-    return rows
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paddle_python", help="a Python that has paddlepaddle 1.8.5")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_data(Path(folder))
-        with Worker(sys.executable, "jaxfluid_tdm.py", folder) as ours:
-            ours("export_state")
-            # MKL takes its slow path on AMD processors unless it is told otherwise.
-            env = {"MKL_DEBUG_CPU_TYPE": "5"} if "AMD" in hardware() else {}
-            with Worker(args.paddle_python, "paddle18_tdm.py", folder, **env) as paddle:
-                rows = measure(ours, paddle, args.rounds)
-                versions = f"JAX {ours('version')}, Paddle {paddle('version')}"
-    report(["Measure", "jaxfluid", "Against", "Ratio"], rows, versions)
-
-
-if __name__ == "__main__":
-    main()
+    return Detail("The trainer's rate on text files", phrases)

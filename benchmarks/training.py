@@ -1,22 +1,52 @@
-"""An Adam step against Paddle 3.3.1 at its best setting and stock flax, and a program call's cost.
+"""An Adam step against Paddle 3 and stock flax, and the cost of calling a program."""
 
-python -m benchmarks.training PYTHON_WITH_PADDLE_3
-"""
-
-import argparse
-import sys
+import contextlib
 import tempfile
+from collections.abc import Iterator, Mapping
 from functools import partial
+from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Worker, best_of, hardware, interleave, report
+from benchmarks.agreement import check_close
+from benchmarks.harness import Worker, interleave, start_worker
+from benchmarks.paddles import THREADS, Paddle
 from benchmarks.peers.training_models import WORDS
+from benchmarks.results import OURS, Contender, Detail, Row
 
+PADDLES, ROUNDS = (3,), 7
 STEPS = {"MLP": 40, "LeNet": 10, "LSTM": 3}  # in a round
 PADDLE_MODES = "eager", "to_static"
 CALLS = 500
+
+
+def run(paddles: Mapping[int, Paddle], rounds: int) -> Iterator[Row | Detail]:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        write_batches(Path(folder))
+        workers = {
+            mode: stack.enter_context(start_worker("jax_training.py", folder))
+            for mode in ("jaxfluid", "flax")
+        }
+        flax = Contender("flax", version("flax"), "with optax, jitted")
+        steps = {
+            OURS: partial(workers["jaxfluid"], "train"),
+            flax: partial(workers["flax"], "train"),
+        }
+        if paddle := paddles.get(3):
+            theirs = stack.enter_context(paddle.start("paddle_training.py", folder))
+            workers |= dict.fromkeys(PADDLE_MODES, theirs)
+            steps |= {
+                paddle.at(mode, threads): partial(theirs, "train", mode=mode, threads=threads)
+                for mode, threads in product(PADDLE_MODES, THREADS)
+            }
+        for model, count in STEPS.items():
+            yield first_steps(model, workers)
+            contenders = {name: partial(step, count=count) for name, step in steps.items()}
+            yield Row.of(f"Adam step, {model}", interleave(contenders, rounds))
+        yield calls(workers["jaxfluid"], rounds)
 
 
 def write_batches(folder: Path) -> None:
@@ -28,75 +58,26 @@ def write_batches(folder: Path) -> None:
     np.savez(folder / "LSTM.npz", words[:, :-1], words[:, 1:].ravel())
 
 
-def compare(model: str, ours: Worker, flax: Worker, paddle: Worker, rounds: int) -> list[str]:
-    workers = {"jaxfluid": ours, "flax": flax} | dict.fromkeys(PADDLE_MODES, paddle)
-    first, losses = {}, {}
-    for mode, worker in workers.items():
-        first[mode], losses[mode] = worker("start", model=model, mode=mode)
+def first_steps(model: str, workers: Mapping[str, Worker]) -> Detail:
+    """Start every mode from jaxfluid's weights, and compare the losses of three steps."""
+    started = {mode: worker("start", model=model, mode=mode) for mode, worker in workers.items()}
+    ours = started["jaxfluid"][1]
+    for mode, (_, theirs) in started.items():
+        if mode == "jaxfluid":
+            continue
+        check_close(f"{model}, first loss of {mode}", ours[0], theirs[0], 1e-5)
+        # A step moves the loss so little that only the change shows whether it trained.
         # Paddle's LSTM trains two biases where flax's trains their sum, so they drift apart.
-        tolerance = 1e-3 if (model, mode) == ("LSTM", "flax") else 1e-4
-        np.testing.assert_allclose(losses[mode], losses["jaxfluid"], tolerance, err_msg=mode)
-    print(f"{model}: from the same weights, all four have losses {np.round(losses['jaxfluid'], 3)}")
+        tolerance = 0.1 if (model, mode) == ("LSTM", "flax") else 0.01
+        check_close(f"{model}, fall in loss of {mode}", np.diff(ours), np.diff(theirs), tolerance)
+    seconds = tuple(f"{mode} {s:.1f} s" for mode, (s, _) in started.items() if mode != "eager")
+    return Detail(f"{model}'s first step, with compilation", seconds)
 
-    count = STEPS[model]
+
+def calls(ours: Worker, rounds: int) -> Row:
+    check_close("A program's output and jax.jit's", *ours("prepare_calls"), 1e-6)
+    modes = {OURS: "program", Contender("JAX", version("jax"), "bare jax.jit"): "jit"}
     contenders = {
-        name: partial(workers[name], "train", count=count) for name in ("jaxfluid", "flax")
+        name: partial(ours, "call", mode=mode, count=CALLS) for name, mode in modes.items()
     }
-    contenders |= {
-        f"Paddle {mode}, {threads} threads": partial(
-            paddle, "train", mode=mode, count=count, threads=threads
-        )
-        for mode in PADDLE_MODES
-        for threads in (1, 2)
-    }
-    seconds = interleave(contenders, rounds)
-    setting, best = best_of(seconds, "Paddle")
-    return [
-        model,
-        f"{seconds['jaxfluid'] * 1e3:.2f}",
-        f"{best * 1e3:.2f} ({setting.removeprefix('Paddle ')})",
-        f"{best / seconds['jaxfluid']:.2f}",
-        f"{seconds['flax'] * 1e3:.2f}",
-        f"{seconds['flax'] / seconds['jaxfluid']:.2f}",
-        ", ".join(f"{first[mode]:.1f}" for mode in ("jaxfluid", "flax", "to_static")),
-    ]
-
-
-def compare_calls(ours: Worker, rounds: int) -> str:
-    contenders = {
-        mode: partial(ours, "call", mode=mode, count=CALLS) for mode in ("program", "jit")
-    }
-    program, jit = interleave(contenders, 3 * rounds).values()
-    return (
-        f"A call with 60 arrays: {program * 1e6:.0f} us as a program, {jit * 1e6:.0f} us under "
-        f"bare jax.jit, a ratio of {program / jit:.2f}."
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paddle_python", help="a Python that has paddlepaddle 3.3.1")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--models", nargs="*", choices=STEPS, default=list(STEPS))
-    args = parser.parse_args()
-    # MKL takes its slow path on AMD processors unless it is told otherwise.
-    env = {"MKL_DEBUG_CPU_TYPE": "5"} if "AMD" in hardware() else {}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Worker(sys.executable, "jax_training.py", folder) as ours,
-        Worker(sys.executable, "jax_training.py", folder) as flax,
-        Worker(args.paddle_python, "paddle_training.py", folder, **env) as paddle,
-    ):
-        write_batches(Path(folder))
-        versions = f"JAX {ours('version')}, Paddle {paddle('version')}"
-        flax("version")  # so that nobody is still importing when the clock starts
-        rows = [compare(model, ours, flax, paddle, args.rounds) for model in args.models]
-        calls = compare_calls(ours, args.rounds)
-    first = "First step, s: jaxfluid, flax, to_static"
-    columns = ["Model", "jaxfluid, ms", "Paddle, ms", "Ratio", "flax, ms", "Ratio", first]
-    report(columns, rows, versions)
-    print(calls)
-
-
-if __name__ == "__main__":
-    main()
+    return Row.of("Calling a program of 60 arrays", interleave(contenders, 3 * rounds))

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import report
+from benchmarks.report import print_table
 from jaxfluid.tdm import Tree, build_tree
 
 WIDTH = 64
@@ -54,7 +54,7 @@ def main() -> None:
         seconds = time.perf_counter() - start
         rows.append([f"branching {branching}", f"{seconds:.1f}", *variances(tree)])
     columns = ["Tree", "Seconds", *(f"Variance within {size:,} groups" for size in sizes)]
-    report(columns, rows, f"{n_items:,} items of width {WIDTH}; NumPy {np.__version__}")
+    print_table(columns, rows, f"{n_items:,} items of width {WIDTH}; NumPy {np.__version__}")
 
 
 if __name__ == "__main__":

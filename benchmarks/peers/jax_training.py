@@ -9,6 +9,7 @@ import flax_models
 import jax
 import numpy as np
 import optax
+from measures import mean_seconds
 from training_models import LAYERS, LEARNING_RATE, logits
 from worker import serve
 
@@ -79,22 +80,18 @@ def train(count):
     return (time.perf_counter() - began) / count
 
 
+def prepare_calls():
+    """Both outputs of a model with 60 arrays, so small that dispatch is all its cost."""
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(30)))
+    arguments = *jf.init(model, jax.random.key(0)), jax.numpy.ones((1, 8))
+    calls["program"] = partial(jf.to_static(model).eval(), *arguments)
+    calls["jit"] = partial(jax.jit(partial(jf.apply, model)), *arguments)
+    return [function()[0].tolist() for function in calls.values()]
+
+
 def call(mode, count):
-    """Seconds for one call of a model with 60 arrays, so small that dispatch is all its cost."""
-    if not calls:
-        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(30)))
-        arguments = *jf.init(model, jax.random.key(0)), jax.numpy.ones((1, 8))
-        calls["program"] = partial(jf.to_static(model).eval(), *arguments)
-        calls["jit"] = partial(jax.jit(partial(jf.apply, model)), *arguments)
-        np.testing.assert_allclose(calls["program"]()[0], calls["jit"]()[0], atol=1e-6)
-    function, began = calls[mode], time.perf_counter()
-    for _ in range(count):
-        function()[0].block_until_ready()
-    return (time.perf_counter() - began) / count
+    function = calls[mode]
+    return mean_seconds(lambda: function()[0].block_until_ready(), count)
 
 
-def version():
-    return jax.__version__
-
-
-serve(start, train, call, version)
+serve(start, train, prepare_calls, call)

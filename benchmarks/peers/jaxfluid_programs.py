@@ -48,8 +48,4 @@ def gradient():
     return median_seconds(job["gradient"], 1)
 
 
-def version():
-    return f"JAX {jax.__version__}"
-
-
-serve(prepare, prepare_gradient, infer, gradient, version)
+serve(prepare, prepare_gradient, infer, gradient)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from measures import mean_seconds
 from worker import serve
 
 import jaxfluid as jf
@@ -17,7 +18,7 @@ folder = Path(sys.argv[1])
 job = json.loads((folder / "job.json").read_text())
 queries, items = np.load(folder / "queries.npy"), np.load(folder / "items.npy")
 optimizer = jf.optimizer.Adam(job["learning_rate"])
-make_tree = jf.tdm.Tree.balanced
+make_tree = jf.tdm.Tree.balanced  # Looking the name up imports its modules.
 jax.numpy.zeros(()).block_until_ready()
 
 
@@ -37,6 +38,17 @@ def loss_fn(net, queries, items):
 
 
 step = jf.minimize(model, loss_fn, optimizer)
+
+
+def watched_rows():
+    return np.asarray(state.params["TDM_Tree_Emb"][:: job["watch_every"]])
+
+
+rows_at_first = watched_rows()
+
+
+def rows_changed():
+    return int((watched_rows() != rows_at_first).any(axis=1).sum())
 
 
 def export_state():
@@ -72,9 +84,7 @@ def open_text():
 
 def scan_text():
     """Seconds for the check of every line that a run makes once, before its first epoch."""
-    begin = time.perf_counter()
-    open_text().scan()
-    return time.perf_counter() - begin
+    return mean_seconds(lambda: open_text().scan(), 1)
 
 
 @functools.cache
@@ -99,25 +109,38 @@ def train_from_text():
     return len(items) / text_trainer().history[-1]["samples_per_s"]
 
 
-def search(batch, count):
-    begin = time.perf_counter()
+def search_batches(batch, count):
     for row in range(0, count, batch):
         found = jf.tdm.search(
             model, state.params, state.buffers, queries[row : row + batch], k=job["k"]
         )
-        found_items, scores = map(np.asarray, found)
-    seconds = time.perf_counter() - begin
-    return seconds, tree.travel[found_items, -1].tolist(), scores.tolist()
+        yield tuple(map(np.asarray, found))
+
+
+def search(batch, count):
+    """The nodes and the scores for `count` queries."""
+    found, scores = map(np.concatenate, zip(*search_batches(batch, count), strict=True))
+    return tree.travel[found, -1].tolist(), scores.tolist()
+
+
+def time_search(batch, count):
+    return mean_seconds(lambda: list(search_batches(batch, count)), 1)
 
 
 def memory():
-    """Bytes: the peak so far, the interpreter with JAX loaded, and table, moments and tree."""
+    """Bytes: the peak so far above the interpreter with JAX, and table, moments and tree."""
     needed = 3 * state.params["TDM_Tree_Emb"].nbytes + sum(b.nbytes for b in state.buffers.values())
-    return peak_memory(), interpreter, needed
+    return peak_memory() - interpreter, needed
 
 
-def version():
-    return jax.__version__
-
-
-serve(export_state, mean_loss, train, scan_text, train_from_text, search, memory, version)
+serve(
+    export_state,
+    mean_loss,
+    rows_changed,
+    train,
+    scan_text,
+    train_from_text,
+    search,
+    time_search,
+    memory,
+)

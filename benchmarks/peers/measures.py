@@ -15,8 +15,9 @@ import numpy as np
 def digest(arrays):
     total = hashlib.sha256()
     for key in sorted(arrays):
-        total.update(key.encode())
-        total.update(np.asarray(arrays[key]))
+        array = np.asarray(arrays[key])
+        total.update(f"{key} {array.dtype} {array.shape}".encode())
+        total.update(array)
     return total.hexdigest()
 
 
@@ -39,6 +40,11 @@ def descriptors(folder):
                 yield stream.fileno()
 
 
+def flush(folder):
+    for descriptor in descriptors(folder):
+        os.fsync(descriptor)
+
+
 def set_page_cache(folder, cold):
     """Drops the folder's files from the page cache, or reads them into it."""
     for descriptor in descriptors(folder):
@@ -51,9 +57,16 @@ def set_page_cache(folder, cold):
 
 def median_seconds(call, count=5):
     """Of `count` calls, after one that refills the caches that the last contender emptied."""
-    time.sleep(0.3)  # OpenMP's idle threads spin for 0.2 s, here those of another process
     call()
     return statistics.median(timeit.repeat(call, number=1, repeat=count))
+
+
+def mean_seconds(call, count):
+    """Of `count` calls in a row."""
+    began = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - began) / count
 
 
 def sample(array, count=20_000):

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from measures import mean_seconds
 from paddle import fluid
 from paddle.fluid import layers
 from worker import serve
@@ -107,12 +108,19 @@ with fluid.scope_guard(search_scope):
         str(folder / "inference"), ["queries", "start"], answers, executor, search_program
     )
 
+samples = {name: np.load(folder / (name + ".npy")) for name in ("queries", "items")}
 datasets, predictors = {}, {}
 
 
+def rows_changed():
+    now = np.array(train_scope.find_var("TDM_Tree_Emb").get_tensor())
+    at_first = np.load(folder / "state" / "TDM_Tree_Emb.npy", mmap_mode="r")
+    watched = slice(None, None, job["watch_every"])
+    return int((now[watched] != at_first[watched]).any(axis=1).sum())
+
+
 def mean_loss():
-    feed = {name: np.load(folder / (name + ".npy"))[:4096] for name in ("queries", "items")}
-    feed["items"] = feed["items"].reshape(-1, 1)
+    feed = {"queries": samples["queries"][:4096], "items": samples["items"][:4096, None]}
     return float(executor.run(loss_program, feed, [loss], scope=train_scope)[0])
 
 
@@ -152,22 +160,22 @@ def run_search(feed, engine, threads):
     ]
 
 
-def search(batch, count, engine, threads):
-    """Seconds to search `count` queries, and the last batch's nodes and scores."""
-    queries = np.load(folder / "queries.npy")[:count]
+def search_batches(batch, count, engine, threads):
     first_nodes = np.tile(start_nodes, (batch, 1))
     fluid.core.set_num_threads(threads)
-    begin = time.perf_counter()
     for row in range(0, count, batch):
-        feed = {"queries": queries[row : row + batch], "start": first_nodes}
-        nodes, scores = run_search(feed, engine, threads)
-    return time.perf_counter() - begin, nodes.tolist(), scores.tolist()
+        feed = {"queries": samples["queries"][row : row + batch], "start": first_nodes}
+        yield run_search(feed, engine, threads)
 
 
-def version():
-    import paddle
+def search(**setting):
+    """The nodes and the scores for `count` queries."""
+    batches = list(search_batches(**setting))
+    return [np.concatenate([found[part] for found in batches]).tolist() for part in (0, 1)]
 
-    return paddle.__version__
+
+def time_search(**setting):
+    return mean_seconds(lambda: list(search_batches(**setting)), 1)
 
 
-serve(mean_loss, train, search, version)
+serve(mean_loss, rows_changed, train, search, time_search)

@@ -74,8 +74,4 @@ def gradient(threads):
     return median_seconds(job["gradient"], 1)
 
 
-def version():
-    return f"Paddle {paddle.__version__}"
-
-
-serve(export, prepare, prepare_gradient, infer, gradient, version)
+serve(export, prepare, prepare_gradient, infer, gradient)

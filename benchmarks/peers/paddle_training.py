@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from measures import mean_seconds
 from training_models import LAYERS, LEARNING_RATE, logits
 from worker import serve
 
@@ -47,14 +48,7 @@ def start(model, mode):
 def train(mode, count, threads):
     paddle.base.core.set_num_threads(threads)
     steps[mode]()
-    began = time.perf_counter()
-    for _ in range(count):
-        steps[mode]()
-    return (time.perf_counter() - began) / count
+    return mean_seconds(steps[mode], count)
 
 
-def version():
-    return paddle.__version__
-
-
-serve(start, train, version)
+serve(start, train)

@@ -1,6 +1,5 @@
 """One contender of benchmarks/storage.py: `storage.py CONTENDER FOLDER`. Linux only."""
 
-import importlib.metadata
 import os
 import shutil
 import sys
@@ -8,14 +7,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measures import descriptors, digest, memory, reset_peak, set_page_cache
+from measures import digest, flush, memory, reset_peak, set_page_cache
 from worker import serve
 
 contender, folder = sys.argv[1], Path(sys.argv[2]) / sys.argv[1]
 path = folder / "checkpoint"
 
 if contender == "raw":
-    package, convert = "numpy", np.asarray
+    convert = np.asarray
 
     def write(tree):
         with path.open("wb") as file:
@@ -31,7 +30,7 @@ if contender == "raw":
 elif contender == "paddle":
     import paddle
 
-    package, convert = "paddlepaddle", paddle.to_tensor
+    convert = paddle.to_tensor
 
     def write(tree):
         paddle.save(tree, str(path))
@@ -43,7 +42,7 @@ elif contender == "orbax":
     import jax
     import orbax.checkpoint as ocp
 
-    package, convert = "orbax-checkpoint", jax.numpy.array
+    convert = jax.numpy.array
     checkpointer = ocp.StandardCheckpointer()
 
     def write(tree):
@@ -58,7 +57,7 @@ else:
 
     import jaxfluid as jf
 
-    package, convert = "jax", jax.numpy.array
+    convert = jax.numpy.array
 
     def write(tree):
         jf.save(tree, path)
@@ -84,16 +83,13 @@ def save():
     before, start = reset_peak(), time.perf_counter()
     write(tree)
     result = time.perf_counter() - start, max(0, memory("VmHWM") - before)
-    for descriptor in descriptors(
-        folder
-    ):  # What a contender leaves unflushed must not slow the next one.
-        os.fsync(descriptor)
+    flush(folder)  # What a contender leaves unflushed must not slow the next one.
     return result
 
 
-def load(cold, check):
-    """Seconds for a load, from the disk or from the page cache, and the digest of the result."""
-    set_page_cache(folder, cold)
+def load(check):
+    """Seconds for a load from the disk, and the digest of the result."""
+    set_page_cache(folder, cold=True)
     start = time.perf_counter()
     loaded = read()
     return time.perf_counter() - start, digest(loaded) if check else None
@@ -106,8 +102,4 @@ def remove():
     os.close(descriptor)
 
 
-def version():
-    return f"{package} {importlib.metadata.version(package)}"
-
-
-serve(create, save, load, remove, version)
+serve(create, save, load, remove)

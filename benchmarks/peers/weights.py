@@ -1,14 +1,12 @@
 """One contender of benchmarks/weights.py: `weights.py CONTENDER FOLDER`. Linux only."""
 
-import importlib.metadata
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from measures import descriptors, digest, memory, reset_peak, set_page_cache
+from measures import digest, flush, memory, reset_peak, set_page_cache
 from worker import serve
 
 contender, folder = sys.argv[1], Path(sys.argv[2])
@@ -27,17 +25,16 @@ if contender == "paddle":
         with ThreadPoolExecutor(4) as pool:
             return dict(zip((path.name for path in paths), pool.map(tensor, paths), strict=True))
 
-    package = "paddlepaddle"
     ways = {
-        "load(folder)": lambda: paddle.load(str(folder)),
+        "paddle.load": lambda: paddle.load(str(folder)),
         "load_dense_tensor": lambda: {path.name: tensor(path) for path in folder.iterdir()},
-        "load_dense_tensor, 4 threads": threaded,
+        "load_dense_tensor in 4 threads": threaded,
     }
 else:
     import jaxfluid as jf
 
-    package, read = "jax", jf.load  # Looking the name up imports its modules.
-    ways = {"load(folder)": lambda: read(folder)}
+    read = jf.load  # Looking the name up imports its modules.
+    ways = {"jf.load": lambda: read(folder)}
 
 
 def create(count, size):
@@ -46,14 +43,13 @@ def create(count, size):
     arrays = {f"w{i}": base + np.float32(i) for i in range(count)}
     for name, array in arrays.items():
         paddle.save(paddle.to_tensor(array), str(folder / name), use_binary_format=True)
-    for descriptor in descriptors(folder):  # Unwritten pages cannot be dropped from the cache.
-        os.fsync(descriptor)
+    flush(folder)  # so that no write-back runs beside the loads
     return digest(arrays)
 
 
-def load(way, cold, check):
+def load(way, check):
     """Seconds and peak bytes for a load, and the digest of the result."""
-    set_page_cache(folder, cold)
+    set_page_cache(folder, cold=False)
     before, start = reset_peak(), time.perf_counter()
     loaded = ways[way]()
     return time.perf_counter() - start, memory("VmHWM") - before, digest(loaded) if check else None
@@ -63,8 +59,4 @@ def list_ways():
     return list(ways)
 
 
-def version():
-    return f"{package} {importlib.metadata.version(package)}"
-
-
-serve(create, load, list_ways, version)
+serve(create, load, list_ways)
