@@ -112,7 +112,8 @@ def test_a_link_stays_and_its_target_is_replaced(tmp_path):
     assert get(tmp_path / "real") == "new"
 
 
-def test_writers_of_one_path_take_turns(tmp_path, either_swap):
+def test_writers_of_one_path_take_turns(tmp_path, either_swap, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Slow, and no part of the locking.
     path = tmp_path / "target"
     put(path, "0")
 

@@ -15,6 +15,7 @@ import numpy as np, orbax.checkpoint
 from jaxfluid import atomic, checkpoint
 from jaxfluid.errors import StorageError
 
+os.fsync = lambda descriptor: None  # It is slow, and matters only when the power fails.
 # Each child would search every installed package for JAX's plugins, which takes most of its time.
 importlib.metadata.entry_points = lambda **selection: ()
 
@@ -54,7 +55,6 @@ def trial(path, n, fault):
         return 3
     return 0 if next(steps) <= n else 4
 
-os.fsync = lambda descriptor: None  # It is slow, and matters only when the power fails.
 assert finish(start(save, "old/c", 1)) == 0
 exchange_paths = atomic._exchange
 for fault, exchange in FAULTS:

@@ -12,6 +12,8 @@ import jaxfluid as jf
 from jaxfluid.errors import FormatError
 from tests.paddle.program.whole_models import MODELS
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 TEXT = MODELS / "v26/text"  # It has float64 and int64 variables, which JAX narrows.
 
 

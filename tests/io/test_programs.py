@@ -141,7 +141,8 @@ def test_transforms_that_an_export_lacks_say_so(tmp_path):
         jax.grad(jax.grad(f))(x)
 
 
-def test_fine_tuning_needs_no_source(saved, tmp_path):
+def test_fine_tuning_needs_no_source(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     script = """
 import sys, numpy as np, jaxfluid as jf
 program, params, buffers = jf.load_program(sys.argv[1])

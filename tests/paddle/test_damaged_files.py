@@ -49,6 +49,7 @@ def test_mutations(name, tmp_path):
     load = jf.load_persistables if "optimizers" in inside else jf.load
     data, rng = (FIXTURES / name).read_bytes(), random.Random(name)
     for _ in range(MUTATIONS):  # After a failure, the file at fault is still in tmp_path.
+        (tmp_path / name).unlink()  # ext4 flushes a file that is overwritten, which is slow.
         (tmp_path / name).write_bytes(mutate(data, rng))
         with contextlib.suppress(jf.JaxfluidError):
             load(tmp_path / release / first)

@@ -169,6 +169,7 @@ def test_a_tensor_of_the_wrong_length_is_an_error(load, weights):
     path = weights / "linear_0.w_0"
     data = path.read_bytes()
     for damaged in (*(data[:size] for size in range(1, len(data))), data + b"x"):
+        path.unlink()  # ext4 flushes a file that is overwritten, which is slow.
         path.write_bytes(damaged)
         with pytest.raises(FormatError, match="linear_0.w_0 starts as a Paddle tensor"):
             load(weights)
@@ -256,3 +257,15 @@ def test_peak_memory_is_the_data(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 1.1 * 2 * array.nbytes
+
+
+def test_safetensors_are_read_straight_into_their_arrays(tmp_path):
+    size = 1 << 22
+    entries = {"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}
+    write_safetensors(tmp_path / "a", entries, b"\1" * size)
+    jf.load(tmp_path / "a")  # Imports are not counted.
+    tracemalloc.start()
+    array = jf.load(tmp_path / "a")["w"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert array.all() and size < peak < 1.1 * size
