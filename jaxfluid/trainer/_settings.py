@@ -1,10 +1,11 @@
 """The checked settings of a run."""
 
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jaxfluid._checks import optional_number, whole_number
 from jaxfluid.atomic import PathLike, local_path
@@ -42,21 +43,12 @@ class Settings:
     max_loop_steps: int | None
     quiet: bool
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Takes its own from all of a trainer's `arguments`, and converts each to its type."""
+        return cls(**{f.name: _convert(f.name, f.type, arguments[f.name]) for f in fields(cls)})
+
     def __post_init__(self) -> None:
-        for name, least in (("epochs", 0), ("seed", 0), ("print_interval", 1)):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        for name in (
-            "batch_size",
-            "eval_interval",
-            "save_epoch_interval",
-            "save_step_interval",
-            "save_inference_interval",
-            "max_loop_steps",
-            "keep_last",
-            "keep_best",
-            "patience",
-        ):
-            object.__setattr__(self, name, optional_number(name, getattr(self, name)))
         if self.seed >= 2**32:
             raise ArgumentError(f"seed is {self.seed}. JAX keeps 32 bits: give one below 2**32.")
         if self.mode not in ("min", "max"):
@@ -91,6 +83,7 @@ class Settings:
         ends = {record["epoch"]: record for record in history if record["kind"] != "step"}
         sign = 1 if self.mode == "max" else -1
         values = [sign * record[self.monitor] for record in ends.values() if self.monitor in record]
+        values = [-math.inf if math.isnan(value) else value for value in values]  # never the best
         return bool(values) and len(values) - 1 - values.index(max(values)) >= self.patience
 
     def saves_epoch(self, epoch: int, is_last: bool) -> bool:
@@ -105,7 +98,15 @@ class Settings:
         return self.save_inference_path is not None and (regular or last)
 
 
-def as_path(name: str, path: PathLike | None) -> Path | None:
+def _convert(name: str, kind: Any, value: Any) -> Any:
+    if kind is int:
+        return whole_number(name, value, 0 if name in ("epochs", "seed") else 1)
+    if kind == int | None:
+        return optional_number(name, value)
+    return _as_path(name, value) if kind == Path | None else value
+
+
+def _as_path(name: str, path: PathLike | None) -> Path | None:
     """The argument `name`, with "~" expanded. It stays relative, so that messages stay short."""
     if path is None:
         return None

@@ -1,6 +1,5 @@
 """The staged trainer."""
 
-import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from jaxfluid.trainer._loop import Loop
 from jaxfluid.trainer._position import Position, Record
 from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._saves import Checkpoints
-from jaxfluid.trainer._settings import Settings, as_path
+from jaxfluid.trainer._settings import Settings
 from jaxfluid.trainer._shares import Feed, shared_layout
 from jaxfluid.trainer._sources import as_sources
 from jaxfluid.trainer._stages import STAGES, Context, Handler, run_stages
@@ -127,35 +126,8 @@ class Trainer:
         mesh: MeshLike = None,
         quiet: bool = False,
     ) -> None:
+        self.settings = Settings.from_arguments(locals())
         self.loss_fn, self.optimizer = loss_fn, optimizer
-        self.settings = Settings(
-            epochs=epochs,
-            batch_size=batch_size,
-            seed=seed,
-            shuffle=shuffle,
-            print_interval=print_interval,
-            eval_interval=eval_interval,
-            history_csv=as_path("history_csv", history_csv),
-            tensorboard_dir=as_path("tensorboard_dir", tensorboard_dir),
-            save_dir=as_path("save_dir", save_dir),
-            save_epoch_interval=save_epoch_interval,
-            save_step_interval=save_step_interval,
-            step_save_dir=as_path("step_save_dir", step_save_dir),
-            save_last=save_last,
-            keep_last=keep_last,
-            keep_best=keep_best,
-            monitor=monitor,
-            mode=mode,
-            patience=patience,
-            background_saves=background_saves,
-            warm_start=as_path("warm_start", warm_start),
-            init_model_dir=as_path("init_model_dir", init_model_dir),
-            save_inference_path=as_path("save_inference_path", save_inference_path),
-            save_inference_interval=save_inference_interval,
-            save_inference_last=save_inference_last,
-            max_loop_steps=max_loop_steps,
-            quiet=quiet,
-        )
         if buffers is not None and params is None:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
         self._given = None if params is None else (dict(params), dict(buffers or {}))
@@ -176,7 +148,7 @@ class Trainer:
         warm_start: PathLike | None = None,
     ) -> None:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
-        settings = dataclasses.replace(self.settings, warm_start=as_path("warm_start", warm_start))
+        settings = Settings.from_arguments(vars(self.settings) | {"warm_start": warm_start})
         train, held_out = as_sources(train_data, eval_data, settings)
         self._train = Feed("train_data", train, self.layout)
         self._eval = None if held_out is None else Feed("eval_data", held_out, self.layout)

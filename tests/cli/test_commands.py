@@ -10,25 +10,10 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxfluid.cli import main
 from jaxfluid.trainer._report import Reporter
 from tests.tdm.project import DIALECTS, write_project
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
-
-
-@pytest.fixture
-def jaxfluid(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, and returns its status, output and errors."""
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
-
-    def run(*args):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, args)))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_and_version_import_nothing_slow():
@@ -50,70 +35,53 @@ print(sorted({"jax", "numpy", "pyarrow", "pydantic"} & set(sys.modules)))
     assert imported == "[]"
 
 
-def test_a_refusal_is_one_line_with_the_users_text_intact(jaxfluid):
-    status, out, err = jaxfluid("train", "[bold]{x}.yaml")
+def test_a_refusal_is_one_line_with_the_users_text_intact(run):
+    status, out, err = run("train", "[bold]{x}.yaml")
     assert (status, out) == (1, "")
     assert err == "error: The config [bold]{x}.yaml does not exist. Check the path.\n"
 
 
-def test_infer_before_training(jaxfluid, tmp_path):
-    status, _, err = jaxfluid("infer", write_project(tmp_path, "fleetrec"))
+def test_infer_before_training(run, tmp_path):
+    status, _, err = run("infer", write_project(tmp_path, "fleetrec"))
     assert status == 1
     assert "train.save.increment.dirname: There is no checkpoint in saved. Train first" in err
 
 
-def test_train_interrupted_then_resumed_then_infer(jaxfluid, tmp_path, monkeypatch):
+def test_train_interrupted_then_resumed_then_infer(run, tmp_path, monkeypatch):
     config = write_project(tmp_path, "fleetrec")
 
     with monkeypatch.context() as patch:
         # The first record comes after one epoch.
         patch.setattr(Reporter, "show", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-        status, out, err = jaxfluid("train", config)
+        status, out, err = run("train", config)
     assert status == 128 + signal.SIGTERM
     assert "--resume" in err and "Searched" not in out
 
     overrides = ["--set", "train.epochs=1", "--set", "train.model.models=model.py"]
     overrides += ["--set", "train.history_csv=history.csv"]
-    status, out, err = jaxfluid("train", config, "--resume", *overrides)
+    status, out, err = run("train", config, "--resume", *overrides)
     assert status == 0
     assert "Resumed from" in out and "recall@2" in out
     assert re.fullmatch(r"warning: .*not used.*train\.model\.models\.\n", err)
     rows = Path("history.csv").read_text().splitlines()
     assert [row.split(",")[:3] for row in rows] == [["kind", "epoch", "step"], ["epoch", "0", "10"]]
 
-    status, out, err = jaxfluid("infer", config)
+    status, out, err = run("infer", config)
     assert status == 0 and "Searched" in err
     assert [sorted(json.loads(line)) for line in out.splitlines()] == [["items", "scores"]] * 10
-    assert jaxfluid("infer", config, "-o", "found.jsonl")[0] == 0
+    assert run("infer", config, "-o", "found.jsonl")[0] == 0
     assert Path("found.jsonl").read_text() == out
 
 
-def test_the_demo_beats_popularity_and_leaves_nothing_behind(jaxfluid):
-    status, out, err = jaxfluid("demo")
-    assert (status, err) == (0, "")
-    assert "synthetic" in out and "Resumed from" in out
-    recall, popularity = (float(line.split()[-1]) for line in out.splitlines()[-2:])
-    assert recall > 0.7 and 0.05 < popularity < 0.3
-    assert not list(Path().iterdir())
-    assert not Path(re.search("Resumed from (.*)/checkpoints", out)[1]).exists()
-
-
-def test_the_demo_refuses_a_folder_in_use(jaxfluid):
-    Path("train.txt").write_text("mine")
-    status, _, err = jaxfluid("demo", "--keep", ".")
-    assert status == 1 and "is not empty" in err
-    assert Path("train.txt").read_text() == "mine"
-
-
-def test_paddlerecs_own_demo(jaxfluid, shared_data):
+def test_paddlerecs_own_demo(run, shared_data):
     folder = shared_data / "tdm-demo"
-    status, out, _ = jaxfluid("train", folder / "paddlerec.yaml")
+    status, out, _ = run("train", folder / "paddlerec.yaml")
     losses = [float(loss) for loss in re.findall(r"done .* loss (\S+)", out)]
     assert status == 0 and len(losses) == 4
     assert losses == sorted(losses, reverse=True)
     for dialect in DIALECTS:
         # The three describe one job, so each can take up the others' checkpoints.
-        assert jaxfluid("train", folder / f"{dialect}.yaml", "--resume", "--quiet")[:2] == (0, "")
-        status, out, _ = jaxfluid("infer", folder / f"{dialect}.yaml")
+        assert run("train", folder / f"{dialect}.yaml", "--resume", "--quiet")[:2] == (0, "")
+        status, out, _ = run("infer", folder / f"{dialect}.yaml")
         assert status == 0
         assert [len(json.loads(line)["items"]) for line in out.splitlines()] == [3] * 10

@@ -9,22 +9,9 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.cli import main
 from tests.paddle.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args):
-        with pytest.raises(SystemExit) as stop:
-            main(args)
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(

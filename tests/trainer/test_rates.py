@@ -71,3 +71,10 @@ def test_patience_stops_after_the_best_epoch_and_a_resume_stays_stopped(tmp_path
     assert run.run().step == 10  # 1.8 after the third epoch is the best
     assert run.final_checkpoint == tmp_path / "4"
     assert run.run(resume=True).step == 10
+
+
+def test_an_epoch_whose_metric_is_nan_is_not_the_best():
+    settings = trainer(0.1, epochs=9, monitor="precision", mode="max", patience=2).settings
+    values = [float("nan"), 0.1, 0.2, 0.3, 0.3, float("nan")]
+    history = [{"kind": "epoch", "epoch": i, "precision": x} for i, x in enumerate(values)]
+    assert [n for n in range(7) if settings.is_finished(n, history[:n])] == [6]

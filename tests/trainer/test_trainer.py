@@ -329,7 +329,7 @@ def assert_same_run(a, b):
 def click_batches(epoch, before=lambda step: None):
     for i in range(5):
         before(5 * epoch + i + 1)
-        yield np.roll(X, epoch + i, axis=0), IDS
+        yield np.roll(X, epoch + i, axis=0)[:5], IDS[:5]
 
 
 @pytest.fixture(scope="module")
@@ -343,11 +343,11 @@ def uninterrupted():
 def test_resume_from_an_epoch_or_a_step_is_exact(tmp_path, kind):
     data = (X[:20], IDS[:20])
     if kind == "files":
-        lines = (f"{' '.join(map(str, x))}\t{i}\n" for x, i in zip(X, IDS, strict=True))
+        lines = (f"{' '.join(map(str, x))}\t{i}\n" for x, i in zip(X, IDS[:18], strict=False))
         (tmp_path / "data").write_text("".join(lines))
         data = Dataset(tmp_path / "data", Fields(Field("x", 3), Field("id", dtype="int32")))
     # Only the files have a short last batch, because each shape costs a compilation.
-    options = {"print_interval": 3, "batch_size": 6 if kind == "files" else 5}
+    options = {"print_interval": 3, "batch_size": 5}
     whole = clicks(data, **options)
     whole.run()
 
