@@ -10,6 +10,7 @@ import jaxfluid as jf
 from jaxfluid import functional as F
 from jaxfluid import nn
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
 HEIGHT = 100_003
 KEY = jax.random.key(0)
 IDS, TARGETS = np.array([[3, 3, 0], [7, HEIGHT - 1, 3]]), np.array([[1.0], [-1.0]], np.float32)

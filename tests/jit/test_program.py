@@ -5,6 +5,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
 KEY = jax.random.key(0)
 
 

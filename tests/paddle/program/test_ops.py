@@ -84,14 +84,17 @@ def test_outputs_and_gradients_are_paddles(folder, row):
     program, params, buffers, inputs, expected = load(folder, row)
     differentiate = any(name.startswith("grad/") for name in expected)
 
+    # The program traces its arrays as ever. Since they are constants of this outer jit, XLA then
+    # evaluates most of the result without generating machine code, in half the time.
     @quick_jit
-    def run(*state):
+    def run():
+        state = params, buffers, inputs
         seen = results(program, *state, "", differentiate)
         if "train_output/0" in expected:
             seen |= results(program.train(), *state, "train_", differentiate)
         return seen
 
-    seen = run(params, buffers, inputs)
+    seen = run()
     assert {name for name in seen if "output/" in name} <= expected.keys()
     for name, value in expected.items():
         ours = np.asarray(seen[name])
