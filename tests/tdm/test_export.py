@@ -7,6 +7,7 @@ from jaxfluid.errors import ArgumentError, CaptureError
 from jaxfluid.tdm import TDM, TdmTrainer, Tree, search
 from jaxfluid.tdm.config import load_config
 from tests.tdm.project import WIDTH, write_config, write_project
+from tests.tdm.trees import random_params
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -29,8 +30,8 @@ def test_a_config_exports_the_search(tmp_path, monkeypatch):
 
 
 def test_an_exported_search_takes_any_batch(tmp_path):
-    model = TDM(Tree.balanced(16), 3, 4)
-    params, buffers = jf.init(model, jax.random.key(0))
+    model = TDM(Tree.balanced(16, branching=4), 3, 4)
+    params, buffers = random_params(model), model.tree.buffers()
 
     def top_two(queries):
         return search(model, params, buffers, queries, 2)

@@ -16,13 +16,14 @@ KEY = jax.random.key(0)
 # The batch sizes put layers on both sides of "fewer nodes than samples".
 @pytest.mark.parametrize(
     ("batch", "counts", "output_positive"),
-    [(2, [2, 2, 2, 2, 2], True), (9, [0, 1, 3, 3, 1], True), (5, [1, 0, 2, 2, 2], False)],
+    [(2, [2, 1, 1], True), (9, [0, 3, 1], True), (3, [2, 0, 2], False)],
 )
 def test_loss_and_gradient_match_the_plain_network(batch, counts, output_positive):
-    tree, rng = ragged_tree(2), np.random.default_rng(0)
+    tree, rng = ragged_tree(2, depth=3), np.random.default_rng(0)
     model = TDM(tree, 5, 4, counts, output_positive)
     params, buffers = random_params(model), tree.buffers()
-    queries, items = rng.normal(size=(batch, 5)).astype("f"), rng.integers(0, tree.n_items, batch)
+    queries = rng.normal(size=(batch, 5)).astype("f")
+    items = np.resize([1, 0, 8, 4, 9], batch)  # item 0 is on the second layer, and 8 on the first
     first_key, _ = jf.apply(model, params, buffers, key=KEY, method="next_key")
     sample = functools.partial(tdm_sampler, tree, items, counts, output_positive=output_positive)
     nodes, labels, mask = map(np.asarray, jax.jit(sample)(first_key))
@@ -58,7 +59,7 @@ def test_calling_the_model_scores_nodes_of_any_layer():
 def test_the_step_bakes_in_no_tree_and_copies_no_table():
     tree, optimizer = Tree.balanced(2**18, branching=64), jf.optimizer.Adam()
     model = TDM(tree, 4, 8)
-    state = jf.TrainState.create(*jf.init(model, KEY), optimizer, KEY)
+    state = jf.TrainState.create(random_params(model), tree.buffers(), optimizer, KEY)
     step = jf.minimize(model, lambda net, queries, items: net.loss(queries, items), optimizer)
     queries = np.ones((4, 4), "f")
     lowered = step.lower(state, queries, np.arange(4))

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm import Tree, tdm_child, tdm_sampler
+from jaxfluid.tdm import Tree, TreeTables, tdm_child, tdm_sampler
 from tests.tdm.trees import ragged_tree
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
 KEY = jax.random.key(0)
+jitted_sampler = jax.jit(tdm_sampler, static_argnums=2)
 
 
 @pytest.mark.parametrize("output_positive", [True, False])
@@ -39,7 +40,7 @@ def test_each_layer_gives_the_path_node_then_distinct_others(output_positive):
 @pytest.mark.parametrize("item", [0, 2, 5])
 def test_every_set_of_negatives_is_equally_likely(item):
     tree = Tree.balanced(6, branching=6)
-    nodes, _, _ = tdm_sampler(tree, np.full(20_000, item), [3], KEY)
+    nodes, _, _ = jitted_sampler(TreeTables.of(tree), np.full(20_000, item), (3,), KEY)
     seen = collections.Counter(map(frozenset, np.asarray(nodes)[:, 1:].tolist()))
     others = set(tree.layers[0]) - {tree.travel[item, 0]}
     assert set(seen) == set(map(frozenset, itertools.combinations(others, 3)))

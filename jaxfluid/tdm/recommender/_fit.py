@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxfluid import optimizer
 from jaxfluid.errors import TrainingError
@@ -139,8 +138,7 @@ class Job:
         data = tuple(np.pad(array, spare) for array in data)
         rate: Any = settings.learning_rate
         if falls:
-            steps = epochs * len(data[0]) // rows
-            rate = optax.linear_schedule(rate, 0.0, steps - steps // 3, steps // 3)
+            rate = falling(rate, epochs * len(data[0]) // rows)
         folder = self.prefix and self.prefix.with_name(f"{self.prefix.name}-{name}")
         trainer = Trainer(
             network,
@@ -167,6 +165,12 @@ class Job:
         # The checkpoint's own tree, in case another machine's clustering came out differently.
         tree = tree_in(state.buffers) if resume else network.tree
         return Fitted.of(tree, settings, state.params), trainer.history
+
+
+def falling(rate: float, steps: int) -> Callable[[Any], jax.Array]:
+    """`rate` for the first third of `steps`, and then a straight line down to 0."""
+    # Written out, since optax.linear_schedule can round to just below 0 at its end.
+    return lambda step: rate * jnp.clip((steps - step) / (steps - steps // 3), 0, 1)
 
 
 def _loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:

@@ -45,9 +45,15 @@ def fitted(progress):
     return Recommender.fit(LOG, save_dir=progress, **OPTIONS)
 
 
+@pytest.fixture(scope="module")
+def saved(fitted, tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model"
+    fitted.save(path)
+    return path
+
+
 def plain_scores(recommender, path, history):
     """Every item's score, in NumPy from the saved state dict."""
-    recommender.save(path)
     state = {key: np.asarray(value) for key, value in jf.load(path).items()}
     rows = recommender.item_embeddings
     numbers = [recommender.items.index(item) for item in history[::-1][: SETTINGS["history"]]]
@@ -68,8 +74,8 @@ def test_it_learns_what_follows_and_returns_ids_as_typed(fitted):
 
 
 @pytest.mark.parametrize("history", [["007"], LOG[0], IDS[5:45]], ids=["one", "five", "forty"])
-def test_a_full_beam_is_brute_force_without_the_seen_items(fitted, tmp_path, history):
-    scores = plain_scores(fitted, tmp_path / "model", history)
+def test_a_full_beam_is_brute_force_without_the_seen_items(fitted, saved, history):
+    scores = plain_scores(fitted, saved, history)
     expected = sorted(scores.keys() - set(history), key=scores.get, reverse=True)[:6]
     (found,) = fitted.scored([history], 6, beam=60)
     assert [item for item, _ in found] == expected
@@ -144,9 +150,8 @@ def test_a_resume_needs_the_same_log_and_settings(fitted, progress):
             Recommender.fit(log, seed, save_dir=progress, resume=True, **OPTIONS)
 
 
-def test_saving_and_loading(fitted, tmp_path):
-    fitted.save(tmp_path / "model")
-    loaded = Recommender.load(tmp_path / "model")
+def test_saving_and_loading(fitted, saved, tmp_path):
+    loaded = Recommender.load(saved)
     assert (loaded.items, loaded.settings) == (fitted.items, fitted.settings)
     assert loaded.scored([["007"], []], 2) == fitted.scored([["007"], []], 2)
     jf.save({"a": 1}, tmp_path / "other")
@@ -172,15 +177,15 @@ def test_removed_items_never_come_back(fitted):
     shrunk = fitted.remove_items(gone)
     kept = [fitted.items.index(item) for item in shrunk.items]
     np.testing.assert_array_equal(shrunk.item_embeddings, fitted.item_embeddings[kept])
-    for found in shrunk.recommend([["010"], []], 100, exclude_seen=False):
-        assert sorted(found) == sorted(set(IDS) - set(gone))
-    assert shrunk.recommend([["010"]], 1) == [["012"]]
+    found, popular = shrunk.recommend([["010"], []], 100)
+    assert sorted([*found, "010"]) == sorted(popular) == sorted(set(IDS) - set(gone))
+    assert found[0] == "012"
 
 
 def test_rebuilding_reports_recall_and_keeps_the_better_tree(fitted):
-    rebuilt, report = fitted.rebuild(LOG, quiet=True)
-    found = fitted.recommend([history[:-1] for history in LOG], beam=3)
-    hits = [history[-1] in items for history, items in zip(LOG, found, strict=True)]
+    rebuilt, report = fitted.rebuild(LOG, hold_out_last=True, quiet=True)
+    found = fitted.recommend([history[:-2] for history in LOG], beam=3)
+    hits = [history[-2] in items for history, items in zip(LOG, found, strict=True)]
     assert report.before == pytest.approx(np.mean(hits))
     assert report.kept == (report.after > report.before) == (rebuilt.tree is not fitted.tree)
     assert report.after > 0.9

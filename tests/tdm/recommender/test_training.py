@@ -7,11 +7,13 @@ import pytest
 import jaxfluid as jf
 from jaxfluid.tdm.recommender._edits import reclustered
 from jaxfluid.tdm.recommender._events import Histories, packed, queries
+from jaxfluid.tdm.recommender._fit import falling
 from jaxfluid.tdm.recommender._loss import layer_losses
-from jaxfluid.tdm.recommender._model import NODES_KEY, Network
+from jaxfluid.tdm.recommender._model import NODES_KEY, Network, buffers_of
 from jaxfluid.tdm.recommender._retrieve import Fitted
 from jaxfluid.tdm.recommender._settings import Settings
 from jaxfluid.tdm.recommender._split import Split
+from tests.tdm.trees import random_params
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -36,8 +38,8 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
     histories = Histories.of(LISTS)
     given = {"history": 3, "dropout": 0, "negatives": negatives, "beam_negatives": from_beam}
     network = Network(jf.tdm.Tree.balanced(100, 10), Settings.derived(histories, 100, **given))
-    params, buffers = jf.init(network, jax.random.key(0))
-    params[NODES_KEY] *= 3
+    params, buffers = random_params(network), buffers_of(network.tree)
+    params["encoder.log_length"] = np.float32(2)
     items, depths = packed(histories, 3, 5, 0)
 
     def total(params, key):
@@ -45,9 +47,10 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
         return sum(losses)
 
     keys = jax.random.split(jax.random.key(1), 50)
-    estimate = jax.jit(jax.vmap(total, (None, 0)))(params, keys).mean()
-    encoded, _ = jf.apply(network, params, buffers, items[:, :-1], depths, method="encode")
-    logits, paths = np.asarray(encoded @ params[NODES_KEY].T), network.tree.travel[items[:, 3:]]
+    estimate = np.mean(np.asarray(jax.jit(jax.vmap(total, (None, 0)))(params, keys)))
+    encoded, _ = jf.to_static(network, method="encode")(params, buffers, items[:, :-1], depths)
+    logits, paths = np.asarray(encoded) @ params[NODES_KEY].T, network.tree.travel[items[:, 3:]]
+    assert logits.std() > 0.6  # or any rivals would give about the same loss
     exact = sum(
         np.log(np.exp(logits[:, nodes]).sum(1)) - logits[np.arange(len(logits)), path.ravel()]
         for nodes, path in zip(network.tree.layers, paths.transpose(2, 0, 1), strict=True)
@@ -77,19 +80,19 @@ def test_a_tree_rebuilt_after_changes_to_the_items_keeps_the_leaves_weights(item
     settings = Settings.derived(Histories.of(LISTS), 27, scorer="tdm", branching=3)
     network = Network(jf.tdm.Tree.balanced(items, 2 if items == 8 else layers[0]), settings)
     assert network.tree.n_layers == 3
-
-    def shapes(network):
-        return jax.eval_shape(lambda: jf.init(network, jax.random.key(0))[0])
-
-    random = np.random.default_rng(0)
-    params = {key: random.normal(size=x.shape) for key, x in shapes(network).items()}
+    params = random_params(network)
     new = reclustered(Fitted(network, params), seed=0)
     assert new.network.tree.layer_sizes == layers
     assert {key: x.shape for key, x in new.params.items()} == {
-        key: x.shape for key, x in shapes(new.network).items()
+        key: x.shape for key, x in random_params(new.network).items()
     }
     key = "scorer.cls.concat_fc.weight"
     assert new.params[f"{key}.{len(layers) - 1}"] is params[f"{key}.2"]
+
+
+def test_the_falling_rate_ends_at_zero_exactly():
+    rates = np.asarray(jax.jit(falling(0.004, 75))(np.arange(77)))
+    np.testing.assert_allclose(rates, np.interp(range(77), [25, 75], [0.004, 0]), rtol=1e-6)
 
 
 def test_defaults_follow_the_size_of_the_log():
