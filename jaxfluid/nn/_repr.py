@@ -9,7 +9,6 @@ from typing import Any
 
 import flax.linen as linen
 import jax
-from flax.core import FrozenDict
 
 from jaxfluid._repr import brief, field_keywords
 from jaxfluid.nn._walk import is_restacked, set_up, visit_abstractly
@@ -36,8 +35,7 @@ def _text(module: Any, owners: tuple[Any, ...], copy: Any = None) -> str:
     """`copy` is the root of the model's throwaway copy, the only one whose `setup()` may run."""
     children = _children(module, copy) if not any(module is owner for owner in owners) else {}
     shown = [(name, _child(child, (*owners, module), copy)) for name, child in children.items()]
-    hidden = [name for name, value in vars(module).items() if _holds_only_modules(value)]
-    arguments = field_keywords(module, "name", *hidden)
+    arguments = field_keywords(module, "name", *_holders(module))
     if (dtype := vars(module).get("compute_dtype")) is not None and not any(
         vars(owner).get("compute_dtype") is dtype for owner in owners[-1:]
     ):
@@ -62,17 +60,20 @@ def _children(module: Any, copy: Any) -> dict[str, Any]:
     held = dict(getattr(vars(module).get("children"), "named", ()))  # a container's
     made = {
         "_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]): child
-        for name, value in vars(module).items()
-        if name != "parent" and isinstance(value, linen.Module | list | tuple | dict | FrozenDict)
+        for name, value in _holders(module).items()
         for path, child in jax.tree.leaves_with_path(value)
-        if isinstance(child, linen.Module)
     }
+    # The Transformer's encoder holds a pattern, from which it makes its children.
     return made if made.keys() - held.keys() else held | made
 
 
-def _holds_only_modules(value: Any) -> bool:
-    leaves = jax.tree.leaves(value)
-    return bool(leaves) and all(isinstance(leaf, linen.Module) for leaf in leaves)
+def _holders(module: Any) -> dict[str, Any]:
+    """The attributes that are layers, or lists and dicts with layers in them."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name != "parent" and any(isinstance(x, linen.Module) for x in jax.tree.leaves(value))
+    }
 
 
 def _folded(children: list[tuple[str, str]]) -> Iterator[str]:

@@ -67,6 +67,11 @@ def test_arrays_and_long_lists_are_not_spelt_out():
     assert repr(nn.NLLLoss([1] * 999)) == f"NLLLoss(weight=[{'1, ' * 12}...])"
 
 
+def test_a_list_of_layers_and_functions_is_shown_once():
+    lines = repr(nn.Sequential(linen.Sequential([linen.Dense(2), linen.relu]))).splitlines()
+    assert lines[2:-2] == ["    (layers_0): Dense(features=2)", "    (layers_1): relu"]
+
+
 def test_a_broken_or_inquisitive_layer_still_has_a_repr():
     class Curious(nn.Layer):
         def setup(self):
