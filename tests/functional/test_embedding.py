@@ -6,6 +6,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import functional as F
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 TABLE = jnp.arange(10.0).reshape(5, 2)
 
 

@@ -7,6 +7,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 

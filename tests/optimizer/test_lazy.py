@@ -7,6 +7,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import optimizer as O
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 
 def sgd(p, g, slots, t):
     return p - 0.1 * (g + 0.01 * p)
@@ -37,17 +39,22 @@ def test_rows_follow_the_formula_and_absent_rows_do_not_move(optimizer, rule):
     # Two tables and a dense weight of one shape, whose slots could be mixed up.
     expected = {name: rng.normal(size=(9, 2)) for name in ("a", "b", "dense")}
     slots = {name: np.zeros((9, 2, 2)) for name in expected}
-    params = jax.tree.map(jnp.asarray, expected)
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    params = jax.tree.map(np.float32, expected)
+    state = jax.device_get(optimizer.init(params))
+
+    @jax.jit
+    def step(grads, state, params):
+        updates, state = optimizer.update(grads, state, params)
+        return jf.apply_updates(params, updates), state, jf.sparse.densify(grads)
+
     for t in range(1, 6):
         grads = {
             name: jf.SelectedRows(rng.integers(0, 10, 6), rng.normal(size=(6, 2)), 9)
             for name in ("a", "b")
         } | {"dense": rng.normal(size=(9, 2))}
-        updates, new_state = update(grads, state, params)
-        new_params = jf.apply_updates(params, updates)
+        new_params, new_state, dense = jax.device_get(step(grads, state, params))
 
-        for name, grad in jf.sparse.densify(grads).items():
+        for name, grad in dense.items():
             present = np.any(np.asarray(grad) != 0, axis=1)
             for row in np.flatnonzero(present):
                 g = np.asarray(grad[row], float)

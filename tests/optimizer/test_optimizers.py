@@ -9,6 +9,8 @@ import jaxfluid as jf
 from jaxfluid import optimizer as O
 from tests.optimizer.traces import OPTIMIZERS, PADDLE, build
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 
 def train(optimizer, params, grads):
     """The parameters after each step, and the last state."""
@@ -18,8 +20,8 @@ def train(optimizer, params, grads):
         params = jf.apply_updates(carry[0], updates)
         return (params, state), params
 
-    params = jax.tree.map(jnp.asarray, params)
-    (_, state), trace = jax.lax.scan(step, (params, optimizer.init(params)), grads)
+    scan = jax.jit(lambda first, grads: jax.lax.scan(step, (first, optimizer.init(first)), grads))
+    (_, state), trace = jax.device_get(scan(params, grads))
     return trace, state
 
 
@@ -64,7 +66,7 @@ def test_rows_in_every_batch_move_as_with_dense_gradients_and_no_others_move(exp
     table = np.float32(rng.normal(size=(5, 2)))
     rows = jf.SelectedRows(np.tile([3, 1, 3, 5], (3, 1)), np.float32(rng.normal(size=(3, 4, 2))), 5)
     sparse = train(build(expression), {"a": table}, {"a": rows})[0]["a"][-1]
-    dense = jax.vmap(jf.SelectedRows.to_dense)(rows)[:, [1, 3]]
+    dense = np.stack([rows.values[:, 1], rows.values[:, 0] + rows.values[:, 2]], 1)
     expected = train(build(expression), {"a": table[[1, 3]]}, {"a": dense})[0]["a"][-1]
     np.testing.assert_allclose(sparse[1::2], expected, atol=1e-6)
     np.testing.assert_array_equal(sparse[::2], table[::2])

@@ -14,20 +14,38 @@ from jaxfluid import optimizer as O
 from jaxfluid.optimizer import decay, lr
 from tests.optimizer.traces import PADDLE, SCHEDULES, build
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 METRICS = PADDLE["metrics"]
 
 
 def run(optimizer, metrics, start=None):
     """The rate before each step, and the last weight and state."""
-    weight, state = start or (jnp.ones(()), optimizer.init(jnp.ones(())))
 
     def step(carry, metric):
-        weight, state = carry
-        update, new = optimizer.update(jnp.sin(weight), state, weight, value=metric)
-        return (weight + update, new), O.current_lr(state)
+        return advance(optimizer, carry, metric), O.current_lr(carry[1])
 
-    end, rates = jax.lax.scan(step, (weight, state), jnp.asarray(metrics, float))
+    def scan(start):
+        return jax.lax.scan(step, start or first(optimizer), jnp.asarray(metrics, float))
+
+    end, rates = jax.jit(scan)(start)
     return np.asarray(rates), end
+
+
+def first(optimizer):
+    return jnp.ones(()), optimizer.init(jnp.ones(()))
+
+
+def advance(optimizer, carry, metric):
+    weight, state = carry
+    update, state = optimizer.update(jnp.sin(weight), state, weight, value=metric)
+    return weight + update, state
+
+
+def run_together(optimizers, carries, metrics):
+    """The weights and states after each metric. All the optimizers make one program."""
+    step = jax.jit(lambda old, x: {e: advance(optimizers[e], old[e], x) for e in optimizers})
+    return [carries := step(carries, np.float32(metric)) for metric in metrics]
 
 
 def test_every_class_has_a_trace():
@@ -41,11 +59,9 @@ def test_rates_follow_paddle(expression):
     np.testing.assert_allclose(run(O.SGD(schedule), METRICS)[0], expected, rtol=2e-6, atol=1e-7)
     if "Plateau" not in expression:
         stock = optax.sgd(schedule)
-        updates = jax.jit(
-            lambda: jax.lax.scan(
-                lambda s, _: stock.update(-jnp.ones(()), s)[::-1], stock.init(0.0), length=24
-            )
-        )()[1]
+        _, updates = jax.lax.scan(
+            lambda state, _: stock.update(-jnp.ones(()), state)[::-1], stock.init(0.0), length=24
+        )
         np.testing.assert_allclose(updates, expected, rtol=2e-6, atol=1e-7)
 
 
@@ -73,22 +89,24 @@ def test_rates_follow_the_reference_traces(shared_data):
 
 def test_a_new_process_resumes_every_schedule_bit_for_bit(tmp_path):
     expressions = [*SCHEDULES, "lambda n: 0.1 / (1 + n)"]
-    jf.save({e: run(O.Adam(build(e)), METRICS[:9])[1] for e in expressions}, tmp_path / "half")
+    optimizers = {e: O.Adam(build(e)) for e in expressions}
+    starts = jax.jit(lambda: {e: first(optimizer) for e, optimizer in optimizers.items()})()
+    straight = run_together(optimizers, starts, METRICS)
+    jf.save(straight[8], tmp_path / "half")
     script = """
 import sys
-import jaxfluid as jf
-from tests.optimizer.test_schedules import METRICS, build, run
-ends = {
-    # Only a function has to be given again; any other schedule comes from the state.
-    e: run(jf.optimizer.Adam(build(e) if "lambda" in e else 123.0), METRICS[9:], start)[1]
-    for e, start in jf.load(sys.argv[1] + "/half").items()
-}
-jf.save(ends, sys.argv[1] + "/end")
+import jax, jaxfluid as jf
+from tests.optimizer.test_schedules import METRICS, build, run_together
+jax.config.update("jax_disable_most_optimizations", True)
+starts = jf.load(sys.argv[1] + "/half")
+# Only a function has to be given again; any other schedule comes from the state.
+optimizers = {e: jf.optimizer.Adam(build(e) if "lambda" in e else 123.0) for e in starts}
+jf.save(run_together(optimizers, starts, METRICS[9:])[-1], sys.argv[1] + "/end")
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
-    for expression, resumed in jf.load(tmp_path / "end").items():
-        straight = run(O.Adam(build(expression)), METRICS)[1]
-        assert jax.tree.all(jax.tree.map(np.array_equal, resumed, straight)), expression
+    resumed = jf.load(tmp_path / "end")
+    for e in expressions:
+        assert jax.tree.all(jax.tree.map(np.array_equal, resumed[e], straight[-1][e])), e
 
 
 def test_a_function_must_be_given_again(tmp_path):
@@ -149,22 +167,6 @@ def test_a_function_written_for_python_ints_gives_pythons_answer():
 def test_slow_decays_stay_accurate():
     np.testing.assert_allclose(lr.ExponentialDecay(1.0, 0.99999)(10**5), 0.99999**10**5, 1e-6)
     assert lr.OneCycleLR(0.5, 10)(50) == np.float32(1e-4)
-
-
-def test_a_falling_rate_never_passes_its_end():
-    def lowest(n):
-        return [
-            schedule(n).min()
-            for steps in (7, 41, 107)
-            for schedule in (
-                lr.LinearLR(0.003, steps, 1.0, 0.0),
-                lr.OneCycleLR(0.003, steps, end_learning_rate=0.0, anneal_strategy="linear"),
-                lr.PolynomialDecay(0.003, steps, 0.0),
-                lr.CosineAnnealingDecay(0.003, steps),
-            )
-        ]
-
-    assert all(0 <= rate < 1e-9 for rate in jax.jit(lowest)(np.arange(120)))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import functional as F
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 TABLE = jnp.asarray(np.random.default_rng(0).normal(size=(11, 3)), jnp.float32)
 IDS = np.array([[1, 4, 4], [10, 0, 1]])
 
@@ -34,14 +36,16 @@ DENSE = {
 }
 
 
-@pytest.mark.parametrize("compile", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("case", SPARSE)
-def test_rows_add_up_to_the_dense_gradient(case, compile):
-    value, grad = compile(jf.value_and_grad(SPARSE[case]))(TABLE)
-    expected_value, expected = jax.value_and_grad(SPARSE[case])(TABLE)
-    assert isinstance(grad, jf.SelectedRows)
-    np.testing.assert_allclose(value, expected_value, rtol=1e-5)
-    np.testing.assert_allclose(grad.to_dense(), expected, rtol=1e-5, atol=1e-6)
+def test_rows_add_up_to_the_dense_gradient(case):
+    ours, stock = jf.value_and_grad(SPARSE[case]), jax.value_and_grad(SPARSE[case])
+    compiled, (expected_value, expected) = jax.jit(lambda t: (ours(t), stock(t)))(TABLE)
+    for value, grad in (ours(TABLE), compiled):
+        assert isinstance(grad, jf.SelectedRows)
+        dense = np.zeros((12, 3))  # the last row takes the unused slots
+        np.add.at(dense, np.asarray(grad.rows), np.asarray(grad.values))
+        np.testing.assert_allclose(value, expected_value, rtol=1e-5)
+        np.testing.assert_allclose(dense[:11], expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,8 @@ def test_other_uses_give_a_dense_gradient_and_one_warning(case, why):
         gradient({"emb": TABLE})
         _, grads = gradient({"emb": TABLE})
     assert len(caught) == 1
-    np.testing.assert_allclose(grads["emb"], jax.grad(DENSE[case])(TABLE), rtol=1e-5, atol=1e-6)
+    expected = jax.jit(jax.grad(DENSE[case]))(TABLE)
+    np.testing.assert_allclose(grads["emb"], expected, rtol=1e-5, atol=1e-6)
 
 
 def test_a_dense_lookup_stays_dense():
@@ -85,7 +90,7 @@ def test_per_example_gradients_through_vmap():
         return look(table, ids).sum()
 
     _, grads = jax.vmap(jf.value_and_grad(loss), (None, 0))(TABLE, IDS)
-    expected = jax.vmap(jax.grad(loss), (None, 0))(TABLE, IDS)
+    expected = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(TABLE, IDS)
     np.testing.assert_allclose(jax.vmap(jf.SelectedRows.to_dense)(grads), expected, rtol=1e-6)
 
 

@@ -6,6 +6,8 @@ import pytest
 
 import jaxfluid as jf
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 
 @pytest.mark.parametrize(
     ("count", "height"), [(0, 5), (1, 1), (50, 7), (3000, 2000), (3000, 2**30)]
@@ -19,7 +21,7 @@ def test_merge_sums_repeats_and_ignores_unused_slots(count, height):
         if 0 <= row < height:
             expected[row] = expected.get(row, 0) + value
 
-    merged = jf.SelectedRows(rows, values, height).merge()
+    merged = jax.jit(jf.SelectedRows.merge)(jf.SelectedRows(rows, values, height))
     rows, values = np.asarray(merged.rows), np.asarray(merged.values)
     used = rows < height
     assert sorted(rows[used]) == sorted(expected)
