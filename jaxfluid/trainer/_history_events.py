@@ -23,6 +23,7 @@ class EventFolder:
     def __init__(self, path: Path) -> None:
         check_writable(path, f"TensorBoard's events in {path}")
         self.path = path
+        self._file: Path | None = None  # where this run's events go
 
     def set_aside(self) -> Path | None:
         files = [file for file in self._files() if file.stat().st_size]
@@ -36,7 +37,7 @@ class EventFolder:
         return folder
 
     def write(self, records: Sequence[Record], times: Sequence[float], done: int) -> None:
-        if done and self._file.exists():
+        if done and self._file and self._file.exists():
             _append(self._file, map(_event, records[done:], times[done:]))
             return
         self.path.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "te
 def run_stages(context: Context, handlers: Mapping[str, Handler]) -> None:
     """Calls the handler of `context["status"]` until one sets `context["is_exit"]`."""
     while not context.get("is_exit"):
-        status = context.get("status")
+        status: Any = context.get("status")
         if status not in handlers:
             raise TrainingError(
                 f"There is no stage {status!r}. Register it, or use one of "
