@@ -20,6 +20,7 @@ from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 from jaxfluid.tdm._tree_checks import LAYER
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
+_FIELDS = ("tree", "input_emb_size", "node_emb_size", "neg_sampling_list", "output_positive", "act")
 
 
 def declare_tables(layer: nn.Layer, tree: Tree) -> TreeTables:
@@ -109,6 +110,11 @@ class TDM(nn.Layer):
         if not self.output_positive and not any(self.neg_sampling_list):
             raise ArgumentError("With output_positive off, neg_sampling_list cannot be all zeros.")
         super().__post_init__()
+
+    def __repr__(self) -> str:
+        # Without the children, which exist only to give the weights PaddleRec's names.
+        fields = (f"{name}={getattr(self, name)!r}" for name in _FIELDS)
+        return f"{type(self).__name__}({', '.join(fields)})"
 
     def setup(self) -> None:
         tree, width = self.tree, self.node_emb_size

@@ -70,8 +70,10 @@ def test_the_step_bakes_in_no_tree_and_copies_no_table():
 
 def test_reprs_give_the_sizes_and_none_of_the_tables():
     tree = Tree.balanced(1000, branching=32)
-    text = repr(TDM(tree, 7))
-    assert repr(tree) in text and "input_emb_size=7" in text and "array" not in text.lower()
+    assert repr(TDM(tree, 7)) == (
+        f"TDM(tree={tree}, input_emb_size=7, node_emb_size=64, neg_sampling_list=(6, 6), "
+        "output_positive=True, act='tanh')"
+    )
     assert repr(TreeTables.of(tree)) == "TreeTables(layer_sizes=(32, 1000))"
 
 
