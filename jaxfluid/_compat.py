@@ -1,24 +1,28 @@
-"""Every use of a private or unsafe name of JAX or Python: the file to check after an upgrade.
+"""Every private, undocumented or unsafe name of JAX, flax or Python that is used.
 
-Nothing private of flax, optax or Orbax is used. ruff keeps private imports out of other files.
+This is the file to check after an upgrade. ruff keeps such imports out of the others.
 """
 
 import concurrent.futures.thread  # noqa: F401 (registers its exit hook before any of ours)
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from flax.core.scope import LazyRng
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
+from jax.interpreters import mlir, partial_eval
 
 # What `jax.distributed` knows: `client` (its key-value store, or None), `process_id` and
 # `num_processes`. Unlike `jax.process_index()`, reading them starts no backend.
 cluster = distributed.global_state
 has_computed = xla_bridge.backends_are_initialized
+ir_context = mlir.make_ir_context
 
 
 def weaken(array: jax.Array) -> jax.Array:
@@ -33,6 +37,50 @@ def writable_view(array: jax.Array) -> np.ndarray:
     address = array.block_until_ready().unsafe_buffer_pointer()
     memory = (ctypes.c_char * array.nbytes).from_address(address)
     return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
+
+
+def without_dead_code(traced: Any, *, keep_inputs: bool = False) -> tuple[Any, list[bool]]:
+    """The open jaxpr of what the outputs of the closed `traced` need, and which inputs it takes."""
+    outputs = [True] * len(traced.out_avals)
+    return partial_eval.dce_jaxpr(traced.jaxpr, outputs, instantiate=keep_inputs)
+
+
+def stream_names(scope: Any) -> list[str]:
+    """The random streams of a flax scope."""
+    return list(scope.rngs)
+
+
+def stream_key(scope: Any, name: str) -> jax.Array:
+    """The key from which a flax scope draws those of the stream `name`."""
+    return scope.rngs[name].as_jax_rng()
+
+
+def draw_counts(scope: Any) -> dict[str, Any]:
+    """A flax scope's own dict of how many keys it has drawn from each stream."""
+    return scope.rng_counters
+
+
+@contextlib.contextmanager
+def folded_streams(scope: Any, numbers: Iterable[Any]) -> Iterator[None]:
+    """Folds `numbers`, which may be traced, into each stream of a flax scope for a while."""
+    before = dict(scope.rngs)
+    for number in numbers:
+        for name in before:
+            scope.rngs[name] = LazyRng.create(jax.random.fold_in(stream_key(scope, name), number))
+    try:
+        yield
+    finally:
+        scope.rngs.update(before)
+
+
+def is_compact(method: Any) -> bool:
+    """Whether `method` is decorated with `linen.compact`."""
+    return hasattr(method, "compact")
+
+
+def is_lifted(kind: type) -> bool:
+    """Whether a linen transform, such as `remat` or `scan`, made the class `kind`."""
+    return kind.__module__ == "flax.linen.transforms"
 
 
 def bind_cpu_collectives(address: str) -> None:

@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import flax.core
 import jax
 import jax.numpy as jnp
+from flax import linen
+from jax.extend.mlir import ir
 
 from jaxfluid import _compat
 
@@ -19,6 +22,33 @@ def test_a_writable_view_changes_only_its_own_array():
         first, second = jnp.zeros((2, 3)), jnp.zeros((2, 3))
     _compat.writable_view(first)[1] = 1
     assert (first.sum(), second.sum()) == (3, 0)
+
+
+def test_dead_code_and_its_inputs_are_dropped():
+    traced = jax.make_jaxpr(lambda x, y: [jnp.sin(x), jnp.cos(y)][0])(1.0, 2.0)
+    jaxpr, reads = _compat.without_dead_code(traced)
+    assert ([eqn.primitive.name for eqn in jaxpr.eqns], reads) == (["sin"], [True, False])
+    assert len(_compat.without_dead_code(traced, keep_inputs=True)[0].invars) == 2
+
+
+def test_the_ir_context_knows_stablehlo():
+    with _compat.ir_context():
+        assert "stablehlo.add" in str(ir.Module.parse(jax.jit(jnp.add).lower(1, 2).as_text()))
+
+
+def test_the_random_streams_of_a_scope():
+    key = jax.random.key(0)
+    scope = flax.core.bind({}, rngs={"noise": key})
+    scope.make_rng("noise")
+    assert (_compat.stream_names(scope), _compat.draw_counts(scope)) == (["noise"], {"noise": 1})
+    with _compat.folded_streams(scope, [7]):
+        assert _compat.stream_key(scope, "noise") == jax.random.fold_in(key, 7)
+    assert _compat.stream_key(scope, "noise") == key
+
+
+def test_compact_methods_and_lifted_classes_are_told_apart():
+    assert _compat.is_compact(linen.Dense.__call__) and not _compat.is_compact(linen.Embed.__call__)
+    assert _compat.is_lifted(linen.remat(linen.Dense)) and not _compat.is_lifted(linen.Dense)
 
 
 def test_the_cluster_the_collectives_and_the_exit_hook():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _compat
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit import _nesting, _stablehlo
 from jaxfluid.jit._input_spec import InputSpec, conform
@@ -154,5 +155,5 @@ class ExportedLayer(StoredLayer):
         if self.path or scope is None:
             return jax.random.key_data(key)
         # The first draw is the call's own key, which gives the numbers that the source gives.
-        own = jax.random.key_data(scope.rngs["params"].as_jax_rng())
-        return jnp.where(scope.rng_counters["dropout"] == 1, own, jax.random.key_data(key))
+        own = jax.random.key_data(_compat.stream_key(scope, "params"))
+        return jnp.where(_compat.draw_counts(scope)["dropout"] == 1, own, jax.random.key_data(key))

@@ -9,8 +9,8 @@ from typing import Any, overload
 import flax.linen as linen
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxfluid import _compat
 from jaxfluid.errors import ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
@@ -121,7 +121,7 @@ class PartialProgram:
         """The jaxpr of a call with these arguments, to print."""
         traced = self._compiled.trace(*self._arguments(args, kwargs)).jaxpr
         # Without dead code, such as all that was traced before conversion proved necessary.
-        live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+        live, _ = _compat.without_dead_code(traced, keep_inputs=True)
         return ClosedJaxpr(live, traced.consts)
 
     def stablehlo(self, *args: Any, **kwargs: Any) -> str:

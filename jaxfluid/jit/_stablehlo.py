@@ -12,7 +12,8 @@ from jax import export
 from jax.extend import mlir as portable
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir, partial_eval
+
+from jaxfluid import _compat
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -37,7 +38,7 @@ def lower(
     """`function`, from arrays to arrays, for every platform; and which arguments it reads."""
     traced = jax.make_jaxpr(function)(*arguments)
     # With symbolic sizes JAX keeps dead code, such as the splitting of a key that nothing uses.
-    jaxpr, reads = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    jaxpr, reads = _compat.without_dead_code(traced)
 
     def program(*arrays: jax.Array) -> tuple[Any, ...]:
         return tuple(jax.core.eval_jaxpr(jaxpr, traced.consts, *itertools.compress(arrays, reads)))
@@ -47,7 +48,7 @@ def lower(
 
 def serialize(exported: export.Exported) -> bytes:
     """The bytes of `exported`. Raises `ValueError` for what `deserialize` would refuse."""
-    with mlir.make_ir_context():
+    with _compat.ir_context():
         module = exported.mlir_module(serialized=False)
         _check_calls(module)
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
@@ -70,7 +71,7 @@ def deserialize(data: bytes) -> export.Exported:
         raise ValueError(f"its calling convention is too {'old' if version < oldest else 'new'}")
     if exported.ordered_effects or exported.unordered_effects:
         raise ValueError("it has side effects")
-    with mlir.make_ir_context():
+    with _compat.ir_context():
         _check_calls(exported.mlir_module(serialized=False))
     for aval in exported.in_avals:
         if jax.dtypes.canonicalize_dtype(aval.dtype) != aval.dtype:
@@ -80,7 +81,7 @@ def deserialize(data: bytes) -> export.Exported:
 
 def count_ops(exported: export.Exported) -> int:
     """How many operations `exported` holds, those of its branches and loops included."""
-    with mlir.make_ir_context():
+    with _compat.ir_context():
         module = exported.mlir_module(serialized=False)
         return sum(
             op.name.startswith(("stablehlo.", "chlo.")) for op in _operations(module.operation)

@@ -10,6 +10,7 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 
+from jaxfluid import _compat
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
 from jaxfluid.nn._repr import describe
@@ -172,8 +173,9 @@ class Layer(linen.Module):
         """
         if self.scope is None or not self.scope.has_rng(name):
             return super().make_rng(name) if name == "params" else self.make_rng()
-        self.scope.rng_counters[name] += 1
-        return jax.random.fold_in(self.scope.rngs[name].as_jax_rng(), self.scope.rng_counters[name])
+        counts = _compat.draw_counts(self.scope)
+        counts[name] += 1
+        return jax.random.fold_in(_compat.stream_key(self.scope, name), counts[name])
 
     @linen.nowrap
     def sparse_tables(self) -> Sequence[str]:

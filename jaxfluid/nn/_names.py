@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import flax.linen as linen
 
+from jaxfluid import _compat
 from jaxfluid.nn._activation import PReLU
 from jaxfluid.nn._layer import Layer, construction_order
 from jaxfluid.nn._rnn import GRU, LSTM
@@ -108,7 +109,7 @@ def _units(kind: type, keys: list[str]) -> list[Unit]:
             cells[found.groups()[1:] if found else None].append(key)
         cell = "lstm_cell" if issubclass(kind, LSTM) else "gru_cell"
         return [Unit(cell, _numbered(own)) for own in cells.values()]
-    while kind.__module__ == "flax.linen.transforms":  # such as remat's subclass
+    while _compat.is_lifted(kind):  # such as remat's subclass
         kind = kind.__bases__[0]
     words = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", kind.__name__)
     return [Unit(re.sub("([a-z])([A-Z])", r"\1_\2", words).lower(), _numbered(keys))]

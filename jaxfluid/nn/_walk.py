@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import flax.linen as linen
 import jax
 
+from jaxfluid import _compat
+
 _MISSING = "no such attribute"
 
 # These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
@@ -55,13 +57,12 @@ def needs_inputs(module: linen.Module) -> bool:
     if isinstance(module, linen.Dropout | linen.Sequential):
         return False
     kinds = type(module).__mro__
-    compact = any(hasattr(value, "compact") for kind in kinds for value in vars(kind).values())
+    compact = any(_compat.is_compact(value) for kind in kinds for value in vars(kind).values())
     return compact or is_restacked(module)
 
 
 def is_restacked(module: linen.Module) -> bool:
     return any(
-        kind.__module__ == "flax.linen.transforms"
-        and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
+        _compat.is_lifted(kind) and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
         for kind in type(module).__mro__
     )

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as linen
-import jax
-from flax.core.scope import LazyRng
 
+from jaxfluid import _compat
 from jaxfluid.jit.flow._bound import poison, report_overflow
 from jaxfluid.jit.flow._context import Context, current, entered
 from jaxfluid.jit.flow._errors import CONCRETIZATION_ERRORS, explained
@@ -68,12 +67,6 @@ def _convert_method(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
     if call.method_name == "setup" or scope is None:
         return method(*args, **kwargs)
     # linen counts its keys in Python, so each step of a traced loop would draw the same numbers.
-    streams = dict(scope.rngs)
-    for index, counting in current().loops:
-        if id(call.module) not in counting:
-            for name, stream in scope.rngs.items():
-                scope.rngs[name] = LazyRng.create(jax.random.fold_in(stream.as_jax_rng(), index))
-    try:
+    steps = [index for index, counting in current().loops if id(call.module) not in counting]
+    with _compat.folded_streams(scope, steps):
         return callee(call.orig_method)(*args, **kwargs)
-    finally:
-        scope.rngs.update(streams)

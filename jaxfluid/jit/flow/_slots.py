@@ -14,10 +14,10 @@ from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
-import flax.core
 import flax.linen as linen
 import numpy as np
 
+from jaxfluid import _compat
 from jaxfluid.jit._signature import slot_descriptors
 from jaxfluid.jit.flow._convert import is_user_function
 from jaxfluid.jit.flow._errors import refusal
@@ -150,7 +150,7 @@ class Watch:
             yield (value.func, value.args, value.keywords), name
         elif isinstance(value, MethodType | BuiltinMethodType):
             yield (value.__self__, getattr(value, "__func__", None)), name
-        elif isinstance(value, linen.Module | flax.core.scope.Variable):
+        elif isinstance(value, linen.Module | linen.Variable):
             yield from self._visit_module(value, name)
         elif isinstance(value, type):
             for kind in (kind for kind in value.__mro__ if is_user_module(kind.__module__)):
@@ -202,7 +202,8 @@ class Watch:
             yield variables, collection
         if isinstance(module, Layer):
             self.layers.add(id(module))
-            self._add(_entry(scope.rng_counters, stream, "keys") for stream in scope.rngs)
+            counts = _compat.draw_counts(scope)
+            self._add(_entry(counts, stream, "keys") for stream in _compat.stream_names(scope))
 
 
 def _entry(holder: Any, key: Any, name: str) -> Slot:
