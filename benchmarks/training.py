@@ -70,7 +70,8 @@ def first_steps(model: str, workers: Mapping[str, Worker]) -> Detail:
         # Paddle's LSTM trains two biases where flax's trains their sum, so they drift apart.
         tolerance = 0.1 if (model, mode) == ("LSTM", "flax") else 0.01
         check_close(f"{model}, fall in loss of {mode}", np.diff(ours), np.diff(theirs), tolerance)
-    seconds = tuple(f"{mode} {s:.1f} s" for mode, (s, _) in started.items() if mode != "eager")
+    names = {"jaxfluid": "jaxfluid", "flax": "flax", "to_static": "Paddle's to_static"}
+    seconds = tuple(f"{names[mode]} {s:.1f} s" for mode, (s, _) in started.items() if mode in names)
     return Detail(f"{model}'s first step, with compilation", seconds)
 
 

@@ -145,7 +145,10 @@ class _Encoder(Layer):
 
 
 class TransformerEncoder(_Encoder):
-    """`num_layers` layers like `encoder_layer`, each with its own weights, then `norm` if given."""
+    """`num_layers` layers like `encoder_layer`, each with its own weights, then `norm` if given.
+
+    It maps `[batch, steps, d_model]` to the same shape.
+    """
 
     def __init__(
         self,

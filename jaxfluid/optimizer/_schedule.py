@@ -62,6 +62,7 @@ class Schedule:
         return {field.name: getattr(self, field.name) for field in fields if field.compare}
 
     def __call__(self, step: ArrayLike) -> jax.Array:
+        """The rates of the optimizer steps `step`, a scalar or an array, in the same shape."""
         step = jnp.asarray(step)
         rate = jnp.asarray(self.rate(self._counter(step)), jnp.result_type(float))
         return jnp.broadcast_to(rate, step.shape)
