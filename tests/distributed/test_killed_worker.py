@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import jaxfluid as jf
 from tests.distributed import worker
 
 
@@ -51,3 +52,8 @@ def test_uneven_shares_outlive_a_signal_and_a_killed_worker(tmp_path, capsys):
     assert "Resumed from" in capsys.readouterr().out
     losses = [[record["loss"] for record in run.history] for run in (resumed, alone)]
     np.testing.assert_allclose(*losses, atol=1e-5)
+
+    program, params, buffers = jf.load_program(tmp_path / "programs" / "2")
+    error = np.mean((program(params, buffers, worker.IDS)[0] - worker.TARGETS) ** 2)
+    evaluations = [record["loss"] for record in alone.history if record["kind"] == "eval"]
+    np.testing.assert_allclose(error, evaluations[2], atol=1e-5)

@@ -6,6 +6,7 @@ The second gets SIGTERM in epoch 1, on which both stop. They resume, and it is k
 import os
 import signal
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -40,15 +41,25 @@ def batches(epoch):
 
 
 def trainer(folder):
-    optimizer, mesh = jf.optimizer.Adam(0.01, epsilon=1e-3), jf.sharding.Layout(shard_tables=True)
     return jf.Trainer(
-        Net(), squared_error, optimizer, batches, epochs=4, save_dir=folder, mesh=mesh
+        Net(),
+        squared_error,
+        jf.optimizer.Adam(0.01, epsilon=1e-3),
+        batches,
+        eval_data=(IDS, TARGETS),
+        eval_interval=1,
+        epochs=4,
+        save_dir=folder and folder / "checkpoints",
+        save_inference_path=folder and folder / "programs",
+        save_inference_interval=2,
+        save_inference_input_spec=[jf.InputSpec([None], "int32")],
+        mesh=jf.sharding.Layout(shard_tables=True),
     )
 
 
 if __name__ == "__main__":
     jf.distributed.initialize()
-    stopped = trainer(sys.argv[1])
+    stopped = trainer(Path(sys.argv[1]))
     step, number = int(stopped.run().step), stopped.context["signal"]
     print(f"stopped={stopped.interrupted} step={step} signal={number}", flush=True)
-    trainer(sys.argv[1]).run(resume=True)
+    trainer(Path(sys.argv[1])).run(resume=True)
