@@ -6,6 +6,7 @@ The figures are read from the compiled step, for which no table is allocated.
 """
 
 import argparse
+import math
 
 import jax
 import numpy as np
@@ -19,8 +20,10 @@ BATCH, QUERY_WIDTH, NODE_WIDTH = 256, 128, 64
 
 
 def device_bytes(tree: object) -> int:
-    shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree))
-    return sum(np.prod(shape, dtype=np.int64) * dtype.itemsize for shape, dtype in shards)
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(tree)
+    )
 
 
 def measure(tree: jf.tdm.Tree, layout: jf.sharding.Layout) -> list[int]:

@@ -1,4 +1,4 @@
-"""Saving and loading, against Orbax's defaults and paddle.save, with raw bytes as the floor.
+"""Saving and loading, against Orbax's defaults and paddle.save, with raw bytes for scale.
 
 Every save is to a new path in TMPDIR, which must be on a disk. Before a load, all its files are
 dropped from the page cache. It needs Linux and 8 GiB of memory.
@@ -35,18 +35,18 @@ def run(paddles: Mapping[int, Paddle], rounds: int) -> Iterator[Row | Detail]:
             starts[paddle.at("save and load")] = paddle.start("storage.py", "paddle", folder)
         workers = {name: stack.enter_context(start) for name, start in starts.items()}
         round_trips(workers, 2, 256, 1)  # Pays for the imports.
-        floor = []
+        raw = []
         for title, (count, size) in TREES.items():
             trips = round_trips(workers, count, size, rounds)
             for action in ("save", "load"):
                 seconds = {name: median(trip[action] for trip in trips[name]) for name in trips}
-                floor.append(f"{amount(seconds.pop(RAW))} to {action} {title}")
+                raw.append(f"{amount(seconds.pop(RAW))} to {action} {title}")
                 yield Row.of(f"{action.title()} {title}", seconds)
             if title == LARGE:
                 extra = {name.library: max(trip["extra"] for trip in trips[name]) for name in trips}
                 shares = (f"{name} {peak / (4 * count * size):.0%}" for name, peak in extra.items())
                 yield Detail(f"Extra memory to save {title}", tuple(shares))
-        yield Detail("The floor, raw bytes in one flushed file", tuple(floor))
+        yield Detail("Raw bytes in one flushed file", tuple(raw))
 
 
 def round_trips(

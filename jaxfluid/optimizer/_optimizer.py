@@ -81,10 +81,8 @@ def optimizer(
     kind = maker.__name__
     check_arguments(kind, arguments)
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise ArgumentTypeError(
-            f"{kind} has no argument {min(unknown)!r}. It takes "
-            f"{', '.join(['learning_rate', *arguments, *Options.__annotations__])}."
-        )
+        known = ", ".join(dict.fromkeys(["learning_rate", *arguments, *Options.__annotations__]))
+        raise ArgumentTypeError(f"{kind} has no argument {min(unknown)!r}. It takes {known}.")
     schedule = as_schedule(learning_rate)
     schedule._check_counts_steps()
     clip, decay = options.get("grad_clip"), options.get("weight_decay")
