@@ -10,13 +10,14 @@ import sys
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
 from benchmarks import programs, storage, tdm, training, weights
-from benchmarks.harness import hardware
-from benchmarks.paddles import RELEASES, Paddle, find_paddles
+from benchmarks.harness import hardware, keep_to_cores
+from benchmarks.paddles import RELEASES, THREADS, Paddle, find_paddles
 from benchmarks.page import rewritten
 from benchmarks.report import print_results, shortfalls
 from benchmarks.results import Detail, Result, Row, keep_result, read_results
@@ -64,7 +65,7 @@ def measure(benchmark: ModuleType, paddles: Mapping[int, Paddle], rounds: int | 
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
     software = f"jaxfluid {version('jaxfluid')}, JAX {version('jax')}"
     return Result(
-        f"{software} and Python {platform.python_version()} on {hardware()}",
+        f"{software} and Python {platform.python_version()} on {hardware()}, {date.today()}",
         rounds,
         tuple(item for item in found if isinstance(item, Row)),
         tuple(item for item in found if isinstance(item, Detail)),
@@ -114,4 +115,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    keep_to_cores(max(THREADS))  # XLA would use them all, and Paddle is tuned for these.
     sys.exit(main())

@@ -79,8 +79,14 @@ def interleave(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> d
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 
 
+def keep_to_cores(count: int) -> None:
+    """Confines this process, and the workers that it starts, to `count` of its cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
 def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
-    return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {names[0] if names else platform.machine()}"

@@ -1,7 +1,8 @@
 """Refuses counts and output paths that cannot work, before any work is done."""
 
+import contextlib
+import operator
 import os
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from jaxfluid.errors import ArgumentError, StorageError
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """`value` as a Python int, refused unless it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} is {value!r}. Give a whole number of at least {least}.")
-    return int(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    raise ArgumentError(f"{name} is {value!r}. Give a whole number of at least {least}.")
 
 
 def optional_number(name: str, value: Any) -> int | None:

@@ -7,7 +7,7 @@ import concurrent.futures.thread  # noqa: F401 (registers its exit hook before a
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,23 @@ def without_dead_code(traced: Any, *, keep_inputs: bool = False) -> tuple[Any, l
     """The open jaxpr of what the outputs of the closed `traced` need, and which inputs it takes."""
     outputs = [True] * len(traced.out_avals)
     return partial_eval.dce_jaxpr(traced.jaxpr, outputs, instantiate=keep_inputs)
+
+
+def share_root(scope: Any, other: Any) -> bool:
+    """Whether two flax scopes belong to the same call of a model."""
+    return scope.root is other.root
+
+
+def all_mutable_variables(scope: Any) -> Mapping[str, Any]:
+    """The live dicts of the whole model that a flax scope belongs to, by mutable collection."""
+    return scope.root.mutable_variables()
+
+
+def variable_at(scope: Any, path: Sequence[str], collection: str, make: Callable[[], Any]) -> Any:
+    """Declares a variable at `path` below a flax scope, with no module for the steps between."""
+    for part in path[:-1]:
+        scope = scope.push(part, reuse=True)
+    return scope.variable(collection, path[-1], make)
 
 
 def stream_names(scope: Any) -> list[str]:

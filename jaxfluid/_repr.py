@@ -1,8 +1,8 @@
-"""Short reprs, which read like the call that made a layer, a schedule or an optimizer."""
+"""The wording that reprs and messages share."""
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -35,13 +35,30 @@ def brief(value: Any) -> str:
     if isinstance(value, np.number | np.bool_):
         return str(value)
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        return f"{value.dtype}{list(value.shape)}"
+        return array_type(value)
     if inspect.isroutine(value) or inspect.isclass(value) or _wraps_function(value):
         return value.__name__
     if type(value) in (list, tuple):
         items = [*map(brief, value[:_MOST_ITEMS]), *["..."] * (len(value) > _MOST_ITEMS)]
         return f"[{', '.join(items)}]"
     return repr(value)
+
+
+def array_type(array: Any) -> str:
+    """Such as "float32[2, 3]", for anything with a dtype and a shape."""
+    return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 op" or "1,200 ops"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def outline(title: str, rows: Iterable[tuple[str, str]] = ()) -> str:
+    """`title` in angle brackets, with an aligned line for each label and its text."""
+    rows = list(rows)
+    width = max((len(label) for label, _ in rows), default=0)
+    return "<" + "\n".join([title, *(f"  {label:{width}}  {text}" for label, text in rows)]) + ">"
 
 
 def is_readable(value: Any) -> bool:

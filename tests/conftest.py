@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import jax
@@ -6,6 +7,8 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+# Many tests compile with less optimisation, to save time. This has them compile as users do.
+OPTIMISED = os.environ.get("JAXFLUID_TEST_OPTIMISED") == "1"
 
 
 @pytest.fixture(scope="session")
@@ -41,5 +44,5 @@ def compile_once(tmp_path_factory):
 @pytest.fixture(scope="module")
 def compile_quickly():
     """For a module whose arrays are so small that optimising the machine code is wasted."""
-    with configured(jax_disable_most_optimizations=True):
+    with configured(jax_disable_most_optimizations=not OPTIMISED):
         yield

@@ -14,6 +14,9 @@ import jaxfluid
 from jaxfluid.cli._commands import app
 
 RECORD = Path(__file__).with_suffix(".json")
+# Only the library calls these constructors and passes these arguments, so they may change.
+RETURNED_ONLY = {"ImportedLayer", "Recommender", "TrainStep"}
+INTERNAL_ARGUMENTS = {"_sources", "children", "own"}
 
 
 def public_objects():
@@ -28,7 +31,11 @@ def public_objects():
         for base in cls.__mro__:
             if base.__module__.startswith("jaxfluid") and base not in inherited:
                 for member, value in vars(base).items():
-                    if isinstance(value, kinds) and not (member[0] == "_" or member == "setup"):
+                    if member[0] == "_" or member == "setup":
+                        continue
+                    if hasattr(value, "wrapped"):  # linen wraps a module's properties
+                        found[f"{name}.{member}"] = value.wrapped
+                    elif isinstance(value, kinds):
                         found[f"{name}.{member}"] = getattr(cls, member)
     return sorted(found.items())
 
@@ -42,27 +49,36 @@ def _listed(module):
 
 
 def arguments(value):
-    """How a call is written: `"x, axis=, *, key="`, in which `=` marks a default."""
+    """How a call is written: `"x, axis=-1, *, init="`. Only literal defaults are spelt out."""
     if not callable(value) or typing.get_origin(value):
+        return ""
+    if inspect.isclass(value) and value.__name__ in RETURNED_ONLY:
         return ""
     try:
         signature = inspect.signature(value)
     except ValueError:  # exceptions
         return ""
     is_module = inspect.isclass(value) and issubclass(value, flax.linen.Module)
+    hidden = INTERNAL_ARGUMENTS | ({"parent", "name"} if is_module else set())  # linen's keywords
     bare = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        p.replace(annotation=p.empty, default=_literal(p.default))
         for p in signature.parameters.values()
-        if not (is_module and p.name in ("parent", "name"))  # linen's keywords
+        if p.name not in hidden
     ]
     return str(inspect.Signature(bare))[1:-1].replace("Ellipsis", "")
+
+
+def _literal(default):
+    is_plain = default is None or type(default) in (bool, int, float, str)
+    return default if is_plain or default is inspect.Parameter.empty else ...
 
 
 def commands(command, name="jaxfluid"):
     """Each command, with its arguments in order and then its flags, in the same notation."""
     ordered, flags = [], []
     for parameter in command.params:
-        default = "" if parameter.required else "="
+        shown = repr(_literal(parameter.default)).replace("Ellipsis", "")
+        default = "" if parameter.required else f"={shown}"
         if parameter.param_type_name == "argument":
             ordered.append(parameter.name + default)
         else:

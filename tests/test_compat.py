@@ -46,6 +46,15 @@ def test_the_random_streams_of_a_scope():
     assert _compat.stream_key(scope, "noise") == key
 
 
+def test_the_variables_of_a_scope():
+    scope, other = (flax.core.bind({}, mutable=["state"]) for _ in range(2))
+    child = scope.push("a")
+    _compat.variable_at(child, ["b", "c"], "state", lambda: 1).value += 1
+    _compat.variable_at(child, ["b", "d"], "state", lambda: 5)
+    assert _compat.all_mutable_variables(child) == {"state": {"a": {"b": {"c": 2, "d": 5}}}}
+    assert _compat.share_root(child, scope) and not _compat.share_root(child, other)
+
+
 def test_compact_methods_and_lifted_classes_are_told_apart():
     assert _compat.is_compact(linen.Dense.__call__) and not _compat.is_compact(linen.Embed.__call__)
     assert _compat.is_lifted(linen.remat(linen.Dense)) and not _compat.is_lifted(linen.Dense)

@@ -11,32 +11,39 @@ from tests.public_api import RECORD, public_api, public_objects
 
 
 def parse(call):
-    """The positional arguments, all the arguments, and those that have no default."""
+    """The positional arguments, all the arguments, and the default of each that has one."""
     words = [word for word in call.split(", ") if word not in ("", "/")]
     end = next((i for i, word in enumerate(words) if word.startswith("*")), len(words))
-    names = [word.rstrip("=") for word in words]
-    required = {word for word in words if not (word.endswith("=") or word.startswith("*"))}
-    return names[:end], set(names) - {"*"}, required
+    names = [word.partition("=")[0] for word in words]
+    defaults = dict(word.split("=", 1) for word in words if "=" in word)
+    return names[:end], set(names) - {"*"}, defaults
 
 
 def still_fits(old, new):
-    (old_order, old_names, old_required), (order, names, required) = parse(old), parse(new)
-    return order[: len(old_order)] == old_order and old_names <= names and required <= old_required
+    (old_order, old_names, old_defaults), (order, names, defaults) = parse(old), parse(new)
+    return (
+        order[: len(old_order)] == old_order
+        and old_names <= names
+        and old_defaults.items() <= defaults.items()
+        and all(name in defaults or name.startswith("*") for name in names - old_names)
+    )
 
 
 @pytest.mark.parametrize(
     ("new", "fits"),
     [
-        ("x, axis=, *, key=", True),
-        ("x=, axis=, keepdim=, *, key=, mesh=", True),
-        ("x, keepdim=, axis=, *, key=", False),
-        ("x, *, axis=, key=", False),
-        ("x, axis=, *, key", False),
-        ("x, axis=, *, seed=", False),
+        ("x, axis=0, *, key=", True),
+        ("x=, axis=0, keepdim=, *, key=, mesh=", True),
+        ("x, keepdim=, axis=0, *, key=", False),
+        ("x, *, axis=0, key=", False),
+        ("x, axis=0, *, key", False),
+        ("x, axis=0, *, key=, mesh", False),
+        ("x, axis=0, *, seed=", False),
+        ("x, axis=-1, *, key=", False),
     ],
 )
 def test_what_counts_as_a_break(new, fits):
-    assert still_fits("x, axis=, *, key=", new) == fits
+    assert still_fits("x, axis=0, *, key=", new) == fits
 
 
 def test_every_recorded_call_still_works_and_new_ones_are_recorded():

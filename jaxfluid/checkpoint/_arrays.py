@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _compat
+from jaxfluid._repr import array_type
 from jaxfluid.checkpoint import _boxes, _zarr
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
@@ -47,8 +48,8 @@ def fit(node: Node, source: Source, like: Any, where: str) -> Node:
     saved = describe(node, source) if "key_impl" in node else source
     if saved.shape != like.shape or saved.dtype != like.dtype:
         raise ArgumentError(
-            f"{where} was saved as {saved.dtype}{list(saved.shape)}, but like= has "
-            f"{like.dtype}{list(like.shape)}. Use the model that was saved, or load without like=."
+            f"{where} was saved as {array_type(saved)}, but like= has {array_type(like)}. "
+            "Use the model that was saved, or load without like=."
         )
     return node
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import _compat, atomic
+from jaxfluid._repr import keywords
 from jaxfluid.checkpoint import _entries, _folders, _save
 from jaxfluid.checkpoint._entries import CheckpointEntry
 from jaxfluid.checkpoint._team import Team
@@ -141,9 +142,8 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         defaults = {"keep_last": None, "keep_best": None, "mode": "min", "background": False}
-        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
-        options = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
-        return f"CheckpointManager({str(self.directory)!r}{options})"
+        options = keywords({name: getattr(self, name) for name in defaults}, defaults)
+        return f"CheckpointManager({', '.join([repr(str(self.directory)), *options])})"
 
     def __enter__(self) -> Self:
         return self

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _compat
+from jaxfluid._repr import array_type, counted
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit import _nesting, _stablehlo
 from jaxfluid.jit._input_spec import InputSpec, conform
 from jaxfluid.jit._nesting import Nesting
 from jaxfluid.jit._opaque import Opaque
 from jaxfluid.jit._stored_layer import StoredLayer, order_feeds
-from jaxfluid.jit._text import array_type, counted
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 KEY_IMPL = "threefry2x32"

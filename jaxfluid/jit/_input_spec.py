@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.jit._text import array_type
 from jaxfluid.utils import check_integers
 
 Size = int | str | None

@@ -8,12 +8,13 @@ import flax.linen as linen
 import jax
 import optax
 
+from jaxfluid._checks import optional_number
+from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_tracing_for_jit
 from jaxfluid.jit._program import PartialProgram, as_model
 from jaxfluid.jit._state import TrainState, was_donated
-from jaxfluid.jit._text import counted, outline
 from jaxfluid.jit._update import check_optimizer, updater
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._variables import layout
@@ -137,7 +138,7 @@ def minimize(
     module = as_model(model)
     if max_loop_steps is None and isinstance(model, PartialProgram):
         max_loop_steps = model.max_loop_steps
-    flow.checked_bound(max_loop_steps)
+    max_loop_steps = optional_number("max_loop_steps", max_loop_steps)
 
     def loss_of(params: Any, buffers: Any, key: jax.Array, batch: Any, named: Any) -> Any:
         def body(convert: Any) -> Any:

@@ -11,12 +11,13 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxfluid import _compat
+from jaxfluid._checks import optional_number
+from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
 from jaxfluid.jit._signature import join, split
 from jaxfluid.jit._stored_layer import StoredLayer, describe_stored
-from jaxfluid.jit._text import counted, outline
 from jaxfluid.jit._traces import TraceLog
 from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._layer import training_mode
@@ -61,7 +62,7 @@ class PartialProgram:
         else:
             function, name = target, getattr(target, "__name__", type(target).__name__)
             functools.update_wrapper(self, function, updated=())
-        self.method, self.max_loop_steps = method, flow.checked_bound(max_loop_steps)
+        self.method, self.max_loop_steps = method, optional_number("max_loop_steps", max_loop_steps)
         self._function, self._name, self._training = function, name, True
         self._log = TraceLog(name, argument_names(self))
         self._compiled = jax.jit(self._trace, static_argnums=0)

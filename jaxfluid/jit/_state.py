@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfluid.jit._text import counted, outline
+from jaxfluid._repr import counted, outline
 from jaxfluid.jit._update import check_optimizer
 from jaxfluid.sharding import Layout, MeshLike, is_row_sharded, unpad
 from jaxfluid.sharding._layout import as_layout
@@ -76,9 +76,9 @@ class TrainState(flax.struct.PyTreeNode):
         leaves = jax.tree.leaves((params, buffers, key))
         if not (layout.is_trivial or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)):
             given = set(map(id, leaves)) if copy else set()
-            split = layout.tables_to_split(params, tables)
-            params = layout.place_split(dict(params), split)
-            rest = layout.place_split((dict(buffers), check_key(key), jnp.int32(0)), {})
+            split = layout._tables_to_split(params, tables)
+            params = layout._place_split(dict(params), split)
+            rest = layout._place_split((dict(buffers), check_key(key), jnp.int32(0)), {})
             moments = _placed_moments(optimizer, params, layout, split)
             return _unshare(cls(params, rest[0], moments, *rest[1:]), given | {id(key)})
         own = _copy if copy else jnp.asarray
@@ -121,7 +121,7 @@ def _placed_moments(optimizer: Any, params: Any, layout: Layout, split: Any) -> 
     def init(params: Any) -> Any:
         return optimizer.init(unpad(params))
 
-    template = layout.place_split(jax.eval_shape(init, params), split)
+    template = layout._place_split(jax.eval_shape(init, params), split)
 
     def padded(like: Any, moment: Any) -> Any:
         if is_row_sharded(like):

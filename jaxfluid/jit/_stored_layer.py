@@ -8,10 +8,11 @@ from typing import Any
 import flax.linen as linen
 import jax.numpy as jnp
 
+from jaxfluid import _compat
+from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._nesting import children
-from jaxfluid.jit._text import counted
 from jaxfluid.nn._layer import BUFFERS, Layer
 from jaxfluid.nn._variables import StateDict
 
@@ -90,11 +91,8 @@ class StoredLayer(Layer):
     @linen.nowrap
     def _declare(self, collection: str, key: str, value: Any) -> linen.Variable:
         # Scopes rather than child modules, because a part of a key may be any word, even "parent".
-        *path, name = key.split(".")
-        scope: Any = self.scope
-        for part in path:
-            scope = scope.push(part, reuse=True)
-        return scope.variable(collection, name, functools.partial(jnp.array, value))
+        make = functools.partial(jnp.array, value)
+        return _compat.variable_at(self.scope, key.split("."), collection, make)
 
 
 def describe_stored(layer: StoredLayer) -> list[tuple[str, str]]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxfluid._repr import array_type
 from jaxfluid.errors import JaxfluidWarning
-from jaxfluid.jit._text import array_type
 
 _SUSPICIOUS = 8
 

@@ -59,7 +59,7 @@ def init(
             _call(net, method, inputs, kwargs)
 
     streams = _streams(key)
-    split = devices.tables_to_split(declared.params, declared.sparse_tables)
+    split = devices._tables_to_split(declared.params, declared.sparse_tables)
     places = not (devices.is_trivial or isinstance(streams["dropout"], jax.core.Tracer))
     with training_mode(False), splitting((devices.mesh, frozenset(split if places else ()))):
         variables = model.init(streams, method=declare, mutable=linen.DenyList(_SCRATCH))
@@ -68,8 +68,8 @@ def init(
         return params, buffers
     # Key by key, which keeps the order of declaration.
     return (
-        {name: devices.place_split({name: value}, split)[name] for name, value in params.items()},
-        {name: devices.place_split(value, {}) for name, value in buffers.items()},
+        {name: devices._place_split({name: value}, split)[name] for name, value in params.items()},
+        {name: devices._place_split(value, {}) for name, value in buffers.items()},
     )
 
 

@@ -3,13 +3,16 @@
 import contextlib
 import contextvars
 import itertools
+import random
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as linen
 import jax
+import numpy as np
 
+from jaxfluid import _compat
 from jaxfluid._repr import brief, field_keywords
 from jaxfluid.nn._walk import is_restacked, set_up, visit_abstractly
 
@@ -22,13 +25,25 @@ def describe(model: linen.Module) -> str:
     texts = [f"{type(model).__name__}(...)"]
     is_outermost, token = not _describing.get(), _describing.set(True)
     try:
-        with contextlib.suppress(Exception):  # the fullest text so far then stands
+        # After a failure, the fullest text so far stands.
+        with contextlib.suppress(Exception), _global_seeds_kept():
             texts.append(_text(model, ()))
             if is_outermost:
                 visit_abstractly(model, lambda net: texts.append(_text(net, (), net)))
     finally:
         _describing.reset(token)
     return texts[-1]
+
+
+@contextlib.contextmanager
+def _global_seeds_kept() -> Iterator[None]:
+    """So that printing a model does not change the weights that its `setup()` draws later."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _text(module: Any, owners: tuple[Any, ...], copy: Any = None) -> str:
@@ -53,7 +68,7 @@ def _child(child: Any, owners: tuple[Any, ...], copy: Any) -> str:
 
 
 def _children(module: Any, copy: Any) -> dict[str, Any]:
-    is_copy = copy is not None and module.scope is not None and module.scope.root is copy.scope.root
+    is_copy = copy is not None and module.scope and _compat.share_root(module.scope, copy.scope)
     if is_copy and not is_restacked(module):
         with contextlib.suppress(Exception):
             set_up(module)

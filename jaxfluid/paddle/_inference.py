@@ -55,8 +55,10 @@ def import_program(
     info = program.with_suffix(".pdiparams")
     names, frozen = ({}, frozenset[str]()) if weights is None else read_info(info, graph.stored)
     keys = state_keys(plan)
-    names |= {key: name for name, key in keys.items()} | loaded.automatic_names
-    arrays = _by_variable(loaded.value, names)
+    names |= {key: name for name, key in keys.items()}
+    # Automatic names depend on what else a process had built, so the export's own keys come first.
+    others = {key: name for key, name in loaded.automatic_names.items() if key not in names}
+    arrays = _by_variable(loaded.value, others) | _by_variable(loaded.value, names)
     if weights is not None and keys.keys() <= arrays.keys() and {*graph.stored} - arrays.keys():
         # A state dict has no key for a constant, or for what `fetch` cuts off.
         own = read_for_program(program, path)

@@ -37,7 +37,7 @@ def place_batch(batch: Any, mesh: MeshLike = None) -> Any:
         if getattr(getattr(leaf, "sharding", None), "mesh", None) == layout.mesh:
             return leaf
         if not (leaf.ndim and leaf.size) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
-            return layout.place_split(leaf, {})
+            return layout._place_split(leaf, {})
         return _plain_if_even(shard_rows(leaf, layout.mesh))
 
     return jax.tree.map(place, batch, is_leaf=is_row_sharded)

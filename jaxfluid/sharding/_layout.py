@@ -69,7 +69,7 @@ class Layout:
             return jax.sharding.make_single_device_sharding(self.mesh.devices[0])
         return replicated(self.mesh)
 
-    def splits(self, key: str, table: Any) -> bool:
+    def _splits(self, key: str, table: Any) -> bool:
         """Whether to split the sparse table `key`, given as anything with a shape and a dtype."""
         if self.size == 1:
             return False
@@ -80,7 +80,7 @@ class Layout:
             self.shard_tables if isinstance(self.shard_tables, bool) else key in self.shard_tables
         )
 
-    def tables_to_split(
+    def _tables_to_split(
         self, params: Mapping[str, Any], tables: Collection[str] = ()
     ) -> dict[str, tuple[int, ...]]:
         """The shapes of the `params` to split; `tables` are the keys of the sparse ones."""
@@ -92,7 +92,7 @@ class Layout:
         return {
             key: tuple(value.shape)
             for key, value in params.items()
-            if (key in tables or key in named or is_row_sharded(value)) and self.splits(key, value)
+            if (key in tables or key in named or is_row_sharded(value)) and self._splits(key, value)
         }
 
     def place(self, tree: Any, tables: Collection[str] = ()) -> Any:
@@ -105,9 +105,9 @@ class Layout:
             return tree
         params = getattr(tree, "params", tree)
         is_dict = isinstance(params, Mapping)
-        return self.place_split(tree, self.tables_to_split(params, tables) if is_dict else {})
+        return self._place_split(tree, self._tables_to_split(params, tables) if is_dict else {})
 
-    def place_split(self, tree: Any, split: Mapping[str, tuple[int, ...]]) -> Any:
+    def _place_split(self, tree: Any, split: Mapping[str, tuple[int, ...]]) -> Any:
         """`place`, splitting whatever has one of the keys of `split` and that key's shape."""
 
         def place(path: Any, leaf: Any) -> Any:

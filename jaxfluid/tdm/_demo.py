@@ -3,11 +3,11 @@
 import contextlib
 import tempfile
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import StorageError
 from jaxfluid.tdm._jobs import infer
 from jaxfluid.tdm._trainer import TdmTrainer
@@ -64,7 +64,7 @@ class DemoResult:
         )
 
 
-def demo(folder: str | PathLike[str] | None = None, *, quiet: bool = False) -> DemoResult:
+def demo(folder: PathLike | None = None, *, quiet: bool = False) -> DemoResult:
     """Makes synthetic data, trains on it, resumes from the checkpoint, and searches.
 
     Args:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import TextIO
 
 from jaxfluid import distributed
+from jaxfluid.atomic import PathLike
 from jaxfluid.tdm import _infer, _setup
 from jaxfluid.tdm._infer import SearchReport
 from jaxfluid.tdm._outputs import check_outputs
@@ -15,7 +15,7 @@ from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun, load_confi
 
 
 def train(
-    path: str | PathLike[str],
+    path: PathLike,
     overrides: Sequence[str] = (),
     *,
     resume: bool = False,
@@ -48,10 +48,10 @@ def train(
 
 
 def infer(
-    path: str | PathLike[str],
+    path: PathLike,
     overrides: Sequence[str] = (),
     *,
-    output: str | PathLike[str] | None = None,
+    output: PathLike | None = None,
     stream: TextIO | None = None,
 ) -> SearchReport:
     """Runs a config's first infer runner, or FleetRec's evaluation on the newest increment.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid._checks import whole_number
+from jaxfluid._repr import keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional._activation import activation
 from jaxfluid.functional._embedding import checked_ids, take_rows
@@ -113,8 +114,8 @@ class TDM(nn.Layer):
 
     def __repr__(self) -> str:
         # Without the children, which exist only to give the weights PaddleRec's names.
-        fields = (f"{name}={getattr(self, name)!r}" for name in _FIELDS)
-        return f"{type(self).__name__}({', '.join(fields)})"
+        fields = {name: getattr(self, name) for name in (*_FIELDS, "compute_dtype")}
+        return f"{type(self).__name__}({', '.join(keywords(fields, {'compute_dtype': None}))})"
 
     def setup(self) -> None:
         tree, width = self.tree, self.node_emb_size

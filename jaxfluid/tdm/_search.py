@@ -53,6 +53,7 @@ def beam_path(
     params: Mapping[str, Any],
     buffers: Mapping[str, Any],
     queries: ArrayLike,
+    *,
     beam: int = 50,
 ) -> tuple[jax.Array, jax.Array]:
     """The nodes that `search` keeps for `queries` (`[B, I]`): `(nodes, scores)`, `[B, L, beam]`.

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import InputSpec, TrainState, to_static
 from jaxfluid.tdm import _infer, _setup, _weights
@@ -68,7 +68,7 @@ class TdmTrainer(Trainer):
 
     @classmethod
     def from_config(
-        cls, path: str | PathLike[str], overrides: Sequence[str] = (), *, quiet: bool = False
+        cls, path: PathLike, overrides: Sequence[str] = (), *, quiet: bool = False
     ) -> Self:
         """Reads a PaddleRec or FleetRec config. `overrides` are `"dotted.key=value"` strings."""
         return cls(load_config(path, overrides), quiet=quiet)

@@ -52,7 +52,11 @@ class Tree:
             embeddings = np.asanyarray(self.embeddings).view()
             embeddings.flags.writeable = False
             object.__setattr__(self, "embeddings", embeddings)
-        check_tree(self.travel, self.info, self.layers, self.embeddings, sources)
+        self.validate()
+
+    def validate(self) -> None:
+        """Raises a `FormatError`, naming the file and row, unless the tables describe one tree."""
+        check_tree(self.travel, self.info, self.layers, self.embeddings, self._sources)
 
     @property
     def n_items(self) -> int:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxfluid._checks import whole_number
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.trainer import _blocks
 from jaxfluid.trainer._blocks import Block, Rows
@@ -44,7 +45,7 @@ class Dataset:
 
     def __init__(
         self,
-        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        paths: PathLike | Sequence[PathLike],
         parser: Fields | Callable[[str], Any],
         *,
         shuffle_buffer: int = 16384,

@@ -1,7 +1,6 @@
 """The parser for lines of tab-separated fields, each a list of space-separated numbers."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid._checks import optional_number
+from jaxfluid._repr import field_keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 
 _DTYPES = ("float32", "float64", "int32", "int64")
@@ -52,9 +52,7 @@ class Field:
             )
 
     def __repr__(self) -> str:
-        values = ((f, getattr(self, f.name)) for f in dataclasses.fields(self)[1:])
-        given = "".join(f", {f.name}={value!r}" for f, value in values if value != f.default)
-        return f"Field({self.name!r}{given})"
+        return f"Field({', '.join([repr(self.name), *field_keywords(self, 'name')])})"
 
 
 class Fields:

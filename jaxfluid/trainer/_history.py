@@ -21,8 +21,11 @@ class Output(Protocol):
 
     path: Path
 
+    def starts_with(self, record: Record, when: float) -> bool:
+        """Whether it holds the run whose first record is `record`, made at the time `when`."""
+
     def set_aside(self) -> Path | None:
-        """Keeps an earlier run's records, if there are any, and says where."""
+        """Keeps another run's records, if there are any, and says where."""
 
     def write(self, records: Sequence[Record], times: Sequence[float], done: int) -> None:
         """Makes the output hold `records`, of which it has the first `done`. 0 starts it anew."""
@@ -57,8 +60,11 @@ class HistoryFiles:
         position.stamp()
         for output in outputs:
             with atomic.explaining_failure(output.path):
-                if not position.history and (kept := output.set_aside()):
-                    say(f"Kept the earlier run's history as {kept}")
+                is_ours = position.history and output.starts_with(
+                    position.history[0], position.times[0]
+                )
+                if not is_ours and (kept := output.set_aside()):
+                    say(f"Kept another run's history as {kept}")
             self._write(output)
 
     def update(self) -> None:

@@ -1,5 +1,6 @@
 """The history as a CSV file: a row for each record, and a column for each name."""
 
+import contextlib
 import csv
 import itertools
 import os
@@ -29,6 +30,19 @@ class CsvFile:
                     f"history_csv is {path}, which exists and is not a trainer's history. "
                     "Name a new file."
                 )
+
+    def starts_with(self, record: Record, when: float) -> bool:
+        if not self.path.exists():
+            return False
+        with (
+            self.path.open(encoding="utf-8", errors="replace", newline="") as file,
+            contextlib.suppress(csv.Error),
+        ):
+            first = next(itertools.islice(csv.reader(file), 1, None), [])
+            # The measured speed tells apart even two runs with the same settings.
+            cells = ["" if value is None else str(value) for value in record.values()]
+            return first[: len(cells)] == cells
+        return False
 
     def set_aside(self) -> Path | None:
         if not (self.path.exists() and self.path.stat().st_size):

@@ -1,5 +1,6 @@
 """The history as TensorBoard's events: a scalar `<kind>/<name>` for each number, by step."""
 
+import io
 import itertools
 import os
 import shutil
@@ -25,6 +26,10 @@ class EventFolder:
         self.path = path
         self._file: Path | None = None  # where this run's events go
 
+    def starts_with(self, record: Record, when: float) -> bool:
+        opening = _encode(_opening(when))
+        return all(_head(file, len(opening)) in (opening, b"") for file in self._files())
+
     def set_aside(self) -> Path | None:
         files = [file for file in self._files() if file.stat().st_size]
         if not files:
@@ -46,12 +51,7 @@ class EventFolder:
             # TensorBoard reads files in name order, whatever the clock did between two runs.
             number = max([int(time.time()), *(_number(file) + 1 for file in old)])
             self._file = self.path / _NAME.format(f"{number:010}")
-            # START makes a running TensorBoard forget what it has read from the old files.
-            opening = [
-                Event(wall_time=times[0], file_version="brain.Event:2"),
-                Event(wall_time=times[0], session_log=SessionLog(status=SessionLog.START)),
-            ]
-            _append(self._file, itertools.chain(opening, map(_event, records, times)))
+            _append(self._file, [*_opening(times[0]), *map(_event, records, times)])
         for file in old[:-1]:
             file.unlink()
         if old:  # only emptied: a running TensorBoard whose file vanishes reads no further one
@@ -65,6 +65,19 @@ def _number(file: Path) -> int:
     return int(file.name.split(".")[-2])
 
 
+def _head(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def _opening(when: float) -> list[Event]:
+    # START makes a running TensorBoard forget what it has read from the old files.
+    return [
+        Event(wall_time=when, file_version="brain.Event:2"),
+        Event(wall_time=when, session_log=SessionLog(status=SessionLog.START)),
+    ]
+
+
 def _event(record: Record, when: float) -> Event:
     event = Event(wall_time=when, step=record["step"])
     for name, value in record.items():
@@ -73,8 +86,14 @@ def _event(record: Record, when: float) -> Event:
     return event
 
 
+def _encode(events: Iterable[Event]) -> bytes:
+    data = io.BytesIO()
+    writer = RecordWriter(data)
+    for event in events:
+        writer.write(event.SerializeToString())
+    return data.getvalue()
+
+
 def _append(path: Path, events: Iterable[Event]) -> None:
     with path.open("ab") as file:
-        writer = RecordWriter(file)
-        for event in events:
-            writer.write(event.SerializeToString())
+        file.write(_encode(events))

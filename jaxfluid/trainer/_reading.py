@@ -25,7 +25,7 @@ def split_template(
 
     def is_split(where: Any, leaf: Any) -> bool:
         names = [getattr(entry, "key", "") for entry in where]
-        return np.ndim(leaf) == 2 and any(n in tables and layout.splits(n, leaf) for n in names)
+        return np.ndim(leaf) == 2 and any(n in tables and layout._splits(n, leaf) for n in names)
 
     def template(where: Any, leaf: Any) -> Any:
         if not isinstance(leaf, jax.ShapeDtypeStruct):

@@ -74,6 +74,15 @@ class Settings:
                     f"history_csv is {self.history_csv}, which this run needs as a folder. "
                     f"Name a file, such as {self.history_csv / 'history.csv'}."
                 )
+        if self.init_model_dir:
+            self.check_history_is_outside(self.init_model_dir, "a save replaces as a whole")
+
+    def check_history_is_outside(self, folder: Path, why: str) -> None:
+        for name in ("history_csv", "tensorboard_dir"):
+            if (path := getattr(self, name)) and path.resolve().is_relative_to(folder.resolve()):
+                raise ArgumentError(
+                    f"{name} is {path}, in {folder}, which {why}. Put it elsewhere."
+                )
 
     def is_finished(self, epochs: int, history: Sequence[dict[str, Any]]) -> bool:
         """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.trainer._dataset import Dataset
 from jaxfluid.trainer._settings import Settings
@@ -34,6 +35,9 @@ def as_sources(
         )
     if settings.eval_interval and held_out is None:
         raise ArgumentError("eval_interval is set, but there is no eval_data. Give some.")
+    for data in (train_data, eval_data):
+        for path in data.paths if isinstance(data, Dataset) else ():
+            settings.check_history_is_outside(path, "is read as data")
     repeated = {"train_data": train_data}
     if settings.eval_interval or settings.keep_best or settings.patience:
         repeated["eval_data"] = eval_data
@@ -102,7 +106,7 @@ class Arrays:
     seed: int | None
 
     def __str__(self) -> str:
-        return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in self.columns)})"
+        return f"({', '.join(map(array_type, self.columns))})"
 
     def size(self) -> dict[str, int | None]:
         return _size(len(self.columns[0]), self.batch_size)

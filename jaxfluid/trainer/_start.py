@@ -18,6 +18,7 @@ from jaxfluid.jit import TrainState
 from jaxfluid.nn import _variables
 from jaxfluid.optimizer import ScheduleState
 from jaxfluid.optimizer._schedule_state import is_schedule, schedules_in
+from jaxfluid.optimizer._spec import describe
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._shapes import first_difference, shapes
@@ -172,12 +173,7 @@ class Starter:
 
 
 def _describe(state: ScheduleState) -> str:
-    if state.spec is None:
-        return f"{float(state.rate):g}"
-    try:
-        return repr(state.schedule)
-    except ArgumentError:  # a state does not hold functions
-        return "schedule with a Python function"
+    return f"{float(state.rate):g}" if state.spec is None else describe(state.spec)
 
 
 def _take_fitting(optimizers: dict[str, Any], template: Any, take: Callable[[Any], Any]) -> Any:

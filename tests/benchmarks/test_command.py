@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks.agreement import check_close
+from benchmarks.chart import ratio_chart
 from benchmarks.page import rewritten
 from benchmarks.report import amount, ratio_cells, setups
 from benchmarks.results import OURS, Contender, Detail, Result, Row, read_results
@@ -130,9 +131,6 @@ def test_an_unknown_name_lists_the_known_ones(bench, capsys):
 
 
 def test_the_chart_draws_losses_left_of_one_on_a_log_axis():
-    pytest.importorskip("matplotlib")
-    from benchmarks.chart import ratio_chart
-
     (axes,) = ratio_chart({"a": Result("", 3, (STEP, SEARCH))}).axes
     ends = [bar.get_x() + bar.get_width() for bar in axes.patches]
     assert ends == pytest.approx([0.5, 2, 3])

@@ -104,7 +104,7 @@ def test_misuse_is_explained():
         jf.to_static(abs)(np.array([2**32]))
     with pytest.raises(jf.JaxfluidError, match="hashable"):
         jf.to_static(len)(bytearray(1))
-    with pytest.raises(jf.JaxfluidError, match="whole number from 1"):
+    with pytest.raises(jf.JaxfluidError, match="max_loop_steps is 0. Give a whole number"):
         jf.to_static(jf.to_static(abs), max_loop_steps=0)
 
 

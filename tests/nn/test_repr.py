@@ -1,3 +1,4 @@
+import random
 import textwrap
 
 import flax.linen as linen
@@ -104,3 +105,13 @@ def test_a_repr_in_setup_changes_no_weight():
 
     quiet, chatty = (jf.init(Net(flag), jax.random.key(0)) for flag in (False, True))
     np.testing.assert_equal(*jax.device_get((quiet, chatty)))
+
+
+def test_printing_leaves_the_global_random_numbers_alone():
+    class Drawn(nn.Layer):
+        def setup(self):
+            self.fc = nn.Linear(2, 1 + int(np.random.rand() + random.random()))
+
+    before = random.getstate(), np.random.get_state()
+    assert "(fc): Linear" in repr(Drawn())
+    np.testing.assert_equal((random.getstate(), np.random.get_state()), before)

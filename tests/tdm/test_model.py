@@ -71,9 +71,10 @@ def test_the_step_bakes_in_no_tree_and_copies_no_table():
 def test_reprs_give_the_sizes_and_none_of_the_tables():
     tree = Tree.balanced(1000, branching=32)
     assert repr(TDM(tree, 7)) == (
-        f"TDM(tree={tree}, input_emb_size=7, node_emb_size=64, neg_sampling_list=(6, 6), "
+        f"TDM(tree={tree}, input_emb_size=7, node_emb_size=64, neg_sampling_list=[6, 6], "
         "output_positive=True, act='tanh')"
     )
+    assert repr(TDM(tree, 7, compute_dtype="bfloat16")).endswith("compute_dtype='bfloat16')")
     assert repr(TreeTables.of(tree)) == "TreeTables(layer_sizes=(32, 1000))"
 
 

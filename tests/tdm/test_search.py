@@ -60,7 +60,7 @@ def test_a_beam_as_wide_as_the_tree_is_brute_force(name):
 @pytest.mark.parametrize(("name", "beam"), [("ragged", 3), ("binary", 7), ("wide", 60)])
 def test_the_path_is_that_of_a_plain_beam(name, beam):
     model, params, buffers = prepared(TREES[name])
-    nodes, scores = beam_path(model, params, buffers, QUERIES.tolist(), beam)
+    nodes, scores = beam_path(model, params, buffers, QUERIES.tolist(), beam=beam)
     expected = np.zeros((len(QUERIES), model.tree.n_layers, beam, 2))
     for row, query in zip(expected, QUERIES, strict=True):
         for layer, kept in enumerate(plain_path(model.tree, params, query, beam)):
@@ -83,6 +83,6 @@ def test_bad_arguments_are_explained():
     with pytest.raises(jf.JaxfluidError, match="k <= beam"):
         search(model, params, buffers, QUERIES, k=3, beam=2)
     with pytest.raises(jf.JaxfluidError, match="beam is 0"):
-        beam_path(model, params, buffers, QUERIES, 0)
+        beam_path(model, params, buffers, QUERIES, beam=0)
     with pytest.raises(jf.JaxfluidError, match=r"\[batch, 6\]"):
         search(model, params, buffers, QUERIES[0], k=3)

@@ -243,3 +243,11 @@ def test_a_pickle_is_never_opened(folder):
 def test_paddlerecs_own_tree(shared_data):
     tree = Tree.load(shared_data / "tdm-demo" / "tree")
     assert (tree.n_items, tree.layer_sizes, tree.embeddings.shape) == (13, (2, 4, 7, 12), (26, 64))
+
+
+def test_validate_checks_the_tables_as_they_are_now():
+    tree = Tree.balanced(4)
+    tree.validate()
+    object.__setattr__(tree, "travel", tree.travel[::-1])
+    with pytest.raises(FormatError, match="row"):
+        tree.validate()

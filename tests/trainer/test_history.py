@@ -11,7 +11,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, StorageError
-from jaxfluid.trainer import _history, _history_csv, auc
+from jaxfluid.trainer import Dataset, _history, _history_csv, auc
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -148,6 +148,28 @@ def test_tensorboard_shows_the_history_whether_it_was_open_or_not(tmp_path):
     assert not {"tensorflow", "torch"} & set(sys.modules)
 
 
+def test_a_resume_keeps_what_another_run_has_written_since(tmp_path):
+    outputs = {"history_csv": "h.csv", "tensorboard_dir": "events"}
+    trainer(epochs=1, **outputs).run()
+    other = trainer(save_dir=None, **outputs)
+    other.run()
+    for epochs in (2, 3):  # The second resume finds its own records.
+        resumed = trainer(epochs=epochs, **outputs)
+        resumed.run(resume=True)
+    assert sorted(path.name for path in tmp_path.glob("h*")) == ["h.1.csv", "h.2.csv", "h.csv"]
+    assert sorted(path.name for path in tmp_path.glob("events/ea*")) == ["earlier_1", "earlier_2"]
+    np.testing.assert_equal(read_csv("h.2.csv"), other.history)
+    np.testing.assert_equal(read_csv("h.csv"), resumed.history)
+    (events,) = tmp_path.glob("events/earlier_2/*")
+    assert events.read_bytes().count(b"epoch/loss") == 3
+
+
+def test_a_history_among_the_data_is_refused():
+    data = Dataset("data", float)
+    with pytest.raises(ArgumentError, match="history_csv is data/h.csv, .* read as data"):
+        jf.Trainer(MODEL, loss_fn, OPTIMIZER, data, batch_size=2, history_csv="data/h.csv")
+
+
 def test_a_failed_write_costs_neither_the_run_nor_a_row(monkeypatch):
     append, full = _history_csv.CsvFile._append, []
 
@@ -185,6 +207,7 @@ def test_only_the_first_process_writes(tmp_path, monkeypatch):
         ({"history_csv": "."}, ArgumentError, "needs as a folder"),
         ({"history_csv": ".", "save_dir": None, "init_model_dir": None}, StorageError, "new file"),
         ({"history_csv": "clicks.csv/h.csv"}, StorageError, "clicks.csv is not a folder"),
+        ({"history_csv": "first/h.csv"}, ArgumentError, "a save replaces as a whole"),
         ({"history_csv": True}, TypeError, "history_csv: The path must be"),
         ({"tensorboard_dir": "gs://bucket"}, ArgumentError, "tensorboard_dir: .* not a local"),
         ({"tensorboard_dir": "events"}, ArgumentError, r'pip install "\.\[tensorboard\]"'),

@@ -5,7 +5,7 @@
 `_loop` trace the blocks, see through `_slots` what they wrote, and emit `lax.cond` and loops.
 """
 
-from jaxfluid.jit.flow._bound import check_overflow, checked_bound
+from jaxfluid.jit.flow._bound import check_overflow
 from jaxfluid.jit.flow._branch import branch
 from jaxfluid.jit.flow._capture import capture, capture_inline
 from jaxfluid.jit.flow._convert import converted_source
@@ -17,7 +17,6 @@ __all__ = [
     "capture",
     "capture_inline",
     "check_overflow",
-    "checked_bound",
     "converted_source",
     "loop",
     "truth",

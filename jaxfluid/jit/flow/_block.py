@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxfluid.jit._text import array_type
+from jaxfluid._repr import array_type
 from jaxfluid.jit.flow._context import current
 from jaxfluid.jit.flow._errors import explained
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch

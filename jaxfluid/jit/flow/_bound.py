@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.errors import ArgumentError, LoopBoundError
+from jaxfluid.errors import LoopBoundError
 from jaxfluid.jit.flow._context import current
 
 
@@ -18,12 +18,6 @@ def check_overflow(overflow: Any, name: str, bound: int | None) -> None:
             f"A loop in {name} was still running after max_loop_steps{f'={bound}' * bool(bound)} "
             "steps. Raise max_loop_steps, or check that the loop ends."
         )
-
-
-def checked_bound(bound: Any) -> int | None:
-    if bound is not None and not (hasattr(bound, "__index__") and bound >= 1):
-        raise ArgumentError(f"max_loop_steps must be a whole number from 1, got {bound!r}.")
-    return bound
 
 
 def report_overflow(overflow: Any) -> None:

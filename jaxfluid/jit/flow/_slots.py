@@ -198,7 +198,7 @@ class Watch:
         yield from ((v, f"{name}.{k}") for k, v in vars(module).items() if k != "parent")
         if (scope := module.scope) is None:
             return
-        for collection, variables in scope.root.mutable_variables().items():
+        for collection, variables in _compat.all_mutable_variables(scope).items():
             yield variables, collection
         if isinstance(module, Layer):
             self.layers.add(id(module))

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit import InputSpec
 from jaxfluid.jit._input_spec import conform
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
-from jaxfluid.jit._text import counted
 from jaxfluid.paddle.program._fetch import inner_values
 from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._plan import Plan, count_ops

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
-from jaxfluid.jit._text import array_type
 from jaxfluid.paddle.program._apply import evaluate
 from jaxfluid.paddle.program._graph import Declared, Graph, names
 from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Step

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.nn._walk import walk
+from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 from jaxfluid.paddle.program._layer import Imported, ImportedLayer
 
 
@@ -24,9 +24,9 @@ def as_in_program(
     def visit(net: linen.Module) -> None:
         for module in walk(net):
             if isinstance(module, ImportedLayer):
-                found["".join(f"{part}." for part in module.path)] = module.imported
+                found[key_prefix(module)] = module.imported
 
-    jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
+    visit_abstractly(model, visit)
     if not found:
         return None
     if len(found) > 1:

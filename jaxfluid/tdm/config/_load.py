@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 
+from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.tdm.config._fleetrec import FleetRec
 from jaxfluid.tdm.config._paddlerec import PaddleRec
@@ -14,7 +14,7 @@ from jaxfluid.tdm.config._yaml import read_yaml, with_override
 
 
 def load_config(
-    path: str | PathLike[str], overrides: Sequence[str] = (), *, task: Task = "train"
+    path: PathLike, overrides: Sequence[str] = (), *, task: Task = "train"
 ) -> TdmConfig:
     """Reads a PaddleRec or FleetRec config. No file that it names is opened, let alone run.
 

@@ -37,7 +37,7 @@ def load(path: PathLike) -> Parts:
     version = checkpoint.read_metadata(path).get(_VERSION_KEY)
     if version is None:
         raise FormatError(
-            f"{path} is a checkpoint, but not of a recommender. Open it with jaxfluid.load."
+            f"{path} is a checkpoint, but not of a recommender. Open it with jf.load."
         )
     if version != VERSION:
         raise FormatError(

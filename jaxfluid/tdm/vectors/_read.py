@@ -2,17 +2,22 @@
 
 import io
 import os
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from jaxfluid import atomic
+from jaxfluid._files import as_path, reading
 from jaxfluid._spreadsheet import unprotect
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.tdm._decoding import as_utf8, is_parquet, lines, parsing_npy, read_unpacked
 from jaxfluid.tdm.vectors._ids import check_ids
 from jaxfluid.tdm.vectors._parquet import read_parquet
 from jaxfluid.tdm.vectors._text import read_table
+
+_NPY = np.lib.format.MAGIC_PREFIX
 
 
 def read_vectors(
@@ -34,9 +39,12 @@ def read_vectors(
     Returns:
         float32 `[N, E]` vectors, and their N ids as typed, or None if the rows have none.
     """
-    name, data, numbers = os.fsdecode(path), read_unpacked(path), None
-    if data.startswith(np.lib.format.MAGIC_PREFIX):
-        vectors, items = _read_npy(data, name, ids), None
+    name, place, numbers = os.fsdecode(path), as_path(path), None
+    if _is_npy_file(place):  # read straight into the array, which may be large
+        with reading(place), place.open("rb") as file:
+            vectors, items = _read_npy(file, name, ids), None
+    elif (data := read_unpacked(path)).startswith(_NPY):
+        vectors, items = _read_npy(io.BytesIO(data), name, ids), None
     elif is_parquet(data):
         vectors, items = read_parquet(data, name, ids)
     else:
@@ -58,11 +66,19 @@ def read_vectors(
     return vectors, items
 
 
-def _read_npy(data: bytes, name: str, ids: bool | None) -> np.ndarray:
+def _is_npy_file(path: Path) -> bool:
+    with reading(path):
+        if not path.is_file():  # a pipe can be read only once
+            return False
+        with path.open("rb") as file:
+            return file.read(len(_NPY)) == _NPY
+
+
+def _read_npy(file: BinaryIO, name: str, ids: bool | None) -> np.ndarray:
     if ids:
         raise ArgumentError(f"{name} has no ids: its row i is item i. Leave out --ids.")
     with parsing_npy(name):
-        array = np.load(io.BytesIO(data), allow_pickle=False)
+        array = np.load(file, allow_pickle=False)
     if array.ndim != 2 or array.dtype.kind not in "biuf":
         raise FormatError(
             f"{name} holds {array.dtype} of shape {list(array.shape)}. "

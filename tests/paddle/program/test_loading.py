@@ -1,6 +1,7 @@
 """Finding a program's files, and refusing what cannot run."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -58,6 +59,23 @@ def test_paths_without_one_program_are_refused(tmp_path):
     with pytest.raises(NotFoundError, match="missing does not exist"):
         jf.load_program(tmp_path / "a", weights=tmp_path / "missing")
     assert jf.load_program(tmp_path / "a", weights=tmp_path / "model.pdiparams")[1]
+
+
+@pytest.mark.parametrize(
+    "misname", [lambda names: names[::-1], lambda names: map(str.upper, names)]
+)
+def test_the_exports_own_keys_outrank_the_automatic_names_of_other_weights(tmp_path, misname):
+    export = MODELS / "v26/convnet"
+    _, params, buffers = jf.load_program(export)
+    info = pickle.loads((export / "model.pdiparams.info").read_bytes())
+    names = [name for name in params | buffers if "structured_name" in info[name]]
+    keys = [info[name]["structured_name"] for name in names]
+    tuned = {name: np.asarray(value) + 1 for name, value in (params | buffers).items()}
+    saved = {key: tuned[name] for key, name in zip(keys, names, strict=True)}
+    saved["StructuredToParameterName@@"] = dict(zip(keys, misname(names), strict=True))
+    (tmp_path / "tuned.pdparams").write_bytes(pickle.dumps(saved))
+    _, params, buffers = jf.load_program(export, weights=tmp_path / "tuned.pdparams")
+    np.testing.assert_equal(jax.device_get(params | buffers), tuned)
 
 
 def test_weights_of_another_program_are_refused(tmp_path):

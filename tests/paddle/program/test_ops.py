@@ -12,6 +12,7 @@ import jaxfluid as jf
 from jaxfluid.paddle.program import ops
 from jaxfluid.paddle.program._read import read_graph
 from jaxfluid.paddle.program._table import TABLE
+from tests.conftest import OPTIMISED
 from tests.paddle.program.whole_models import quick_jit
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -84,17 +85,16 @@ def test_outputs_and_gradients_are_paddles(folder, row):
     program, params, buffers, inputs, expected = load(folder, row)
     differentiate = any(name.startswith("grad/") for name in expected)
 
-    # The program traces its arrays as ever. Since they are constants of this outer jit, XLA then
-    # evaluates most of the result without generating machine code, in half the time.
-    @quick_jit
-    def run():
-        state = params, buffers, inputs
+    def run(*state):
         seen = results(program, *state, "", differentiate)
         if "train_output/0" in expected:
             seen |= results(program.train(), *state, "train_", differentiate)
         return seen
 
-    seen = run()
+    # With constants for arguments, XLA evaluates most of the result in half the time, but not
+    # with the kernels that users get.
+    state = params, buffers, inputs
+    seen = jax.jit(run)(*state) if OPTIMISED else quick_jit(lambda: run(*state))()
     assert {name for name in seen if "output/" in name} <= expected.keys()
     for name, value in expected.items():
         ours = np.asarray(seen[name])

@@ -70,8 +70,8 @@ def test_pp_ocr_learns_the_opposite_of_its_labels(ocr):
     def loss_fn(net, images, labels):
         return -jnp.log(net(images)[jnp.arange(len(labels)), labels] + 1e-9).mean()
 
-    # Only the head is trained, which leaves little of a gradient to compile.
-    optimizer = jf.optimizer.Adam(0.05, frozen=lambda key: not key.startswith("fc"))
+    # Only the last block and the head are trained, which leaves little of a gradient to compile.
+    optimizer = jf.optimizer.Adam(0.05, frozen=lambda key: not key.startswith(("conv_last", "fc")))
     state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(0))
     step, losses = quick_jit(jf.minimize(program, loss_fn, optimizer)), []
     for _ in range(20):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jaxfluid as jf
+from tests.conftest import OPTIMISED
 
 MODELS = Path(__file__).with_name("models")
 
@@ -24,7 +25,7 @@ def quick_options():
 
 
 def quick_jit(function):
-    return jax.jit(function, compiler_options=quick_options())
+    return jax.jit(function, compiler_options=None if OPTIMISED else quick_options())
 
 
 def expected(model, prefix):
