@@ -1,9 +1,10 @@
 """What every file format needs: opening so that a failure is one of our errors, and raw bytes."""
 
 import contextlib
+import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,6 +51,11 @@ def head(path: Path) -> bytes:
     """Enough of a file's start to tell its format."""
     with opened(path) as (file, _):
         return file.read(64)
+
+
+def first_unused(numbered: Callable[[int], Path]) -> Path:
+    """The first of `numbered(1)`, `numbered(2)`, ... that does not exist."""
+    return next(path for path in map(numbered, itertools.count(1)) if not os.path.lexists(path))
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

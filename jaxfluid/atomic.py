@@ -106,6 +106,15 @@ def remove_directory(path: PathLike, *, check: Callable[[Path], None]) -> None:
             _sync(path.parent)
 
 
+def move_directory(path: Path, parent: Path) -> None:
+    """Moves a folder into `parent`, which is on the same disk and is created if need be."""
+    with _writing(path):
+        _make_directory(parent)
+        path.rename(parent / path.name)
+        _sync(parent)
+        _sync(path.parent)
+
+
 def clean(directory: Path) -> None:
     """Clears what killed writers left in `directory`, and leaves live writers alone."""
     names = {_owner(c.name) for c in directory.iterdir() if _LEFTOVER.fullmatch(c.name)}

@@ -1,12 +1,15 @@
 """Telling what a folder is: a checkpoint, a folder of them, or somebody else's."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxfluid import atomic
 from jaxfluid.checkpoint import _files, _manifest, _orbax, _zarr
 from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 
 _OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
+_PLAIN = "checkpoint"
 # File browsers leave these in any folder that they show.
 _LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
@@ -46,6 +49,25 @@ def check_replaceable(folder: Path) -> None:
         raise StorageError(
             f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
             "deleted with it. Move it out, or use another path."
+        )
+
+
+def kind_of(metadata: Mapping[str, Any], attachment: Any) -> str:
+    """Such as "program": what has an attachment gives its format as `<kind>_version`."""
+    kinds = (key.removesuffix("_version") for key in metadata if key.endswith("_version"))
+    return _PLAIN if attachment is None else next(kinds, _PLAIN)
+
+
+def check_same_kind(path: Path, kind: str) -> None:
+    """Raises `StorageError` if `path` is a sound checkpoint of another kind."""
+    try:
+        manifest = _manifest.read(atomic.locate(path))
+    except JaxfluidError:
+        return
+    if (old := kind_of(manifest.metadata, manifest.attachment)) != kind:
+        raise StorageError(
+            f"{path} holds a {old}, which saving a {kind} there would destroy. "
+            "Use another path, or delete the folder yourself."
         )
 
 

@@ -111,6 +111,10 @@ class CheckpointManager:
         self.wait()
         return _entries.scan(self.directory)[0]
 
+    def best(self) -> list[CheckpointEntry]:
+        """The `entries` that have a metric, from the best to the worst; of equals, oldest first."""
+        return self._ranked(self.entries())
+
     def restore_latest(self, *, like: Any = None) -> tuple[CheckpointEntry, Any] | None:
         """`(entry, tree)` of the last saved checkpoint that verifies, or None if there is none.
 
@@ -164,16 +168,15 @@ class CheckpointManager:
                 self._prune()
             team.exchange()
 
+    def _ranked(self, entries: list[CheckpointEntry]) -> list[CheckpointEntry]:
+        sign = 1 if self.mode == "min" else -1
+        rated = (e for e in entries if e.metric is not None and not math.isnan(e.metric))
+        return sorted(rated, key=lambda entry: sign * (entry.metric or 0))
+
     def _prune(self) -> None:
         entries = _entries.scan(self.directory)[0]
-        sign = 1 if self.mode == "min" else -1
-        ranked = sorted(
-            (sign * entry.metric, entry.sequence, entry.name)
-            for entry in entries
-            if entry.metric is not None and not math.isnan(entry.metric)
-        )
         kept = {entry.name for entry in entries[-(self.keep_last or 1) :]}
-        kept |= {name for _, _, name in ranked[: self.keep_best or 0]}
+        kept |= {entry.name for entry in self._ranked(entries)[: self.keep_best or 0]}
         for entry in entries:
             if entry.name not in kept:
                 try:

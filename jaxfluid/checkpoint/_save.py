@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 
 from jaxfluid import atomic
 from jaxfluid.checkpoint import _encode, _files, _manifest, _orbax
-from jaxfluid.checkpoint._folders import check_replaceable
+from jaxfluid.checkpoint._folders import check_replaceable, check_same_kind, kind_of
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.checkpoint._shards import Arrays, Shards
 from jaxfluid.checkpoint._team import Team
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, StorageError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, StorageError
+
+_OTHER_FORMATS = (".pdparams", ".pdiparams", ".pdopt", ".safetensors", ".npz")
 
 
 def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
@@ -29,10 +32,18 @@ def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
 
     Args:
         tree: Any pytree of arrays of any shape, PRNG keys, Python numbers, strings, bytes and None.
-        path: A new or empty folder, or a checkpoint to replace. Anything else is refused.
+        path: A new or empty folder, or a checkpoint to replace. Anything else is refused, such
+            as an exported program.
         metadata: A small JSON dict, for `jf.checkpoint.read_metadata`.
     """
     save_with_attachment(tree, None, path, metadata=metadata)
+    if (suffix := Path(path).suffix) in _OTHER_FORMATS:
+        warnings.warn(
+            f"{path} is now a jaxfluid checkpoint, which is a folder and not a {suffix} file. "
+            "To write another format, use jf.paddle.save or jf.io.convert.",
+            JaxfluidWarning,
+            stacklevel=2,
+        )
 
 
 def save_with_attachment(
@@ -70,6 +81,8 @@ def write(path: Path, contents: Contents, team: Team, entry: dict[str, Any] | No
     """Writes this process's share. The first process alone goes on to put the folder in place."""
     if team.size > 1:
         _check_agreement(path, contents.arrays, team)
+    if team.leads:
+        check_same_kind(path, kind_of(contents.metadata, contents.attachment))
     with _staging(path, team) as folder:
         arrays = _orbax.write(folder, contents.arrays, team)
         if not team.leads:

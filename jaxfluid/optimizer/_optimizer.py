@@ -1,11 +1,13 @@
 """What all optimizers share: freeze, clip, penalise, apply the rule, advance the schedule."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 import jax
+import numpy as np
 import optax
 
 from jaxfluid._repr import brief, keywords
@@ -110,10 +112,22 @@ def optimizer(
         start = ScheduleState.create(schedule, own=True)
         return OptimizerState(start, rule(start.rate).init(freezer.drop(params)))
 
+    @functools.cache
+    def outline() -> Any:
+        """The structure of the moments, with one leaf for each tree of parameters."""
+        return jax.tree.structure(jax.eval_shape(rule(0.0).init, np.zeros(1, np.float32)))
+
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         nonlocal warned
         if not isinstance(state, OptimizerState):
             raise ArgumentTypeError(f"{kind} needs the state from its init, not {type(state)}.")
+        try:
+            outline().flatten_up_to(state.moments)
+        except ValueError:
+            raise ArgumentError(
+                f"This state is from another optimizer than {result!r}. Make a new one with "
+                "jf.TrainState.create, or with this optimizer's init."
+            ) from None
         if params is None and (reads_params or penalty is not None):
             raise ArgumentError(f"{kind} reads the weights: call update(grads, state, params).")
         live = freezer.drop(grads)

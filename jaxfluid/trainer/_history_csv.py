@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import itertools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from jaxfluid import atomic
 from jaxfluid._checks import check_writable
+from jaxfluid._files import first_unused
 from jaxfluid._spreadsheet import protect
 from jaxfluid.errors import StorageError
 from jaxfluid.trainer._position import KEYS, Record
@@ -47,10 +47,8 @@ class CsvFile:
     def set_aside(self) -> Path | None:
         if not (self.path.exists() and self.path.stat().st_size):
             return None
-        names = (self.path.with_stem(f"{self.path.stem}.{n}") for n in itertools.count(1))
-        return atomic.local_path(self.path).rename(
-            next(name for name in names if not os.path.lexists(name))
-        )
+        kept = first_unused(lambda n: self.path.with_stem(f"{self.path.stem}.{n}"))
+        return atomic.local_path(self.path).rename(kept)
 
     def write(self, records: Sequence[Record], times: Sequence[float], done: int) -> None:
         known = len(self._columns)

@@ -1,8 +1,6 @@
 """The history as TensorBoard's events: a scalar `<kind>/<name>` for each number, by step."""
 
 import io
-import itertools
-import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
@@ -13,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from jaxfluid._checks import check_writable
+from jaxfluid._files import first_unused
 from jaxfluid.trainer._position import KEYS, Record
 
 _NAME = "events.out.tfevents.{}.jaxfluid"
@@ -34,8 +33,7 @@ class EventFolder:
         files = [file for file in self._files() if file.stat().st_size]
         if not files:
             return None
-        names = (self.path / f"earlier_{n}" for n in itertools.count(1))
-        folder = next(name for name in names if not os.path.lexists(name))
+        folder = first_unused(lambda n: self.path / f"earlier_{n}")
         folder.mkdir()
         for file in files:
             shutil.copy2(file, folder)

@@ -99,7 +99,8 @@ class Loop:
             self.checkpoints.check_finite(self.state, self.position)
             self.exports.write(self.state, epoch)
         if settings.saves_epoch(epoch, self._is_finished()):
-            metric = record.get(settings.monitor) if settings.keep_best else None
+            is_ranked = settings.keep_best or settings.patience
+            metric = record.get(settings.monitor) if is_ranked else None
             self.checkpoints.save_epoch(self.state, self.position, metric)
         # Refused after the save, so that a misspelt name does not cost the epoch.
         if (ranking or plateau or settings.patience) and settings.monitor not in record:

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid import atomic
 from jaxfluid._checks import check_writable
+from jaxfluid._files import first_unused
 from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, verify
-from jaxfluid.distributed import process_count
+from jaxfluid.distributed import is_first, process_count
 from jaxfluid.errors import (
     ArgumentError,
     FormatError,
@@ -45,6 +47,7 @@ class Checkpoints:
         # Orders the saves of both folders, and of earlier runs, without trusting a clock.
         self._serial = max((_serial(e) for es in self._existing.values() for e in es), default=0)
         self._written: list[Path] = []
+        self._to_move: list[tuple[Path, Path]] = []
         self.latest: tuple[int, Path] | None = None  # a step of this run, and where it is
 
     def _manager(self, folder: Path | None, settings: Settings) -> CheckpointManager | None:
@@ -56,18 +59,20 @@ class Checkpoints:
                 folder,
                 keep_last=settings.keep_last,
                 keep_best=settings.keep_best,
-                mode=settings.mode,
+                mode=settings.mode or "min",
                 background=settings.background_saves,
             )
         return self._managers[folder.resolve()]
 
-    def warn_if_used(self) -> None:
-        """For a run that starts afresh."""
+    def start_afresh(self) -> None:
+        """Has the first save move another run's checkpoints away, where nothing prunes them."""
         for folder, entries in self._existing.items():
             if entries:
+                aside = first_unused(lambda n: folder / f"earlier_{n}")  # noqa: B023
+                self._to_move += [(entry.path, aside) for entry in entries]
                 warnings.warn(
-                    f"{folder} already holds checkpoints, which this run may replace. "
-                    "Resume to continue from them, or save to another folder.",
+                    f"{folder} already holds checkpoints, which this run's first save will move "
+                    f"to {aside}. Resume to continue from them, or save to another folder.",
                     JaxfluidWarning,
                     stacklevel=2,
                 )
@@ -129,6 +134,9 @@ class Checkpoints:
         if manager is None:
             return
         self.check_finite(state, position)
+        # Oldest first, so that after a crash in between, a resume still finds the newest.
+        while self._to_move and is_first():
+            atomic.move_directory(*self._to_move.pop(0))
         self._serial += 1
         details = {
             "serial": self._serial,
@@ -161,6 +169,11 @@ class Checkpoints:
         """Finishes background saves, and raises what they failed with."""
         for manager in self._managers.values():
             manager.wait()
+
+    def best(self) -> Path | None:
+        """The kept epoch with the best metric, if any has one."""
+        ranked = self._epochs.best() if self._epochs and self.latest else []
+        return ranked[0].path if ranked else None
 
     def written(self) -> list[Path]:
         """What this run saved and has kept."""

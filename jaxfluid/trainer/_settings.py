@@ -32,7 +32,7 @@ class Settings:
     keep_last: int | None
     keep_best: int | None
     monitor: str
-    mode: Literal["min", "max"]
+    mode: Literal["min", "max"] | None
     patience: int | None
     background_saves: bool
     warm_start: Path | None
@@ -51,8 +51,13 @@ class Settings:
     def __post_init__(self) -> None:
         if self.seed >= 2**32:
             raise ArgumentError(f"seed is {self.seed}. JAX keeps 32 bits: give one below 2**32.")
-        if self.mode not in ("min", "max"):
+        if self.mode not in ("min", "max", None):
             raise ArgumentError(f"mode is {self.mode!r}. Use 'min' or 'max'.")
+        if self.mode is None and self.monitor != "loss" and (self.keep_best or self.patience):
+            raise ArgumentError(
+                f"monitor is {self.monitor!r}, but mode is not given. Pass mode='max' if higher "
+                "is better, or mode='min'."
+            )
         anywhere = self.save_dir or self.step_save_dir
         for name, folder in (
             ("save_step_interval", anywhere),

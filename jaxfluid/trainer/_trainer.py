@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from jaxfluid import distributed
 from jaxfluid.atomic import PathLike
 from jaxfluid.distributed._signals import deferred_signals
@@ -60,7 +62,7 @@ class Trainer:
         keep_best: Keep this many of the best epochs, by `monitor` on `eval_data` if there is any.
         monitor: "loss", or the name of a metric. A plateau schedule sees it after each epoch.
         patience: Stop early, after this many epochs in a row that do not improve `monitor`.
-        mode: Whether "min" or "max" is best.
+        mode: Whether "min" or "max" is best. Only "loss" needs none.
         background_saves: Write while training goes on, at the cost of a copy of the state.
         warm_start: Persistables, a checkpoint or Paddle's weights to start from, at step 0.
         init_model_dir: Where to save the state before the first step.
@@ -108,7 +110,7 @@ class Trainer:
         keep_last: int | None = None,
         keep_best: int | None = None,
         monitor: str = "loss",
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         patience: int | None = None,
         background_saves: bool = False,
         warm_start: PathLike | None = None,
@@ -215,6 +217,11 @@ class Trainer:
         latest = self._checkpoints.latest
         return latest[1] if latest and latest[0] == self._position.step else None
 
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The checkpoint of the best saved epoch by `monitor`, or None if none was ranked."""
+        return self._checkpoints.best()
+
     def register(self, status: str, handler: Handler) -> None:
         """Replaces the stage `status`, or adds it. The default is the method of that name."""
         if not callable(handler):
@@ -230,6 +237,11 @@ class Trainer:
 
         With `resume`, it continues from the newest checkpoint, if there is one.
         """
+        if not isinstance(resume, int | np.bool_):
+            raise ArgumentTypeError(
+                f"resume is {resume!r}. Pass True to continue from the newest checkpoint in "
+                "save_dir. To start from a path, give the Trainer warm_start=."
+            )
         self._reset(resume)
         defaults = {name: getattr(self, name) for name in STAGES}
         with distributed.together():  # A chain, since one stage may register a later one.
@@ -270,7 +282,7 @@ class Trainer:
         else:
             if context["resume"]:
                 self.say("There is no checkpoint to resume from yet, so the run starts afresh.")
-            self._checkpoints.warn_if_used()
+            self._checkpoints.start_afresh()
             context["state"] = self._first_state()
             self._save_initial(context["state"], context["resume"])
         context["status"] = "train_pass"

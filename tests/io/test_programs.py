@@ -363,3 +363,23 @@ def test_other_checkpoints_and_newer_formats(tmp_path):
     jf.save({"w": np.ones(1)}, tmp_path, metadata={"program_version": 2})
     with pytest.raises(FormatError, match="Upgrade jaxfluid"):
         jf.load_program(tmp_path)
+
+
+def test_a_checkpoint_and_a_program_do_not_replace_each_other(tmp_path):
+    model, spec = nn.Linear(2, 1), [jf.InputSpec([1, 2], "float32")]
+    params, buffers = jf.init(model, jax.random.key(0))
+    jf.save({"step": 7}, tmp_path / "state", metadata={"data_version": 2})
+    with pytest.raises(jf.JaxfluidError, match="holds a checkpoint, which saving a program"):
+        jf.save_program(model, params, buffers, tmp_path / "state", input_spec=spec)
+    assert jf.load(tmp_path / "state") == {"step": 7}
+
+    jf.save_program(model, params, buffers, tmp_path / "served", input_spec=spec)
+    with pytest.raises(jf.JaxfluidError, match="holds a program, which saving a checkpoint"):
+        jf.save(params, tmp_path / "served")
+    assert jf.load_program(tmp_path / "served")[1].keys() == params.keys()
+
+
+def test_a_checkpoint_under_another_formats_suffix_warns(tmp_path):
+    with pytest.warns(jf.JaxfluidWarning, match="not a .pdparams file.*jf.paddle.save"):
+        jf.save({"step": 7}, tmp_path / "model.pdparams")
+    assert jf.load(tmp_path / "model.pdparams") == {"step": 7}

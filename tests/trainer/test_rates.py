@@ -29,7 +29,7 @@ def trainer(rate, loss_fn=squared_error, **options):
     [
         (0.1, 0.2, "is 0.2, .* checkpoint's 0.1"),
         (lr.StepDecay(0.1, 50), lr.StepDecay(0.1, 1), "step_size=1.* checkpoint's .*step_size=50"),
-        (0.1, lambda step: 0.2, "Python function, .* checkpoint's 0.1"),
+        (0.1, lambda step: 0.2, "is <function>, .* checkpoint's 0.1"),
     ],
 )
 def test_a_resume_warns_that_it_keeps_the_saved_schedule(tmp_path, saved, asked, message):
@@ -67,9 +67,12 @@ def test_patience_stops_after_the_best_epoch_and_a_resume_stays_stopped(tmp_path
 
     params = {"weight": np.zeros((2, 1), np.float32), "bias": np.zeros(1, np.float32)}
     options = {"eval_data": DATA, "epochs": 20, "save_dir": tmp_path, "save_epoch_interval": None}
-    run = trainer(0.1, loss_fn, params=params, monitor="distance", patience=2, **options)
+    options |= {"params": params, "monitor": "distance", "patience": 2}
+    with pytest.raises(jf.JaxfluidError, match="mode is not given"):
+        trainer(0.1, loss_fn, **options)
+    run = trainer(0.1, loss_fn, mode="min", **options)
     assert run.run().step == 10  # 1.8 after the third epoch is the best
-    assert run.final_checkpoint == tmp_path / "4"
+    assert run.final_checkpoint == run.best_checkpoint == tmp_path / "4"  # the only one saved
     assert run.run(resume=True).step == 10
 
 

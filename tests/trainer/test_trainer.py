@@ -198,8 +198,27 @@ def test_checkpoints_follow_the_intervals(tmp_path, capsys):
     assert "epoch 1  step 4  loss " in out
     assert f"Saved {folder / 'step_5'}\n" in out
     assert "\x1b" not in out
-    with pytest.warns(jf.JaxfluidWarning, match="already holds checkpoints"):
-        regression(save_dir=folder).run()
+
+
+def test_a_fresh_run_neither_prunes_nor_competes_with_an_earlier_one(tmp_path):
+    first = regression(epochs=5, save_dir=tmp_path, keep_best=1, keep_last=2).run()
+    with pytest.warns(jf.JaxfluidWarning, match="already holds"), pytest.raises(TrainingError):
+        regression((X, Y * np.nan), save_dir=tmp_path).run()
+    assert names(tmp_path) == ["3", "4"]
+
+    worsening = regression(epochs=3, save_dir=tmp_path, keep_best=1, eval_data=(X, -Y))
+    assert worsening.best_checkpoint is None
+    with pytest.warns(jf.JaxfluidWarning, match="already holds checkpoints.*earlier_1"):
+        worsening.run()
+    assert names(tmp_path) == ["0", "2", "earlier_1"]
+    assert worsening.best_checkpoint == tmp_path / "0"
+    assert names(tmp_path / "earlier_1") == ["3", "4"]
+    assert_same_state(jf.load(tmp_path / "earlier_1" / "4"), first)
+
+
+def test_a_path_is_no_value_for_resume(tmp_path):
+    with pytest.raises(TypeError, match="warm_start="):
+        regression(save_dir=tmp_path).run(resume="run/3")
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):
