@@ -33,6 +33,15 @@ def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = N
     return jnp.asarray(np.where(inside, ids, count).astype(np.int32))
 
 
+def check_padding_idx(padding_idx: Any) -> None:
+    """Refuse a bool, which would pass for row 0 or 1."""
+    if isinstance(padding_idx, bool | np.bool_):
+        raise ArgumentTypeError(
+            f"padding_idx, the third argument, is a row number or None, not {padding_idx}. For a "
+            f"sparse or a dense gradient, write sparse={padding_idx}."
+        )
+
+
 def embedding(
     x: ArrayLike, weight: ArrayLike, padding_idx: int | None = None, sparse: bool = False
 ) -> jax.Array:
@@ -42,6 +51,7 @@ def embedding(
     `sparse`, `jf.value_and_grad` gives `weight` a `SelectedRows` gradient. An id out of range is
     an error, or a row of NaN if it is only known inside jit.
     """
+    check_padding_idx(padding_idx)
     table: Any = weight if is_row_sharded(weight) else jnp.asarray(weight)
     height = table.shape[0]
     ids = checked_ids(x, height)

@@ -13,6 +13,7 @@ from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_tracing_for_jit
+from jaxfluid.jit._loss_fn import check_loss_fn, explaining_arguments
 from jaxfluid.jit._program import PartialProgram, as_model
 from jaxfluid.jit._state import TrainState, was_donated
 from jaxfluid.jit._update import check_optimizer, updater
@@ -122,6 +123,8 @@ def minimize(
         model: a module or a program. It runs in train mode, with a fresh random key each step.
         loss_fn: `(net, *batch)` to a scalar `[]`, where `net` is the model bound to the state.
         optimizer: any optax transform. Those of `jf.optimizer` update sparse tables row by row.
+            Their learning rate comes from the state, so from the optimizer that the state was
+            created with; `jf.optimizer.with_schedule` changes it.
         has_aux: if True, `loss_fn` returns `(loss, aux)` and the step `(state, (loss, aux))`.
             None accepts either kind of `loss_fn`, with None for a missing `aux`.
         donate: let the step reuse the state's memory, after which the old state is gone.
@@ -133,8 +136,7 @@ def minimize(
             state is on, or else all. The batch, the loss and batch norm are the global ones.
     """
     check_optimizer(optimizer)
-    if not callable(loss_fn):
-        raise ArgumentTypeError(f"loss_fn must be a function (net, *batch), not {loss_fn!r}.")
+    check_loss_fn(loss_fn)
     module = as_model(model)
     if max_loop_steps is None and isinstance(model, PartialProgram):
         max_loop_steps = model.max_loop_steps
@@ -147,7 +149,8 @@ def minimize(
 
             return run(module, params, buffers, call, True, key)
 
-        result, changed = flow.capture(body, max_loop_steps).result
+        with explaining_arguments(loss_fn, batch, named):
+            result, changed = flow.capture(body, max_loop_steps).result
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if has_aux is not None and is_pair != has_aux:
             expected = (

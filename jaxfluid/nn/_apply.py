@@ -23,6 +23,14 @@ from jaxfluid.utils import check_integers, check_key
 
 Method = str | Callable[..., Any] | None
 
+# What tracing raises where Python code, which runs eagerly, needs the value of an array.
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 # What `sow` and `perturb` record is no part of a model's state.
 _SCRATCH = ("intermediates", "perturbations")
 _INPUTS_HINT = "Stock linen modules infer shapes, so give jf.init(model, key, *example_inputs)."

@@ -7,6 +7,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
+from jaxfluid.errors import ArgumentError
+from jaxfluid.functional._embedding import check_padding_idx
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn._tables import WithZeroRow
 from jaxfluid.nn.initializer import XavierUniform
@@ -31,6 +33,16 @@ class Embedding(Layer):
     padding_idx: int | None = None
     sparse: bool = False
     weight_attr: Attr = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.num_embeddings, list | tuple):
+            raise ArgumentError(
+                f"Embedding takes (num_embeddings, embedding_dim) by position, not the list "
+                f"{list(self.num_embeddings)}. Give Fluid's arguments by keyword, as in "
+                f"Embedding(size={list(self.num_embeddings)}, is_sparse=True)."
+            )
+        check_padding_idx(self.padding_idx)
+        super().__post_init__()
 
     def setup(self) -> None:
         draw = self._initializer("weight", self.weight_attr) or XavierUniform()

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxfluid import _compat
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._habits import ADVICE, HOW_TO_RUN, UNBOUND, LayerAttributeError
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
 from jaxfluid.nn._repr import describe
 from jaxfluid.nn._tables import create_sharded, splitting
@@ -79,6 +80,17 @@ class Layer(linen.Module):
             # Stored, not looked up on use: a lifted transform keeps fields but drops the parent.
             named = (owner.compute_dtype for owner in owners if owner.compute_dtype is not None)
             object.__setattr__(self, "compute_dtype", next(named, None))
+
+    @linen.nowrap
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            advice = ADVICE.get(name, UNBOUND if self.scope is None else None)
+            # The lookup runs setup(), whose own mistakes are about other names.
+            if advice is None or f'"{name}"' not in str(error):
+                raise
+        raise LayerAttributeError(f"{type(self).__name__} has no attribute {name!r}. {advice}")
 
     def __repr__(self) -> str:
         return describe(self)
@@ -157,6 +169,11 @@ class Layer(linen.Module):
     @linen.nowrap
     def next_key(self) -> jax.Array:
         """A fresh random key, derived from the `key=` of the running call."""
+        if self.scope is None:
+            raise ArgumentError(
+                f"{type(self).__name__} draws random numbers, but is not part of a running model. "
+                f"Make it in the model's setup(), or use F.dropout with a key. {HOW_TO_RUN}"
+            )
         if not self.has_rng("dropout"):
             where = ".".join(self.path) or "the model"
             raise ArgumentError(

@@ -13,7 +13,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.nn._apply import init
 from jaxfluid.nn._matching import Rename, match, module_of, shape_of
 from jaxfluid.nn._slots import weights_in
-from jaxfluid.nn._variables import StateDict, layout
+from jaxfluid.nn._variables import StateDict, how_to_get_state_dict, layout
 from jaxfluid.utils import check_integers
 
 _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
@@ -42,7 +42,7 @@ def from_state_dict(
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
             f"state_dict must be a dict of arrays, not {type(state_dict).__name__}. "
-            "Open a file with jf.load(path) first."
+            + how_to_get_state_dict(state_dict)
         )
     declared = layers.params | layers.buffers
     saved = weights_in(state_dict, {*declared, *(rename if isinstance(rename, Mapping) else ())})

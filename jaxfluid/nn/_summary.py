@@ -1,22 +1,28 @@
 """A printed table of a model's layers and arrays."""
 
 import collections
+import contextlib
 import math
 from typing import Any
 
 import flax.linen as linen
 import jax
+import jax.numpy as jnp
 
-from jaxfluid.nn._apply import Method, bound_method, init, run
+from jaxfluid.nn._apply import NEEDS_VALUES, Method, bound_method, init, run
 from jaxfluid.nn._matching import module_of
 from jaxfluid.nn._variables import StateDict, layout
 from jaxfluid.nn._walk import walk
+from jaxfluid.sharding import unpad
 
 
 def summary(model: Any, *inputs: Any, method: Method = None) -> dict[str, int]:
-    """Print a row for each layer of a model or program, without allocating or computing anything.
+    """Print a row for each layer of a model or program.
 
-    Example `inputs` (arrays or `jax.ShapeDtypeStruct`) add each layer's output shape.
+    Example `inputs` (arrays or `jax.ShapeDtypeStruct`) add each layer's output shape. Nothing is
+    allocated or computed, unless the call needs an array's value, as `if x.max() > 3:` does. Then
+    the model is initialised and run once, with ones for a `ShapeDtypeStruct`, and the shapes are
+    those of the path that it takes.
 
     Returns:
         The counts `total_params`, which includes buffers, and `trainable_params`.
@@ -79,8 +85,16 @@ def _inspect(
         run(model, params, buffers, lambda net: visit(net, examples), False, key)
         return collections.OrderedDict(params), collections.OrderedDict(buffers)
 
-    params, buffers = jax.eval_shape(trace, *inputs)
+    with contextlib.suppress(*NEEDS_VALUES):
+        params, buffers = jax.eval_shape(trace, *inputs)
+        return params, buffers, kinds, outputs
+    params, buffers = jax.eval_shape(unpad, trace(*jax.tree.map(_with_values, inputs)))
     return params, buffers, kinds, outputs
+
+
+def _with_values(example: Any) -> Any:
+    is_abstract = isinstance(example, jax.ShapeDtypeStruct)
+    return jnp.ones(example.shape, example.dtype) if is_abstract else example
 
 
 def _shapes(tree: Any) -> str:

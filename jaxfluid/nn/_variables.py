@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,6 +38,17 @@ def flatten(variables: Mapping[str, Any]) -> tuple[StateDict, StateDict]:
         prefix = "" if collection in ("params", BUFFERS) else f"{collection}:"
         (params if collection == "params" else buffers)[prefix + ".".join(path)] = value
     return params, buffers
+
+
+def how_to_get_state_dict(given: Any) -> str:
+    """Advice for a caller who passed `given` in place of a state dict."""
+    if isinstance(given, str | os.PathLike):
+        return "Open a file with jf.load(path) first."
+    if not isinstance(given, linen.Module) and hasattr(given, "params"):
+        return "Pass state.params | state.buffers."
+    if isinstance(given, tuple):
+        return "Pass params | buffers, or the first of the two results of jf.load_persistables."
+    return "Pass params | buffers, or what jf.load(path) returns."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +104,20 @@ _layouts: dict[int, Layout] = {}
 def layout(model: linen.Module) -> Layout:
     """The `Layout` of `model`, found without allocating its arrays."""
     if not isinstance(model, linen.Module):
-        hint = f"Make an instance: {model.__name__}()." if isinstance(model, type) else ""
-        raise ArgumentTypeError(f"The model must be an nn.Layer or linen module: {model!r}. {hint}")
+        raise ArgumentTypeError(f"The model must be an nn.Layer or linen module, {_instead(model)}")
     if id(model) not in _layouts:
         _layouts[id(model)] = _declare(model)
         weakref.finalize(model, _layouts.pop, id(model), None)
     return _layouts[id(model)]
+
+
+def _instead(given: Any) -> str:
+    """What was given for a model, by its type alone, since it may be all the weights."""
+    if isinstance(given, type):
+        return f"not a class. Make an instance: {given.__name__}()."
+    if isinstance(getattr(given, "model", None), linen.Module):
+        return f"not {type(given).__name__}. Pass its .model."
+    return f"not {type(given).__name__}. Check the order of the arguments."
 
 
 def _declare(model: linen.Module) -> Layout:

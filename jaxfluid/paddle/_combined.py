@@ -1,7 +1,7 @@
 """Combined files: tensors end to end, in the string order of names that are kept elsewhere."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ def is_named_as_combined(path: Path) -> bool:
     return path.name == "__params__" or path.suffix == ".pdiparams"
 
 
-def read_with_names(tensors: TensorFile, names: Sequence[str]) -> OrderedDict[str, Any]:
+def read_with_names(tensors: TensorFile, names: Collection[str]) -> OrderedDict[str, Any]:
     is_list = isinstance(names, Collection) and not isinstance(names, str)
     if not is_list or not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"names must be a list of strings, got {names!r}.")
@@ -27,7 +27,10 @@ def read_with_names(tensors: TensorFile, names: Sequence[str]) -> OrderedDict[st
             f"{tensors.path} holds {tensors.count} tensors, so names needs as many different "
             f"names, not {len(set(names))} in a list of {len(names)}."
         )
-    return OrderedDict(zip(sorted(names), tensors.read(), strict=True))
+    order = sorted(names)
+    if isinstance(names, Mapping) and all(isinstance(name, str) for name in names.values()):
+        order.sort(key=names.__getitem__)  # from keys to the names that ordered the file
+    return OrderedDict(zip(order, tensors.read(), strict=True))
 
 
 def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Loaded:
     frozen: frozenset[str] = frozenset()
 
 
-def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
+def load(path: PathLike, *, names: Collection[str] | None = None) -> Any:
     """The arrays in any of Paddle's weight files or folders, as NumPy, with their exact dtypes.
 
     The result is a dict of arrays in their saved shapes, or whatever other tree was saved.
@@ -46,11 +46,13 @@ def load(path: PathLike, *, names: Sequence[str] | None = None) -> Any:
     Args:
         path: A file, a folder, or the prefix of an export's files.
         names: The variables of a combined file that has no program beside it, in any order.
+            With a dict from keys to variables, as `jf.nn.automatic_names(model)` gives, the arrays
+            come under its keys.
     """
     return read(path, names=names).value
 
 
-def read(path: PathLike, *, names: Sequence[str] | None = None) -> Loaded:
+def read(path: PathLike, *, names: Collection[str] | None = None) -> Loaded:
     """Like `load`, with the format and the table of names."""
     path = as_path(path)
     with reading(path):
@@ -98,7 +100,7 @@ def refuse_lfs_pointer(path: Path) -> None:
         raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
 
 
-def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
+def _read_file(path: Path, names: Collection[str] | None) -> Loaded:
     start = head(path)
     if starts_as_tensor(start):
         return _read_tensor_file(scan(path), names)
@@ -115,7 +117,7 @@ def _read_file(path: Path, names: Sequence[str] | None) -> Loaded:
     raise FormatError(f"{path} is {cause}. Check the path, or copy the file again.")
 
 
-def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loaded:
+def _read_tensor_file(tensors: TensorFile, names: Collection[str] | None) -> Loaded:
     path = tensors.path
     if names is not None:
         return Loaded("Paddle combined file", _combined.read_with_names(tensors, names))
@@ -132,7 +134,9 @@ def _read_tensor_file(tensors: TensorFile, names: Sequence[str] | None) -> Loade
         raise FormatError(
             f"{path} holds {tensors.count} tensors without their names, and "
             f"{len(programs) or 'no'} program files that could name them lie beside it. Keep its "
-            "one __model__, .pdmodel or .json there, or pass names=[...]."
+            "one __model__, .pdmodel or .json there, or pass names=[...]. For a file from "
+            "jf.paddle.save, that is names=jf.nn.automatic_names(model) if it was given model=, "
+            "or else names=list(state_dict)."
         )
     return _read_combined(tensors, programs[0])
 
@@ -143,7 +147,7 @@ def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
     return Loaded("Paddle combined file", state, names, program=program, frozen=frozen)
 
 
-def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:
+def _read_beside_program(program: Path, names: Collection[str] | None) -> Loaded:
     for weights in map(program.with_suffix, _WEIGHT_SUFFIXES):
         if weights.is_file() and names is None and starts_as_tensor(head(weights)):
             return _read_combined(scan(weights), program)
@@ -158,7 +162,7 @@ def _read_beside_program(program: Path, names: Sequence[str] | None) -> Loaded:
     return _read_folder(program.parent, names)
 
 
-def _read_folder(folder: Path, names: Sequence[str] | None) -> Loaded:
+def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
     files, programs = _folder.scan_folder(folder), _programs(folder)
     top = [file for file in files.values() if file.path.parent == folder]
     combined = [f for f in top if f.count > 1 or _combined.is_named_as_combined(f.path)]

@@ -32,6 +32,8 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
         state_dict: `params | buffers`, or any flat dict of arrays of any shape.
         path: With the suffix `.pdiparams`, a combined file: the tensors in the order of their
             names, without the names. With any other, such as `.pdparams`, a pickle.
+            `jf.load` needs `names=` for the former: `list(state_dict)`, or with `model`,
+            `jf.nn.automatic_names(model)`.
         model: Writes the arrays under this model's automatic names, as static programs have them.
             If it is or contains a program of Paddle's, they are that program's variables, all of
             them and in its dtypes; a combined file then leaves out the layers around the program.

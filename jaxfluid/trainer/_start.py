@@ -1,5 +1,6 @@
 """Builds the first `TrainState` without ever holding two copies of it."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +16,9 @@ from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
+from jaxfluid.jit._loss_fn import explaining_arguments
 from jaxfluid.nn import _variables
+from jaxfluid.nn._apply import NEEDS_VALUES
 from jaxfluid.optimizer import ScheduleState
 from jaxfluid.optimizer._schedule_state import is_schedule, schedules_in
 from jaxfluid.optimizer._spec import describe
@@ -53,7 +56,9 @@ class Starter:
             return nn.init(self.model, key, mesh=mesh)
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
-        return nn.init(self.model, key, *self.data.first(), method=self.loss_fn, mesh=mesh)
+        batch = self.data.first()
+        with explaining_arguments(self.loss_fn, batch, {}):
+            return nn.init(self.model, key, *batch, method=self.loss_fn, mesh=mesh)
 
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
@@ -68,7 +73,11 @@ class Starter:
 
     def template(self) -> TrainState:
         """The shapes and shardings of the state, without its memory."""
-        return self.layout.place(jax.eval_shape(lambda: self.state(self.weights())), self._tables)
+        with contextlib.suppress(*NEEDS_VALUES):
+            abstract = jax.eval_shape(lambda: self.state(self.weights()))
+            return self.layout.place(abstract, self._tables)
+        # The model infers its shapes in a call that branches on values, so it has to run.
+        return self.layout.place(jax.eval_shape(self.state, self.weights()), self._tables)
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""

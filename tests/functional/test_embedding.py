@@ -33,3 +33,9 @@ def test_padding_reads_as_zero_and_has_no_gradient():
 def test_float_ids_are_refused():
     with pytest.raises(TypeError, match="must be an integer"):
         F.embedding(np.array([1.0]), TABLE)
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_bool_is_no_padding_idx(flag):
+    with pytest.raises(jf.JaxfluidError, match=f"write sparse={flag}"):
+        F.embedding([0, 1], TABLE, flag)

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -119,3 +120,33 @@ def test_misuse_is_explained(start):
         jf.TrainState.create({"n": np.array(2**32)}, {}, optimizer, KEY)
     with pytest.raises(jf.JaxfluidError, match="loss_fn must be a function"):
         jf.minimize(Bag(), "mse", optimizer)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [nn.MSELoss(), nn.MSELoss, F.mse_loss, functools.partial(F.kl_div), optax.l2_loss],
+    ids=["layer", "class", "function", "partial", "optax"],
+)
+def test_a_loss_of_arrays_is_no_loss_fn(loss):
+    with pytest.raises(jf.JaxfluidError, match=r"\(net, \*batch\).*only arrays.*lambda net, x, y"):
+        jf.minimize(Bag(), loss, jf.optimizer.SGD(0.1))
+
+
+def test_a_loss_fn_takes_and_uses_the_net():
+    model, optimizer = nn.Linear(1, 1), jf.optimizer.SGD(0.1)
+    state = jax.eval_shape(lambda: jf.TrainState.create(*jf.init(model, KEY), optimizer, KEY))
+
+    def trace(loss):
+        jax.eval_shape(jf.minimize(model, loss, optimizer), state, TARGETS, TARGETS)
+
+    class Objective(nn.MSELoss):
+        def __call__(self, net, x, y):
+            return super().__call__(net(x), y)
+
+    trace(Objective())
+    with pytest.raises(jf.JaxfluidError, match=r"takes \(x, y\) and is given \(net, batch"):
+        trace(lambda x, y: F.mse_loss(x, y))
+    with pytest.raises(jf.JaxfluidError, match="use net, not the model"):
+        trace(lambda net, x, y: F.mse_loss(model(x), y))
+    with pytest.raises(TypeError, match="^object of type 'int'"):
+        trace(lambda net, x, y: len(1))

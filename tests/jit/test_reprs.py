@@ -90,6 +90,18 @@ def test_the_code_of_a_program_is_its_converted_source():
         print(jf.to_static(abs).code)
 
 
+def test_the_code_declares_only_what_blocks_alone_assign():
+    def sign(x):
+        if x > 0:  # noqa: SIM108
+            y = 1
+        else:
+            y = -1
+        return y
+
+    assert jf.to_static(halve).code.splitlines()[1] == "    _jf_skip0 = _jf_stop0 = False"
+    assert jf.to_static(sign).code.splitlines()[1] == "    y: object"
+
+
 def test_a_state_and_a_step_are_summed_up():
     def total(net, x):
         return net(x).sum()

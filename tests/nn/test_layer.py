@@ -44,7 +44,10 @@ def test_fluids_keywords_make_the_same_layer():
         (lambda: nn.Linear(3, 4, input_dim=3), "both in_features and input_dim"),
         (lambda: nn.Embedding(size=[9, 4], embedding_dim=4), "both size and embedding_dim"),
         (lambda: nn.Embedding(size=9), r"\[num_embeddings, embedding_dim\]"),
-        (lambda: nn.Embedding([9, 4], 4), "cannot have shape"),
+        (lambda: nn.Embedding([9, 4], True), r"size=\[9, 4\], is_sparse=True"),
+        (lambda: nn.Embedding(9, 4, True), "padding_idx.*write sparse=True"),
+        (lambda: nn.Embedding(9, 4, np.False_), "padding_idx.*write sparse=False"),
+        (lambda: nn.Linear([9, 4], 4), "cannot have shape"),
         (lambda: nn.Linear(3, 4, bais_attr=False), "Did you mean 'bias_attr'"),
         (lambda: nn.Linear(3, 4, dtype="float64"), "compute_dtype"),
         (lambda: nn.Linear(3, 4, compute_dtype="int8"), "bfloat16"),
@@ -159,6 +162,74 @@ def test_summary_lists_layers_shapes_and_counts(capsys):
         assert part in printed
     assert jf.summary(jf.to_static(nn.Embedding(10**9, 64)))["total_params"] == 64 * 10**9
     assert "256.0 GB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jf.to_static])
+@pytest.mark.parametrize("x", [np.ones((7, 3), "f"), jax.ShapeDtypeStruct((7, 3), np.float32)])
+def test_summary_follows_a_branch_on_values(capsys, wrap, x):
+    class Net(nn.Layer):
+        def setup(self):
+            self.fc = nn.Linear(3, 2, initializer.Constant(2.0))
+            self.out = linen.Dense(5, kernel_init=initializer.Constant(1.0))
+
+        def __call__(self, x):
+            h = self.fc(x)
+            if h.max() > 3:
+                h = h / 2
+            return self.out(h)
+
+    assert jf.summary(wrap(Net()), x) == {"total_params": 23, "trainable_params": 23}
+    assert "[7, 5]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("eval", "jf.to_static"),
+        ("train", "training=True"),
+        ("state_dict", r"params \| buffers"),
+        ("set_state_dict", "jf.from_state_dict"),
+        ("parameters", "jf.init"),
+        ("forward", "__call__"),
+    ],
+)
+def test_paddles_methods_are_absent_and_explained(name, advice):
+    for layer in (nn.ReLU(), nn.ReLU().bind({})):
+        assert not hasattr(layer, name)
+        with pytest.raises(jf.JaxfluidError, match=f"ReLU has no attribute '{name}'.*{advice}"):
+            getattr(layer, name)
+
+
+@pytest.mark.parametrize(
+    "model", [Tagger(), nn.Linear(3, 2), nn.BatchNorm1D(3), nn.Sequential(nn.Linear(3, 2))]
+)
+def test_calling_a_layer_without_its_arrays_is_explained(model):
+    with pytest.raises(jf.JaxfluidError, match="jf.apply.*jf.to_static.*use net"):
+        model(IDS)
+
+
+def test_a_dropout_outside_the_running_model_is_explained():
+    drop = nn.Dropout()
+    with pytest.raises(jf.JaxfluidError, match="not part of a running model"):
+        jf.apply(nn.ReLU(), {}, {}, IDS, method=lambda net, x: drop(x), training=True, key=KEY)
+
+
+def test_a_layer_may_use_paddles_names_and_needs_no_binding_without_arrays():
+    class Own(nn.Layer):
+        def setup(self):
+            self.buffers = 3
+
+        def eval(self):
+            return "own"
+
+    class Mistaken(nn.Layer):
+        def setup(self):
+            self.fc = nn.Liner(1, 1)
+
+    assert Own().eval() == "own" and Own().bind({}).buffers == 3
+    assert nn.Dropout()(nn.ReLU()(IDS)).shape == IDS.shape
+    with pytest.raises(AttributeError, match="Liner"):
+        Mistaken().bind({}).eval()
 
 
 @pytest.mark.parametrize(

@@ -121,3 +121,15 @@ def test_master_weights_follow_their_values_whatever_the_order_of_construction(s
     saved = state | {"a.weight": a.astype(np.float16), "z.weight": z.astype(np.float16)}
     masters = {"master_weights": {"linear_0.w_0": a, "linear_1.w_0": z}}
     assert_loads(saved | masters, state | {"a.weight": a, "z.weight": z})
+
+
+def test_what_is_no_state_dict_gets_its_own_advice(state):
+    for given, advice in [
+        (jf.TrainState(state, {}, (), None, 0), r"state.params \| state.buffers"),
+        ((state, {}), r"Pass params \| buffers"),
+        ("a.pdparams", "jf.load"),
+    ]:
+        with pytest.raises(jf.JaxfluidError, match=advice):
+            jf.from_state_dict(Mixed(), given)
+    with pytest.raises(jf.JaxfluidError, match=r"module, not dict. Check the order[\w ]*.$"):
+        jf.from_state_dict(dict(state), Mixed())

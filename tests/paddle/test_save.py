@@ -27,6 +27,18 @@ def test_combined_files(tmp_path):
     assert_same(jf.load(tmp_path / "a.pdiparams", names=list(KINDS)), KINDS)
 
 
+def test_a_combined_file_of_a_model_loads_with_its_automatic_names(tmp_path):
+    # Its keys and its automatic names sort differently.
+    model = jf.nn.Sequential(("z", jf.nn.Linear(1, 1)), ("a", jf.nn.Linear(1, 1)))
+    names, path = jf.nn.automatic_names(model), tmp_path / "a.pdiparams"
+    state = {key: ONE * position for position, key in enumerate(names)}
+    jf.paddle.save(state, path, model=model)
+    with pytest.raises(jf.JaxfluidError, match=r"names=jf.nn.automatic_names\(model\)"):
+        jf.load(path)
+    assert_same(jf.load(path, names=names), state)
+    assert_same(jf.load(path, names=names.values()), {names[k]: v for k, v in state.items()})
+
+
 def test_a_folder_of_tensors_is_replaced_whole(tmp_path):
     jf.paddle.save_params({"old/w": ONE}, tmp_path)
     state = KINDS | {"a/b": jnp.ones(2), "float8": ONE.astype(jnp.float8_e5m2)}

@@ -25,14 +25,15 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
         for name in node.names
     }
     body = lower_jumps(function)
-    # A `nonlocal` in a block needs the name to be bound here, if only by code that never runs.
-    local = "".join(f"{name} = " for name in sorted(assigned(body) - outer.keys()))
-    header = [f"{kind} {name}" for name, kind in outer.items()]
-    if local:
-        header.append(f"if False: {local}None")
+    local = assigned(body) - outer.keys()
     positional = [*function.args.posonlyargs, *function.args.args]
     rewriter = _Rewriter(outer, positional[0].arg if positional else None)
-    function.body = template("\n".join(header), function) + rewriter.statements(body)
+    body = rewriter.statements(body)
+    arguments = {n.arg for n in ast.iter_child_nodes(function.args) if isinstance(n, ast.arg)}
+    header = [f"{kind} {name}" for name, kind in outer.items()]
+    # A `nonlocal` in a block needs the name to be local here, which a bare annotation makes it.
+    header += [f"{name}: object" for name in sorted(local - assigned(body) - arguments)]
+    function.body = template("\n".join(header), function) + body
     return function
 
 
