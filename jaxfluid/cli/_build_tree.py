@@ -1,13 +1,20 @@
 """`jaxfluid tdm build-tree`."""
 
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import jaxfluid as jf
 from jaxfluid.cli._tdm_options import Keywords, group, reading
 from jaxfluid.cli._text import printable
+from jaxfluid.errors import FormatError, JaxfluidWarning
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_SAMPLE_ROWS = 1000
 
 
 @group(reading)
@@ -56,12 +63,12 @@ def build_tree(
     else:
         if dim or reading.keys() - {"header", "encoding"}:
             raise typer.BadParameter("--dim and the options that describe a log need --from-log.")
-        vectors, item_ids = jf.tdm.read_vectors(source, ids=ids, **reading)
+        vectors, item_ids = _read_vectors(source, ids=ids, **reading)
     tree = jf.tdm.build_tree(vectors, branching, seed=seed)
-    listed = jf.tdm.save_tree(tree, output, item_ids)
+    tree.save(output, item_ids)
     print(f"Wrote a tree of {tree.n_items:,} items to {printable(str(output))}.")
-    if listed:
-        print(f"{listed.name} there gives each item number's id.")
+    if item_ids is not None:
+        print("item_ids.csv there gives each item number's id.")
     print(
         "Its sizes, for a config:",
         f"  max_layers: {tree.n_layers}",
@@ -72,3 +79,18 @@ def build_tree(
         f"  node_emb_size: {vectors.shape[1]}",
         sep="\n",
     )
+
+
+def _read_vectors(source: Path, **options: Any) -> tuple["np.ndarray", list[str] | None]:
+    """`read_vectors`, with advice for a file that may be a click log."""
+    if source.suffix == ".npy":
+        return jf.tdm.read_vectors(source, **options)
+    advice = "If it is a click log, add --from-log."
+    try:
+        vectors, ids = jf.tdm.read_vectors(source, **options)
+    except FormatError as error:
+        raise FormatError(f"{error}\nThe file was read as item vectors. {advice}") from None
+    if not (vectors[:_SAMPLE_ROWS] % 1).any():
+        message = f"{source} was read as item vectors, but starts with whole numbers only. {advice}"
+        warnings.warn(message, JaxfluidWarning, stacklevel=1)
+    return vectors, ids

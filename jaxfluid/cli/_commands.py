@@ -11,6 +11,7 @@ import typer
 
 import jaxfluid as jf
 from jaxfluid.cli import _processes, _tdm
+from jaxfluid.cli._help import PlainCommand
 from jaxfluid.cli._listing import listing
 from jaxfluid.cli._options import Quiet, Resume
 from jaxfluid.cli._text import printable, typed
@@ -71,7 +72,7 @@ def _before_any_command(
     """Train and search tree-based retrieval (TDM) models; inspect and convert weights."""
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def demo(
     keep: Annotated[
         Path | None,
@@ -83,7 +84,7 @@ def demo(
     print(jf.tdm.demo(keep, quiet=quiet))
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def train(
     config: Config,
     overrides: Overrides = None,
@@ -113,7 +114,7 @@ def train(
     raise typer.Exit(128 + number)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def infer(
     config: Config,
     overrides: Overrides = None,
@@ -135,7 +136,7 @@ def infer(
         print(report, file=sys.stdout if report.output else sys.stderr)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help=_ANY_WEIGHTS)],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -144,7 +145,8 @@ def inspect(
 ) -> None:
     """List what a checkpoint, a program or a weights file holds.
 
-    That is its format, names, shapes, dtypes and sizes, and a Paddle program's ops.
+    That is its format, names, shapes, dtypes and sizes, a program's inputs and outputs, and a
+    Paddle program's ops.
     """
     found = jf.io.inspect(path, names=_split(names), verify=verify)
     if as_json:
@@ -155,7 +157,7 @@ def inspect(
         print("Every checksum matches." if found.verified else "This format has no checksums.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=_ANY_WEIGHTS)],
     destination: Annotated[
@@ -170,7 +172,7 @@ def convert(
         typer.Option(
             metavar="FORMAT",
             help="The format, where DST's name does not tell it: jaxfluid, uncombined (Paddle's "
-            "folder of tensors), pdparams, safetensors or npz.",
+            "folder of tensors), pdparams, pdiparams (only with that suffix), safetensors or npz.",
         ),
     ] = None,
     names: Names = None,

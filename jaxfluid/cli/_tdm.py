@@ -1,5 +1,6 @@
 """`jaxfluid tdm`: from a click log to recommendations."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import typer
 import jaxfluid as jf
 from jaxfluid.cli import _outputs
 from jaxfluid.cli._build_tree import build_tree
+from jaxfluid.cli._help import PlainCommand
 from jaxfluid.cli._listing import aligned
 from jaxfluid.cli._options import Resume
 from jaxfluid.cli._tdm_options import Keywords, fitting, group, reading
@@ -38,7 +40,7 @@ IncludeSeen = Annotated[
 ]
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 @group(reading)
 @group(fitting)
 def fit(
@@ -93,7 +95,7 @@ def fit(
         print("", *aligned([["user", "latest items", "recommended"], *rows]), sep="\n")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 @group(reading)
 @group(fitting)
 def evaluate(
@@ -131,13 +133,13 @@ def evaluate(
     print(result)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 @group(reading)
 def recommend(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model that fit saved.")],
     items: Annotated[
         list[str] | None,
-        typer.Argument(metavar="ITEM", help="One history, oldest first.", show_default=False),
+        typer.Argument(metavar="[ITEM]...", help="One history, oldest first."),
     ] = None,
     *,
     source: Annotated[
@@ -167,7 +169,7 @@ def recommend(
         _outputs.check_recommendations(output, source, model)
     recommender = jf.tdm.Recommender.load(model)
     if source is None:
-        histories = {"query": [*map(typed, items or ())]}
+        histories = {"query": _history(items or [], recommender.items)}
     else:
         histories = _histories(
             jf.tdm.read_log(source, **reading), [*map(typed, users or ())], source
@@ -185,7 +187,18 @@ def recommend(
         print(line)
 
 
-app.command("build-tree")(build_tree)
+app.command("build-tree", cls=PlainCommand)(build_tree)
+
+
+def _history(items: list[str], known: Sequence[str]) -> list[str]:
+    for item in items:
+        # os.path never raises, whatever the id. A pipe counts as a file.
+        if os.path.exists(item) and not os.path.isdir(item) and typed(item) not in known:  # noqa: PTH110, PTH112
+            raise ArgumentError(
+                f"{item} is a file, and no item of the model. To recommend for the users of a "
+                f"log, write --log {item}."
+            )
+    return [*map(typed, items)]
 
 
 def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]]:

@@ -10,6 +10,9 @@ import numpy as np
 from jaxfluid import checkpoint
 from jaxfluid.atomic import PathLike
 from jaxfluid.io import _contents
+from jaxfluid.io._programs import VERSION
+from jaxfluid.jit._exported import Export, ExportedLayer
+from jaxfluid.jit._stored_layer import StoredState, describe_stored
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 
@@ -47,7 +50,8 @@ class Inspection:
         total_bytes: The size of their array data.
         metadata: What a jaxfluid checkpoint was saved with, or `{}`.
         verified: Whether checksums were asked for, present and right.
-        program: What the program of Paddle's that goes with the weights needs, if there is one.
+        program: The inputs and outputs of the program that goes with the weights, if there is one,
+            and for a program of Paddle's its ops.
     """
 
     format: str
@@ -90,8 +94,28 @@ def inspect(
     ]
     total = sum(entry.bytes for entry in entries)
     verified = verify and contents.has_checksums
-    program = summarize(contents.paddle_program) if contents.paddle_program else None
+    program = _program(contents)
     return Inspection(contents.format, entries, total, contents.metadata, verified, program)
+
+
+def _program(contents: _contents.Contents) -> ProgramSummary | None:
+    """A program that this release cannot open is reported, so that its weights are still listed."""
+    if contents.paddle_program:
+        return summarize(contents.paddle_program)
+    if (version := contents.metadata.get("program_version")) is None:
+        return None
+    if version != VERSION:
+        return ProgramSummary({}, {}, {}, [f"program format {version}; this reads {VERSION}"])
+    try:
+        layer = ExportedLayer(stored=StoredState({}, {}), export=Export.open(contents.attachment))
+        rows = iter(describe_stored(layer))
+    except Exception as error:  # JAX's parsers raise many kinds for another release's bytes
+        return ProgramSummary({}, {}, {}, [f"JAX {jax.__version__} cannot open it: {error}"])
+    feeds, fetches = (
+        {name: next(rows)[1].removeprefix(f"{name}: ") for name in names}
+        for names in (layer.feed_names, layer.fetch_names)
+    )
+    return ProgramSummary(feeds, fetches, {}, [])
 
 
 def _entry(name: str, leaf: Any, automatic_name: str | None) -> Entry:

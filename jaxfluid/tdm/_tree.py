@@ -1,7 +1,7 @@
 """The tree whose leaves are the items to retrieve."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxfluid._files import as_path
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.tdm import _tree_files as files
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
+from jaxfluid.tdm._tree_ids import replacing_ids
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
 
@@ -118,14 +119,19 @@ class Tree:
             _sources=sources,
         )
 
-    def save(self, path: atomic.PathLike) -> None:
+    def save(self, path: atomic.PathLike, ids: Iterable[str | int] | None = None) -> None:
         """Writes the files that `load` and PaddleRec read, replacing any tree in the folder `path`.
 
-        Other files in the folder are left alone. After a failure or a kill, `load` gives the whole
-        old tree or the whole new one.
+        With `ids`, `item_ids.csv` says that item i is `ids[i]`; an apostrophe precedes those that a
+        spreadsheet would run or rewrite. Without, an earlier tree's list is renamed
+        `item_ids.previous.csv`, with a warning. Other files in the folder are left alone.
+
+        After a failure or a kill, `load` gives the whole old tree or the whole new one, and
+        `item_ids.csv` is that tree's or is missing.
         """
         folder = atomic.local_path(path)
-        files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)
+        with replacing_ids(folder, ids, self.n_items):
+            files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)
 
     def buffers(self) -> dict[str, np.ndarray]:
         """The tables under the names that they have in a state dict.

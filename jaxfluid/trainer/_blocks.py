@@ -16,7 +16,7 @@ from jaxfluid._files import reading
 from jaxfluid.errors import FormatError, NotFoundError
 
 BLOCK_ROWS = 256
-_BLANK = b" \t\r\n,"
+_BLANK = b" \t\r\n,;"  # with the separators that make up a spreadsheet's empty row
 
 
 class Block(NamedTuple):
@@ -30,11 +30,12 @@ class Block(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Non-blank lines of one file, with their line numbers."""
+    """Non-blank lines of one file, with their line numbers. `top`: none precedes them."""
 
     path: Path
     lines: list[bytes]
     numbers: list[int]
+    top: bool = False
 
 
 def list_files(paths: Iterable[Path]) -> Iterator[Path]:
@@ -54,12 +55,15 @@ def list_files(paths: Iterable[Path]) -> Iterator[Path]:
                 raise NotFoundError(f"No data at {path}: it does not exist. Check the path.")
 
 
-def cut(path: Path, index: int) -> Iterator[tuple[Block, Rows]]:
-    """Reads file number `index` once, from start to end."""
+def cut(path: Path, index: int, header: bool) -> Iterator[tuple[Block, Rows]]:
+    """Reads file number `index` once, from start to end. `header` skips its first row."""
     with reading(path), path.open("rb", buffering=1 << 20) as file:
-        start = _skip_bom(path, file)
-        rows = Rows(path, [], [])
-        for number, line in enumerate(file, 1):
+        _skip_bom(path, file)
+        lines = enumerate(file, 1)
+        if header:
+            next((line for _, line in lines if line.lstrip(_BLANK)), None)
+        start, rows = file.tell(), Rows(path, [], [], top=not header)
+        for number, line in lines:
             if line.lstrip(_BLANK):
                 rows.lines.append(line)
                 rows.numbers.append(number)
@@ -92,7 +96,7 @@ def _digest(lines: list[bytes]) -> int:
     return xxhash.xxh3_64_intdigest(b"".join(lines)) >> 1  # fits the index's int64
 
 
-def _skip_bom(path: Path, file: BinaryIO) -> int:
+def _skip_bom(path: Path, file: BinaryIO) -> None:
     head = file.read(1024)
     if b"\0" in head:
         raise FormatError(
@@ -103,4 +107,4 @@ def _skip_bom(path: Path, file: BinaryIO) -> int:
         raise FormatError(
             f"{path} ends its lines with a bare carriage return. Save it with LF or CRLF endings."
         )
-    return file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+    file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
@@ -21,6 +22,7 @@ from jaxfluid.trainer._threads import map_ahead, prefetch
 
 # Rows parsed in one go: enough to hide the cost of a call, whatever the batch size.
 _PARSE_ROWS = 1024
+_WORD = re.compile(r"[^\W\deE]")  # a letter that no number holds
 
 
 class Dataset:
@@ -34,6 +36,7 @@ class Dataset:
             name order, without hidden files.
         parser: A `Fields`, or a function from one line of text to a sample: an array or a number,
             or a tuple or dict of them, with the same shapes for every line.
+        header: Whether to skip each file's first line that is not blank.
         shuffle_buffer: How many samples are shuffled together. They are drawn from all over the
             data, in runs of 256.
 
@@ -48,15 +51,21 @@ class Dataset:
         paths: PathLike | Sequence[PathLike],
         parser: Fields | Callable[[str], Any],
         *,
+        header: bool = False,
         shuffle_buffer: int = 16384,
     ) -> None:
         if not isinstance(parser, Fields) and not callable(parser):
             raise ArgumentTypeError(
                 f"parser is {parser!r}. Pass Fields(...), or a function that takes one line."
             )
+        if not isinstance(header, bool):
+            raise ArgumentTypeError(
+                f"header is {header!r}. Pass True to skip each file's first line, or False."
+            )
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
         self.paths = tuple(Path(path).expanduser() for path in given)
         self.parser = parser
+        self.header = header
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
         self._files: list[Path] = []
         self._index: np.ndarray | None = None  # one `Block` per row
@@ -67,7 +76,7 @@ class Dataset:
         paths[3:] = [f"and {len(paths) - 3} more"] if paths[3:] else []
         parser = getattr(self.parser, "__name__", None) or repr(self.parser)
         counts = "" if self._index is None else f", samples={len(self)}, files={len(self._files)}"
-        return f"Dataset([{', '.join(paths)}], {parser}{counts})"
+        return f"Dataset([{', '.join(paths)}], {parser}{', header=True' * self.header}{counts})"
 
     def __len__(self) -> int:
         return int(self._rows_per_block().sum())
@@ -166,18 +175,20 @@ class Dataset:
         return self._index
 
     def _build_index(self) -> np.ndarray:
-        pieces = chain.from_iterable(_blocks.cut(path, i) for i, path in enumerate(self._files))
+        pieces = chain.from_iterable(
+            _blocks.cut(path, i, self.header) for i, path in enumerate(self._files)
+        )
         first = next(pieces, None)
         if first is None:
             raise FormatError(
                 f"No data in {', '.join(map(str, self.paths)) or 'an empty list of paths'}: "
-                "there are no lines, blank lines and hidden files aside. Check the path."
+                f"there are no lines, {'headers, ' * self.header}blank lines and hidden files "
+                "aside. Check the path."
             )
         layout = self._line_layout(first[1], 0)
-        origin = f"{first[1].path}, line {first[1].numbers[0]}"
 
         def check(piece: tuple[Block, Rows]) -> Block:
-            self._check(piece[1], layout, origin)
+            self._check(piece[1], layout, first[1])
             return piece[0]
 
         # A user's function holds the interpreter lock, and may not be safe on several threads.
@@ -187,7 +198,7 @@ class Dataset:
             index.extend(block)
         return np.frombuffer(index, np.int64).reshape(-1, len(Block._fields))
 
-    def _check(self, rows: Rows, layout: str, origin: str) -> None:
+    def _check(self, rows: Rows, layout: str, first: Rows) -> None:
         try:
             if _layout(self._parse(rows.lines)) == layout:
                 return
@@ -198,9 +209,11 @@ class Dataset:
         for i, number in enumerate(rows.numbers):
             found = self._line_layout(rows, i)
             if found != layout:
+                origin = f"{first.path}, line {first.numbers[0]}"
                 raise FormatError(
                     f"{rows.path}, line {number}: the sample is {found}, but that of {origin} is "
                     f"{layout}. Give every line the same fields, of the same sizes and types."
+                    + (_header_advice(rows, i) or _header_advice(first, 0))
                 )
         raise FormatError(
             f"{rows.path}, lines {rows.numbers[0]} to {rows.numbers[-1]}: the parser gave "
@@ -211,12 +224,22 @@ class Dataset:
         try:
             return _layout(self._parse(rows.lines[i : i + 1]))
         except FormatError as error:
-            raise FormatError(f"{rows.path}, line {rows.numbers[i]}: {error}") from None
+            raise FormatError(
+                f"{rows.path}, line {rows.numbers[i]}: {error}{_header_advice(rows, i)}"
+            ) from None
         except Exception as error:
             raise FormatError(
                 f"{rows.path}, line {rows.numbers[i]}: the parser raised "
                 f"{type(error).__name__}: {error}. Correct the line or the parser."
+                + _header_advice(rows, i)
             ) from error
+
+
+def _header_advice(rows: Rows, i: int) -> str:
+    """A sentence to add where row `i` opens its file and holds words."""
+    if i or not rows.top or not _WORD.search(rows.lines[0].decode(errors="replace")):
+        return ""
+    return f" If line {rows.numbers[0]} is a header, remove it or use Dataset(..., header=True)."
 
 
 def _stack(*values: Any) -> np.ndarray:

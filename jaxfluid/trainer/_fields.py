@@ -136,8 +136,7 @@ def _numbers(field: Field, words: pa.Array) -> np.ndarray:
             raise FormatError(f"{field.name} is empty. Write {_describe(field)}.") from None
         raise FormatError(
             f"{field.name} holds {word!r}, which is not a {'whole ' * whole}number. "
-            f"Write plain numbers such as {'12' if whole else '-0.5'}, separated by spaces, "
-            "with no header line."
+            f"Write plain numbers such as {'12' if whole else '-0.5'}, separated by spaces."
         ) from None
     finite = np.isfinite(values)
     if not finite.all():

@@ -28,7 +28,7 @@ def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = No
     batch. Scores fall into 4,096 equal bins, and those that share a bin count as ties.
 
     Args:
-        probabilities: Scores from 0 to 1, of any shape.
+        probabilities: Scores from 0 to 1, of any shape. Beside float labels, they must be floats.
         labels: Of the same shape; above 0 for a positive.
         mask: Of the same shape; 0 or False leaves a score out.
 
@@ -38,7 +38,13 @@ def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = No
             loss = optax.sigmoid_binary_cross_entropy(logits, y).mean()
             return loss, {"auc": auc(jax.nn.sigmoid(logits), y)}
     """
-    scores = jax.lax.stop_gradient(jnp.asarray(probabilities, jnp.float32))
+    probabilities, labels = jnp.asarray(probabilities), jnp.asarray(labels)
+    if _is_float(labels) and not _is_float(probabilities):
+        raise ArgumentTypeError(
+            f"auc got {probabilities.dtype} probabilities and {labels.dtype} labels, which look "
+            "swapped. Write auc(probabilities, labels), with the probabilities as floats."
+        )
+    scores = jax.lax.stop_gradient(probabilities.astype(jnp.float32))
     for name, other in (("labels", labels), ("mask", mask)):
         if other is not None and np.shape(other) != scores.shape:
             raise ArgumentError(
@@ -46,12 +52,16 @@ def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = No
                 f"{np.shape(other)}. Pass the positive class's probability, one per label."
             )
     slots = jnp.minimum((scores * BINS).astype(jnp.int32), BINS - 1)
-    slots = jnp.where(jnp.asarray(labels).astype(jnp.float32) > 0, slots + BINS, slots)
+    slots = jnp.where(labels.astype(jnp.float32) > 0, slots + BINS, slots)
     # The slack is for probabilities that rounding has pushed just above 1.
     slots = jnp.where((scores >= 0) & (scores <= 1.001), slots, 2 * BINS)
     if mask is not None:
         slots = jnp.where(jnp.asarray(mask).astype(bool), slots, 2 * BINS + 1)
     return AucCounts(jnp.zeros(2 * BINS + 1, jnp.uint32).at[slots.ravel()].add(1, mode="drop"))
+
+
+def _is_float(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 class Totals(NamedTuple):

@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
+from jaxfluid.io._convert import _FORMATS
 from tests.paddle.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
@@ -37,12 +39,23 @@ def test_a_train_state(run):
     assert_same(jf.load("b.npz"), {"w": ONE})
 
 
-def test_a_program(run):
+def test_a_program(run, monkeypatch):
     jf.save_program(lambda x: x + 1, {}, {}, "a", [ONE], gradient=False)
     assert run("convert", "a", "b")[::2] == (0, "")
-    assert "format: jaxfluid program" in run("inspect", "b")[1]
+    out = run("inspect", "b")[1]
+    assert "format: jaxfluid program" in out
+    assert re.search(r"^feed: x float32\[2\]\nfetch: \w+ float32\[2\]\nname", out, re.MULTILINE)
     assert jf.load_program("b")[0]({}, {}, ONE)[0].tolist() == [2, 2]
     assert "without the program" in run("convert", "a", "b.pdparams")[2]
+    monkeypatch.setattr("jaxfluid.jit._stablehlo.deserialize", lambda _: 1 / 0)
+    assert "unsupported: JAX" in run("inspect", "b")[1]
+
+
+def test_the_help_of_convert_lists_every_format(run):
+    jf.save({"w": ONE}, "a")
+    listed = run("convert", "--help")[1].partition("--to FORMAT")[2]
+    assert all(name in listed for name in _FORMATS)
+    assert run("convert", "a", "b.pdiparams", "--to", "pdiparams")[0] == 0
 
 
 def test_names_for_a_combined_file(run):

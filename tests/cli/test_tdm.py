@@ -73,6 +73,22 @@ def test_recommend_prints_ids_as_plain_text(recommender):
     assert printed == [item.replace("\x1b", r"\x1b") for item in expected]
 
 
+def test_a_known_item_may_be_named_as_a_file_is(fitted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("007").touch()
+    assert run("recommend", fitted[0] / "model", "007", "-k", 4)[::2] == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"), [("evaluate", "[MODEL] LOG"), ("recommend", "MODEL [ITEM]...")]
+)
+def test_help_shows_arguments_as_they_are_typed(command, arguments):
+    out = run(command, "--help")[1]
+    assert out.startswith(f"Usage: jaxfluid tdm {command} [OPTIONS] {arguments}\n")
+    assert "--include-seen" in out
+    assert "<" not in out
+
+
 def test_ids_in_an_ascii_locale(recommender):
     out = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     typed = "é".encode().decode("ascii", "surrogateescape")
@@ -140,6 +156,7 @@ def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, mo
         ("fit clicks.csv -o new --user-column who", "no column 'who'"),
         ("evaluate model", "is a model"),
         ("evaluate model clicks.csv --epochs 2", "--epochs applies to fitting"),
+        ("recommend model 007 clicks.csv", "write --log clicks.csv"),
         ("recommend model --user 07", "need --log"),
         ("recommend model 007 --log clicks.csv", "not both"),
         ("recommend model --log clicks.csv --user 7", "has no user '7'"),

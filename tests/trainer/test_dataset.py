@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError, NotFoundError
 from jaxfluid.trainer import Dataset, Field, Fields, _blocks
 
 ROWS = 2000
@@ -39,6 +39,35 @@ def test_a_folder_is_read_in_order_without_hidden_files(tmp_path):
     x, items = columns(dataset)
     np.testing.assert_array_equal(x, X, strict=True)
     np.testing.assert_array_equal(items, np.arange(ROWS, dtype=np.int32), strict=True)
+
+
+def test_each_files_header_is_skipped_and_still_counts_as_a_line(tmp_path, dataset):
+    write(tmp_path / "data" / "a", "\ufeff;;\r\n,\r\nquery\titem\r\n" + "\r\n".join(LINES[:700]))
+    write(tmp_path / "data" / "b", "query\titem")
+    write(tmp_path / "data" / "c", "query\titem\n" + "\n".join(LINES[700:]))
+    headed = Dataset(tmp_path / "data", PARSER, header=True)
+    np.testing.assert_equal(columns(headed), columns(dataset))
+    with pytest.raises(FormatError, match=r"If line 3 is a header.*header=True"):
+        Dataset(tmp_path / "data", PARSER).scan()
+    with pytest.raises(FormatError, match=r"line 3: .*or the parser\.$"):
+        Dataset(write(tmp_path / "bad", "\nprice\nfree\n"), float, header=True).scan()
+    with pytest.raises(ArgumentTypeError, match="header is 0"):
+        Dataset(tmp_path, PARSER, header=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "parser", "named"),
+    [
+        ("price\n1\n", float, True),
+        ("price\n1\n", lambda line: list(map(ord, line)), True),
+        ("1\nfree\n", float, False),
+        ("1e3 2\t0\n", PARSER, False),
+    ],
+)
+def test_the_header_option_is_named_only_for_a_likely_header(tmp_path, text, parser, named):
+    with pytest.raises(FormatError) as refusal:
+        Dataset(write(tmp_path / "data", text), parser).scan()
+    assert ("header=True" in str(refusal.value)) == named
 
 
 def test_the_repr_reads_nothing_and_gives_the_counts_once_they_are_known(dataset):

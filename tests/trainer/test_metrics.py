@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxfluid.errors import ArgumentError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.trainer import AucCounts, auc
 from jaxfluid.trainer._metrics import Meter
 
@@ -39,6 +39,15 @@ def test_auc_of_one_class_is_nan():
     meter = Meter()
     meter.add(ONE, {"auc": auc(np.array([0.2, 0.7]), np.array([1, 1]))}, 2)
     assert math.isnan(meter.read(period=False)["auc"])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int32, np.uint8])
+def test_auc_refuses_swapped_arguments_as_it_is_traced(dtype):
+    scores, labels = np.array([0.2, 0.7], jnp.bfloat16), np.array([0, 1], dtype)
+    with pytest.raises(ArgumentTypeError, match="swapped"):
+        jax.eval_shape(auc, labels, scores)
+    for valid in ((scores, labels), (labels, labels), (scores, scores)):
+        jax.eval_shape(auc, *valid)
 
 
 def test_auc_refuses_logits_and_unequal_shapes():

@@ -14,6 +14,9 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.tdm.log import Log
 from jaxfluid.tdm.recommender._events import Histories
 
+_IDS = "Put even a single id in one, as in ['a17']."
+_HISTORIES = "Histories are lists of ids within a list, as in [['a17', 'b4'], ['c9']]."
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Catalog:
@@ -41,7 +44,8 @@ class Catalog:
 
     def of_lists(self, histories: Iterable[Iterable[Any]]) -> Histories:
         """Lists of ids in our numbers. Unknown items are skipped, with one warning."""
-        lists = [as_ids(history, "A history") for history in _listed(histories, "histories")]
+        given = _listed(histories, "histories", _HISTORIES)
+        lists = [as_ids(history, "A history", _HISTORIES) for history in given]
         unknown = dict.fromkeys(i for ids in lists for i in ids if i not in self.numbers)
         if unknown:
             warnings.warn(
@@ -111,9 +115,9 @@ def renumbered(log: Log, histories: Histories, seed: int) -> tuple[Catalog, Hist
     return catalog, Histories(histories.offsets, new[histories.items])
 
 
-def as_ids(items: Any, what: str) -> list[str]:
+def as_ids(items: Any, what: str, advice: str = _IDS) -> list[str]:
     """Ids as text. A whole number stands for its digits."""
-    ids = _listed(items, what)
+    ids = _listed(items, what, advice)
     for item in ids:
         if not isinstance(item, str | Integral) or isinstance(item, bool):
             raise ArgumentTypeError(f"{what} holds {item!r}, but an id is text or a whole number.")
@@ -125,10 +129,7 @@ def some(ids: Iterable[str]) -> str:
     return ", ".join(map(repr, first[:3])) + ", ..." * (len(first) > 3)
 
 
-def _listed(values: Any, what: str) -> Sequence[Any]:
+def _listed(values: Any, what: str, advice: str) -> Sequence[Any]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise ArgumentTypeError(
-            f"{what} must be a list, not {values!r:.40}. Histories are lists of ids within a list, "
-            "as in [['a17', 'b4'], ['c9']]."
-        )
+        raise ArgumentTypeError(f"{what} must be a list, not {values!r:.40}. {advice}")
     return sorted(values, key=str) if isinstance(values, Set) else list(values)

@@ -35,7 +35,12 @@ class Recommender:
     Wherever it takes a log, that is anything that `read_log` reads, with the same keywords.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts | None = None, *args: Any, **options: Any) -> None:
+        if not isinstance(parts, Parts) or args or options:
+            raise ArgumentTypeError(
+                "A Recommender is not made by calling the class. Open a saved one with "
+                "Recommender.load(path), or fit one with Recommender.fit(log, **settings)."
+            )
         self._parts = parts
         self._fitted, self._catalog = parts.fitted, parts.catalog
 
