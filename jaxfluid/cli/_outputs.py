@@ -20,7 +20,10 @@ def check_recommendations(path: str, *others: str | Path | None) -> None:
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
+        from jaxfluid.checkpoint._folders import check_same_kind  # or --help would load JAX
+
         _check_replaceable(place)
+        check_same_kind(place, "recommender")
     elif place.exists():
         raise StorageError(
             f"Cannot save the model as {path}: it is a file or the current folder. "

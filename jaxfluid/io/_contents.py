@@ -1,7 +1,7 @@
 """Opening any file of weights together with what lies around them, and naming its leaves."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class Contents:
     paddle_program: Path | None = None
 
 
-def read(path: PathLike, names: Sequence[str] | None) -> Contents:
+def read(path: PathLike, names: Collection[str] | None) -> Contents:
     if is_paddles(path):
         loaded = _load.read(path, names=names)
         tree = loaded.value

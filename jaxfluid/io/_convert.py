@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ def convert(
     destination: atomic.PathLike,
     *,
     to: str | None = None,
-    names: Sequence[str] | None = None,
+    names: Collection[str] | None = None,
 ) -> str:
     """Writes what `source` holds to `destination`, atomically, and returns the format written.
 

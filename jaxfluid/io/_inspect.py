@@ -1,7 +1,7 @@
 """What a file of weights holds: its format, and each entry's name, shape, dtype and size."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -76,7 +76,7 @@ class Inspection:
 
 
 def inspect(
-    path: PathLike, *, names: Sequence[str] | None = None, verify: bool = False
+    path: PathLike, *, names: Collection[str] | None = None, verify: bool = False
 ) -> Inspection:
     """Lists anything that `jf.load` opens, which it reads whole. Nested keys are joined by "/".
 

@@ -1,6 +1,6 @@
 """Opening a stored tree, whatever its format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from jaxfluid import checkpoint, paddle
@@ -16,7 +16,7 @@ def load(
     *,
     like: Any = None,
     keys: Iterable[Any] | None = None,
-    names: Sequence[str] | None = None,
+    names: Collection[str] | None = None,
 ) -> Any:
     """Returns the tree at `path`: a checkpoint of jaxfluid's or stock Orbax's, or Paddle's weights.
 
@@ -28,7 +28,8 @@ def load(
             its classes and shardings.
         keys: For a checkpoint, reads only these parts, and returns them in nested dicts. Each is a
             top-level key or a tuple of keys: `["step", ("params", "fc.weight")]`.
-        names: For a combined Paddle file with no program beside it, its variables' names.
+        names: For a combined Paddle file with no program beside it, its variables' names, or
+            the dict of `jf.nn.automatic_names(model)`, which gives the model's keys.
     """
     if is_for_checkpoint_loader(path):
         if names is not None:

@@ -167,3 +167,9 @@ def test_refusals_come_before_the_work(fits, command, message):
     status, out, err = run(*command.split())
     assert (bool(status), out, fits) == (True, "", [])
     assert message in err
+
+
+def test_fit_refuses_to_replace_a_checkpoint_before_it_reads_the_log(tmp_path):
+    jf.save({"step": 7}, tmp_path / "state")
+    status, _, error = run("fit", "missing.csv", "-o", str(tmp_path / "state"))
+    assert status == 1 and "holds a checkpoint, which saving a recommender" in error

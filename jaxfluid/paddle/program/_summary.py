@@ -10,7 +10,7 @@ from jaxfluid.paddle.program._read import read_graph
 
 @dataclasses.dataclass(frozen=True)
 class ProgramSummary:
-    """A program of Paddle's.
+    """A stored program. `ops` is empty for jaxfluid's own.
 
     Attributes:
         feeds, fetches: from each name to its dtype and shape, in order.
