@@ -97,7 +97,8 @@ def test_a_new_process_resumes_every_schedule_bit_for_bit(tmp_path):
 import sys
 import jax, jaxfluid as jf
 from tests.optimizer.test_schedules import METRICS, build, run_together
-jax.config.update("jax_disable_most_optimizations", True)
+from tests.conftest import OPTIMISED
+jax.config.update("jax_disable_most_optimizations", not OPTIMISED)
 starts = jf.load(sys.argv[1] + "/half")
 # Only a function has to be given again; any other schedule comes from the state.
 optimizers = {e: jf.optimizer.Adam(build(e) if "lambda" in e else 123.0) for e in starts}

@@ -207,7 +207,7 @@ def test_a_run_that_saves_nothing_says_so(config):
         ("runner.look.init_model_path=gone", "runner.look.init_model_path: .*no checkpoint"),
         ("runner.look.init_model_path=saved/last", "runner.look.init_model_path: .*no checkpoint"),
         ("runner.look.runner_result_dump_path=saved", "runner_result_dump_path is saved"),
-        ("runner.learn.history_csv=train/h.csv", "history_csv is train/h.csv, .* change the input"),
+        ("runner.learn.history_csv=train/h.csv", "history_csv is train/h.csv, .* read as data"),
         ("runner.learn.history_csv=saved/0/jaxfluid.json", "learn.history_csv: .*not a trainer's"),
         ("runner.learn.tensorboard_dir=test", "tensorboard_dir is test, .* change the input"),
         ("runner.look.runner_result_dump_path=saved/0/jaxfluid.json/x", "dump_path: Cannot write"),
