@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,9 +24,20 @@ def check_loss_fn(loss_fn: Any) -> None:
     while isinstance(loss_fn, functools.partial):
         loss_fn = loss_fn.func
     code = type(loss_fn).__call__ if isinstance(loss_fn, linen.Module) else loss_fn
-    if str(getattr(code, "__module__", "")).startswith(_ARRAY_LIBRARIES):
+    if _is_the_librarys_own(code):
         name = getattr(loss_fn, "__name__", type(loss_fn).__name__)
         raise ArgumentTypeError(f"{_FORM}, but {name} takes only arrays. {_EXAMPLE}")
+
+
+def _is_the_librarys_own(code: Any) -> bool:
+    module, name = str(getattr(code, "__module__", "")), getattr(code, "__qualname__", "")
+    if not module.startswith(_ARRAY_LIBRARIES):
+        return False
+    # functools.wraps gives a user's adapter the names of what it wraps.
+    named = sys.modules.get(module)
+    for part in name.split("."):
+        named = getattr(named, part, None)
+    return named is code
 
 
 @contextlib.contextmanager

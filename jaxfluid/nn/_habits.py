@@ -28,7 +28,7 @@ ADVICE = {
     **dict.fromkeys(("parameters", "clear_gradients"), _TRAIN),
     "forward": f"A layer computes in __call__. {HOW_TO_RUN}",
 }
-UNBOUND = f"What setup() makes exists only while the model runs on its arrays. {HOW_TO_RUN}"
+UNBOUND = f"If setup() makes it, it exists only while the model runs on its arrays. {HOW_TO_RUN}"
 
 
 class LayerAttributeError(JaxfluidError, AttributeError):

@@ -176,7 +176,10 @@ class TdmTrainer(Trainer):
         layout = _setup.find_layout(config, run)
         check_outputs(config, run)
         if run.model and self._skips_epoch(run.model.path):
-            stale, folder = run.model.path.exists(), run.model.path.parent
+            path, folder = run.model.path, run.model.path.parent
+            # A run that does not resume moves the earlier one's checkpoints away.
+            moved = [] if self._model_from else [saved.resolve() for saved in self._saved()]
+            stale = path.exists() and path.resolve() not in moved
             used = "what an earlier run left there" if stale else "the trained model instead"
             warnings.warn(
                 f"{config.path}: {run.model.key} is {run.model.path}, an epoch that this run does "

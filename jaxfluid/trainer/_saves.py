@@ -55,17 +55,23 @@ class Checkpoints:
             return None
         if folder.resolve() not in self._managers:
             check_writable(folder, f"checkpoints in {folder}")
+            spares_best = settings.keep_last and settings.patience  # which stops after the best
             self._managers[folder.resolve()] = CheckpointManager(
                 folder,
                 keep_last=settings.keep_last,
-                keep_best=settings.keep_best,
+                keep_best=settings.keep_best or (1 if spares_best else None),
                 mode=settings.mode or "min",
                 background=settings.background_saves,
             )
         return self._managers[folder.resolve()]
 
     def start_afresh(self) -> None:
-        """Has the first save move another run's checkpoints away, where nothing prunes them."""
+        """Has the first save move another run's checkpoints away, where nothing prunes them.
+
+        It does nothing after a resume, a save or an earlier call.
+        """
+        if self.latest or self._to_move:
+            return
         for folder, entries in self._existing.items():
             if entries:
                 aside = first_unused(lambda n: folder / f"earlier_{n}")  # noqa: B023

@@ -304,6 +304,7 @@ class Trainer:
         """Trains `context["state"]`, saving as it goes. An interrupted run skips "infer_pass"."""
         if "state" not in context:
             raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
+        self._checkpoints.start_afresh()  # in case startup_pass was replaced
         finished = self.settings.is_finished(self._position.epoch, self.history)
         folder = None if finished else self.settings.save_inference_path
         exports = Exports(folder, self.inference(), context["state"]) if folder else None

@@ -180,6 +180,17 @@ def test_an_infer_runner_that_names_an_epoch_beyond_the_run(config):
     assert trainer.context["searches"][0].checkpoint is None
 
 
+def test_a_shorter_fresh_run_does_not_search_with_what_it_moves_away(config, tmp_path):
+    overrides = ["runner.learn.epochs=1", "runner.look.init_model_path=saved/2"]
+    with (
+        pytest.warns(JaxfluidWarning, match="already holds"),
+        pytest.warns(JaxfluidWarning, match="uses the trained model instead"),
+    ):
+        trainer = jf.tdm.train(config, overrides)
+    assert trainer.context["searches"][0].checkpoint is None
+    assert jf.checkpoint.is_checkpoint(tmp_path / "saved/earlier_1/2")
+
+
 def test_a_run_that_saves_nothing_says_so(config):
     with pytest.warns(JaxfluidWarning, match="the model is not saved"):
         start(config, "runner.learn.save_checkpoint_path=")

@@ -1,3 +1,4 @@
+import functools
 import io
 import math
 import os
@@ -200,7 +201,8 @@ def test_checkpoints_follow_the_intervals(tmp_path, capsys):
     assert "\x1b" not in out
 
 
-def test_a_fresh_run_neither_prunes_nor_competes_with_an_earlier_one(tmp_path):
+@pytest.mark.parametrize("own_start", [False, True])
+def test_a_fresh_run_neither_prunes_nor_competes_with_an_earlier_one(tmp_path, own_start):
     first = regression(epochs=5, save_dir=tmp_path, keep_best=1, keep_last=2).run()
     with pytest.warns(jf.JaxfluidWarning, match="already holds"), pytest.raises(TrainingError):
         regression((X, Y * np.nan), save_dir=tmp_path).run()
@@ -208,12 +210,30 @@ def test_a_fresh_run_neither_prunes_nor_competes_with_an_earlier_one(tmp_path):
 
     worsening = regression(epochs=3, save_dir=tmp_path, keep_best=1, eval_data=(X, -Y))
     assert worsening.best_checkpoint is None
+    if own_start:
+        start = regression(epochs=0).run()
+        worsening.register("startup_pass", lambda c: c.update(state=start, status="train_pass"))
     with pytest.warns(jf.JaxfluidWarning, match="already holds checkpoints.*earlier_1"):
         worsening.run()
     assert names(tmp_path) == ["0", "2", "earlier_1"]
     assert worsening.best_checkpoint == tmp_path / "0"
     assert names(tmp_path / "earlier_1") == ["3", "4"]
     assert_same_state(jf.load(tmp_path / "earlier_1" / "4"), first)
+
+
+def test_patience_keeps_the_best_epoch_from_keep_last(tmp_path):
+    run = regression(epochs=9, save_dir=tmp_path, keep_last=1, patience=2, eval_data=(X, -Y))
+    run.run()
+    assert (names(tmp_path), run.best_checkpoint) == (["0", "2"], tmp_path / "0")
+
+
+def test_a_wrapped_library_loss_is_a_loss_fn():
+    @functools.wraps(jf.functional.mse_loss)
+    def adapter(net, x, y):
+        return jf.functional.mse_loss(net(x)[:, 0], y)
+
+    weights = (regression(loss_fn=f).run().params["weight"] for f in (adapter, squared_error))
+    np.testing.assert_allclose(*weights, rtol=1e-6)
 
 
 def test_a_path_is_no_value_for_resume(tmp_path):
