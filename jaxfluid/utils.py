@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid import _pytrees
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["extract_args", "flatten_list", "restore_flatten_list", "to_list", "to_numpy"]
@@ -74,11 +75,11 @@ def check_integers(tree: Any, name: str = "input") -> None:
 
     Without this check the int64 id `2**32 + 3` reads row 3.
     """
-    leaves = jax.tree.leaves(tree)
+    leaves = _pytrees.leaves(tree)
     on_host = any(issubclass(kind, _HOST_NUMBERS) for kind in set(map(type, leaves)))
     if not (on_host and any(map(_would_wrap, leaves))):
         return
-    path, leaf = next(item for item in jax.tree.leaves_with_path(tree) if _would_wrap(item[1]))
+    path, leaf = next(item for item in _pytrees.leaves_with_path(tree) if _would_wrap(item[1]))
     extreme = max(int(np.min(leaf)), int(np.max(leaf)), key=abs)
     raise ArgumentError(
         f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit in JAX's 32-bit "

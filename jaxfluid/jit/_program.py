@@ -10,7 +10,7 @@ import flax.linen as linen
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxfluid import _compat
+from jaxfluid import _compat, _pytrees
 from jaxfluid._checks import optional_number
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError, CaptureError
@@ -169,7 +169,7 @@ class PartialProgram:
 
         def body(convert: Any) -> Any:
             # A copy of the containers, in case a first attempt changes a list.
-            args, kwargs = jax.tree.map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
+            args, kwargs = _pytrees.tree_map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
             if self.model is None:
                 with training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}

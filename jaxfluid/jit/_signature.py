@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid import _pytrees
 from jaxfluid.errors import ArgumentTypeError, CaptureError
 from jaxfluid.utils import check_integers
 
@@ -34,16 +35,17 @@ class Skeleton:
 
 
 def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | None]:
-    """The arrays of `tree`, and the rest. A tree of nothing but arrays stays whole, with None."""
-    leaves, structure = jax.tree_util.tree_flatten(tree)
+    """The arrays of `tree`, and the rest. A tree that JAX keeps as it is stays whole, with None."""
+    leaves, _ = jax.tree_util.tree_flatten(tree, _pytrees.is_reordered)
     if _device_types.issuperset(map(type, leaves)):
         return [tree], None
+    leaves, structure = _pytrees.flatten(tree)
     arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
     _device_types.update(type(array) for array in arrays if isinstance(array, jax.Array))
     if not is_result:
         check_integers(arrays)
     if len(arrays) == len(leaves):
-        return [tree], None
+        return [_pytrees.Packed(leaves, structure)], None
     statics = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
     if is_result and (opaque := next(filter(_holds_tracer, statics), None)) is not None:
         raise CaptureError(f"The result has a {type(opaque).__name__}. {PYTREE_ADVICE}")
@@ -55,7 +57,7 @@ def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | 
 def join(arrays: list[Any], skeleton: Skeleton | None) -> Any:
     """The inverse of `split`."""
     if skeleton is None:
-        return arrays[0]
+        return arrays[0].unpack() if isinstance(arrays[0], _pytrees.Packed) else arrays[0]
     rest = iter(arrays)
     return skeleton.structure.unflatten(
         [next(rest) if leaf is None else leaf for leaf in skeleton.statics]
@@ -76,7 +78,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _holds_tracer(value: Any, depth: int = 0) -> bool:
     if isinstance(value, _ARRAYS + _PLAIN) or depth > _DEEPEST:
         return isinstance(value, jax.core.Tracer)
-    parts = jax.tree.leaves(list(_attributes(value).values()))
+    parts = _pytrees.leaves(list(_attributes(value).values()))
     return any(_holds_tracer(part, depth + 1) for part in parts)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxfluid import _pytrees
 from jaxfluid._repr import array_type
 from jaxfluid.errors import JaxfluidWarning
 
@@ -27,7 +28,7 @@ class TraceLog:
         signature = {
             name + jax.tree_util.keystr(path): _describe(leaf)
             for name, value in (dict(zip(names, args, strict=True)) | named).items()
-            for path, leaf in jax.tree.leaves_with_path(value, is_leaf=lambda node: node is None)
+            for path, leaf in _pytrees.leaves_with_path(value, lambda node: node is None)
         }
         if self._seen:
             # Against the most alike of the recent ones, so that only the cause is named.
@@ -48,6 +49,9 @@ class TraceLog:
 
 
 def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    if old == new and list(old) != list(new):
+        moved = next(a for a, b in zip(new, old, strict=True) if a != b)
+        return [f"{moved} changed its place"]
     return [
         f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}"
         for name in new | old

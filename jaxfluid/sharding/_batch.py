@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid import _pytrees
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding._layout import Layout, MeshLike, as_layout
 from jaxfluid.sharding._rows import (
@@ -40,7 +41,7 @@ def place_batch(batch: Any, mesh: MeshLike = None) -> Any:
             return layout._place_split(leaf, {})
         return _plain_if_even(shard_rows(leaf, layout.mesh))
 
-    return jax.tree.map(place, batch, is_leaf=is_row_sharded)
+    return _pytrees.tree_map(place, batch, is_leaf=is_row_sharded)
 
 
 def join_batch(rows: Any, counts: Sequence[int], mesh: MeshLike = None) -> Any:
@@ -66,7 +67,7 @@ def join_batch(rows: Any, counts: Sequence[int], mesh: MeshLike = None) -> Any:
             return spread
         return _plain_if_even(RowSharded(_close_up(spread, slots, layout), len(slots)))
 
-    return jax.tree.map(join, rows)
+    return _pytrees.tree_map(join, rows)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxfluid import _pytrees
+
 
 def keep_pace(tree: Any) -> None:
     """Waits for the arrays of `tree` if JAX runs on several CPU devices, and else does nothing.
@@ -13,7 +15,7 @@ def keep_pace(tree: Any) -> None:
     threads, and a collective then never gets its last device.
     """
     if _on_several_cpus():
-        for leaf in jax.tree.leaves(tree):
+        for leaf in _pytrees.leaves(tree):
             if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
                 leaf.block_until_ready()
 

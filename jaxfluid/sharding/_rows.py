@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxfluid import _pytrees
+
 # The one axis of every mesh. Batches and tables are both split along it.
 AXIS = "jaxfluid_rows"
 
@@ -65,9 +67,9 @@ def is_row_sharded(value: Any) -> TypeGuard[RowSharded]:
 
 def unpad(tree: Any) -> Any:
     """`tree` with each `RowSharded` as a plain array, which stays sharded only inside jit."""
-    if not any(map(is_row_sharded, jax.tree.leaves(tree, is_row_sharded))):
+    if not any(map(is_row_sharded, _pytrees.leaves(tree, is_row_sharded))):
         return tree
-    return jax.tree.map(
+    return _pytrees.tree_map(
         lambda leaf: leaf.__jax_array__() if is_row_sharded(leaf) else leaf,
         tree,
         is_leaf=is_row_sharded,

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 
+from jaxfluid import _pytrees
 from jaxfluid.sharding._rows import AXIS, by_row, is_row_sharded, replicated, unpad
 
 
 def mesh_of(tree: Any) -> Any:
     """The abstract mesh on which a `Layout` has placed the traced arrays of `tree`, or None."""
-    for leaf in jax.tree.leaves(tree):
+    for leaf in _pytrees.leaves(tree):
         if isinstance(leaf, jax.core.Tracer):
             mesh = jax.typeof(leaf).sharding.mesh
             if mesh.auto_axes == (AXIS,) and mesh.size > 1:
@@ -32,7 +33,7 @@ def share_batch(batch: Any, mesh: Any) -> Any:
             leaf = settle(leaf, mesh)
         return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
 
-    return jax.tree.map(share, batch, is_leaf=is_row_sharded)
+    return _pytrees.tree_map(share, batch, is_leaf=is_row_sharded)
 
 
 def settle(tree: Any, mesh: Any) -> Any:
@@ -47,4 +48,4 @@ def settle(tree: Any, mesh: Any) -> Any:
             return jax.lax.with_sharding_constraint(leaf, replicated(mesh))
         return leaf
 
-    return jax.tree.map(constrain, tree, is_leaf=is_row_sharded)
+    return _pytrees.tree_map(constrain, tree, is_leaf=is_row_sharded)
