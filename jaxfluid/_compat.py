@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax.core.scope import LazyRng
-from jax._src import distributed, xla_bridge
+from jax._src import clusters, distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
 from jax.interpreters import mlir, partial_eval
@@ -22,6 +22,8 @@ from jax.interpreters import mlir, partial_eval
 # `num_processes`. Unlike `jax.process_index()`, reading them starts no backend.
 cluster = distributed.global_state
 has_computed = xla_bridge.backends_are_initialized
+# Fills in the coordinator, process count, process id and local devices from Slurm, MPI and such.
+detect_cluster = clusters.ClusterEnv.auto_detect_unset_distributed_params
 ir_context = mlir.make_ir_context
 
 

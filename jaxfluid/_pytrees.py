@@ -74,7 +74,7 @@ def leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[Any, Any]]
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """`jax.tree.map`. The dicts of `rest` are matched by key, and those of `tree` give the order."""
+    """`jax.tree.map`. Dicts are matched by key, and those of `tree` give the order."""
 
     def visit(node: Any, *others: Any) -> Any:
         if not is_reordered(node) or (is_leaf and is_leaf(node)):
