@@ -13,6 +13,10 @@ from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import RowSharded
 
+# Fields that say what a state has been through, so no template may supply or constrain them.
+# They are None if a file lacks them.
+_AS_STORED = {"jaxfluid.optimizer:OptimizerState": ("origin",)}
+
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
@@ -60,7 +64,8 @@ class Decoder:
                 f"{self._where(path)} is {what}, which a file cannot rebuild. Pass like= with a "
                 "tree of the same structure, or keys= to read the parts that you need."
             )
-        children = self._children(node) | node.get("static", {})
+        children = dict.fromkeys(_AS_STORED.get(node.get("class"), ()))
+        children |= self._children(node) | node.get("static", {})
         cls = self._class(node, list(children), path) if "class" in node else None
         values = {key: self.decode(child, (*path, key)) for key, child in children.items()}
         return _build(kind, cls, values)
@@ -81,8 +86,14 @@ class Decoder:
             return like
         if not _is_container(node):
             raise self._mismatch(path, f"is {_kind(node)}, but like= has {type(like).__name__}")
-        children = self._match(self._children(node), [key for key, _ in items], path)
-        values = {key: self.decode_like(children[key], sub, (*path, key)) for key, sub in items}
+        own = dict.fromkeys(_AS_STORED.get(_classes.name_of(type(like)), ()))
+        children = self._match(own | self._children(node), [key for key, _ in items], path)
+        values = {
+            key: self.decode(children[key], (*path, key))
+            if key in own
+            else self.decode_like(children[key], sub, (*path, key))
+            for key, sub in items
+        }
         if kind == "custom":
             return _nodes.flatten_once(like)[1].unflatten(values.values())
         if kind != "dataclass":

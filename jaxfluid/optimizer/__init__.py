@@ -5,17 +5,13 @@ from jaxfluid.optimizer._adam import Adam, Adamax, AdamW, Lamb
 from jaxfluid.optimizer._adaptive import Adadelta, Adagrad, DecayedAdagrad, Ftrl, FtrlState, RMSProp
 from jaxfluid.optimizer._clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
-from jaxfluid.optimizer._optimizer import Optimizer, OptimizerState
+from jaxfluid.optimizer._optimizer import Optimizer
 from jaxfluid.optimizer._plateau import PlateauState
 from jaxfluid.optimizer._regularizer import L1Decay, L2Decay
 from jaxfluid.optimizer._schedule import Schedule
-from jaxfluid.optimizer._schedule_state import (
-    ScheduleState,
-    current_lr,
-    report_metric,
-    with_schedule,
-)
+from jaxfluid.optimizer._schedule_state import ScheduleState, current_lr, report_metric
 from jaxfluid.optimizer._sgd import SGD, Momentum
+from jaxfluid.optimizer._state import OptimizerState, Origin, adopt_state, with_schedule
 
 __all__ = [
     "SGD",
@@ -36,11 +32,13 @@ __all__ = [
     "Momentum",
     "Optimizer",
     "OptimizerState",
+    "Origin",
     "PlateauState",
     "RMSProp",
     "Schedule",
     "ScheduleState",
     "SparseTransformation",
+    "adopt_state",
     "current_lr",
     "decay",
     "lazy",

@@ -83,19 +83,23 @@ def Adamax(
 ) -> Optimizer:
     """`u = max(abs(g), beta2 * u + epsilon); p -= lr * m / u`. optax adds epsilon to `abs(g)`."""
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         count = optax.safe_increment(state.count)
         mu = optax.tree.update_moment(grads, state.mu, beta1, 1)
         nu = jax.tree.map(
             lambda g, u: jnp.maximum(jnp.abs(g), beta2 * u + epsilon), grads, state.nu
         )
-        updates = jax.tree.map(jnp.divide, optax.tree.bias_correction(mu, beta1, count), nu)
+        updates = jax.tree.map(
+            lambda m, u, age: optax.tree.bias_correction(m, beta1, age) / u,
+            mu,
+            nu,
+            _ages(mu, count, extra["thawed"]),
+        )
         return updates, optax.ScaleByAdamState(count, mu, nu)
 
     def rule(rate: Any) -> GradientTransformation:
-        return optax.chain(
-            GradientTransformation(optax.scale_by_adamax().init, update), optax.scale(-rate)
-        )
+        scale = optax.GradientTransformationExtraArgs(optax.scale_by_adamax().init, update)
+        return optax.chain(scale, optax.scale(-rate))
 
     arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     return optimizer(Adamax, rule, learning_rate, arguments, options)
@@ -129,7 +133,7 @@ def Lamb(
         return trust.update(update + decay * param, trust.init(param), param)[0]
 
     def rule(rate: Any) -> GradientTransformation:
-        adam = optax.scale_by_adam(beta1, beta2, epsilon)
+        adam = _scale_by_adam(beta1, beta2, epsilon, amsgrad=False)
         return optax.chain(adam, _per_key(adapt), optax.scale(-rate))
 
     arguments: dict[str, Any] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
@@ -157,20 +161,26 @@ def _scale_by_adam(
     beta1: float, beta2: float, epsilon: float, amsgrad: bool, fluid_epsilon: bool = False
 ) -> GradientTransformation:
     stock = optax.scale_by_adam(beta1, beta2, epsilon)
-    if not (amsgrad or fluid_epsilon):
-        return stock
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        _, new = stock.update(grads, optax.ScaleByAdamState(*state[:3]))
+    def step(m: jax.Array, v: jax.Array, age: jax.Array) -> jax.Array:
+        floor = epsilon / jnp.sqrt(1 - beta2**age) if fluid_epsilon else epsilon
+        unbiased = optax.tree.bias_correction
+        return unbiased(m, beta1, age) / (jnp.sqrt(unbiased(v, beta2, age)) + floor)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, new = stock.update(grads, optax.ScaleByAdamState(*state[:3]))
+        if not (amsgrad or fluid_epsilon or extra["thawed"]):
+            return updates, new
         count, mu, nu = new
         if amsgrad:  # optax takes the maximum after the bias correction, Paddle before it
             nu = jax.tree.map(jnp.maximum, state.nu_max, nu)
             new = optax.ScaleByAmsgradState(*new, nu)
-        floor = epsilon / jnp.sqrt(1 - beta2**count) if fluid_epsilon else epsilon
-        return jax.tree.map(
-            lambda m, v: m / (jnp.sqrt(v) + floor),
-            optax.tree.bias_correction(mu, beta1, count),
-            optax.tree.bias_correction(nu, beta2, count),
-        ), new
+        return jax.tree.map(step, mu, nu, _ages(mu, count, extra["thawed"])), new
 
-    return GradientTransformation((optax.scale_by_amsgrad() if amsgrad else stock).init, update)
+    init = (optax.scale_by_amsgrad() if amsgrad else stock).init
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _ages(moments: Any, count: jax.Array, thawed: dict[str, jax.Array] | None) -> Any:
+    """For each parameter, how many gradients its moments have seen."""
+    return by_key(lambda key: count - thawed[key] if thawed and key in thawed else count, moments)

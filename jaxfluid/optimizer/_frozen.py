@@ -14,13 +14,21 @@ from jaxfluid.sparse import SelectedRows, is_selected_rows
 Frozen = str | Iterable[str] | Callable[[str], bool] | None
 
 
+def dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def by_key(function: Callable[[str], Any], tree: Any) -> Any:
     """`function` of the dotted key of each parameter in `tree`."""
     return jax.tree.map_with_path(
-        lambda path, _: function(jax.tree_util.keystr(path, simple=True, separator=".")),
+        lambda path, _: function(dotted(path)),
         tree,
         is_leaf=lambda leaf: is_selected_rows(leaf) or is_row_sharded(leaf),
     )
+
+
+def keys_of(tree: Any) -> list[str]:
+    return jax.tree.leaves(by_key(str, tree))
 
 
 class Freezer:
@@ -44,7 +52,7 @@ class Freezer:
         return any(_matches(key, pattern) for pattern in self._patterns)
 
     def check(self, params: Any) -> None:
-        keys = jax.tree.leaves(by_key(str, params))
+        keys = keys_of(params)
         for pattern in self._patterns:
             if not any(_matches(key, pattern) for key in keys):
                 raise ArgumentError(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -14,11 +14,21 @@ from jaxfluid._repr import brief, keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._clip import GradClip
-from jaxfluid.optimizer._frozen import Freezer, Frozen
+from jaxfluid.optimizer._frozen import Freezer, Frozen, keys_of
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
 from jaxfluid.optimizer._regularizer import L1Decay, L2Decay, WeightDecay
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
-from jaxfluid.optimizer._schedule_state import ScheduleState, advance
+from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate
+from jaxfluid.optimizer._spec import to_spec
+from jaxfluid.optimizer._state import (
+    OptimizerState,
+    Origin,
+    another_optimizer,
+    check_kind,
+    check_schedule,
+    is_traced,
+    refit,
+)
 from jaxfluid.sparse import densify, is_selected_rows
 
 # The optax transform for one learning rate.
@@ -38,13 +48,6 @@ class Options(DecoupledOptions, total=False):
     weight_decay: WeightDecay
 
 
-class OptimizerState(NamedTuple):
-    """The state of an optimizer: its schedule, and the optax state of its rule."""
-
-    schedule: ScheduleState
-    moments: Any
-
-
 class Optimizer(SparseTransformation):
     """An optax transform whose state holds its schedule. `update` takes a plateau's `value=`.
 
@@ -54,6 +57,7 @@ class Optimizer(SparseTransformation):
         grad_clip: `ClipGradByValue`, `ClipGradByNorm` or `ClipGradByGlobalNorm`.
         weight_decay: `L1Decay`, `L2Decay` or a number, added to the clipped gradient.
         frozen: parameters to leave alone: keys, layer names, globs, or a function of the key.
+            It may differ from that of the optimizer that made the state.
 
     Attributes:
         kind: the name of the function that made it.
@@ -97,37 +101,49 @@ def optimizer(
     penalty = decay if decay is None or callable(decay) else L2Decay(decay)
     freezer = Freezer(options.get("frozen"))
     warned = False
+    origin = Origin(kind, own := to_spec(schedule))
 
-    def transform(rate: Any) -> SparseTransformation:
+    def transform(rate: Any, thawed: Any) -> SparseTransformation:
         def update(grads: Any, moments: Any, params: Any = None) -> tuple[Any, Any]:
             grads = grads if clip is None else clip(grads)
             if penalty is not None:
                 grads = jax.tree.map(lambda grad, param: grad + penalty(param), grads, params)
-            return rule(rate).update(grads, moments, params)
+            step = optax.with_extra_args_support(rule(rate))
+            return step.update(grads, moments, params, thawed=thawed)
 
         return lazy(optax.GradientTransformation(rule(rate).init, update))
 
     def init(params: Any) -> OptimizerState:
         freezer.check(params)
         start = ScheduleState.create(schedule, own=True)
-        return OptimizerState(start, rule(start.rate).init(freezer.drop(params)))
+        return OptimizerState(start, rule(start.rate).init(freezer.drop(params)), origin)
 
     @functools.cache
-    def outline() -> Any:
-        """The structure of the moments, with one leaf for each tree of parameters."""
-        return jax.tree.structure(jax.eval_shape(rule(0.0).init, np.zeros(1, np.float32)))
+    def outline() -> tuple[list[Any], Any]:
+        """The moments of one vector: a vector for each tree of parameters, and any counter."""
+        return jax.tree.flatten(jax.eval_shape(rule(0.0).init, np.zeros(1, np.float32)))
+
+    def accept(state: Any, grads: Any, params: Any) -> OptimizerState:
+        """`state`, if it is this optimizer's, with moments for just what is not frozen."""
+        if not isinstance(state, OptimizerState):
+            raise ArgumentTypeError(f"{kind} needs the state from its init, not {type(state)}.")
+        check_kind(state, kind, repr(result))
+        try:
+            parts = zip(outline()[0], outline()[1].flatten_up_to(state.moments), strict=True)
+        except ValueError:
+            raise another_optimizer(repr(result)) from None
+        check_schedule(state, own)
+        if state.origin is None and not is_traced(state):
+            state = state._replace(origin=origin)
+        freezer.check(grads if params is None else params)
+        live = keys_of(freezer.drop(grads))
+        if any(like.ndim and keys_of(tree) != live for like, tree in parts):
+            return refit(state, init(densify(grads) if params is None else params), repr(result))
+        return state
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         nonlocal warned
-        if not isinstance(state, OptimizerState):
-            raise ArgumentTypeError(f"{kind} needs the state from its init, not {type(state)}.")
-        try:
-            outline().flatten_up_to(state.moments)
-        except ValueError:
-            raise ArgumentError(
-                f"This state is from another optimizer than {result!r}. Make a new one with "
-                "jf.TrainState.create, or with this optimizer's init."
-            ) from None
+        state = accept(state, grads, params)
         if params is None and (reads_params or penalty is not None):
             raise ArgumentError(f"{kind} reads the weights: call update(grads, state, params).")
         live = freezer.drop(grads)
@@ -136,14 +152,15 @@ def optimizer(
                 message = f"{kind} makes sparse gradients dense, because {why_dense}."
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)
             live, warned = densify(live), True
-        updates, moments = transform(state.schedule.rate).update(
+        rate, thawed = next_rate(state.schedule, schedule), state.origin and state.origin.thawed
+        updates, moments = transform(rate, thawed).update(
             live, state.moments, None if params is None else freezer.drop(params)
         )
         # A float32 rate must not widen bfloat16 moments, or the next step would retrace.
         moments = jax.tree.map(lambda new, old: new.astype(old.dtype), moments, state.moments)
         value = None if extra.get("defer_plateau") else extra.get("value")
         return freezer.restore(updates, grads), OptimizerState(
-            advance(state.schedule, schedule, value), moments
+            advance(state.schedule, schedule, value), moments, state.origin
         )
 
     result = Optimizer(init, update)

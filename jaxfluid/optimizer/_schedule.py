@@ -79,6 +79,10 @@ class Schedule:
         """`self(step)`, given the rate of the step before."""
         return self(step)
 
+    def _again(self, step: jax.Array, stored: jax.Array) -> jax.Array:
+        """`self(step)`, given the rate that was stored for that step."""
+        return self(step)
+
     def per_epoch(self, steps: int) -> "PerEpoch":
         """This schedule advancing once every `steps` optimizer steps."""
         return PerEpoch(self, steps)

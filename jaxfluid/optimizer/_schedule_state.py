@@ -14,7 +14,7 @@ from jaxfluid.optimizer import _plateau
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._plateau import PlateauState
 from jaxfluid.optimizer._schedule import Constant, Schedule, as_schedule
-from jaxfluid.optimizer._spec import Spec, describe, from_spec, to_spec
+from jaxfluid.optimizer._spec import Spec, describe, from_spec, has_function, to_spec
 
 
 class ScheduleState(flax.struct.PyTreeNode):
@@ -61,6 +61,13 @@ class ScheduleState(flax.struct.PyTreeNode):
         return f"ScheduleState({', '.join(parts)})"
 
 
+def next_rate(state: ScheduleState, own: Schedule) -> jax.Array:
+    """The rate of this step. A function is asked again, since it may not be the one that was."""
+    if state.spec is None or not has_function(state.spec):
+        return state.rate
+    return from_spec(state.spec, own)._again(state.count, state.rate).astype(state.rate.dtype)
+
+
 def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> ScheduleState:
     """The state one step later. `own` is the optimizer's schedule, `value` a plateau's metric."""
     state = state.replace(count=state.count + 1)
@@ -74,24 +81,7 @@ def advance(state: ScheduleState, own: Schedule, value: ArrayLike | None) -> Sch
 
 def current_lr(opt_state: Any) -> jax.Array:
     """The rate of the next step, a scalar, from an optimizer's or a schedule's state alone."""
-    return jnp.array(_only_schedule(opt_state).rate)  # a copy, since a step donates the state
-
-
-def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None) -> Any:
-    """`opt_state` with another schedule, and the same moments.
-
-    Args:
-        schedule: a number or a schedule, which starts at its beginning or at `position`; or a saved
-            optimizer or schedule state, which brings its own position.
-    """
-    _only_schedule(opt_state)
-    if not schedules_in(schedule):
-        new = ScheduleState.create(schedule, position or 0)
-    elif position is None:
-        new = jax.tree.map(jnp.array, _only_schedule(schedule))  # a step will donate it
-    else:
-        raise ArgumentError("A saved state has its own position. Leave position out.")
-    return _map_schedules(lambda _: new, opt_state)
+    return jnp.array(only_schedule(opt_state).rate)  # a copy, since a step donates the state
 
 
 def report_metric(opt_state: Any, value: ArrayLike) -> Any:
@@ -99,7 +89,7 @@ def report_metric(opt_state: Any, value: ArrayLike) -> Any:
 
     It is Paddle's `scheduler.step(metric)`. Other schedules are left as they are.
     """
-    return _map_schedules(
+    return map_schedules(
         lambda state: state if state.plateau is None else _observe(state, value, whole_period=True),
         opt_state,
     )
@@ -117,7 +107,7 @@ def _observe(state: Any, value: ArrayLike, whole_period: bool) -> ScheduleState:
     return state.replace(rate=rate, plateau=memory)
 
 
-def _only_schedule(opt_state: Any) -> ScheduleState:
+def only_schedule(opt_state: Any) -> ScheduleState:
     found = schedules_in(opt_state)
     if len(found) != 1:
         advice = "Pass one of them." if found else "A stock optax state does not hold its schedule."
@@ -128,7 +118,7 @@ def _only_schedule(opt_state: Any) -> ScheduleState:
     return found[0]
 
 
-def _map_schedules(function: Callable[[ScheduleState], ScheduleState], tree: Any) -> Any:
+def map_schedules(function: Callable[[ScheduleState], ScheduleState], tree: Any) -> Any:
     return jax.tree.map(
         lambda node: function(node) if is_schedule(node) else node, tree, is_leaf=is_schedule
     )

@@ -56,6 +56,11 @@ def from_spec(spec: Spec, own: Any = None, *, stand_in: Any = None) -> Schedule:
     return KINDS[kind](**{name: decode(name, value) for name, value in arguments})
 
 
+def has_function(spec: Any) -> bool:
+    """Whether the schedule of `spec` calls a Python function."""
+    return isinstance(spec, tuple) and (spec[:1] == ("function",) or any(map(has_function, spec)))
+
+
 def describe(spec: Spec) -> str:
     """The call that makes the schedule of `spec`, or only its kind if this release cannot."""
     try:

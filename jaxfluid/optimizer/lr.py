@@ -160,6 +160,9 @@ class MultiplicativeDecay(_Scheduler):
     def _following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
         return self._times(self._counter(step), previous)
 
+    def _again(self, step: jax.Array, stored: jax.Array) -> jax.Array:
+        return stored  # the product of all the factors so far
+
     def _times(self, n: jax.Array, rate: jax.Array) -> jax.Array:
         return rate * call_user_function(self.lr_lambda, n)
 

@@ -111,7 +111,8 @@ def load_optimizer(
             JaxfluidWarning,
             stacklevel=2,
         )
-    return OptimizerState(schedule, _moments(path, optimizer, params, fields, slots, steps))
+    moments = _moments(path, optimizer, params, fields, slots, steps)
+    return OptimizerState(schedule, moments, jax.eval_shape(optimizer.init, params).origin)
 
 
 def _locate(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """fixtures/version-1 is `stored()` in format version 1. It must open for good: never rewrite it."""
 
+from collections import OrderedDict
 from pathlib import Path
 
 import jax
@@ -32,6 +33,11 @@ def stored():
 
 def test_it_loads_whole():
     loaded, expected = jf.load(FIXTURE), stored()
+    expected = jax.tree.map(  # The file does not say whose each optimizer's state is.
+        lambda node: node._replace(origin=None) if isinstance(node, O.OptimizerState) else node,
+        OrderedDict(expected),
+        is_leaf=lambda node: isinstance(node, O.OptimizerState),
+    )
     assert list(loaded) == list(expected)
     for key, tree in expected.items():
         assert jax.tree.structure(loaded[key]) == jax.tree.structure(tree)

@@ -102,12 +102,14 @@ jax.config.update("jax_disable_most_optimizations", not OPTIMISED)
 starts = jf.load(sys.argv[1] + "/half")
 # Only a function has to be given again; any other schedule comes from the state.
 optimizers = {e: jf.optimizer.Adam(build(e) if "lambda" in e else 123.0) for e in starts}
+starts = {e: jf.optimizer.with_schedule(start, start) for e, start in starts.items()}
 jf.save(run_together(optimizers, starts, METRICS[9:])[-1], sys.argv[1] + "/end")
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     resumed = jf.load(tmp_path / "end")
     for e in expressions:
-        assert jax.tree.all(jax.tree.map(np.array_equal, resumed[e], straight[-1][e])), e
+        got, expected = jax.tree.leaves(resumed[e]), jax.tree.leaves(straight[-1][e])
+        assert jax.tree.all(jax.tree.map(np.array_equal, got, expected)), e
 
 
 def test_a_function_must_be_given_again(tmp_path):
@@ -116,7 +118,7 @@ def test_a_function_must_be_given_again(tmp_path):
     state = jf.load(tmp_path / "state")
     assert O.current_lr(state) == 0.125
     with pytest.raises(jf.JaxfluidError, match="LambdaDecay.*only its position"):
-        O.SGD(0.1).update(weight, state)
+        O.SGD(0.1).update(weight, O.with_schedule(state, state))
 
 
 def test_with_schedule_keeps_the_moments():
