@@ -1,17 +1,28 @@
-"""What every file format needs: opening so that a failure is one of our errors, and raw bytes."""
+"""What every file format needs: our errors on opening, one whole version, sizes and raw bytes."""
 
 import contextlib
+import contextvars
+import functools
 import itertools
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ParamSpec, TypeVar
 
 import numpy as np
 
 from jaxfluid.atomic import PathLike, local_path
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_EXPANSION = 40_000  # Zstandard, which packs zeros best, stays under 32,768.
+_ATTEMPTS, _PAUSE_SECONDS = 100, 0.002
+_Stamp = tuple[int, ...] | None
+_watched = contextvars.ContextVar[dict[Path, _Stamp] | None]("watched", default=None)
 
 
 def as_path(path: PathLike) -> Path:
@@ -38,7 +49,14 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size."""
+    """The file and its size. `whole_version` watches it."""
+    watch(path)
+    with _opened(path) as found:
+        yield found
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
     with reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
@@ -49,8 +67,79 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 def head(path: Path) -> bytes:
     """Enough of a file's start to tell its format."""
-    with opened(path) as (file, _):
+    with _opened(path) as (file, _):
         return file.read(64)
+
+
+def whole_version(read: Callable[P, T]) -> Callable[P, T]:
+    """Makes `read` start again if a file that it opened or watched has changed meanwhile."""
+
+    @functools.wraps(read)
+    def again(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _watched.get() is not None:  # The outermost call starts again for all.
+            return read(*args, **kwargs)
+        for _ in range(_ATTEMPTS):
+            stamps: dict[Path, _Stamp] = {}
+            token = _watched.set(stamps)
+            try:
+                result = read(*args, **kwargs)
+                if (changed := _first_changed(stamps, failed=False)) is None:
+                    return result
+                del result
+            except (FormatError, NotFoundError):
+                if (changed := _first_changed(stamps, failed=True)) is None:
+                    raise
+            finally:
+                _watched.reset(token)
+            time.sleep(_PAUSE_SECONDS)
+        raise StorageError(
+            f"{changed} changed during each of {_ATTEMPTS} tries to read it. Save it less often."
+        )
+
+    return again
+
+
+def watch(path: Path) -> None:
+    """Tells `whole_version` that the result depends on `path`, which need not exist."""
+    if (stamps := _watched.get()) is not None and path not in stamps:
+        stamps[path] = _stamp(path)
+
+
+def watched_files() -> list[Path]:
+    """The files that the enclosing `whole_version` call has read so far."""
+    return [path for path in _watched.get() or () if path.is_file()]
+
+
+def _stamp(path: Path) -> _Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _first_changed(stamps: dict[Path, _Stamp], *, failed: bool) -> Path | None:
+    for path, before in stamps.items():
+        if (now := _stamp(path)) != before:
+            # Other files, such as logs, may come and go in a folder that was read well.
+            same_folder = now and before and now[0] == before[0] and path.is_dir()
+            if failed or not same_folder:
+                return path
+    return None
+
+
+def check_size(what: object, claimed: int, stored: int | None = None) -> None:
+    """Refuses more bytes of arrays than memory holds, or than `stored` bytes can unpack to."""
+    if stored is not None and claimed > MAX_EXPANSION * stored:
+        raise FormatError(
+            f"{what} claims {claimed:,} bytes of arrays, over the limit of {MAX_EXPANSION:,} "
+            f"times its own {stored:,}. It is damaged: use another copy of it."
+        )
+    if claimed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise StorageError(
+            f"{what} needs {claimed:,} bytes of memory at once, and this machine has {memory:,}. "
+            "Use a larger machine or, for a checkpoint, load it in shards with like=."
+        )
 
 
 def first_unused(numbered: Callable[[int], Path]) -> Path:

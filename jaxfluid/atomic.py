@@ -3,6 +3,10 @@
 New contents are written to a hidden sibling, flushed to the disk, and swapped in. Writers of one
 path take turns, and each clears what a killed one left behind. Readers need no lock.
 
+A writer that must spare other people's files signs its own. Paddle's formats have no room for a
+mark, and Paddle fails on a stray file in a folder, so the signature is the last six digits of the
+modification time in nanoseconds. It moves with the file, and any edit removes it.
+
 This module is for the other packages, and is not public.
 """
 
@@ -10,13 +14,15 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import filecmp
 import os
 import re
 import secrets
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +34,7 @@ _LEFTOVER = re.compile(r"\.(.+)\.jaxfluid-(?:lock|previous|[0-9a-f]{8})", re.DOT
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _SYNC_THREADS = 16
+_NS_PER_MS = 10**6
 
 
 def local_path(path: PathLike) -> Path:
@@ -58,13 +65,22 @@ def children(directory: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def replace_file(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write to, which replaces the file `path` if the block ends normally."""
+def replace_file(
+    path: PathLike, *, writer: str | None = None, overwrite: bool = False
+) -> Iterator[Path]:
+    """Yields a path to write to, which replaces the file `path` if the block ends normally.
+
+    A `writer` signs the file and, without `overwrite`, replaces only one that passes `check_own`.
+    """
     path = local_path(path)
     with _writing(path) as staging:
         if path.is_dir():
             raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
         yield staging
+        if writer is not None:
+            if not overwrite:
+                check_own(path, writer, staging)
+            sign(staging, writer)
         _sync(staging)
         _keep_mode(path, staging)
         staging.replace(path)
@@ -119,8 +135,84 @@ def clean(directory: Path) -> None:
     """Clears what killed writers left in `directory`, and leaves live writers alone."""
     names = {_owner(c.name) for c in directory.iterdir() if _LEFTOVER.fullmatch(c.name)}
     for name in names:
-        with contextlib.suppress(BlockingIOError), _lock(directory / name, wait=False):
+        with contextlib.suppress(BlockingIOError), lock(directory / name, wait=False):
             _tidy(directory / name)
+
+
+def sign(path: Path, writer: str) -> None:
+    """Marks a finished file as the work of `writer`."""
+    status = path.stat()
+    with contextlib.suppress(OSError):  # Unsigned, it is only spared the next time.
+        os.utime(path, ns=(status.st_atime_ns, _signed_time(status, writer)))
+
+
+def is_signed(path: Path, writer: str) -> bool:
+    """Whether `path` is a file that `writer` signed and that nobody has changed since."""
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_mtime_ns == _signed_time(status, writer)
+
+
+def check_own(path: Path, writer: str, new: Path | None = None) -> None:
+    """Refuses the loss of `path`, unless it is absent, empty, signed, or the same as `new`."""
+    with explaining_failure(path):
+        if not os.path.lexists(path) or is_signed(path, writer):
+            return
+        if path.is_file() and not path.stat().st_size:
+            return
+        if new and path.is_file() and new.is_file() and filecmp.cmp(path, new, shallow=False):
+            return
+    raise StorageError(
+        f"{path} would be lost: it was not written by {writer}, or has been edited or copied "
+        "since. Move it away, use another path, or pass overwrite=True (--force)."
+    )
+
+
+@contextlib.contextmanager
+def lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Holds the lock of `path`, which the kernel drops when its holder dies, so it is never stale.
+
+    Without `wait`, a lock that is held is a `BlockingIOError`.
+    """
+    name = _sibling(path, "lock")
+    while True:
+        with name.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:
+                # Some cluster file systems have no locks; one writer is still safe there.
+                if error.errno not in {*_UNSUPPORTED, errno.ENOLCK}:
+                    raise
+            try:
+                held = os.path.samestat(os.fstat(file.fileno()), name.stat())
+            except FileNotFoundError:
+                held = False
+            if not held:  # The last holder removed the file while we waited on it.
+                continue
+            try:
+                yield
+            finally:
+                name.unlink(missing_ok=True)
+            return
+
+
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Holds the lock of `path`, for a save that replaces several files."""
+    with _writing(path):
+        yield
+
+
+def is_being_written(path: Path) -> bool:
+    """Whether a live writer holds the lock of `path`."""
+    try:
+        with _sibling(path, "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextlib.contextmanager
@@ -139,6 +231,13 @@ def explaining_failure(path: Path) -> Iterator[None]:
         raise failure from error
 
 
+def _signed_time(status: os.stat_result, writer: str) -> int:
+    milliseconds = status.st_mtime_ns // _NS_PER_MS
+    digest = zlib.crc32(os.fsencode(f"{writer} {status.st_size} {milliseconds}"))
+    # Odd, so that the round times of a coarse clock never pass for a signature.
+    return milliseconds * _NS_PER_MS + (digest % _NS_PER_MS | 1)
+
+
 def _sibling(path: Path, role: str) -> Path:
     return path.parent / f".{path.name}.jaxfluid-{role}"
 
@@ -153,48 +252,32 @@ def _writing(path: Path) -> Iterator[Path]:
     """Holds the lock of `path` and yields an unused sibling, which is removed afterwards."""
     with explaining_failure(path):
         _make_directory(path.parent)
-        with _lock(path):
+        with lock(path):
             _tidy(path)
+            staging = _sibling(path, secrets.token_hex(4))
             try:
-                yield _sibling(path, secrets.token_hex(4))
+                yield staging
             finally:
                 # The next writer tries again, and an error here would hide the real outcome.
                 with contextlib.suppress(OSError):
-                    _tidy(path)
-
-
-@contextlib.contextmanager
-def _lock(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """The kernel drops this lock when its holder dies, so it is never stale."""
-    lock = _sibling(path, "lock")
-    while True:
-        with lock.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except OSError as error:
-                # Some cluster file systems have no locks; one writer is still safe there.
-                if error.errno not in {*_UNSUPPORTED, errno.ENOLCK}:
-                    raise
-            try:
-                held = os.path.samestat(os.fstat(file.fileno()), lock.stat())
-            except FileNotFoundError:
-                held = False
-            if not held:  # The last holder removed the file while we waited on it.
-                continue
-            try:
-                yield
-            finally:
-                lock.unlink(missing_ok=True)
-            return
+                    _discard(path, [staging])
 
 
 def _tidy(path: Path) -> None:
+    # Plain strings, since a run's folder may hold thousands of checkpoints.
+    start = _sibling(path, "").name
+    names = [name for name in os.listdir(path.parent) if name.startswith(start)]  # noqa: PTH208
+    leftovers = {path.parent / name for name in names if _owner(name) == path.name}
+    _discard(path, leftovers - {_sibling(path, "lock")})
+
+
+def _discard(path: Path, leftovers: Iterable[Path]) -> None:
+    """Deletes `leftovers` and the old copy of `path`, which is put back if `path` is gone."""
     previous = _sibling(path, "previous")
     if previous.exists() and not path.exists():
         previous.rename(path)
-    for child in list(path.parent.iterdir()):
-        match = _LEFTOVER.fullmatch(child.name)
-        if match and match[1] == path.name and child != _sibling(path, "lock"):
+    for child in (*leftovers, previous):
+        if os.path.lexists(child):
             # Renamed first, so that nobody takes a half-deleted folder for a whole one.
             trash = child.rename(_sibling(path, secrets.token_hex(4)))
             if trash.is_dir():

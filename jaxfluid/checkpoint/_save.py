@@ -47,12 +47,21 @@ def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
 
 
 def save_with_attachment(
-    tree: Any, attachment: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
+    tree: Any,
+    attachment: Any,
+    path: atomic.PathLike,
+    *,
+    metadata: Mapping[str, Any] | None,
+    any_kind: bool = False,
 ) -> None:
-    """Like `save`, with a second tree that only `load_with_attachment` reads."""
+    """Like `save`, with a second tree that only `load_with_attachment` reads.
+
+    With `any_kind`, it replaces a checkpoint, an export or a recommender alike.
+    """
     team = Team.holding(tree, attachment)
     with team.sharing_failure():
-        write(atomic.local_path(path), prepare(tree, metadata, attachment), team)
+        contents = prepare(tree, metadata, attachment)
+        write(atomic.local_path(path), contents, team, any_kind=any_kind)
         team.exchange()  # Nobody returns before the checkpoint is in place.
 
 
@@ -77,11 +86,18 @@ def prepare(
     return Contents(node, arrays, plain, attached)
 
 
-def write(path: Path, contents: Contents, team: Team, entry: dict[str, Any] | None = None) -> None:
+def write(
+    path: Path,
+    contents: Contents,
+    team: Team,
+    entry: dict[str, Any] | None = None,
+    *,
+    any_kind: bool = False,
+) -> None:
     """Writes this process's share. The first process alone goes on to put the folder in place."""
     if team.size > 1:
         _check_agreement(path, contents.arrays, team)
-    if team.leads:
+    if team.leads and not any_kind:
         check_same_kind(path, kind_of(contents.metadata, contents.attachment))
     with _staging(path, team) as folder:
         arrays = _orbax.write(folder, contents.arrays, team)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxfluid as jf
+from jaxfluid.cli import _outputs
+from jaxfluid.cli._options import Force
 from jaxfluid.cli._tdm_options import Keywords, group, reading
 from jaxfluid.cli._text import printable
 from jaxfluid.errors import FormatError, JaxfluidWarning
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 _SAMPLE_ROWS = 1000
+_LOG_ROWS, _LOG_COLUMNS = 10, 5  # the least and the most with which numbers look like a log
 
 
 @group(reading)
@@ -48,12 +51,14 @@ def build_tree(
             metavar="N", min=1, help="With --from-log: the vectors' width, 64 by default."
         ),
     ] = None,
+    force: Force = False,
     reading: Keywords,
 ) -> None:
     """Cluster items into a balanced tree.
 
     It takes their vectors, or a click log. --header and --encoding apply to both.
     """
+    _outputs.check_tree(output, source, force=force)
     item_ids: list[str] | None
     if log:
         if ids is not None:
@@ -65,7 +70,7 @@ def build_tree(
             raise typer.BadParameter("--dim and the options that describe a log need --from-log.")
         vectors, item_ids = _read_vectors(source, ids=ids, **reading)
     tree = jf.tdm.build_tree(vectors, branching, seed=seed)
-    tree.save(output, item_ids)
+    tree.save(output, item_ids, overwrite=force)
     print(f"Wrote a tree of {tree.n_items:,} items to {printable(str(output))}.")
     if item_ids is not None:
         print("item_ids.csv there gives each item number's id.")
@@ -90,7 +95,20 @@ def _read_vectors(source: Path, **options: Any) -> tuple["np.ndarray", list[str]
         vectors, ids = jf.tdm.read_vectors(source, **options)
     except FormatError as error:
         raise FormatError(f"{error}\nThe file was read as item vectors. {advice}") from None
+    if options["ids"] is not None:  # which says that they are vectors
+        return vectors, ids
+    if ids is None and _looks_like_log(vectors):
+        raise FormatError(
+            f"{source} starts with two columns of whole numbers that repeat, as users and items "
+            f"do. {advice} If it holds item vectors, add --no-ids."
+        )
     if not (vectors[:_SAMPLE_ROWS] % 1).any():
         message = f"{source} was read as item vectors, but starts with whole numbers only. {advice}"
         warnings.warn(message, JaxfluidWarning, stacklevel=1)
     return vectors, ids
+
+
+def _looks_like_log(vectors: "np.ndarray") -> bool:
+    pairs = vectors[:_SAMPLE_ROWS, :2]
+    fits = len(vectors) >= _LOG_ROWS and 2 <= vectors.shape[1] <= _LOG_COLUMNS
+    return fits and not (pairs % 1).any() and len(set(vectors[:, 0].tolist())) < len(vectors)

@@ -13,7 +13,7 @@ import jaxfluid as jf
 from jaxfluid.cli import _processes, _tdm
 from jaxfluid.cli._help import PlainCommand
 from jaxfluid.cli._listing import listing
-from jaxfluid.cli._options import Quiet, Resume
+from jaxfluid.cli._options import Force, Quiet, Resume
 from jaxfluid.cli._text import printable, typed
 
 app = typer.Typer(
@@ -81,7 +81,8 @@ def demo(
     quiet: Quiet = False,
 ) -> None:
     """Train, resume and search on synthetic data."""
-    print(jf.tdm.demo(keep, quiet=quiet))
+    with _processes.resumable():
+        print(jf.tdm.demo(keep, quiet=quiet))
 
 
 @app.command(cls=PlainCommand)
@@ -96,22 +97,16 @@ def train(
     auto_detect: _processes.AutoDetect = False,
 ) -> None:
     """Run a config's training, and any search that follows it."""
-    try:
+    advice = "To continue from the newest checkpoint, repeat the command with --resume."
+    with _processes.resumable(advice):
         _processes.join(coordinator, processes, process_id, auto_detect)
         flags = ["--resume"] * resume + ["--quiet"] * quiet
         if (status := _processes.run_local_cluster(config, overrides or (), flags)) is not None:
             raise typer.Exit(status)
         with jf.distributed.together():
             trainer = jf.tdm.train(config, overrides or (), resume=resume, quiet=quiet)
-        if trainer is None or not trainer.interrupted:
-            return
-        number = trainer.context.get("signal", signal.SIGINT)
-    except KeyboardInterrupt:
-        number = signal.SIGINT
-    if jf.distributed.is_first():
-        advice = "To continue from the newest checkpoint, repeat the command with --resume."
-        print("Interrupted.", advice, file=sys.stderr)
-    raise typer.Exit(128 + number)
+        if trainer is not None and trainer.interrupted:
+            signal.raise_signal(trainer.context.get("signal", signal.SIGINT))
 
 
 @app.command(cls=PlainCommand)
@@ -176,9 +171,10 @@ def convert(
         ),
     ] = None,
     names: Names = None,
+    force: Force = False,
 ) -> None:
     """Write weights in another format, with their dtypes kept."""
-    written = jf.io.convert(source, destination, to=to, names=_split(names))
+    written = jf.io.convert(source, destination, to=to, names=_split(names), overwrite=force)
     print(f"Wrote {printable(destination)} ({written}).")
 
 

@@ -10,11 +10,24 @@ from jaxfluid._checks import check_writable
 from jaxfluid.errors import StorageError
 
 
-def check_recommendations(path: str, *others: str | Path | None) -> None:
+def check_recommendations(path: str, *others: str | Path | None, force: bool) -> None:
     """`others` are the command's other inputs and outputs, which `path` must stay out of."""
-    jf.tdm.log.recommendations_format(path)
     if _writable(path, others).is_dir():
         raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
+    jf.tdm.log.check_recommendations(path, overwrite=force)
+
+
+def check_tree(folder: Path, source: Path, *, force: bool) -> None:
+    """Refuses a folder in which the new tree would take the place of `source` or a foreign file."""
+    from jaxfluid.tdm._tree_files import NAMES, WRITER  # here, or --help would load JAX
+    from jaxfluid.tdm._tree_ids import IDS
+
+    place = atomic.local_path(folder)
+    check_writable(place, str(folder))
+    for name in (*NAMES, IDS):
+        _writable(str(place / name), (source,))
+        if name != IDS and not force:
+            atomic.check_own(place / name, WRITER)
 
 
 def check_model(path: str) -> None:
@@ -54,6 +67,8 @@ def clear_progress(folder: Path) -> None:
         for child in folder.iterdir():
             if child.is_dir() and not child.is_symlink():
                 clear_progress(child)
+            elif child.name.startswith(".jaxfluid-"):  # the trainer's records
+                child.unlink()
         folder.rmdir()
 
 

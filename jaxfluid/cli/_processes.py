@@ -1,8 +1,10 @@
-"""The options that join a command to other processes, and the start of a local cluster."""
+"""A command as a process: joining others, starting a local cluster, and ending on a signal."""
 
+import contextlib
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +37,27 @@ def join(
     jf.distributed.initialize(coordinator, processes, process_id, auto_detect=auto_detect)
     if not jf.distributed.is_first():
         warnings.simplefilter("ignore", jf.JaxfluidWarning)
+
+
+@contextlib.contextmanager
+def resumable(advice: str = "") -> Iterator[None]:
+    """Ends the command on SIGINT or SIGTERM with `advice`, and the status that a shell gives."""
+    number = signal.SIGINT
+
+    def interrupt(*_: object) -> None:
+        nonlocal number
+        number = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if jf.distributed.is_first():
+            print(f"Interrupted. {advice}".strip(), file=sys.stderr)
+        raise typer.Exit(128 + number) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def run_local_cluster(path: Path, overrides: Sequence[str], flags: Sequence[str]) -> int | None:

@@ -1,8 +1,6 @@
 """`jaxfluid tdm`: from a click log to recommendations."""
 
 import os
-import signal
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +11,8 @@ from jaxfluid.cli import _outputs
 from jaxfluid.cli._build_tree import build_tree
 from jaxfluid.cli._help import PlainCommand
 from jaxfluid.cli._listing import aligned
-from jaxfluid.cli._options import Resume
+from jaxfluid.cli._options import Force, Resume
+from jaxfluid.cli._processes import resumable
 from jaxfluid.cli._tdm_options import Keywords, fitting, group, reading
 from jaxfluid.cli._text import printable, typed
 from jaxfluid.errors import ArgumentError
@@ -54,6 +53,7 @@ def fit(
     ] = None,
     k: K = 10,
     resume: Resume = False,
+    force: Force = False,
     hold_out_last: Annotated[
         bool, typer.Option("--hold-out-last", help="Keep each user's last item for evaluate.")
     ] = False,
@@ -69,22 +69,19 @@ def fit(
     _outputs.check_model(output)
     progress = _outputs.progress_folder(output, resume=resume)
     if recommendations is not None:
-        _outputs.check_recommendations(recommendations, source, output, progress)
+        _outputs.check_recommendations(recommendations, source, output, progress, force=force)
     log = jf.tdm.read_log(source, **reading)
-    try:
+    with resumable("To continue, repeat the command with --resume."):
         recommender = jf.tdm.Recommender.fit(
             log, hold_out_last=hold_out_last, save_dir=progress, resume=resume, beam=beam, **fitting
         )
         recommender.save(output)
-    except KeyboardInterrupt:
-        print("Interrupted. To continue, repeat the command with --resume.", file=sys.stderr)
-        raise typer.Exit(128 + signal.SIGINT) from None
     _outputs.clear_progress(progress)
     print(f"Wrote {printable(output)}.")
     histories = log.histories()
     if recommendations is not None:
         scored = recommender.scored(histories, k, exclude_seen=not include_seen)
-        _write(recommendations, log.users, scored)
+        _write(recommendations, log.users, scored, force)
     if not fitting.get("quiet"):
         histories = histories[:_EXAMPLES]
         found = recommender.recommend(histories, _EXAMPLES, exclude_seen=not include_seen)
@@ -128,7 +125,8 @@ def evaluate(
     if model:
         recommender = jf.tdm.Recommender.load(model[0])
     else:
-        recommender = jf.tdm.Recommender.fit(log, hold_out_last=True, beam=beam, **fitting)
+        with resumable():
+            recommender = jf.tdm.Recommender.fit(log, hold_out_last=True, beam=beam, **fitting)
     result = recommender.evaluate(log, k, beam=beam, exclude_seen=not include_seen)
     print(result)
 
@@ -153,6 +151,7 @@ def recommend(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help=f"{_FILE} to write.")
     ] = None,
+    force: Force = False,
     beam: Beam = None,
     include_seen: IncludeSeen = False,
     reading: Keywords,
@@ -166,7 +165,7 @@ def recommend(
     if source is None and (users or reading):
         raise typer.BadParameter("--user and the options that describe a log need --log.")
     if output is not None:
-        _outputs.check_recommendations(output, source, model)
+        _outputs.check_recommendations(output, source, model, force=force)
     recommender = jf.tdm.Recommender.load(model)
     if source is None:
         histories = {"query": _history(items or [], recommender.items)}
@@ -178,7 +177,7 @@ def recommend(
         list(histories.values()), k, beam=beam, exclude_seen=not include_seen
     )
     if output is not None:
-        _write(output, list(histories), scored)
+        _write(output, list(histories), scored, force)
         return
     rows = [["user", "rank", "item", "score"]]
     for user, found in zip(histories, scored, strict=True):
@@ -212,6 +211,8 @@ def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]
     return {user: histories[user] for user in users} if users else histories
 
 
-def _write(path: str, users: Sequence[str], scored: list[list[tuple[str, float]]]) -> None:
-    jf.tdm.write_recommendations(path, users, scored)
+def _write(
+    path: str, users: Sequence[str], scored: list[list[tuple[str, float]]], force: bool
+) -> None:
+    jf.tdm.write_recommendations(path, users, scored, overwrite=force)
     print(f"Wrote {printable(path)} ({len(users):,} {'user' if len(users) == 1 else 'users'}).")

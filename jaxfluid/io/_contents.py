@@ -1,14 +1,16 @@
 """Opening any file of weights together with what lies around them, and naming its leaves."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxfluid import checkpoint
-from jaxfluid.atomic import PathLike
+from jaxfluid._files import watch, watched_files, whole_version
+from jaxfluid.atomic import PathLike, local_path
+from jaxfluid.checkpoint import _manifest
 from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
@@ -19,7 +21,10 @@ from jaxfluid.sparse import SelectedRows
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """All that a file or folder holds. `attachment` is an exported program."""
+    """All that a file or folder holds.
+
+    `attachment` is an exported program, and `files` are those of Paddle's that were read.
+    """
 
     format: str
     tree: Any
@@ -27,10 +32,11 @@ class Contents:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     attachment: Any = None
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
-    pickle: Path | None = None
+    files: Sequence[Path] = ()
     paddle_program: Path | None = None
 
 
+@whole_version
 def read(path: PathLike, names: Collection[str] | None) -> Contents:
     if is_paddles(path):
         loaded = _load.read(path, names=names)
@@ -41,7 +47,7 @@ def read(path: PathLike, names: Collection[str] | None) -> Contents:
             loaded.format,
             tree,
             automatic_names=loaded.automatic_names,
-            pickle=loaded.pickle,
+            files=watched_files(),
             paddle_program=loaded.program,
         )
     if names is not None:
@@ -50,6 +56,7 @@ def read(path: PathLike, names: Collection[str] | None) -> Contents:
         return Contents("NumPy .npz", _npz.read(path), has_checksums=True)
     if not checkpoint.is_checkpoint(path):
         return Contents("Orbax checkpoint", checkpoint.load(path))
+    watch(local_path(path) / _manifest.NAME)
     tree, attachment = load_with_attachment(path)
     metadata = checkpoint.read_metadata(path)
     kind = "jaxfluid program" if "program_version" in metadata else "jaxfluid checkpoint"

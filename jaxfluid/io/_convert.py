@@ -1,8 +1,9 @@
 """Converting weights from one format to another, with every dtype and bit kept."""
 
+import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import _contents, _npz
 from jaxfluid.io._persistables import as_persistables
 from jaxfluid.paddle import _safetensors
+from jaxfluid.paddle._save import renamed
 
 _FILE_FORMATS = ("pdparams", "pdiparams", "safetensors", "npz")
 _FORMATS = ("jaxfluid", "uncombined", *_FILE_FORMATS)
@@ -23,6 +25,7 @@ def convert(
     source: atomic.PathLike,
     destination: atomic.PathLike,
     *,
+    overwrite: bool = False,
     to: str | None = None,
     names: Collection[str] | None = None,
 ) -> str:
@@ -35,6 +38,8 @@ def convert(
     Args:
         source: Anything that `jf.load` opens.
         destination: Its suffix tells the format; with none, it becomes a jaxfluid checkpoint.
+        overwrite: Replaces what is at `destination`. Without this, that may only be an
+            unchanged earlier conversion of the same source.
         to: The format, whatever the name: `"jaxfluid"`, `"uncombined"`, `"pdparams"`,
             `"pdiparams"`, `"safetensors"` or `"npz"`.
         names: For a combined Paddle file with no program beside it, its variables' names.
@@ -43,18 +48,26 @@ def convert(
     to = _format(Path(destination), to)
     _check_apart(atomic.local_path(source), target)
     contents = _contents.read(source, names)
-    if contents.pickle is not None:  # which a prefix or a folder may have stood for
-        _check_apart(contents.pickle, target)
+    for file in contents.files:  # which a prefix or a folder may have stood for
+        _check_apart(file, target)
+    writer = f"a conversion of {atomic.local_path(source)}"
+    if not overwrite:
+        for file in _files_of(target):
+            atomic.check_own(file, writer)
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
     if to == "jaxfluid":
-        save_with_attachment(contents.tree, contents.attachment, target, metadata=contents.metadata)
+        save_with_attachment(
+            contents.tree, contents.attachment, target, metadata=contents.metadata, any_kind=True
+        )
     else:
         weights, rest = _weights(contents)
         flat = _flat(weights)
         if to == "pdiparams":  # whose order a program takes from the automatic names
-            flat = {contents.automatic_names.get(key, key): leaf for key, leaf in flat.items()}
+            flat = renamed(flat, contents.automatic_names)
         _WRITERS[to](flat, Path(destination))
         left_out += rest + ["the names (a combined file has none)"] * (to == "pdiparams")
+    for file in _files_of(target):
+        atomic.sign(file, writer)
     if left_out:
         message = f"{destination} has the weights of {source}, without {', '.join(left_out)}."
         warnings.warn(message, JaxfluidWarning, stacklevel=2)
@@ -65,6 +78,13 @@ def _check_apart(source: Path, target: Path) -> None:
     if (real := Path(os.path.realpath(source))).is_relative_to(place := os.path.realpath(target)):
         relation = "is the source itself" if real == Path(place) else "holds the source"
         raise ArgumentError(f"{target} {relation}. Name another destination.")
+
+
+def _files_of(target: Path) -> Iterator[Path]:
+    target = atomic.locate(target)
+    with atomic.explaining_failure(target):
+        paths = target.rglob("*") if target.is_dir() else [target]
+        yield from (path for path in paths if not path.is_dir())
 
 
 def _format(destination: Path, to: str | None) -> str:
@@ -114,9 +134,9 @@ def _flat(tree: Any) -> dict[str, Any]:
 
 
 _WRITERS: dict[str, Callable[[Mapping[str, Any], Path], None]] = {
-    "uncombined": paddle.save_params,
-    "pdparams": paddle.save,
-    "pdiparams": paddle.save,
+    "uncombined": functools.partial(paddle.save_params, overwrite=True),
+    "pdparams": functools.partial(paddle.save, overwrite=True),
+    "pdiparams": functools.partial(paddle.save, overwrite=True),
     "safetensors": _safetensors.write,
     "npz": _npz.write,
 }

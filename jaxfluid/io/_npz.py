@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid._files import head, opened, reading
+from jaxfluid._files import check_size, head, opened, reading, whole_version
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.paddle._values import host_arrays
 
@@ -35,15 +35,19 @@ def is_npz(path: atomic.PathLike) -> bool:
     return start[:4] in (b"PK\3\4", b"PK\5\6") and start[8:9] != b"{"
 
 
+@whole_version
 def read(path: atomic.PathLike) -> dict[str, np.ndarray]:
     """The arrays by name. Each is checked against the archive's CRC."""
-    with opened(atomic.local_path(path)) as (file, _):
+    with opened(atomic.local_path(path)) as (file, size):
         try:
             with zipfile.ZipFile(file) as archive:
+                check_size(path, sum(entry.file_size for entry in archive.infolist()), size)
                 return {
                     entry.filename.removesuffix(".npy"): _read_entry(archive, entry)
                     for entry in archive.infolist()
                 }
+        except FormatError:
+            raise
         except _DAMAGE as error:
             raise FormatError(
                 f"Cannot read {path} as .npz: {error}. Save it again, with arrays of numbers only."

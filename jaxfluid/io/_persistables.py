@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from jaxfluid import checkpoint, jit
+from jaxfluid._files import whole_version
 from jaxfluid.atomic import PathLike
 from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentTypeError, FormatError
@@ -60,15 +61,23 @@ def load_persistables(
         like: For a checkpoint, a template of the whole stored tree, which gives the shardings.
             Start from `jf.checkpoint.read_shapes(dirname)`.
     """
-    tree = load(dirname, like=like)
+    if can_load(dirname):
+        tree, decays = load(dirname, like=like), {}
+    else:
+        tree, decays = _with_decays(dirname, like)
     if (parts := as_persistables(tree)) is not None:
         return parts
     if isinstance(tree, dict) and all(isinstance(value, _TENSORS) for value in tree.values()):
-        return tree, {} if can_load(dirname) else load_decays(dirname)
+        return tree, decays
     raise FormatError(
         f"{dirname} holds a {type(tree).__name__} that is not persistables, a TrainState or a "
         "state dict. Open it with jf.load."
     )
+
+
+@whole_version
+def _with_decays(path: PathLike, like: Any) -> tuple[Any, dict[str, Any]]:
+    return load(path, like=like), load_decays(path)
 
 
 def as_persistables(tree: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:

@@ -1,6 +1,8 @@
 """Folders with one file for each variable, named after it."""
 
 import logging
+import os
+import re
 import stat
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -8,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxfluid._files import as_path, head, reading
+from jaxfluid import atomic
+from jaxfluid._files import as_path, head, reading, watch, whole_version
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError
 from jaxfluid.paddle._combined import is_named_as_combined
@@ -19,31 +22,58 @@ MAX_PATHS_TO_A_FOLDER = 16  # links that fan out would otherwise multiply the wo
 _THREADS = 4
 # A checkpoint's chunks are raw numbers, so one that opens with a zero looks like a tensor.
 _CHECKPOINT_FILES = {"_METADATA", "_CHECKPOINT_METADATA"}
+_LFS_POINTER = b"version https://git-lfs"
+_AUTOMATIC_NAME = re.compile(r".+\.[wb]_\d+(_\w+)?")
+# A variable can have any name, so only these are known not to be a tensor that lost its bytes.
+_NOTE_OR_MARKER = re.compile(
+    r".*\.(txt|log|md|rst|py|sh|json|jsonl|ya?ml|toml|cfg|ini|csv|tsv|html|png|jpe?g|pdf|npy|npz"
+    r"|zip|gz|tar|onnx|lock|pid|tmp|done|ok)|_*(success|done|finished|ready|lock|readme|license)"
+    r"|notes?|(worker)?log(\.\d+)?|std(out|err)|(nohup|slurm-.*)\.(out|err)|events\.out\..*",
+    re.IGNORECASE,
+)
 _log = logging.getLogger("jaxfluid.paddle")
 
 
+@whole_version
 def uncombined_weight_to_state_dict(weight_dir: PathLike) -> OrderedDict[str, Any]:
     """The tensors of a folder from Paddle's `save_params`, `save_persistables` or an export.
 
     A key is a file's path within the folder, and a value a NumPy array of the saved shape (or a
     `SelectedRows`). Hidden files and files that are not tensors are skipped, and logged at INFO.
+    An empty file is an error, unless its name is that of a note or a marker, such as `_SUCCESS`.
     """
-    folder = as_path(weight_dir)
+    folder = locate(weight_dir)
     with reading(folder):
         if folder.is_file():
             raise FormatError(f"{folder} is a file, not a folder of tensors. Open it with jf.load.")
-    return read_tensors(folder, scan_folder(folder))
+    return read_tensors(folder, *scan_folder(folder))
 
 
-def scan_folder(folder: Path) -> dict[str, TensorFile]:
-    """The tensor files in and below `folder`, by their keys."""
-    found = {}
+def locate(path: PathLike) -> Path:
+    """`path`, or the old copy of a folder while a save is between two renames, or died there."""
+    watch(given := as_path(path))
+    old = atomic.locate(given)
+    return old if not os.path.lexists(given) and os.path.lexists(old) else given
+
+
+def scan_folder(folder: Path) -> tuple[dict[str, TensorFile], list[Path]]:
+    """The tensor files in and below `folder` by their keys, and those that should be but aren't."""
+    found, broken = {}, []
+    watch(folder)
     for path in _files(folder, (), Counter()):
-        if starts_as_tensor(head(path)):
+        if starts_as_tensor(start := head(path)):
             found[path.relative_to(folder).as_posix()] = scan(path)
+        elif _is_lost_tensor(path.name, start):
+            watch(path)
+            broken.append(path)
         else:
             _log.info("Skipped %s, which is not a tensor.", path)
-    return dict(sorted(found.items()))
+    return dict(sorted(found.items())), broken
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if head(path).startswith(_LFS_POINTER):
+        raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
 
 
 def holds_weights(path: PathLike) -> bool:
@@ -52,7 +82,15 @@ def holds_weights(path: PathLike) -> bool:
     return any(file.suffix == ".pdparams" or starts_as_tensor(head(file)) for file in files)
 
 
-def read_tensors(folder: Path, files: dict[str, TensorFile]) -> OrderedDict[str, Any]:
+def read_tensors(
+    folder: Path, files: dict[str, TensorFile], broken: list[Path]
+) -> OrderedDict[str, Any]:
+    if broken:
+        refuse_lfs_pointer(path := broken[0])
+        raise FormatError(
+            f"{path} is {'not a tensor' if head(path) else 'empty'}, so a weight seems to be lost. "
+            "Copy or save the folder again, or remove the file if it is no weight."
+        )
     if not files:
         raise FormatError(
             f"{folder} holds no Paddle tensor files. Check the path; jf.load opens checkpoints and "
@@ -67,6 +105,12 @@ def read_tensors(folder: Path, files: dict[str, TensorFile]) -> OrderedDict[str,
     with ThreadPoolExecutor(_THREADS) as pool:
         values = pool.map(lambda file: file.read()[0], files.values())
         return OrderedDict(zip(files, values, strict=True))
+
+
+def _is_lost_tensor(name: str, start: bytes) -> bool:
+    if not start or start.startswith(_LFS_POINTER):
+        return not _NOTE_OR_MARKER.fullmatch(name)
+    return bool(_AUTOMATIC_NAME.fullmatch(name))
 
 
 def _files(folder: Path, parents: tuple[Path, ...], visits: Counter[Path]) -> Iterator[Path]:

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxfluid._files import as_path, reading
+from jaxfluid._files import as_path, reading, whole_version
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.jit import InputSpec
 from jaxfluid.paddle._combined import check_fit, read_info
-from jaxfluid.paddle._load import Loaded, find_program, read_for_program, refuse_lfs_pointer
+from jaxfluid.paddle._folder import refuse_lfs_pointer
+from jaxfluid.paddle._load import Loaded, find_program, read_for_program
 from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph
 from jaxfluid.paddle.program._layer import state_keys
 
@@ -20,6 +21,7 @@ _ARRAYS = (np.ndarray, np.generic, jax.Array)
 _NARROWED = {"int64": "int32", "float64": "float32", "complex128": "complex64"}
 
 
+@whole_version
 def import_program(
     path: PathLike,
     *,

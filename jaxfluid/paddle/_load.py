@@ -6,10 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxfluid._files import as_path, head, reading
+from jaxfluid._files import head, reading, watch, whole_version
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
 from jaxfluid.paddle import _combined, _folder, _pickle, _safetensors
+from jaxfluid.paddle._folder import refuse_lfs_pointer
 from jaxfluid.paddle._tensor import TensorFile, scan, starts_as_tensor
 from jaxfluid.paddle.program import starts_as_program, stored_variables
 
@@ -52,9 +53,10 @@ def load(path: PathLike, *, names: Collection[str] | None = None) -> Any:
     return read(path, names=names).value
 
 
+@whole_version
 def read(path: PathLike, *, names: Collection[str] | None = None) -> Loaded:
     """Like `load`, with the format and the table of names."""
-    path = as_path(path)
+    path = _folder.locate(path)
     with reading(path):
         if path.is_dir():
             return _read_folder(path, names)
@@ -95,12 +97,8 @@ def read_for_program(program: Path, path: Path) -> Loaded:
         return _read_beside_program(program, None)
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    if head(path).startswith(b"version https://git-lfs"):
-        raise FormatError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
-
-
 def _read_file(path: Path, names: Collection[str] | None) -> Loaded:
+    watch(path)
     start = head(path)
     if starts_as_tensor(start):
         return _read_tensor_file(scan(path), names)
@@ -163,7 +161,7 @@ def _read_beside_program(program: Path, names: Collection[str] | None) -> Loaded
 
 
 def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
-    files, programs = _folder.scan_folder(folder), _programs(folder)
+    (files, broken), programs = _folder.scan_folder(folder), _programs(folder)
     top = [file for file in files.values() if file.path.parent == folder]
     combined = [f for f in top if f.count > 1 or _combined.is_named_as_combined(f.path)]
     if len(top) == len(programs) == 1 and not combined and _lacks_own_files(programs[0]):
@@ -194,7 +192,8 @@ def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
                 "tensor file. Copy the folder again, or take the tensors that it has with "
                 "jf.uncombined_weight_to_state_dict."
             )
-    return Loaded("Paddle uncombined folder", _folder.read_tensors(folder, files), program=program)
+    tensors = _folder.read_tensors(folder, files, broken)
+    return Loaded("Paddle uncombined folder", tensors, program=program)
 
 
 def _is_program(path: Path) -> bool:

@@ -50,7 +50,7 @@ def read(path: Path, *, decays: bool = False) -> tuple[Any, dict[str, str]]:
     with opened(path) as (file, size):
         try:
             builder = _Builder(size)
-            return builder.build(parse(file, allowed), 0), builder.names
+            return builder.build(parse(file, size, allowed), 0), builder.names
         except ValueError as error:
             raise FormatError(f"Cannot read the pickle {path}: {error}.") from None
 

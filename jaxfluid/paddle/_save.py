@@ -1,5 +1,6 @@
 """Writing weights for Paddle: a pickle, a combined file, or a folder with a file for each."""
 
+import shutil
 import struct
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
@@ -8,24 +9,33 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxfluid import atomic, nn
-from jaxfluid._files import as_path, bytes_of
-from jaxfluid.errors import ArgumentError, FormatError, StorageError
+from jaxfluid._files import as_path, bytes_of, head
+from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
 from jaxfluid.jit._program import as_model
 from jaxfluid.paddle._combined import is_named_as_combined
 from jaxfluid.paddle._folder import MAX_FOLDER_DEPTH
-from jaxfluid.paddle._pickle import NAME_TABLE, SPLIT_TABLE
+from jaxfluid.paddle._pickle import NAME_TABLE, SPLIT_TABLE, starts_as_pickle
 from jaxfluid.paddle._proto import DTYPES
-from jaxfluid.paddle._tensor import header, scan
+from jaxfluid.paddle._safetensors import starts_as_safetensors
+from jaxfluid.paddle._tensor import header, scan, starts_as_tensor
 from jaxfluid.paddle._values import host_arrays
 from jaxfluid.paddle._write_pickle import PICKLED_DTYPES, write_pickle
 from jaxfluid.paddle.program import as_in_program
 from jaxfluid.sparse import SelectedRows
 
+_WRITER = "save_params"
 _MAX_NAME_BYTES = 255
 _DENSE_PREFIX_BYTES = 12  # the version and the count of LoD levels
 
 
-def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = None) -> None:
+def save(
+    state_dict: Mapping[str, Any],
+    path: atomic.PathLike,
+    *,
+    model: Any = None,
+    program_only: bool = False,
+    overwrite: bool = False,
+) -> None:
     """Writes a state dict as one file for Paddle. A crash leaves the old or the new file whole.
 
     Args:
@@ -36,16 +46,28 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
             `jf.nn.automatic_names(model)`.
         model: Writes the arrays under this model's automatic names, as static programs have them.
             If it is or contains a program of Paddle's, they are that program's variables, all of
-            them and in its dtypes; a combined file then leaves out the layers around the program.
+            them and in its dtypes.
+        program_only: Leaves out the layers around that program, such as a new head. A combined
+            file has no place for them, so it is refused without this.
+        overwrite: Also replaces a file that is not weights in this format.
     """
     combined = is_named_as_combined(as_path(path))
     if combined:
-        arrays = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model, True)
+        arrays, around = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model)
+        if around and not program_only:
+            raise ArgumentError(
+                f"{path} can hold only the variables of the Paddle program, so {len(around)} "
+                f"arrays around it would be lost: {', '.join(list(around)[:5])}. Keep them with "
+                "jf.save or in a .pdparams file, or pass program_only=True to leave them out."
+            )
         _check_not_empty(arrays, path)
     else:
-        arrays = _named(host_arrays(state_dict, PICKLED_DTYPES, "a .pdparams file"), model)
+        arrays, around = _named(host_arrays(state_dict, PICKLED_DTYPES, "a .pdparams file"), model)
+        arrays = arrays if program_only else around | arrays
         if reserved := arrays.keys() & {NAME_TABLE, SPLIT_TABLE}:
             raise ArgumentError(f"Paddle keeps the key {min(reserved)!r} for itself. Rename it.")
+    if not overwrite:
+        _check_same_format(as_path(path), combined)
     with atomic.replace_file(path) as staging, staging.open("wb") as file:
         if combined:
             for name in sorted(arrays):
@@ -54,16 +76,26 @@ def save(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = N
             write_pickle(arrays, file)
 
 
-def save_params(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: Any = None) -> None:
+def save_params(
+    state_dict: Mapping[str, Any],
+    path: atomic.PathLike,
+    *,
+    model: Any = None,
+    overwrite: bool = False,
+) -> None:
     """Writes a file for each array, as Fluid's `save_params` does, and swaps the folder in whole.
 
     Args:
         state_dict: `params | buffers`, or any flat dict of arrays and `SelectedRows`. A key is its
             file's name, and a slash in it makes a subfolder.
-        path: A new or empty folder, or one that holds only tensors. Anything else is refused.
+        path: A new or empty folder, or an earlier save of this function's with no other keys.
         model: Names the files by this model's automatic names, such as `conv2d_0.w_0`.
+        overwrite: Takes any folder, and deletes all the tensor files in and below it, such as an
+            optimizer's moments. Its other files, such as `__model__`, are kept.
     """
-    arrays = _named(host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True), model)
+    arrays = host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True)
+    arrays, around = _named(arrays, model)
+    arrays = around | arrays
     _check_not_empty(arrays, path)
     for key in arrays:
         if problem := _problem_as_path(key, arrays):
@@ -71,12 +103,28 @@ def save_params(state_dict: Mapping[str, Any], path: atomic.PathLike, *, model: 
                 f"The key {key!r} cannot name a file in {path}: {problem}. Rename it, or write "
                 "a .pdparams file."
             )
-    with atomic.replace_directory(path, check=_check_only_tensors) as staging:
+    folder = atomic.local_path(path)
+
+    def check(old: Path) -> None:
+        if not overwrite and (lost := [key for key in _file_keys(old) if key not in arrays]):
+            raise StorageError(
+                f"{old} holds {lost[0]}, which is not part of this save. Use another folder, or "
+                "pass overwrite=True (--force) to replace all its tensors and keep other files."
+            )
+
+    with atomic.replace_directory(folder, check=check) as staging:
         for key, value in arrays.items():
             (staging / key).parent.mkdir(parents=True, exist_ok=True)
             # Exclusive, since some file systems take two keys for one name.
             with (staging / key).open("xb") as file:
                 _write_record(value, file)
+            if not overwrite:
+                atomic.check_own(folder / key, _WRITER, staging / key)
+            atomic.sign(staging / key, _WRITER)
+        for key in _file_keys(folder) if overwrite else ():
+            if key not in arrays and not _is_one_tensor(folder / key):
+                (staging / key).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(folder / key, staging / key, follow_symlinks=False)
 
 
 def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
@@ -90,21 +138,28 @@ def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
         file.write(bytes_of(value))
 
 
-def _named(arrays: dict[str, Any], model: Any, combined: bool = False) -> dict[str, Any]:
+def _named(arrays: dict[str, Any], model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays under Paddle's names, and those of the layers around a program of Paddle's."""
     if model is None:
-        return arrays
+        return arrays, {}
     model = as_model(model)
     if (found := as_in_program(arrays, model)) is not None:
-        variables, others = found
-        return variables if combined else others | variables
+        return found
     names = nn.automatic_names(model)
-    known, keys = set(names.values()), dict[str, str]()
-    for key, value in arrays.items():
+    known = set(names.values())
+    for key in arrays:
         if key not in names and key not in known:
             raise ArgumentError(
                 f"{key!r} is not in the model's state dict, so it has no automatic name. Leave "
                 "out that key, or model=."
             )
+    return renamed(arrays, names), {}
+
+
+def renamed(arrays: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """The arrays under their automatic `names`. Keys that share one must have equal values."""
+    keys: dict[str, str] = {}
+    for key, value in arrays.items():
         first = keys.setdefault(name := names.get(key, key), key)
         if first != key and not np.array_equal(arrays[first], value, equal_nan=True):
             raise ArgumentError(
@@ -134,18 +189,25 @@ def _problem_as_path(key: str, keys: Collection[str]) -> str | None:
     return None
 
 
-def _check_only_tensors(folder: Path) -> None:
-    for path in sorted(folder.rglob("*")):
-        plain = not path.name.startswith(".") and not path.is_symlink()
-        if not (plain and (path.is_dir() or _is_one_tensor(path))):
-            raise StorageError(
-                f"Cannot replace {folder}: it holds {path.relative_to(folder)}, which is not an "
-                "uncombined tensor file and would be lost. Move that away, or use another folder."
-            )
+def _check_same_format(path: Path, combined: bool) -> None:
+    with atomic.explaining_failure(path):
+        start = head(path) if path.is_file() else b""
+    pickled = starts_as_pickle(start) and not starts_as_safetensors(start)
+    if start and not (starts_as_tensor(start) if combined else pickled):
+        raise StorageError(
+            f"{path} would be lost, and it is not a {'combined file' if combined else 'pickle'} "
+            "of weights. Use another path, or pass overwrite=True."
+        )
+
+
+def _file_keys(folder: Path) -> list[str]:
+    """The relative path of each file and link in and below `folder`."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _is_one_tensor(path: Path) -> bool:
     try:
         return scan(path).count == 1 and not is_named_as_combined(path)
-    except FormatError:
+    except (FormatError, NotFoundError):
         return False

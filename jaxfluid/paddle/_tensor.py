@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from jaxfluid._files import bytes_of, opened
+from jaxfluid._files import bytes_of, check_size, opened
 from jaxfluid.errors import FormatError
 from jaxfluid.paddle._proto import DTYPES, TensorDesc
 from jaxfluid.sparse import SelectedRows
@@ -32,6 +32,7 @@ class Record:
     offset: int
 
     def read(self, file: BinaryIO) -> np.ndarray:
+        check_size(file.name, math.prod(self.shape) * self.dtype.itemsize)
         array = np.empty(self.shape, self.dtype)
         file.seek(self.offset)
         if file.readinto(bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]

@@ -1,9 +1,9 @@
 """Reading a pickle as inert data. No global is imported, and nothing is called."""
 
 import dataclasses
-import mmap
 import pickletools
 from collections.abc import Container
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 _VALUES = {
@@ -32,18 +32,18 @@ class Call:
     items: list[Any] = dataclasses.field(default_factory=list)  # key, value, key, value, ...
 
 
-def parse(file: BinaryIO, allowed: Container[str]) -> Any:
+def parse(file: BinaryIO, size: int, allowed: Container[str]) -> Any:
     """The pickled value, in lists, tuples, scalars, `Global`s and `Call`s. Raises ValueError."""
     machine = _Machine(allowed)
-    # Through a map, reading a length that the file lacks fails instead of allocating it.
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            for opcode, argument, _ in pickletools.genops(data):  # type: ignore[arg-type]
-                machine.run(opcode.name, argument)
-            (result,) = machine.stack
-        # The warning is for a bad escape in a text argument, where warnings are errors.
-        except (LookupError, OverflowError, DeprecationWarning):
-            raise ValueError("it is damaged") from None
+    # Reading a length that the file lacks must fail instead of allocating it.
+    data = SimpleNamespace(read=lambda count: file.read(min(count, size)), readline=file.readline)
+    try:
+        for opcode, argument, _ in pickletools.genops(data):  # type: ignore[arg-type]
+            machine.run(opcode.name, argument)
+        (result,) = machine.stack
+    # The warning is for a bad escape in a text argument, where warnings are errors.
+    except (LookupError, OverflowError, DeprecationWarning):
+        raise ValueError("it is damaged") from None
     return result
 
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.paddle._tensor import MAX_AXES, is_shape
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 
@@ -64,6 +65,11 @@ def _array(key: str, value: Any, dtypes: Collection[np.dtype], place: str) -> np
             f"{key!r} has no values to write: {str(error).splitlines()[0].rstrip('.')}. "
             "Pass a live array of numbers, outside jit."
         ) from None
+    if not is_shape(array.shape):
+        raise ArgumentError(
+            f"{key!r} has the shape {list(array.shape)}, over the limit of {MAX_AXES} axes or "
+            f"2**56 elements, so {place} with it would not open. Reshape it."
+        )
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
     if array.dtype not in dtypes:

@@ -1,20 +1,22 @@
 """The tree whose leaves are the items to retrieve."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from jaxfluid import atomic
 from jaxfluid._checks import whole_number
-from jaxfluid._files import as_path
-from jaxfluid.errors import ArgumentError, FormatError
+from jaxfluid._files import as_path, whole_version
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 from jaxfluid.tdm import _tree_files as files
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
-from jaxfluid.tdm._tree_ids import replacing_ids
+from jaxfluid.tdm._tree_ids import id_table, replacing_ids
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
+_Paths = tuple[atomic.PathLike, atomic.PathLike, atomic.PathLike, atomic.PathLike | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +32,7 @@ class Tree:
         info: int32 `[N, 3 + C]`. Row n is node n's item id (0 unless it is a leaf), its layer (the
             root's is 0), its parent, then its children.
         layers: L int32 arrays with the node ids of each layer, top first, in any order.
-        embeddings: `[N, E]` starting embeddings, or None. Never copied; memory-mapped if loaded.
+        embeddings: `[N, E]` starting embeddings, or None. An array that is passed is not copied.
 
     Example:
         >>> Tree.balanced(5)
@@ -96,9 +98,9 @@ class Tree:
         """Reads a folder with PaddleRec's four tree files.
 
         They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
-        `tree_emb.npy`.
+        `tree_emb.npy`. They are read whole, and during a save all come from one version.
         """
-        return cls.from_files(*files.locate(as_path(path)))
+        return cls._read(lambda: files.locate(as_path(path)))
 
     @classmethod
     def from_files(
@@ -109,18 +111,40 @@ class Tree:
         emb_path: atomic.PathLike | None = None,
     ) -> Self:
         """Like `load`, for files with other names or in different folders."""
-        layers, lines = files.read_layers(as_path(layer_path))
-        sources = Sources(str(travel_path), str(info_path), str(layer_path), str(emb_path), lines)
-        return cls(
-            files.read_array(as_path(travel_path)),
-            files.read_array(as_path(info_path)),
-            layers,
-            None if emb_path is None else files.read_array(as_path(emb_path)),
-            _sources=sources,
-        )
+        return cls._read(lambda: (layer_path, travel_path, info_path, emb_path))
 
-    def save(self, path: atomic.PathLike, ids: Iterable[str | int] | None = None) -> None:
-        """Writes the files that `load` and PaddleRec read, replacing any tree in the folder `path`.
+    @classmethod
+    def _read(cls, locate: Callable[[], _Paths]) -> Self:
+        @whole_version
+        def read() -> tuple[list[Any], Sources, bool]:
+            layer, travel, info, emb = locate()
+            layers, lines = files.read_layers(as_path(layer))
+            tables = [files.read_array(as_path(path)) for path in (travel, info)]
+            embeddings = None if emb is None else files.read_array(as_path(emb))
+            sources = Sources(str(travel), str(info), str(layer), str(emb), lines)
+            return [*tables, layers, embeddings], sources, files.save_died(as_path(layer))
+
+        fields, sources, save_died = read()
+        if save_died:
+            warnings.warn(
+                f"A save of {sources.layers} did not finish, so the tree from before it is used. "
+                "Save the tree again.",
+                JaxfluidWarning,
+                stacklevel=3,
+            )
+        return cls(*fields, _sources=sources)
+
+    def save(
+        self,
+        path: atomic.PathLike,
+        ids: Iterable[str | int] | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the files that `load` and PaddleRec read into the folder `path`.
+
+        It replaces a tree that it wrote. Files of those names from elsewhere, such as PaddleRec's
+        or a `tree_emb.npy` of your own, are replaced or deleted only with `overwrite`.
 
         With `ids`, `item_ids.csv` says that item i is `ids[i]`; an apostrophe precedes those that a
         spreadsheet would run or rewrite. Without, an earlier tree's list is renamed
@@ -130,8 +154,10 @@ class Tree:
         `item_ids.csv` is that tree's or is missing.
         """
         folder = atomic.local_path(path)
-        with replacing_ids(folder, ids, self.n_items):
-            files.write_tree(folder, self.travel, self.info, self.layers, self.embeddings)
+        listed = None if ids is None else id_table(ids, self.n_items)
+        tables = self.travel, self.info, self.layers, self.embeddings
+        with files.saving(folder), replacing_ids(folder, listed, overwrite):
+            files.write_tree(folder, *tables, overwrite)
 
     def buffers(self) -> dict[str, np.ndarray]:
         """The tables under the names that they have in a state dict.

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +11,8 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid._files import reading
-from jaxfluid.errors import FormatError, JaxfluidWarning, NotFoundError, StorageError
+from jaxfluid._files import opened, reading, watch
+from jaxfluid.errors import FormatError, NotFoundError, StorageError
 from jaxfluid.tdm._decoding import parsing_npy
 
 LAYERS, TRAVEL, INFO, EMBEDDINGS = (
@@ -23,8 +22,10 @@ LAYERS, TRAVEL, INFO, EMBEDDINGS = (
     "tree_emb.npy",
 )
 
-_NAMES = (LAYERS, TRAVEL, INFO, EMBEDDINGS)
-_PREVIOUS = ".previous-tree"
+NAMES = (LAYERS, TRAVEL, INFO, EMBEDDINGS)
+WRITER = "Tree.save"
+
+_PREVIOUS, _LOCK = ".previous-tree", "whole-tree"
 _NODE_ID = re.compile(r"[0-9]{1,10}")
 
 
@@ -35,6 +36,7 @@ def locate(folder: Path) -> tuple[Path, Path, Path, Path | None]:
             f"{folder} is not a folder. Give the folder that holds {LAYERS}, {TRAVEL} and {INFO}."
         )
     embeddings = folder / EMBEDDINGS
+    _watch_saves(folder / LAYERS)
     # A broken link is reported when it is read, rather than taken for "no embeddings".
     present = os.path.lexists(surviving(embeddings))
     return folder / LAYERS, folder / TRAVEL, folder / INFO, embeddings if present else None
@@ -42,23 +44,27 @@ def locate(folder: Path) -> tuple[Path, Path, Path, Path | None]:
 
 def surviving(path: Path) -> Path:
     """Where to read a tree file: `path`, or its old copy if a save died between its renames."""
-    return (
-        path.parent / _PREVIOUS / path.name if path.name in _NAMES and _torn(path.parent) else path
-    )
+    is_aside = path.name in NAMES and _torn(path.parent)
+    return path.parent / _PREVIOUS / path.name if is_aside else path
+
+
+def saving(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Saves to one folder take turns."""
+    return atomic.taking_turns(folder / _LOCK)
+
+
+def save_died(layer_path: Path) -> bool:
+    """Whether a save stopped between its renames, as opposed to being there now."""
+    is_torn = surviving(layer_path) != layer_path
+    return is_torn and not atomic.is_being_written(layer_path.with_name(_LOCK))
 
 
 def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
     """Each layer's node ids, and the line that it is on."""
-    if (source := surviving(path)) != path:
-        warnings.warn(
-            f"A save to {path.parent} did not finish, so the tree from before it is used. "
-            "Save the tree again.",
-            JaxfluidWarning,
-            stacklevel=2,
-        )
+    _watch_saves(path)
     try:
         with reading(path):
-            text = source.read_text(encoding="utf-8-sig")
+            text = surviving(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     layers, lines = [], []
@@ -76,9 +82,11 @@ def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
 
 
 def read_array(path: Path) -> np.ndarray:
-    """Maps a `.npy` file read-only. Pickles, which can run code, are never opened."""
-    with reading(path), parsing_npy(path):
-        return np.lib.format.open_memmap(surviving(path), mode="r")
+    """Reads a `.npy` file into memory. Pickles, which can run code, are never opened."""
+    source = surviving(path)
+    with opened(source) as (file, _), parsing_npy(path):
+        np.lib.format.open_memmap(source, mode="r")  # refuses a shape that the file cannot fill
+        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def write_tree(
@@ -87,6 +95,7 @@ def write_tree(
     info: np.ndarray,
     layers: Sequence[np.ndarray],
     embeddings: np.ndarray | None,
+    overwrite: bool,
 ) -> None:
     """Writes every file aside, then moves them in."""
     text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in layers)
@@ -95,10 +104,14 @@ def write_tree(
 
         @contextlib.contextmanager
         def staged(name: str) -> Iterator[BinaryIO]:
-            with replacements.enter_context(atomic.replace_file(folder / name)).open("wb") as file:
+            # Checked here, since a refusal between the renames would be too late.
+            replacement = atomic.replace_file(folder / name, writer=WRITER, overwrite=True)
+            with (staging := replacements.enter_context(replacement)).open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # A full disk must show while the old tree is still whole.
+            if not overwrite:
+                atomic.check_own(folder / name, WRITER, staging)
 
         with staged(LAYERS) as file:
             file.write(text.encode())
@@ -106,6 +119,8 @@ def write_tree(
             if table is not None:
                 with staged(name) as file:
                     np.save(file, table if name == EMBEDDINGS else table.astype(np.int64))
+            elif not overwrite:
+                atomic.check_own(folder / name, WRITER)
         # Four renames are not one atomic step. The layer list goes now and returns last, and while
         # it is missing, readers take the whole old tree from its copy.
         _keep_previous(folder)
@@ -113,6 +128,12 @@ def write_tree(
         if embeddings is None:
             (folder / EMBEDDINGS).unlink(missing_ok=True)
     atomic.remove_directory(folder / _PREVIOUS, check=_ours)
+
+
+def _watch_saves(layer_path: Path) -> None:
+    """A save changes no table before it has changed one of these two."""
+    watch(layer_path)
+    watch(surviving(layer_path))
 
 
 def _torn(folder: Path) -> bool:
@@ -123,7 +144,7 @@ def _keep_previous(folder: Path) -> None:
     if not (folder / LAYERS).exists():  # no tree yet, or its copy is there already
         return
     with atomic.replace_directory(folder / _PREVIOUS, check=_ours) as copy:
-        for name in _NAMES:
+        for name in NAMES:
             if (old := atomic.local_path(folder / name)).exists():
                 try:
                     (copy / name).hardlink_to(old)
@@ -132,5 +153,5 @@ def _keep_previous(folder: Path) -> None:
 
 
 def _ours(previous: Path) -> None:
-    if strays := sorted(path.name for path in previous.iterdir() if path.name not in _NAMES):
+    if strays := sorted(path.name for path in previous.iterdir() if path.name not in NAMES):
         raise StorageError(f"{previous} holds {strays[0]}, which is no tree file. Move it away.")

@@ -11,39 +11,41 @@ import pyarrow.csv
 
 from jaxfluid import atomic
 from jaxfluid._spreadsheet import protect
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, StorageError
-from jaxfluid.tdm._tree_files import LAYERS
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.tdm._tree_files import LAYERS, WRITER
 
-_NAME, _PREVIOUS = "item_ids.csv", "item_ids.previous.csv"
+IDS, _PREVIOUS = "item_ids.csv", "item_ids.previous.csv"
 _HEADER = codecs.BOM_UTF8 + b"item,id"
 
 
 @contextlib.contextmanager
-def replacing_ids(folder: Path, ids: Iterable[str | int] | None, n_items: int) -> Iterator[None]:
+def replacing_ids(folder: Path, table: pa.Table | None, overwrite: bool) -> Iterator[None]:
     """Around the writing of a tree: the old list goes before it, and the new one comes after."""
-    listed, previous = folder / _NAME, folder / _PREVIOUS
+    listed, previous = folder / IDS, folder / _PREVIOUS
     with atomic.explaining_failure(listed):
-        if ids is not None:
-            table = _table(ids, n_items)
-            _refuse_foreign(listed)
-            with _set_aside(listed, previous), atomic.replace_file(listed) as staging:
+        if table is not None:
+            with atomic.replace_file(listed, writer=WRITER, overwrite=True) as staging:
                 _write(table, staging)
-                yield
-            if _is_ours(previous):
+                if not overwrite:
+                    atomic.check_own(listed, WRITER, staging)
+                with _set_aside(listed, previous, overwrite) as moved:
+                    yield
+            if moved or atomic.is_signed(previous, WRITER):
                 previous.unlink()
             return
-        with _set_aside(listed, previous) as moved:
+        with _set_aside(listed, previous, overwrite) as moved:
             yield
     if moved:
         warnings.warn(
-            f"The tree in {folder} was saved without ids, so the earlier tree's {_NAME} is now "
+            f"The tree in {folder} was saved without ids, so the earlier tree's {IDS} is now "
             f"{_PREVIOUS}. If the items are numbered as before, rename it back.",
             JaxfluidWarning,
             stacklevel=4,
         )
 
 
-def _table(ids: Iterable[str | int], n_items: int) -> pa.Table:
+def id_table(ids: Iterable[str | int], n_items: int) -> pa.Table:
+    """The rows of the list."""
     if isinstance(ids, str | bytes | Mapping | Set) or not isinstance(ids, Iterable):
         raise ArgumentTypeError(f"ids is {ids!r:.40}. Pass a list with item i's id at index i.")
     texts = pa.array(map(str, ids), pa.string())
@@ -60,25 +62,21 @@ def _write(table: pa.Table, path: Path) -> None:
         pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
 
 
-def _is_ours(path: Path) -> bool:
+def _is_list(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return file.readline(len(_HEADER) + 2).rstrip(b"\r\n") == _HEADER
 
 
-def _refuse_foreign(path: Path) -> None:
-    if path.exists() and not _is_ours(path):
-        raise StorageError(f"{path} is not a tree's list of ids. Move it away.")
-
-
 @contextlib.contextmanager
-def _set_aside(listed: Path, previous: Path) -> Iterator[bool]:
-    """Moves our list away, if there is one. It returns if a failure leaves its tree in place."""
+def _set_aside(listed: Path, previous: Path, overwrite: bool) -> Iterator[bool]:
+    """Moves the list away, if there is one. It returns if a failure leaves its tree in place."""
     layers = listed.with_name(LAYERS)
     old_tree = _inode(layers)
-    if moved := _is_ours(listed):
-        _refuse_foreign(previous)
+    if moved := _is_list(listed):
+        if not overwrite:
+            atomic.check_own(previous, WRITER)
         listed.replace(previous)
     try:
         yield moved

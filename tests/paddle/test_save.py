@@ -42,7 +42,7 @@ def test_a_combined_file_of_a_model_loads_with_its_automatic_names(tmp_path):
 def test_a_folder_of_tensors_is_replaced_whole(tmp_path):
     jf.paddle.save_params({"old/w": ONE}, tmp_path)
     state = KINDS | {"a/b": jnp.ones(2), "float8": ONE.astype(jnp.float8_e5m2)}
-    jf.paddle.save_params(state | {"swapped": ONE.astype(">f4")}, tmp_path)
+    jf.paddle.save_params(state | {"swapped": ONE.astype(">f4")}, tmp_path, overwrite=True)
     assert_same(jf.load(tmp_path), state | {"swapped": ONE})
 
 
@@ -97,6 +97,6 @@ def test_a_failed_write_keeps_the_old_weights(tmp_path, monkeypatch, write):
     monkeypatch.setattr(_save, "bytes_of", full)
     monkeypatch.setattr(_write_pickle, "bytes_of", full)
     with pytest.raises(jf.JaxfluidError, match="No space"):
-        write({"v": ONE}, tmp_path / "a")
+        write({"w": 2 * ONE}, tmp_path / "a")
     assert_same(jf.load(tmp_path / "a"), {"w": ONE})
     assert [path.name for path in tmp_path.iterdir()] == ["a"]

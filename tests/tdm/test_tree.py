@@ -65,10 +65,9 @@ def test_balanced_refuses_impossible_sizes(arguments):
 def test_files_round_trip_in_paddles_types(folder):
     tree = Tree.load(folder)
     assert tables(tree) == (TRAVEL, INFO, LAYERS)
-    assert isinstance(tree.embeddings, np.memmap)
     assert np.load(folder / "tree_info.npy").dtype == np.int64
     assert tree.info.dtype == np.int32
-    tree.save(folder)  # over the very file that is mapped
+    tree.save(folder)
     np.testing.assert_array_equal(Tree.load(folder).embeddings, EMBEDDINGS)
 
 

@@ -16,13 +16,16 @@ from jaxfluid._spreadsheet import protect
 from jaxfluid.errors import ArgumentError
 
 Scored = Sequence[Sequence[tuple[str, float]]]
+_SIGNER = "jaxfluid's recommender"
 _SCHEMA = pa.schema(
     {"user": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
 )
 
 
-def write_recommendations(path: atomic.PathLike, users: Sequence[str], scored: Scored) -> None:
-    """Replaces the .csv, .jsonl or .parquet file `path` in one step.
+def write_recommendations(
+    path: atomic.PathLike, users: Sequence[str], scored: Scored, *, overwrite: bool = False
+) -> None:
+    """Writes the .csv, .jsonl or .parquet file `path` in one step.
 
     CSV and Parquet have a row for each user and rank; JSON has a line for each user. In CSV, an
     apostrophe precedes ids that a spreadsheet would run or rewrite; `read_log` takes it off.
@@ -32,12 +35,21 @@ def write_recommendations(path: atomic.PathLike, users: Sequence[str], scored: S
         users: `U` ids.
         scored: For each user, `(item, score)` pairs from the best down, as `Recommender.scored`
             returns them.
+        overwrite: Also replaces a file that this function did not write, or that was edited.
     """
     write = _WRITERS[recommendations_format(path)]
     if len(users) != len(scored):
         raise ArgumentError(f"There are {len(users)} users but {len(scored)} lists of items.")
-    with atomic.replace_file(path) as staging, staging.open("wb") as file:
+    replacement = atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
+    with replacement as staging, staging.open("wb") as file:
         write(file, users, scored)
+
+
+def check_recommendations(path: atomic.PathLike, *, overwrite: bool) -> None:
+    """Refuses, before the work is done, a name or a file that the writing would refuse."""
+    recommendations_format(path)
+    if not overwrite:
+        atomic.check_own(atomic.local_path(path), _SIGNER)
 
 
 def recommendations_format(path: atomic.PathLike) -> str:

@@ -180,7 +180,12 @@ def test_a_cut_program_trains_under_a_new_head_and_goes_back_to_paddles_file(tmp
     assert trainer.history[-1]["loss"] < trainer.history[0]["loss"] / 2
 
     tuned = state.params | state.buffers
-    jf.paddle.save(tuned, tmp_path / "tuned.pdiparams", model=model)
+    with pytest.raises(jf.JaxfluidError, match="would be lost: head.*program_only=True"):
+        jf.paddle.save(tuned, tmp_path / "tuned.pdiparams", model=model)
+    assert not list(tmp_path.iterdir())
+    jf.paddle.save(tuned, tmp_path / "tuned.pdparams", model=model)
+    assert (jf.load(tmp_path / "tuned.pdparams")["head.weight"] == tuned["head.weight"]).all()
+    jf.paddle.save(tuned, tmp_path / "tuned.pdiparams", model=model, program_only=True)
     _, params, buffers = jf.load_program(source, weights=tmp_path / "tuned.pdiparams")
     original = jf.load(source)
     for name, value in (params | buffers).items():
