@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax.core.scope import LazyRng
+from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
@@ -45,6 +46,30 @@ def without_dead_code(traced: Any, *, keep_inputs: bool = False) -> tuple[Any, l
     """The open jaxpr of what the outputs of the closed `traced` need, and which inputs it takes."""
     outputs = [True] * len(traced.out_avals)
     return partial_eval.dce_jaxpr(traced.jaxpr, outputs, instantiate=keep_inputs)
+
+
+def keep_when_unused(primitive: Any) -> None:
+    """Stops JAX from dropping `primitive` as dead code."""
+    # The equation is the last of two or three arguments, depending on the release.
+    partial_eval.dce_rules[primitive] = lambda *args: ([True] * len(args[-1].invars), args[-1])
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` equation's inputs are constants, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def is_exporting(lowering_context: Any) -> bool:
+    """Whether a primitive is being lowered for `jax.export`."""
+    return lowering_context.module_context.lowering_parameters.for_export
+
+
+def running_module() -> Any:
+    """The innermost linen module whose method is running, or None."""
+    return linen_module._context.module_stack[-1]
 
 
 def share_root(scope: Any, other: Any) -> bool:

@@ -4,6 +4,8 @@ Every refusal is a `JaxfluidError` and also the fitting built-in, so `except Val
 A message names the file or key, the cause, and what to do.
 """
 
+from typing import Any
+
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
@@ -19,7 +21,13 @@ __all__ = [
 
 
 class JaxfluidError(Exception):
-    """Base of every error that jaxfluid raises on purpose."""
+    """Base of every error that jaxfluid raises on purpose.
+
+    Attributes:
+        state: if a training step raised it, the `TrainState` to go on from; otherwise None.
+    """
+
+    state: Any = None
 
 
 class ArgumentError(JaxfluidError, ValueError):

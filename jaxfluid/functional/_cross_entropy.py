@@ -27,7 +27,7 @@ def cross_entropy(
 
     Args:
         label: integers `[...]` or `[..., 1]`, which is also the shape of the unreduced loss. One
-            that is no class is an error, or gives NaN if it is only known inside jit.
+            that is no class is an error.
         weight: `[classes]`. The mean divides by the sum of the labels' weights.
         ignore_index: a label that adds no loss and does not count in the mean.
         reduction: "mean" or "sum" for a scalar, or "none".

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sharding import is_row_sharded
 from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
 
 
 def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = None) -> jax.Array:
-    """`ids` as int32, all in `0 <= id < count`, or `count` itself for those that are not.
+    """`ids` as int32. One outside `0 <= id < count` is an error, unless it is `allow`.
 
-    An id outside the range is an error if it is known now, unless it is `allow`. One that is only
-    known inside jit becomes `count`, which lookups turn into NaN.
+    Those outside become `count`, so that no lookup wraps or clamps them.
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids))
     ids = jnp.asarray(ids) if traced else np.asarray(ids)
@@ -26,10 +26,10 @@ def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = N
     if ids.dtype.itemsize < 4:
         ids = ids.astype(np.int32)
     inside = (ids >= 0) & (ids < count)
+    outside = ~inside if allow is None else ~inside & (ids != allow)
+    failed = _faults.check(outside, f"The {name} {{}} is outside the range 0 to {count - 1}.", ids)
     if traced:
-        return jnp.where(inside, ids, count).astype(jnp.int32)
-    if (outside := ids[~inside & (ids != allow)]).size:
-        raise ArgumentError(f"The {name} {outside[0]} is outside the range 0 to {count - 1}.")
+        return jnp.where(inside & jnp.logical_not(failed), ids, count).astype(jnp.int32)
     return jnp.asarray(np.where(inside, ids, count).astype(np.int32))
 
 
@@ -49,7 +49,7 @@ def embedding(
 
     Row `padding_idx` (negative counts from the end) reads as zeros and gets no gradient. With
     `sparse`, `jf.value_and_grad` gives `weight` a `SelectedRows` gradient. An id out of range is
-    an error, or a row of NaN if it is only known inside jit.
+    an error.
     """
     check_padding_idx(padding_idx)
     table: Any = weight if is_row_sharded(weight) else jnp.asarray(weight)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._precision import widened
 
@@ -126,10 +127,8 @@ def _same_shape(input: ArrayLike, label: ArrayLike) -> tuple[jax.Array, jax.Arra
 
 
 def _probabilities(label: jax.Array) -> jax.Array:
-    outside = (label < 0) | (label > 1)
-    if not isinstance(outside, jax.core.Tracer) and outside.any():
-        raise ArgumentError("Binary labels must be from 0 to 1. Map labels of -1 to 0.")
-    return label * jnp.where(outside, jnp.nan, 1)
+    message = "Binary labels must be from 0 to 1. Map labels of -1 to 0."
+    return _faults.spoiled(label, _faults.check((label < 0) | (label > 1), message))
 
 
 def _bounded_log(x: jax.Array) -> jax.Array:

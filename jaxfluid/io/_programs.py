@@ -13,13 +13,14 @@ from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 from jaxfluid.io._persistables import load_persistables
 from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
-from jaxfluid.jit import InputSpec, PartialProgram, to_static
+from jaxfluid.jit import InputSpec, PartialProgram
 from jaxfluid.jit._export import export_program
 from jaxfluid.jit._exported import Export, ExportedLayer, Record
+from jaxfluid.jit._program import loaded_program
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState
 from jaxfluid.paddle._inference import import_program
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY = "program_version"
 
 
@@ -106,7 +107,7 @@ def load_program(
         {key: jax.device_put(value) for key, value in state.items()}
         for state in (layer.stored.params, layer.stored.buffers)
     )
-    return to_static(layer, max_loop_steps=max_loop_steps).eval(), params, buffers
+    return loaded_program(layer, max_loop_steps), params, buffers
 
 
 def _fitted(layer: StoredLayer, weights: PathLike) -> StoredState:
@@ -128,9 +129,9 @@ def _exported_layer(path: PathLike) -> ExportedLayer:
             f"{path} is a checkpoint with no program. Open it with jf.load, or write one "
             "with jf.save_program."
         )
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise FormatError(
-            f"{path} has program format {version}, and this jaxfluid reads format {VERSION}. "
+            f"{path} has program format {version}, and this jaxfluid reads up to {VERSION}. "
             f"Upgrade jaxfluid, or export the program again. {weights_advice}"
         )
     weights, record = load_with_attachment(path)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import export
 
+from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.jit import _nesting, _stablehlo
 from jaxfluid.jit._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
@@ -129,7 +130,13 @@ class _Tracer:
     def _trace(self, program: PartialProgram, inputs: list[jax.ShapeDtypeStruct]) -> _Traced:
         found: dict[str, Any] = {}
 
-        def forward(key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        def forward(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            results, fault = _faults.collect(lambda: unchecked(*arrays))
+            sites = fault.sites if fault else ()
+            found["faults"] = [(site.error.__name__, site.message) for site in sites]
+            return (*results, fault.code, fault.value) if fault else results
+
+        def unchecked(key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
             rest = iter(arrays)
             params = {name: next(rest) for name in self.params}
             buffers = {name: next(rest) for name in self.buffers}
@@ -154,6 +161,7 @@ class _Tracer:
             outputs=found["outputs"],
             changed=found["changed"],
             draws=reads[0],
+            faults=found["faults"],
         )
         return mode, lambda: _gradient(forward, arguments, exported.out_avals)
 
@@ -188,8 +196,8 @@ def _as_array(exported: export.Exported) -> np.ndarray:
 
 def _equal(a: Mode, b: Mode) -> bool:
     # By repr, since the static outputs 1, 1.0 and True are equal.
-    same_nesting = repr((a["outputs"], a["changed"])) == repr((b["outputs"], b["changed"]))
-    return same_nesting and np.array_equal(a["forward"], b["forward"])
+    first, second = (repr((mode["outputs"], mode["changed"], mode["faults"])) for mode in (a, b))
+    return first == second and np.array_equal(a["forward"], b["forward"])
 
 
 def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:

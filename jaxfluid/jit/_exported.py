@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _compat
+from jaxfluid import _compat, _faults, errors
 from jaxfluid._repr import array_type, counted
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit import _nesting, _stablehlo
@@ -23,13 +23,17 @@ KEY_IMPL = "threefry2x32"
 
 
 class Mode(TypedDict):
-    """Train or eval: `(key data, *params, *buffers, *inputs)` to `(*outputs, *changed buffers)`."""
+    """Train or eval: `(key data, *params, *buffers, *inputs)` to `(*outputs, *changed buffers)`.
+
+    If it has `faults`, a fault's code and value follow.
+    """
 
     forward: np.ndarray  # the bytes of a `jax.export.Exported`
     backward: np.ndarray | str  # the same for its gradient, or why there is none
     outputs: Nesting
     changed: list[str]
     draws: bool  # whether it reads the key
+    faults: NotRequired[list[tuple[str, str]]]  # each site's error and message; not in version 1
 
 
 class Record(TypedDict):
@@ -78,7 +82,13 @@ def _spec(aval: Any) -> InputSpec:
     return InputSpec([d if isinstance(d, int) else str(d) for d in aval.shape], aval.dtype)
 
 
+def _sites(mode: Mode) -> tuple[_faults.Site, ...]:
+    kinds = {name: getattr(errors, name) for name in errors.__all__}
+    return tuple(_faults.Site(kinds[name], message) for name, message in mode.get("faults", ()))
+
+
 def _open(mode: Mode) -> tuple[Mode, Opaque]:
+    _sites(mode)
     forward, backward = _stablehlo.deserialize(mode["forward"].tobytes()), mode["backward"]
     if isinstance(backward, str):
         return mode, Opaque(forward, backward)
@@ -142,7 +152,12 @@ class ExportedLayer(StoredLayer):
             for (what, value), spec in zip(values, self.export.specs, strict=True)
         ]
         key = self._key_data() if mode["draws"] else jnp.zeros(KEY.shape, KEY.dtype)
-        results = iter(function(key, *arrays))
+        returned = function(key, *arrays)
+        if sites := _sites(mode):
+            *returned, code, value = returned
+            fault = _faults.Fault(code, value, sites)
+            returned = _faults.report(fault, returned, here=bool(self.path))
+        results = iter(returned)
         output = _nesting.build(mode["outputs"], results)
         self._write_buffers(dict(zip(mode["changed"], results, strict=True)))
         return output

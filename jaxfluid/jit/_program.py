@@ -10,7 +10,7 @@ import flax.linen as linen
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxfluid import _compat, _pytrees
+from jaxfluid import _compat, _faults, _pytrees
 from jaxfluid._checks import optional_number
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError, CaptureError
@@ -64,6 +64,7 @@ class PartialProgram:
             functools.update_wrapper(self, function, updated=())
         self.method, self.max_loop_steps = method, optional_number("max_loop_steps", max_loop_steps)
         self._function, self._name, self._training = function, name, True
+        self._mode_is_chosen = False
         self._log = TraceLog(name, argument_names(self))
         self._compiled = jax.jit(self._trace, static_argnums=0)
 
@@ -140,17 +141,19 @@ class PartialProgram:
         arguments = self._arguments(args, kwargs)
         if nested or not is_enabled():
             with training_mode(None), compiling():
-                output, changed, overflow = self._compiled(*arguments)
+                output, changed, overflow, fault = self._compiled(*arguments)
         else:
-            output, changed, overflow = self._compiled(*arguments)
+            output, changed, overflow, fault = self._compiled(*arguments)
         keep_pace(output)
+        if fault is not None:
+            output = _faults.report(fault, output, here=nested)
         if overflow is not None:
             flow.check_overflow(overflow, self._name, self.max_loop_steps)
         return join(*output) if self.model is None else (join(*output), {**args[1], **changed})
 
     def _in_mode(self, training: bool) -> "PartialProgram":
         program = copy.copy(self)
-        program._training = training
+        program._training, program._mode_is_chosen = training, True
         return program
 
     def _arguments(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -180,12 +183,26 @@ class PartialProgram:
             params, buffers, key = state
             return settle(run(self.model, unpad(params), buffers, call, training, key), mesh)
 
-        (output, changed), overflow = flow.capture(body, self.max_loop_steps)
+        captured, fault = _faults.collect(lambda: flow.capture(body, self.max_loop_steps))
+        (output, changed), overflow = captured
         if is_tracing_for_jit():
             args, kwargs = join(*inputs)
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named)
-        return split(output, is_result=True), changed, None if overflow is False else overflow
+        overflow = None if overflow is False else overflow
+        return split(output, is_result=True), changed, overflow, settle(fault, mesh)
+
+
+def loaded_program(layer: StoredLayer, max_loop_steps: int | None) -> PartialProgram:
+    """The program of a layer from a file: it is called in eval mode, but trains in train mode."""
+    program = PartialProgram(layer, max_loop_steps=max_loop_steps)
+    program._training = False
+    return program
+
+
+def trains_in_train_mode(model: Any) -> bool:
+    """False only for a program on which the user called `.eval()`."""
+    return not (isinstance(model, PartialProgram) and model._mode_is_chosen) or model.training
 
 
 def as_model(model: Any) -> linen.Module:

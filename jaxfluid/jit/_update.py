@@ -15,7 +15,8 @@ from jaxfluid.sharding import RowSharded, is_row_sharded, unpad
 from jaxfluid.sharding._rows import pad_rows
 from jaxfluid.sparse import apply_updates, densify, is_selected_rows
 
-# `(grads, opt_state, params, **extra)` to the new `(params, opt_state)`.
+# `(grads, opt_state, params, skip, **extra)` to the new `(params, opt_state)`. `skip` is None, or a
+# boolean `[]` that leaves both as they were.
 Update = Callable[..., tuple[Any, Any]]
 
 
@@ -34,12 +35,12 @@ def updater(optimizer: optax.GradientTransformation) -> Update:
 
 
 def _by_rows(optimizer: SparseTransformation) -> Update:
-    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    def update(grads: Any, opt_state: Any, params: Any, skip: Any, **extra: Any) -> tuple[Any, Any]:
         # The padded arrays are updated in place. Padding them anew would touch every row.
         grads = {key: _padded_like(params[key], grad) for key, grad in grads.items()}
         arrays, moments = jax.tree.map(_with_padding, (params, opt_state), is_leaf=is_row_sharded)
-        updates, moments = optimizer.update(grads, moments, arrays, **extra)
-        return _sharded_like((params, opt_state), (apply_updates(arrays, updates), moments))
+        new = _applied(optimizer, grads, moments, arrays, skip, extra)
+        return _sharded_like((params, opt_state), new)
 
     return update
 
@@ -47,23 +48,58 @@ def _by_rows(optimizer: SparseTransformation) -> Update:
 def _dense(optimizer: optax.GradientTransformationExtraArgs) -> Update:
     warned = False
 
-    def update(grads: Any, opt_state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    def update(grads: Any, opt_state: Any, params: Any, skip: Any, **extra: Any) -> tuple[Any, Any]:
         nonlocal warned
         tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
         if tables and not warned:
             warned = True
             warnings.warn(
                 f"The optimizer is a stock optax transform, so {', '.join(tables)} gets a dense "
-                "gradient and each step touches every row. Use an optimizer of jf.optimizer, or "
-                "wrap this one in jf.optimizer.lazy.",
+                "gradient and each step touches every row. An optimizer of jf.optimizer updates "
+                "only the rows present. So does jf.optimizer.lazy(transform), which refuses a "
+                "transform that needs the whole table or that accumulates gradients.",
                 JaxfluidWarning,
                 stacklevel=2,
             )
         arrays, moments = unpad((params, opt_state))
-        updates, moments = optimizer.update(densify(grads), moments, arrays, **extra)
-        return _sharded_like((params, opt_state), (apply_updates(arrays, updates), moments))
+        new = _applied(optimizer, densify(grads), moments, arrays, skip, extra)
+        return _sharded_like((params, opt_state), new)
 
     return update
+
+
+def _applied(
+    optimizer: Any, grads: Any, moments: Any, params: Any, skip: Any, extra: Any
+) -> tuple[Any, Any]:
+    if skip is not None:
+        grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
+    updates, new_moments = optimizer.update(grads, moments, params, **extra)
+    new = apply_updates(params, updates), new_moments
+    if skip is None:
+        return new
+    # These tables and their moments got no rows. To choose between old and new would read them all.
+    tables = {key: params[key].shape for key in params if is_selected_rows(updates[key])}
+
+    def choose(path: Any, after: Any, before: Any) -> Any:
+        is_table = any(tables.get(getattr(part, "key", None)) == jnp.shape(after) for part in path)
+        return after if is_table else unless(skip, after, before)
+
+    return jax.tree.map_with_path(choose, new, (params, moments))
+
+
+def unless(skip: jax.Array, after: Any, before: Any) -> Any:
+    """The array `after`, or if `skip` the array `before`, with the type of `after`."""
+    if after is before or jnp.shape(after) != jnp.shape(before):
+        return after
+    if jnp.result_type(after) != jnp.result_type(before):
+        before = jnp.asarray(before, jnp.result_type(after))
+    return jnp.where(skip, before, after)
+
+
+def _without_rows(grad: Any, skip: jax.Array) -> Any:
+    if not is_selected_rows(grad):
+        return grad
+    return dataclasses.replace(grad, rows=jnp.where(skip, grad.height, grad.rows))
 
 
 def _with_padding(leaf: Any) -> Any:

@@ -100,8 +100,7 @@ def tdm_sampler(
 def tdm_child(tree: Tree | TreeTables, nodes: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The children of `nodes` (`[...]`), and which of them are leaves: two int32 `[..., C]`.
 
-    0 pads, so leaves and node 0 have only zeros for children. An unknown node is an error; if it
-    is only known inside jit, its children are -1.
+    0 pads, so leaves and node 0 have only zeros for children. An unknown node is an error.
     """
     info = jnp.asarray(tree.info)
     ids = checked_ids(nodes, len(info), "node")

@@ -17,9 +17,10 @@ def test_a_known_bad_id_is_an_error(bad):
         F.embedding(np.array([0, bad]), TABLE)
 
 
-def test_a_traced_bad_id_gives_nan():
-    rows = jax.jit(F.embedding)(jnp.array([-1, 4, 5]), TABLE)
-    np.testing.assert_array_equal(rows, [[np.nan] * 2, [8, 9], [np.nan] * 2])
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_a_traced_bad_id_is_an_error(bad):
+    with pytest.raises(jf.JaxfluidError, match=f"id {bad} is outside"):
+        jf.to_static(F.embedding)(jnp.array([4, bad]), TABLE)
 
 
 def test_padding_reads_as_zero_and_has_no_gradient():

@@ -23,10 +23,11 @@ SCORES = np.array([[0.1, 0.7, 0.2], [0.4, 0.4, 0.2]], np.float32)
         F.accuracy,
     ],
 )
-def test_a_label_that_is_no_class_is_an_error_or_nan(loss):
-    compiled = jax.jit(loss)
+def test_a_label_that_is_no_class_is_an_error(loss):
+    compiled = jf.to_static(loss)
     for label in (-1, 3):
-        assert np.isnan(compiled(SCORES, np.array([0, label])))
+        with pytest.raises(jf.JaxfluidError, match=f"label {label} is outside"):
+            compiled(SCORES, np.array([0, label]))
     for label in (-1, 3, 2**32 + 1):
         with pytest.raises(jf.JaxfluidError, match=f"label {label} is outside"):
             loss(SCORES, np.array([0, label]))
@@ -56,7 +57,6 @@ def test_binary_losses_are_finite_and_check_their_labels():
     loss = jax.jit(jax.value_and_grad(F.binary_cross_entropy))
     value, grad = loss(np.array([0.0, 1.0]), np.array([1, 1]))
     assert value == 50 and np.isfinite(grad).all()
-    assert np.isnan(loss(np.array([0.5, 0.5]), np.array([1, -1]))[0])
     with pytest.raises(jf.JaxfluidError, match="from 0 to 1"):
         F.binary_cross_entropy_with_logits(np.zeros(2), np.array([1, -1]))
     with pytest.raises(jf.JaxfluidError, match="Reshape"):

@@ -360,7 +360,7 @@ def test_other_checkpoints_and_newer_formats(tmp_path):
     jf.save({"w": np.ones(1)}, tmp_path)
     with pytest.raises(FormatError, match="no program"):
         jf.load_program(tmp_path)
-    jf.save({"w": np.ones(1)}, tmp_path, metadata={"program_version": 2})
+    jf.save({"w": np.ones(1)}, tmp_path, metadata={"program_version": 3})
     with pytest.raises(FormatError, match="Upgrade jaxfluid"):
         jf.load_program(tmp_path)
 

@@ -59,12 +59,13 @@ def test_padding_is_never_read_and_a_bad_length_is_never_clamped():
     params, x = some_params(model), values("x", (4, 3, 2))
     x[0, 2:] = x[1] = np.nan
     y, (h, _) = jax.jit(lambda n: jf.apply(model, params, {}, x, None, n)[0])(
-        np.array([2, 0, 4, -1])
+        np.array([2, 0, 3, 1])
     )
     assert np.all(np.asarray(y)[0, :2] != 0) and not np.asarray(y)[0, 2:].any()
     np.testing.assert_array_equal(h[:, 0], [y[0, 1, :3], y[0, 0, 3:]])
     assert not np.asarray(h)[:, 1].any()
-    assert np.isnan(y[2]).all() and np.isnan(y[3]).all()
+    with pytest.raises(jf.JaxfluidError, match="sequence length -1 is outside"):
+        jf.to_static(model)(params, {}, x, None, np.array([2, 0, 3, -1]))
     with pytest.raises(jf.JaxfluidError, match="sequence length 4 is outside"):
         jf.apply(model, params, {}, x, None, np.array([2, 0, 4, 1]))
     with pytest.raises(jf.JaxfluidError, match=r"\(h, c\), each of shape \(2, 4, 3\)"):

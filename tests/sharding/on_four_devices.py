@@ -91,9 +91,8 @@ def test_programs_and_apply_read_a_sharded_table_but_not_its_padding():
     assert_close(jf.apply(Net(), state.params, state.buffers, ids)[0], expected)
 
     beyond = np.where(np.arange(7)[:, None] == 2, 13, ids)
-    lookup = jax.jit(jf.functional.embedding)(beyond, state.params["embed.weight"])[:, 0, 0]
-    for output in (program(state.params, state.buffers, place_batch(beyond, 2))[0], lookup):
-        assert np.flatnonzero(np.isnan(output)).tolist() == [2]
+    with pytest.raises(jf.JaxfluidError, match="13 is outside the range 0 to 12"):
+        program(state.params, state.buffers, place_batch(beyond, 2))
     with pytest.raises(jf.JaxfluidError, match="13 is outside the range 0 to 12"):
         jf.apply(Net(), state.params, state.buffers, beyond)
 
