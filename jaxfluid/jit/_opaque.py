@@ -6,6 +6,7 @@ where no caller can catch them. These two primitives say what is wrong instead.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -34,6 +35,11 @@ class Opaque:
 
     def __repr__(self) -> str:
         return self.exported.fun_name
+
+    @functools.cached_property
+    def computes_in_float16(self) -> bool:
+        """Read by `jf.value_and_grad`, which cannot look inside."""
+        return re.search(r"[<x]f16>", self.exported.mlir_module()) is not None
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:

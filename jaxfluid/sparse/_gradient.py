@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
+from jaxfluid.sparse._loss_scaling import computes_in_float16, with_scaled_loss
 from jaxfluid.sparse._replay import Densified, RowSum, replay, to_array
 from jaxfluid.sparse._selected_rows import SelectedRows
 from jaxfluid.utils import check_integers
@@ -24,7 +25,8 @@ def value_and_grad(
     """Like `jax.value_and_grad`, but a table read only by sparse lookups gets a `SelectedRows`.
 
     A sparse table that is used in another way too gets its correct dense gradient, and the
-    returned function warns about it once.
+    returned function warns about it once. If the backward pass computes in float16, the loss is
+    scaled for it, so that small gradients do not vanish.
 
     Args:
         fun: returns a scalar, or `(scalar, aux)` if `has_aux`.
@@ -74,10 +76,13 @@ def value_and_grad(
         value, backward, aux = jax.vjp(of_primals, *primals, has_aux=True)
         one = jnp.ones_like(value)
         jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(one)
-        results = jax.tree.unflatten(jax.tree.structure(shapes), replay(jaxpr, [one]))
-        grads = jax.tree.map_with_path(
-            functools.partial(gradient, value), results[0] if isinstance(argnums, int) else results
-        )
+
+        def gradients(seed: jax.Array) -> Any:
+            results = jax.tree.unflatten(jax.tree.structure(shapes), replay(jaxpr, [seed]))
+            wanted = results[0] if isinstance(argnums, int) else results
+            return jax.tree.map_with_path(functools.partial(gradient, value), wanted)
+
+        grads = with_scaled_loss(gradients, value) if computes_in_float16(jaxpr) else gradients(one)
         return ((value, aux) if has_aux else value), grads
 
     return wrapped

@@ -150,3 +150,32 @@ def test_a_loss_fn_takes_and_uses_the_net():
         trace(lambda net, x, y: F.mse_loss(model(x), y))
     with pytest.raises(TypeError, match="^object of type 'int'"):
         trace(lambda net, x, y: len(1))
+
+
+class Shifted(nn.Layer):
+    def setup(self):
+        self.norm = nn.BatchNorm1D(1)
+
+    def __call__(self, x):
+        return self.norm(x)
+
+    def shifted(self, x):
+        return self.norm(x) + (100 if x.sum() > 0 else -100)
+
+
+def test_a_step_honours_a_programs_method_and_chosen_mode(tmp_path):
+    model, optimizer, key = Shifted(), jf.optimizer.SGD(0.1), jax.random.key(0)
+    (params, buffers), x = jf.init(model, key), np.arange(4, dtype="f")[:, None]
+    jf.save_program(model, params, buffers, tmp_path / "export", [x])
+    loaded = jf.load_program(tmp_path / "export")[0]
+    for program, method, training in [
+        (jf.to_static(model, method="shifted"), "shifted", True),
+        (jf.to_static(model).eval(), None, False),
+        (loaded, None, True),
+        (loaded.eval(), None, False),
+    ]:
+        step = jf.minimize(program, lambda net, x: net(x).mean(), optimizer)
+        state, loss = step(jf.TrainState.create(params, buffers, optimizer, key), x)
+        y, after = jf.apply(model, params, buffers, x, method=method, training=training)
+        np.testing.assert_allclose(loss, y.mean(), atol=1e-5)
+        np.testing.assert_allclose(state.buffers["norm._mean"], after["norm._mean"], atol=1e-6)
