@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _compat
+from jaxfluid._files import check_size
 from jaxfluid._repr import array_type
 from jaxfluid.checkpoint import _boxes, _zarr
 from jaxfluid.checkpoint._nodes import Node
@@ -27,6 +28,11 @@ class Source:
     dtype: np.dtype
     fill: Callable[[np.ndarray], None]
     fill_part: Callable[[_boxes.Box, np.ndarray], None]
+    check: Callable[[], None] = lambda: None  # Raises if the data cannot fill the shape.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def is_template(like: Any) -> bool:
@@ -56,6 +62,7 @@ def fit(node: Node, source: Source, like: Any, where: str) -> Node:
 
 def restore(node: Node, source: Source, like: Any, where: str) -> Any:
     """Reads the array, and puts it where `like` is, or where it came from if `like` is None."""
+    source.check()
     if isinstance(like, RowSharded):
         padded = _part(source, tuple((0, n) for n in source.shape), like.array.shape)
         return RowSharded(restore(node, padded, like.array, where), like.height)
@@ -152,6 +159,7 @@ def _sharding(like: Any) -> jax.sharding.Sharding | None:
 
 
 def _read(source: Source) -> np.ndarray:
+    check_size("An array of the checkpoint", source.nbytes)
     host = np.empty(source.shape, source.dtype)
     source.fill(host)
     return host
@@ -160,7 +168,8 @@ def _read(source: Source) -> np.ndarray:
 def _read_to_device(source: Source, sharding: jax.sharding.Sharding | None) -> jax.Array:
     # JAX either copies a NumPy array, or borrows it and then copies it when it is donated. So a
     # large CPU array is read straight into memory that JAX owns. Narrower dtypes are packed there.
-    large = math.prod(source.shape) * source.dtype.itemsize > _zarr.CHUNK_BYTES
+    check_size("An array of the checkpoint", source.nbytes)
+    large = source.nbytes > _zarr.CHUNK_BYTES
     if large and jax.dtypes.itemsize_bits(source.dtype) >= 8 and _is_one_cpu(sharding):
         array = jnp.zeros(source.shape, source.dtype, device=sharding)
         source.fill(_compat.writable_view(array))

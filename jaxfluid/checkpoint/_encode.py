@@ -17,14 +17,17 @@ _NAME_BYTES = 200  # File systems allow 255, and a repeated name gets a suffix.
 _SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
 
 
-def encode(tree: Any, attachment: Any = None) -> tuple[Node, Node, dict[str, Any]]:
+def encode(
+    tree: Any, attachment: Any = None, *, max_depth: float = _nodes.MAX_DEPTH
+) -> tuple[Node, Node, dict[str, Any]]:
     """The descriptions of two trees, and their arrays, as `Shards` or as NumPy views."""
-    encoder = _Encoder()
+    encoder = _Encoder(max_depth)
     try:
         node, attached = encoder.encode(tree, ()), encoder.encode(attachment, ("attachment",))
     except RecursionError:
         raise ArgumentError(
-            "The tree contains itself, or is nested too deeply to save. Remove the cycle."
+            f"The tree contains itself, or is nested deeper than the limit of {_nodes.MAX_DEPTH} "
+            "levels. Remove the cycle, or flatten it."
         ) from None
     for array in encoder.arrays.values():
         if isinstance(array, jax.Array):
@@ -34,11 +37,14 @@ def encode(tree: Any, attachment: Any = None) -> tuple[Node, Node, dict[str, Any
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, max_depth: float) -> None:
+        self._max_depth = max_depth
         self.arrays: dict[str, Any] = {}
         self._taken: set[str] = set()
 
     def encode(self, value: Any, path: KeyPath) -> Node:
+        if len(path) > self._max_depth:
+            raise RecursionError
         if type(value) in _SCALAR_TYPES:
             return _encode_scalar(value)
         if isinstance(value, jax.Array | np.ndarray | np.generic):
@@ -67,10 +73,12 @@ class _Encoder:
         return node
 
     def _encode_key(self, key: Any, path: KeyPath) -> Node:
+        if len(path) > self._max_depth:
+            raise RecursionError
         if type(key) in _SCALAR_TYPES:
             return _encode_scalar(key)
         if type(key) is tuple:
-            items = [[i, self._encode_key(part, path)] for i, part in enumerate(key)]
+            items = [[i, self._encode_key(part, (*path, i))] for i, part in enumerate(key)]
             return {"type": "tuple", "items": items}
         raise ArgumentTypeError(
             f"Cannot save {_nodes.describe(path)}: its key {key!r} is a {type(key).__name__}. "

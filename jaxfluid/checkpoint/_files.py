@@ -32,6 +32,13 @@ def damaged(path: Path, cause: str) -> FormatError:
     return FormatError(f"{path} {cause}. The checkpoint is damaged: use another copy of it.")
 
 
+def too_deep(path: Path) -> FormatError:
+    return FormatError(
+        f"{path} is nested deeper than Python's recursion limit allows. Use another copy of it, "
+        "or save a flatter tree."
+    )
+
+
 def unreadable(path: Path, error: OSError) -> FormatError | StorageError:
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return damaged(path, "is missing")
@@ -54,14 +61,22 @@ def read(path: Path, expected: str | None = None) -> bytes:
     return data
 
 
+def check_length(path: Path, expected: int) -> None:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if size != expected:
+        raise damaged(path, f"has {size} bytes instead of {expected}")
+
+
 def read_into(
     path: Path, expected: str, out: memoryview, *, file_size: int, offset: int, padding: int
 ) -> None:
     """Fills `out` from `offset` on. The checksum covers those bytes and the next `padding`."""
+    check_length(path, file_size)
     try:
         with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) != file_size:
-                raise damaged(path, f"has {size} bytes instead of {file_size}")
             file.seek(offset)
             file.readinto(out)
             actual = checksum(out, file.read(padding))

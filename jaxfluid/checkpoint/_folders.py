@@ -1,5 +1,7 @@
 """Telling what a folder is: a checkpoint, a folder of them, or somebody else's."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from jaxfluid.checkpoint import _files, _manifest, _orbax, _zarr
 from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 
 _OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
+_DATA_FILE = re.compile(r"([\d.]+-)?[0-9a-f]{32}")
 _PLAIN = "checkpoint"
 # File browsers leave these in any folder that they show.
 _LITTER = {".DS_Store", ".directory", "Thumbs.db"}
@@ -45,7 +48,14 @@ def check_replaceable(folder: Path) -> None:
             f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
             f"({min(names)}, for one). Use another path, or delete the folder yourself."
         )
-    if foreign := names - _OURS:
+    foreign = names - _OURS or {
+        os.path.relpath(Path(at, name), folder)
+        for data in (_zarr.LARGE, _zarr.SMALL, _zarr.INDEX)
+        for at, _, files in os.walk(folder / data)
+        for name in files
+        if name not in _LITTER and not _DATA_FILE.fullmatch(name)
+    }
+    if foreign:
         raise StorageError(
             f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
             "deleted with it. Move it out, or use another path."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _boxes, _encode, _files, _manifest, _orbax, _zarr
+from jaxfluid.checkpoint import _boxes, _encode, _files, _manifest, _nodes, _orbax, _zarr
 from jaxfluid.checkpoint._arrays import Source
 from jaxfluid.checkpoint._decode import Decoder
 from jaxfluid.checkpoint._folders import is_checkpoint, not_a_checkpoint
@@ -20,7 +21,7 @@ from jaxfluid.errors import ArgumentTypeError, FormatError, JaxfluidError, NotFo
 
 T = TypeVar("T")
 
-_ATTEMPTS = 20
+_ATTEMPTS = 100
 
 
 def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
@@ -116,10 +117,12 @@ def read_tree(
             a.dtype,
             functools.partial(reader.read, name),
             functools.partial(reader.read_part, name),
+            functools.partial(reader.check_files, name),
         )
         for name, a in manifest.arrays.items()
     }
     try:
+        _nodes.check_arrays_used_once(manifest.tree)
         return _decode(Decoder(folder, sources, abstract), manifest.tree, like, wanted)
     except JaxfluidError:
         raise
@@ -130,7 +133,7 @@ def read_tree(
 
 
 def _read_stock_orbax(folder: Path, like: Any, wanted: list[KeyPath] | None) -> Any:
-    node, _, arrays = _encode.encode(_orbax.read(folder))
+    node, _, arrays = _encode.encode(_orbax.read(folder), max_depth=math.inf)
 
     def move(name: str, out: np.ndarray) -> None:
         out[...] = arrays.pop(name)
@@ -148,9 +151,12 @@ def _read_stock_orbax(folder: Path, like: Any, wanted: list[KeyPath] | None) -> 
 
 
 def _decode(decoder: Decoder, node: Node, like: Any, wanted: list[KeyPath] | None) -> Any:
-    if wanted is not None:
-        node = decoder.select(node, wanted)
-    return decoder.decode(node) if like is None else decoder.decode_like(node, like)
+    try:
+        if wanted is not None:
+            node = decoder.select(node, wanted)
+        return decoder.decode(node) if like is None else decoder.decode_like(node, like)
+    except RecursionError:
+        raise _files.too_deep(decoder.folder) from None
 
 
 def _key_paths(keys: Iterable[Any] | None) -> list[KeyPath] | None:

@@ -69,7 +69,9 @@ def read(folder: Path) -> Manifest:
         return Manifest(metadata, record["entry"], record["tree"], arrays, files, attached)
     except FormatError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise _files.too_deep(path) from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise _files.damaged(path, f"is not a manifest ({error})") from error
 
 

@@ -16,6 +16,8 @@ from flax.core import FrozenDict
 Node = Any
 KeyPath = tuple[Any, ...]
 
+# A level is three of JSON's, and Python 3.11 parses under a thousand of those.
+MAX_DEPTH = 256
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "frozen_dict": FrozenDict}
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 # Values that JSON would change or refuse, as (to text, from text).
@@ -31,6 +33,20 @@ _BUILT_IN = {cls: kind for kind, cls in (MAPPINGS | SEQUENCES).items()}
 def describe(path: KeyPath) -> str:
     """A key path as a message shows it."""
     return "tree" + "".join(f"[{key!r}]" for key in path)
+
+
+def check_arrays_used_once(node: Node) -> None:
+    """Raises ValueError otherwise, since a small file could then fill any amount of memory."""
+    seen, waiting = set(), [node]
+    while waiting:
+        if not isinstance(node := waiting.pop(), dict):
+            continue
+        if node["type"] == "array":
+            if node["name"] in seen:
+                raise ValueError(f"the array {node['name']!r} is used twice")
+            seen.add(node["name"])
+        waiting += [part for item in node.get("items", ()) for part in item]
+        waiting += node.get("static", {}).values()
 
 
 def split(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:

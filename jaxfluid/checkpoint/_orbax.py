@@ -3,7 +3,9 @@
 import contextlib
 import json
 import logging
+import math
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,11 +15,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid.checkpoint import _shards, _zarr
+from jaxfluid._files import check_size, watch, whole_version
+from jaxfluid.checkpoint import _files, _shards, _zarr
 from jaxfluid.checkpoint._shards import Arrays, Shards
 from jaxfluid.checkpoint._team import Team
 from jaxfluid.checkpoint._writer import Writer
-from jaxfluid.errors import FormatError
+from jaxfluid.errors import FormatError, JaxfluidError
 
 INDEX = "_METADATA"
 FILES = (INDEX, "manifest.ocdbt", _zarr.INDEX)
@@ -80,7 +83,7 @@ def has_our_index(folder: Path) -> bool:
     """Tells a checkpoint of ours that lost its manifest from one that stock Orbax wrote."""
     try:
         return json.loads((folder / INDEX).read_bytes())["custom_metadata"] == _MARK
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
@@ -89,10 +92,12 @@ def find(folder: Path) -> Path | None:
     return next((at for at in (folder, folder / "default") if (at / INDEX).is_file()), None)
 
 
+@whole_version
 def read(folder: Path) -> Any:
     """The tree of a stock Orbax checkpoint, on the host, whatever devices it was saved from."""
     from jaxfluid.checkpoint._store import check_index  # Our own format loads without TensorStore.
 
+    watch(folder / INDEX)
     with _plain_path(folder) as plain, _orbax() as ocp:
 
         def restore_args(leaf: Any) -> Any:
@@ -101,15 +106,33 @@ def read(folder: Path) -> Any:
             return ocp.RestoreArgs(restore_type=np.ndarray if is_array and not is_scalar else None)
 
         try:
+            leaves = json.loads((folder / INDEX).read_bytes())["tree_metadata"].values()
+            if any(len(leaf["key_metadata"]) > sys.getrecursionlimit() for leaf in leaves):
+                raise RecursionError
             # Orbax would fail with a read of each array under way, and each would print an error.
             check_index(plain)
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-                args = jax.tree.map(restore_args, handler.metadata(plain).tree)
+                tree = handler.metadata(plain).tree
+                stored = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+                check_size(folder, sum(map(_claimed_bytes, jax.tree.leaves(tree))), stored)
+                args = jax.tree.map(restore_args, tree)
                 return handler.restore(plain, args=ocp.args.PyTreeRestore(restore_args=args))
+        except JaxfluidError:
+            raise
+        except RecursionError:
+            raise _files.too_deep(folder) from None
         except Exception as error:  # Orbax wraps TensorStore's errors in plain Exception.
             raise FormatError(
                 f"Orbax cannot read its checkpoint {folder}: {error}. Use another copy of it."
             ) from error
+
+
+def _claimed_bytes(leaf: Any) -> int:
+    """The memory that Orbax needs for one leaf of its metadata: the array, or a larger chunk."""
+    if getattr(leaf, "dtype", None) is None:
+        return 0
+    chunk = getattr(leaf.storage, "chunk_shape", None) if 0 not in leaf.shape else None
+    return max(math.prod(leaf.shape), math.prod(chunk or ())) * np.dtype(leaf.dtype).itemsize
 
 
 def _supports(array: np.ndarray | Shards) -> bool:

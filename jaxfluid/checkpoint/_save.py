@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import math
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxfluid import atomic
-from jaxfluid.checkpoint import _encode, _files, _manifest, _orbax
+from jaxfluid._files import check_size
+from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax
 from jaxfluid.checkpoint._folders import check_replaceable, check_same_kind, kind_of
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.checkpoint._shards import Arrays, Shards
@@ -82,6 +85,8 @@ def prepare(
     plain = _plain_metadata({} if metadata is None else metadata)
     node, attached, arrays = _encode.encode(tree, attachment)
     if copy:
+        whole = (array for array in arrays.values() if not isinstance(array, Shards))
+        check_size("A save in the background", sum(array.nbytes for array in whole))
         arrays = {name: array.copy() for name, array in arrays.items()}
     return Contents(node, arrays, plain, attached)
 
@@ -100,6 +105,8 @@ def write(
     if team.leads and not any_kind:
         check_same_kind(path, kind_of(contents.metadata, contents.attachment))
     with _staging(path, team) as folder:
+        if team.leads:
+            _check_room(path, contents.arrays)
         arrays = _orbax.write(folder, contents.arrays, team)
         if not team.leads:
             return
@@ -136,6 +143,16 @@ def _staging(path: Path, team: Team) -> Iterator[Path]:
         yield folder
 
 
+def _check_room(path: Path, arrays: Arrays) -> None:
+    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+    disk = shutil.disk_usage(path.parent)
+    if disk.total and size > disk.total - disk.used:  # Some mounts report no size.
+        raise StorageError(
+            f"Cannot write {path}: its arrays have {size:,} bytes, and the disk has {disk.free:,} "
+            "free. Nothing saved earlier is damaged. Make room, or use another disk."
+        )
+
+
 def _check_agreement(path: Path, arrays: Arrays, team: Team) -> None:
     shared = [
         (n, a.shape, str(a.dtype), a.boxes) for n, a in arrays.items() if isinstance(a, Shards)
@@ -163,6 +180,7 @@ def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
     if not isinstance(metadata, Mapping):
         raise ArgumentTypeError(f"metadata is a {type(metadata).__name__}. Pass a dict.")
+    _check_depth(metadata)
     result: dict[str, Any] = {}
     for key, value in metadata.items():
         try:
@@ -172,3 +190,16 @@ def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
                 f"metadata[{key!r}] is not JSON: {error}. Convert it, or put it in the tree."
             ) from error
     return result
+
+
+def _check_depth(metadata: Mapping[str, Any]) -> None:
+    level: list[Any] = [metadata]
+    for _ in range(_nodes.MAX_DEPTH + 1):
+        nested = {id(value): value for value in level if isinstance(value, Mapping | list | tuple)}
+        if not nested:
+            return
+        level = [x for v in nested.values() for x in (v.values() if isinstance(v, Mapping) else v)]
+    raise ArgumentError(
+        f"metadata contains itself, or is nested deeper than the limit of {_nodes.MAX_DEPTH} "
+        "levels. Flatten it."
+    )

@@ -30,6 +30,7 @@ SCRATCH = "scratch"  # Exists only during a save.
 SMALL_BYTES = 512 << 10
 CHUNK_BYTES = 8 << 20
 THREADS = 4
+MAX_AXES = 64  # NumPy's limit
 
 _NUMPY_KINDS = "biufcSUMm"
 _JAX_DTYPES = {
@@ -69,7 +70,9 @@ class StoredArray:
 
     def cells(self) -> list[tuple[str, Any]]:
         """Zarr's name and the index of each chunk. An empty array has none."""
-        cells = []
+        cells: list[tuple[str, Any]] = []
+        if 0 in self.shape:  # whose other axes may be of any length
+            return cells
         for cell in itertools.product(*map(range, _grid(self.shape, self.chunk_shape))):
             index = (slice(i * n, (i + 1) * n) for i, n in zip(cell, self.chunk_shape, strict=True))
             # The ellipsis makes a 0-d array give a view, not a scalar.
@@ -102,18 +105,28 @@ class StoredArray:
         # Reading file bytes into an object array would let the file choose pointers.
         if dtype_name(dtype) is None:
             raise ValueError(f"unsupported dtype {name!r}")
-        if not all(type(n) is int and n >= 0 for n in shape + chunk_shape) or 0 in chunk_shape:
+        if len(shape) > MAX_AXES or len(chunk_shape) > MAX_AXES:
+            raise ValueError(f"an array has over {MAX_AXES} axes")
+        if (
+            not all(type(n) is int and 0 <= n < 2**63 for n in shape + chunk_shape)
+            or 0 in chunk_shape
+        ):
             raise ValueError(f"impossible shape {shape} or chunk shape {chunk_shape}")
+        if math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**63:
+            raise ValueError(f"the shape {shape} is over the limit of 2**63 bytes")
         if math.prod(_grid(shape, chunk_shape)) != len(chunks):
             raise ValueError(f"{len(chunks)} chunks do not cover the shape {shape}")
         split = next((axis for axis, n in enumerate(chunk_shape) if n > 1), len(shape))
         if chunks and chunk_shape[split + 1 :] != shape[split + 1 :]:
             raise ValueError(f"chunks of shape {chunk_shape} are not contiguous in {shape}")
+        stored = cls(dtype, shape, chunk_shape, chunks)
         for file, offset, length, _ in chunks:
             _files.check_name(file)
             if not all(type(n) is int and n >= 0 for n in (offset, length)):
                 raise ValueError(f"impossible offset {offset!r} or length {length!r}")
-        return cls(dtype, shape, chunk_shape, chunks)
+            if length < stored.chunk_bytes:
+                raise ValueError(f"the shape {shape} needs more bytes than its chunks have")
+        return stored
 
 
 def dtype_name(dtype: np.dtype) -> str | None:
@@ -134,9 +147,16 @@ class Reader:
             for chunk in stored.chunks:
                 self._file_sizes[chunk.file] += chunk.length
 
+    def check_files(self, name: str) -> None:
+        """Refuses an array whose files are too short for its shape, before it is given memory."""
+        for file in {chunk.file for chunk in self._arrays[name].chunks}:
+            _files.check_length(self._folder / file, self._file_sizes[file])
+
     def read(self, name: str, out: np.ndarray | None) -> None:
         """Checks every byte of one array, and fills the contiguous `out` if it is given."""
         stored = self._arrays[name]
+        if out is None:
+            self.check_files(name)
 
         def read_chunk(index: Any, chunk: Chunk) -> None:
             block = np.empty(stored.chunk_bytes, np.uint8) if out is None else out[index]

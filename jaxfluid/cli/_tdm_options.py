@@ -68,6 +68,15 @@ def reading(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The log's, such as gb18030.")
     ] = None,
+    na_values: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--na-value",
+            metavar="TEXT",
+            help="An id that stands for nobody, in place of NA, null and the like; '' for none. "
+            "Repeatable.",
+        ),
+    ] = None,
 ) -> Keywords:
     """The keywords of `read_log`."""
     if file_order and time_column is not None:
@@ -81,6 +90,7 @@ def reading(
         "header": header,
         "delimiter": delimiter and typed(delimiter),
         "encoding": encoding,
+        "na_values": [*map(typed, na_values)] if na_values else None,
     }
 
 

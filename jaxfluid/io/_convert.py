@@ -67,7 +67,8 @@ def convert(
         _WRITERS[to](flat, Path(destination))
         left_out += rest + ["the names (a combined file has none)"] * (to == "pdiparams")
     for file in _files_of(target):
-        atomic.sign(file, writer)
+        if not file.is_symlink():
+            atomic.sign(file, writer)
     if left_out:
         message = f"{destination} has the weights of {source}, without {', '.join(left_out)}."
         warnings.warn(message, JaxfluidWarning, stacklevel=2)

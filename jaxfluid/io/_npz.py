@@ -6,7 +6,6 @@ field that is named after the dtype, which plain `numpy.load` opens too.
 
 import math
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ _RECORDS = {
 }
 _FROM_RECORDS = {record: dtype for dtype, record in _RECORDS.items()}
 _DTYPES = [*map(np.dtype, "?bhiqBHIQefdFD"), *_RECORDS]
-_DAMAGE = (ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
 def is_npz(path: atomic.PathLike) -> bool:
@@ -46,9 +44,9 @@ def read(path: atomic.PathLike) -> dict[str, np.ndarray]:
                     entry.filename.removesuffix(".npy"): _read_entry(archive, entry)
                     for entry in archive.infolist()
                 }
-        except FormatError:
+        except (FormatError, OSError):
             raise
-        except _DAMAGE as error:
+        except Exception as error:  # NumPy's parser raises many kinds for a damaged header.
             raise FormatError(
                 f"Cannot read {path} as .npz: {error}. Save it again, with arrays of numbers only."
             ) from None

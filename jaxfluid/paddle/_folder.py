@@ -21,7 +21,7 @@ MAX_FOLDER_DEPTH = 64
 MAX_PATHS_TO_A_FOLDER = 16  # links that fan out would otherwise multiply the work at each level
 _THREADS = 4
 # A checkpoint's chunks are raw numbers, so one that opens with a zero looks like a tensor.
-_CHECKPOINT_FILES = {"_METADATA", "_CHECKPOINT_METADATA"}
+CHECKPOINT_FILES = {"jaxfluid.json", "_METADATA", "_CHECKPOINT_METADATA"}
 _LFS_POINTER = b"version https://git-lfs"
 _AUTOMATIC_NAME = re.compile(r".+\.[wb]_\d+(_\w+)?")
 # A variable can have any name, so only these are known not to be a tensor that lost its bytes.
@@ -119,7 +119,7 @@ def _files(folder: Path, parents: tuple[Path, ...], visits: Counter[Path]) -> It
     if any(parent.is_relative_to(real) for parent in parents):
         _log.info("Skipped %s, a link to a folder around it.", folder)
         return
-    if any(path.name in _CHECKPOINT_FILES for path in children):
+    if any(path.name in CHECKPOINT_FILES for path in children):
         _log.info("Skipped %s, which is a checkpoint.", folder)
         return
     visits[real] += 1

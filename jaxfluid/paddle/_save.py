@@ -1,5 +1,6 @@
 """Writing weights for Paddle: a pickle, a combined file, or a folder with a file for each."""
 
+import functools
 import shutil
 import struct
 from collections.abc import Collection, Mapping
@@ -13,7 +14,7 @@ from jaxfluid._files import as_path, bytes_of, head
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
 from jaxfluid.jit._program import as_model
 from jaxfluid.paddle._combined import is_named_as_combined
-from jaxfluid.paddle._folder import MAX_FOLDER_DEPTH
+from jaxfluid.paddle._folder import CHECKPOINT_FILES, MAX_FOLDER_DEPTH
 from jaxfluid.paddle._pickle import NAME_TABLE, SPLIT_TABLE, starts_as_pickle
 from jaxfluid.paddle._proto import DTYPES
 from jaxfluid.paddle._safetensors import starts_as_safetensors
@@ -90,8 +91,8 @@ def save_params(
             file's name, and a slash in it makes a subfolder.
         path: A new or empty folder, or an earlier save of this function's with no other keys.
         model: Names the files by this model's automatic names, such as `conv2d_0.w_0`.
-        overwrite: Takes any folder, and deletes all the tensor files in and below it, such as an
-            optimizer's moments. Its other files, such as `__model__`, are kept.
+        overwrite: Replaces all the tensor files in and below the folder, whoever wrote them, and
+            so deletes an optimizer's moments. Other files, such as `__model__`, are kept.
     """
     arrays = host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True)
     arrays, around = _named(arrays, model)
@@ -104,14 +105,7 @@ def save_params(
                 "a .pdparams file."
             )
     folder = atomic.local_path(path)
-
-    def check(old: Path) -> None:
-        if not overwrite and (lost := [key for key in _file_keys(old) if key not in arrays]):
-            raise StorageError(
-                f"{old} holds {lost[0]}, which is not part of this save. Use another folder, or "
-                "pass overwrite=True (--force) to replace all its tensors and keep other files."
-            )
-
+    check = functools.partial(_check_others, keys=arrays, overwrite=overwrite)
     with atomic.replace_directory(folder, check=check) as staging:
         for key, value in arrays.items():
             (staging / key).parent.mkdir(parents=True, exist_ok=True)
@@ -181,6 +175,8 @@ def _problem_as_path(key: str, keys: Collection[str]) -> str | None:
         return "the file would be hidden, and skipped on loading"
     if len(parts) > MAX_FOLDER_DEPTH or any(len(p.encode()) > _MAX_NAME_BYTES for p in parts):
         return "it is too long"
+    if not CHECKPOINT_FILES.isdisjoint(parts):
+        return "its folder would be taken for a checkpoint, and skipped on loading"
     if is_named_as_combined(Path(key)):
         return "the file would be taken for a combined one"
     for parent in map(str, PurePosixPath(key).parents[:-1]):
@@ -198,6 +194,25 @@ def _check_same_format(path: Path, combined: bool) -> None:
             f"{path} would be lost, and it is not a {'combined file' if combined else 'pickle'} "
             "of weights. Use another path, or pass overwrite=True."
         )
+
+
+def _check_others(folder: Path, keys: Collection[str], overwrite: bool) -> None:
+    """Refuses the files that a save of `keys` would delete unasked, or could not stand beside."""
+    for key in _file_keys(folder):
+        if key in keys:
+            continue
+        path = folder / key
+        is_tensors = path.is_file() and starts_as_tensor(head(path))
+        if path.name in CHECKPOINT_FILES or (is_tensors and not _is_one_tensor(path)):
+            raise StorageError(
+                f"{folder} holds {key}, which belongs to weights in another format. Move that "
+                "away, or use another folder."
+            )
+        if not overwrite:
+            raise StorageError(
+                f"{folder} holds {key}, which is not part of this save. Use another folder, or "
+                "pass overwrite=True (--force) to replace all its tensors and keep other files."
+            )
 
 
 def _file_keys(folder: Path) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._files import check_size
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.paddle._tensor import MAX_AXES, is_shape
 from jaxfluid.sharding import RowSharded
@@ -70,6 +71,8 @@ def _array(key: str, value: Any, dtypes: Collection[np.dtype], place: str) -> np
             f"{key!r} has the shape {list(array.shape)}, over the limit of {MAX_AXES} axes or "
             f"2**56 elements, so {place} with it would not open. Reshape it."
         )
+    if not array.flags.c_contiguous:  # It will be copied.
+        check_size(repr(key), array.nbytes)
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
     if array.dtype not in dtypes:

@@ -93,6 +93,13 @@ def test_what_was_put_inside_a_checkpoint_is_never_deleted(saved):
     assert (checkpoint.load(saved), checkpoint.load(saved / "inner")) == (1, 2)
 
 
+@pytest.mark.parametrize("place", ["arrays/w", "small_arrays", "index"])
+def test_a_file_put_among_the_arrays_is_never_deleted(saved, place):
+    (saved / place / "notes.txt").write_text("mine")
+    with pytest.raises(StorageError, match=f"holds {place}/notes.txt"):
+        checkpoint.save(1, saved)
+
+
 def test_other_paths_are_explained(saved):
     with pytest.raises(NotFoundError, match="no checkpoint at .*absent"):
         checkpoint.load(saved / "absent")

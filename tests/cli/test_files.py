@@ -3,6 +3,8 @@ import io
 import json
 import pickle
 import re
+import shutil
+import zipfile
 from pathlib import Path
 
 import jax
@@ -131,3 +133,48 @@ def test_converting_never_replaces_the_source(tmp_path):
     jf.paddle.save_params({"a": ONE, "b": ONE}, tmp_path / "weights")
     with pytest.raises(jf.JaxfluidError, match="holds the source"):
         jf.io.convert(tmp_path / "weights/a", tmp_path / "weights", to="uncombined")
+
+
+@pytest.mark.parametrize(
+    "target", ["b", "b.pdparams", "b.safetensors", "b.npz", "b --to uncombined"]
+)
+def test_a_conversion_replaces_only_its_own_result(run, target):
+    np.savez("other.npz", w=3 * ONE)
+    for value in (ONE, 2 * ONE):
+        np.savez("a.npz", w=value)
+        assert run("convert", "a.npz", *target.split())[0] == 0
+    status, _, err = run("convert", "other.npz", *target.split())
+    assert status == 1 and "--force" in err
+    assert_same(jf.load(target.split()[0]), {"w": 2 * ONE})
+    assert run("convert", "other.npz", *target.split(), "--force")[0] == 0
+    assert_same(jf.load(target.split()[0]), {"w": 3 * ONE})
+
+
+def test_swapped_arguments_lose_nothing(run):
+    jf.save({"w": ONE}, "final")
+    assert run("convert", "final", "old.npz")[0] == 0
+    jf.save({"w": 2 * ONE}, "final")
+    with pytest.raises(jf.JaxfluidError, match="overwrite=True"):
+        jf.io.convert("old.npz", "final")
+    assert_same(jf.load("final"), {"w": 2 * ONE})
+
+
+def test_force_spares_the_source_and_a_folder_of_other_things(run):
+    shutil.copytree(Path(__file__).parents[1] / "paddle/program/models/v33/text", "text")
+    assert "source itself" in run("convert", "text/model", "text/model.pdiparams", "--force")[2]
+    np.savez("a.npz", w=ONE)
+    assert "not a jaxfluid checkpoint" in run("convert", "a.npz", "text", "--force")[2]
+
+
+def test_two_arrays_under_one_automatic_name_are_refused(run):
+    saved = {"a": ONE, "b": 2 * ONE, "StructuredToParameterName@@": {"a": "w", "b": "w"}}
+    Path("m.pdparams").write_bytes(pickle.dumps(saved, 4))
+    assert "they differ" in run("convert", "m.pdparams", "m.pdiparams")[2]
+
+
+@pytest.mark.parametrize("shape", [f"({2**40},)", f"(0, {2**70})", "(" * 4000])
+def test_an_npz_header_with_an_impossible_shape(run, shape):
+    header = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}".encode()
+    with zipfile.ZipFile("a.npz", "w") as archive:
+        archive.writestr("w.npy", b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header)
+    assert "Cannot read a.npz" in run("inspect", "a.npz")[2]

@@ -173,3 +173,17 @@ def test_fit_refuses_to_replace_a_checkpoint_before_it_reads_the_log(tmp_path):
     jf.save({"step": 7}, tmp_path / "state")
     status, _, error = run("fit", "missing.csv", "-o", str(tmp_path / "state"))
     assert status == 1 and "holds a checkpoint, which saving a recommender" in error
+
+
+@pytest.mark.parametrize("name", ["r.csv", "r.jsonl", "r.parquet"])
+def test_recommendations_replace_only_their_own_file(fits, tmp_path, name):
+    (path := tmp_path / name).write_text("mine")
+    recommend = ["recommend", "model", "007", "-o", path]
+    fit = ["fit", "clicks.csv", "-o", tmp_path / "m", "--recommendations", path]
+    for command in (recommend, fit):
+        status, _, err = run(*command)
+        assert (status, path.read_text(), fits) == (1, "mine", []) and "--force" in err
+    assert run(*recommend, "--force")[0] == run(*recommend, "-k", 2)[0] == 0
+    path.write_bytes(path.read_bytes() + b"my note")
+    with pytest.raises(jf.JaxfluidError, match="overwrite=True"):
+        jf.tdm.write_recommendations(path, ["u"], [[("a", 1.0)]])

@@ -182,9 +182,31 @@ def test_a_broken_link_is_an_error(load, weights):
         load(weights)
 
 
-@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")])
-def test_a_declared_weight_must_be_there(weights, lose):
-    lose(weights / "linear_0.w_0")
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("linear_1.w_0", b"", "is empty"),
+        ("sub/TDM_Tree_Emb", b"", "is empty"),
+        ("fc.weight", b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        ("linear_1.w_0_moment1_0", b"<html>Not found", "is not a tensor"),
+    ],
+)
+def test_a_lost_tensor_is_an_error(weights, name, content, words):
+    (weights / name).parent.mkdir(exist_ok=True)
+    (weights / name).write_bytes(content)
+    for load in (jf.load, jf.uncombined_weight_to_state_dict, jf.load_persistables):
+        with pytest.raises(FormatError, match=f"{name} {words}"):
+            load(weights)
+
+
+def test_empty_notes_and_markers_are_no_tensors(weights):
+    for name in ("_SUCCESS", "train.log", "__init__.py", "workerlog.0", ".gitkeep"):
+        (weights / name).touch()
+    np.testing.assert_array_equal(jf.load(weights)["linear_0.w_0"], WEIGHT)
+
+
+def test_a_declared_weight_must_be_there(weights):
+    (weights / "linear_0.w_0").unlink()
     with pytest.raises(FormatError, match="declares linear_0.w_0"):
         jf.load(weights)
     assert list(jf.uncombined_weight_to_state_dict(weights)) == ["linear_0.b_0"]

@@ -1,4 +1,6 @@
 import pickle
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.paddle import _save, _write_pickle
+from jaxfluid.paddle import _folder, _save, _unpickle, _write_pickle
 from tests.paddle.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
@@ -100,3 +102,93 @@ def test_a_failed_write_keeps_the_old_weights(tmp_path, monkeypatch, write):
         write({"w": 2 * ONE}, tmp_path / "a")
     assert_same(jf.load(tmp_path / "a"), {"w": ONE})
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_folder_is_saved_again_but_loses_no_tensor(tmp_path):
+    jf.paddle.save_params({"w": ONE, "w_moment1_0": ONE}, tmp_path)
+    jf.paddle.save_params(state := {"w": 2 * ONE, "w_moment1_0": ONE, "new": ONE}, tmp_path)
+    with pytest.raises(jf.JaxfluidError, match="holds w_moment1_0.*overwrite=True"):
+        jf.paddle.save_params({"w": ONE, "new": ONE}, tmp_path)
+    assert_same(jf.load(tmp_path), state)
+
+
+def test_paddles_own_tensors_are_replaced_only_when_asked(tmp_path):
+    source = Path(__file__).parent / "fixtures/v18/uncombined"
+    folder = shutil.copytree(
+        source, tmp_path / "a", ignore=shutil.ignore_patterns("optimizers", "__model__")
+    )
+    before, tuned = contents(folder), {key: w + 1 for key, w in jf.load(folder).items()}
+    with pytest.raises(jf.JaxfluidError, match="not written by save_params"):
+        jf.paddle.save_params(tuned, folder)
+    assert contents(folder) == before
+    (folder / "notes.txt").write_text("mine")
+    jf.paddle.save_params({"w": ONE}, folder, overwrite=True)
+    assert_same(jf.load(folder), {"w": ONE})
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_tensor_files_are_never_mixed_with_weights_of_another_format(tmp_path):
+    jf.save({"w": ONE}, tmp_path / "checkpoint")
+    jf.paddle.save({"w": ONE}, tmp_path / "combined/__params__")
+    before = contents(tmp_path)
+    for name in ("checkpoint", "combined"):
+        with pytest.raises(jf.JaxfluidError, match="another format"):
+            jf.paddle.save_params({"w": ONE}, tmp_path / name, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.pdmodel", "model.pdiparams"])
+def test_a_file_that_is_not_such_weights_is_replaced_only_when_asked(tmp_path, name):
+    (path := tmp_path / name).write_text("mine")
+    with pytest.raises(jf.JaxfluidError, match="would be lost"):
+        jf.paddle.save({"w": ONE}, path)
+    assert path.read_text() == "mine"
+    jf.paddle.save({"w": ONE}, path, overwrite=True)
+    jf.paddle.save({"w": 2 * ONE}, path)
+    assert (2 * ONE).tobytes() in path.read_bytes()
+
+
+def test_an_array_that_could_not_be_loaded_again_is_refused(tmp_path):
+    with pytest.raises(jf.JaxfluidError, match="32 axes"):
+        jf.paddle.save_params({"w": np.ones((1,) * 33)}, tmp_path)
+    with pytest.raises(jf.JaxfluidError, match="bytes of memory"):
+        jf.paddle.save_params({"w": np.broadcast_to(1.0, 2**50)}, tmp_path)
+
+
+@pytest.mark.parametrize("moment", [0, 1, 2])
+@pytest.mark.parametrize("new_keys", ["abc", "abcd", "b"])
+def test_a_load_that_a_save_overtakes_gives_the_new_folder(tmp_path, monkeypatch, new_keys, moment):
+    jf.paddle.save_params(dict.fromkeys("abc", ONE), tmp_path)
+    new, scan, scanned = dict.fromkeys(new_keys, 2 * ONE), _folder.scan, []
+
+    def scan_then_save(path):
+        scanned.append(scan(path))
+        if len(scanned) == moment + 1:
+            jf.paddle.save_params(new, tmp_path, overwrite=True)
+        return scanned[-1]
+
+    monkeypatch.setattr(_folder, "scan", scan_then_save)
+    assert_same(jf.load(tmp_path), new)
+
+
+def test_a_folder_whose_save_died_between_two_renames_opens(tmp_path):
+    jf.paddle.save_params({"w": ONE}, tmp_path / "a")
+    (tmp_path / "a").rename(tmp_path / ".a.jaxfluid-previous")
+    assert_same(jf.load(tmp_path / "a"), {"w": ONE})
+
+
+def test_a_pickle_that_is_rewritten_in_place_during_a_load_is_read_again(tmp_path, monkeypatch):
+    jf.paddle.save({"a": ONE, "b": np.ones(50_000)}, path := tmp_path / "a.pdparams")
+    run = _unpickle._Machine.run
+
+    def rewrite(*arguments):
+        monkeypatch.undo()
+        path.write_bytes(pickle.dumps({"a": 2 * ONE}, 4))
+        run(*arguments)
+
+    monkeypatch.setattr(_unpickle._Machine, "run", rewrite)
+    assert_same(jf.load(path), {"a": 2 * ONE})

@@ -135,3 +135,23 @@ def test_a_log_puts_items_of_the_same_users_together(tmp_path):
     assert run(*command, "--from-log") == 0
     top = Tree.load("tree").travel[:, 0]
     assert len({(top[item], name[0]) for item, name in listed(tmp_path / "tree").items()}) == 3
+
+
+def test_the_command_spares_foreign_files_and_its_own_input(tmp_path, capsys):
+    (tmp_path / "tree").mkdir()
+    np.save("tree/tree_emb.npy", np.eye(3))
+    np.save("v.npy", np.eye(4))
+    assert run("tdm", "build-tree", "v.npy", "tree") == 1
+    assert "--force" in capsys.readouterr().err
+    assert run("tdm", "build-tree", "tree/tree_emb.npy", "tree", "--force") == 1
+    assert np.array_equal(np.load("tree/tree_emb.npy"), np.eye(3))
+    assert run("tdm", "build-tree", "v.npy", "tree", "--force") == 0
+    assert Tree.load("tree").n_items == 4
+
+
+def test_numbers_in_the_shape_of_a_log_are_vectors_only_when_told(tmp_path, capsys):
+    (tmp_path / "log.csv").write_text("".join(f"{i // 3},{i % 5},{i}\n" for i in range(12)))
+    assert run("tdm", "build-tree", "log.csv", "tree") == 1
+    assert "add --from-log" in capsys.readouterr().err
+    assert run("tdm", "build-tree", "log.csv", "tree", "--no-ids") == 0
+    assert Tree.load("tree").n_items == 12

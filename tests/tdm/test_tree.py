@@ -12,7 +12,7 @@ from jaxfluid.errors import (
     NotFoundError,
     StorageError,
 )
-from jaxfluid.tdm import Tree
+from jaxfluid.tdm import Tree, _tree_files
 from tests.tdm.project import EMBEDDINGS, INFO, LAYERS, TRAVEL, uneven_tree
 
 
@@ -101,6 +101,64 @@ def test_save_replaces_the_whole_tree_and_nothing_else(folder):
         "travel_list.npy",
         "tree_info.npy",
     }
+
+
+@pytest.mark.parametrize("embeddings", [None, EMBEDDINGS])
+@pytest.mark.parametrize(
+    "name", ["tree_emb.npy", "tree_info.npy", "layer_list.txt", "item_ids.csv"]
+)
+def test_a_file_that_somebody_else_wrote_is_lost_only_when_asked(folder, name, embeddings):
+    (folder / name).write_text("mine")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    tree = Tree(TRAVEL, INFO, LAYERS, embeddings)
+    with pytest.raises(StorageError, match=f"{name} would be lost.*overwrite=True"):
+        tree.save(folder, [*"abcde"])
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    tree.save(folder, [*"abcde"], overwrite=True)
+    assert tables(Tree.load(folder)) == (TRAVEL, INFO, LAYERS)
+
+
+def test_a_copy_of_the_same_tree_is_saved_again(folder):
+    for path in folder.iterdir():
+        path.touch()
+    with pytest.raises(StorageError):
+        Tree.balanced(4).save(folder)
+    Tree.load(folder).save(folder)
+    Tree.balanced(4).save(folder)
+    assert Tree.load(folder).n_items == 4
+
+
+def test_a_loaded_tree_does_not_follow_its_files(folder):
+    tree = Tree.load(folder)
+    np.save(folder / "tree_emb.npy", np.zeros_like(EMBEDDINGS))
+    np.testing.assert_array_equal(tree.embeddings, EMBEDDINGS)
+
+
+@pytest.mark.parametrize("moment", ["travel_list.npy", "tree_info.npy", "tree_emb.npy"])
+def test_a_load_that_a_save_overtakes_gives_the_new_tree(folder, monkeypatch, moment):
+    read, new = _tree_files.read_array, Tree.balanced(9)
+
+    def save_then_read(path):
+        if path.name == moment:
+            monkeypatch.undo()
+            new.save(folder)
+        return read(path)
+
+    monkeypatch.setattr(_tree_files, "read_array", save_then_read)
+    tree = Tree.load(folder)
+    assert tables(tree) == tables(new) and tree.embeddings is None
+
+
+def test_a_load_between_the_renames_of_a_live_save_gives_the_old_tree(folder, monkeypatch):
+    replace, seen = Path.replace, []
+
+    def load_then_replace(source, target):
+        seen.append(tables(Tree.load(folder)))
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", load_then_replace)
+    Tree.balanced(9).save(folder)
+    assert seen == [(TRAVEL, INFO, LAYERS)] * 3
 
 
 def test_a_failed_write_keeps_the_old_tree(folder, monkeypatch):

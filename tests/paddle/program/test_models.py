@@ -182,7 +182,7 @@ def test_a_cut_program_trains_under_a_new_head_and_goes_back_to_paddles_file(tmp
     tuned = state.params | state.buffers
     with pytest.raises(jf.JaxfluidError, match="would be lost: head.*program_only=True"):
         jf.paddle.save(tuned, tmp_path / "tuned.pdiparams", model=model)
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "tuned.pdiparams").exists()
     jf.paddle.save(tuned, tmp_path / "tuned.pdparams", model=model)
     assert (jf.load(tmp_path / "tuned.pdparams")["head.weight"] == tuned["head.weight"]).all()
     jf.paddle.save(tuned, tmp_path / "tuned.pdiparams", model=model, program_only=True)
