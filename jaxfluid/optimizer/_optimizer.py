@@ -62,10 +62,12 @@ class Optimizer(SparseTransformation):
     Attributes:
         kind: the name of the function that made it.
         arguments: the rule's hyper-parameters, and `learning_rate`.
+        frozen: whether a key is frozen.
     """
 
     kind: str
     arguments: Mapping[str, Any]
+    frozen: Callable[[str], bool]
     _call: str
 
     def __repr__(self) -> str:
@@ -165,6 +167,7 @@ def optimizer(
 
     result = Optimizer(init, update)
     result.kind, result.arguments = kind, {"learning_rate": learning_rate, **arguments}
+    result.frozen = freezer
     defaults = dict.fromkeys(options) | {
         name: parameter.default for name, parameter in inspect.signature(maker).parameters.items()
     }

@@ -175,7 +175,7 @@ def check_schedule(
 
 def refit(state: OptimizerState, fresh: OptimizerState, name: str) -> OptimizerState:
     """`state` with moments for the parameters that `fresh` has them for; its own where it can."""
-    missed = dict(state.origin and state.origin.thawed or {})
+    missed = dict((state.origin and state.origin.thawed) or {})
     count = _count(state)
 
     def choose(path: Any, new: Any, old: Any) -> Any:
