@@ -122,6 +122,13 @@ def is_compact(method: Any) -> bool:
     return hasattr(method, "compact")
 
 
+def module_in_setup(parent: Any) -> Any:
+    """The module whose running `setup()` is making a child with this `parent` field, or None."""
+    if parent is linen_module._unspecified_parent:
+        parent = linen_module._context.module_stack[-1]
+    return parent if isinstance(parent, linen_module.Module) and parent._state.in_setup else None
+
+
 def is_lifted(kind: type) -> bool:
     """Whether a linen transform, such as `remat` or `scan`, made the class `kind`."""
     return kind.__module__ == "flax.linen.transforms"

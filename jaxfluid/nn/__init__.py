@@ -78,7 +78,7 @@ from jaxfluid.nn._pool import (
 )
 from jaxfluid.nn._resize import Flatten, Upsample
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
-from jaxfluid.nn._state_dict import from_state_dict
+from jaxfluid.nn._state_dict import from_state_dict, upgrade_keys
 from jaxfluid.nn._summary import summary
 from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
 
@@ -164,4 +164,5 @@ __all__ = [
     "initializer",
     "is_training",
     "summary",
+    "upgrade_keys",
 ]

@@ -1,5 +1,6 @@
 """The base class of layers, and the train/eval mode that they read."""
 
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import _compat
+from jaxfluid._pytrees import tree_map
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._habits import ADVICE, HOW_TO_RUN, UNBOUND, LayerAttributeError
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
@@ -30,6 +32,12 @@ _ZEROS = Constant(0.0)
 
 _constructions = itertools.count()
 
+Path = tuple[str, ...]
+# If set, it gets each bound layer that has a `name=`: by its path, its maker's path and that name.
+named_layers: contextvars.ContextVar[dict[Path, tuple[Path, str]] | None] = contextvars.ContextVar(
+    "named_layers", default=None
+)
+
 # JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
 # It is None outside any model or program.
 training_mode = jax.make_user_context(default_value=None)
@@ -44,6 +52,8 @@ class Layer(linen.Module):
     """A `flax.linen.Module`: declare fields, make children in `setup()`, compute in `__call__`.
 
     A layer holds no arrays. `jf.init` makes them and `jf.apply` or `jf.to_static` runs it.
+    A child's keys come from the attribute that holds it. As in Paddle, `name=` does not change
+    them, except in a `linen.compact` method, where there is no attribute.
 
     Attributes:
         compute_dtype: such as "bfloat16", for the products of this layer and of all below it that
@@ -69,17 +79,24 @@ class Layer(linen.Module):
 
     def __post_init__(self) -> None:
         # linen runs this when the layer is made, and again when its owner adopts it.
+        is_new = "_order" not in vars(self)
+        if is_new and self.name and (maker := _compat.module_in_setup(self.parent)) is not None:
+            object.__setattr__(self, "_named", (maker.path, self.name))
+            object.__setattr__(self, "name", None)  # or linen would attach it at once, by that name
         super().__post_init__()
+        named = named_layers.get()
+        if named is not None and self.scope is not None and vars(self).get("_named"):
+            named[self.path] = vars(self)["_named"]
         owners = list(_owners(self))
-        if "_order" not in vars(self):
+        if is_new:
             before = construction_order(owners[0]) if owners else ()
             object.__setattr__(self, "_order", (*before, next(_constructions)))
         if self.compute_dtype is not None:
             _check_compute_dtype(self.compute_dtype)
         elif self.scope is not None:
             # Stored, not looked up on use: a lifted transform keeps fields but drops the parent.
-            named = (owner.compute_dtype for owner in owners if owner.compute_dtype is not None)
-            object.__setattr__(self, "compute_dtype", next(named, None))
+            dtypes = (owner.compute_dtype for owner in owners if owner.compute_dtype is not None)
+            object.__setattr__(self, "compute_dtype", next(dtypes, None))
 
     @linen.nowrap
     def __getattr__(self, name: str) -> Any:
@@ -100,6 +117,8 @@ class Layer(linen.Module):
         """A copy with some fields replaced, as in `model.clone(compute_dtype="bfloat16")`."""
         copy = super().clone(**updates)
         object.__setattr__(copy, "_order", construction_order(self))
+        if "_named" not in vars(copy):
+            object.__setattr__(copy, "_named", vars(self).get("_named"))
         return copy
 
     @property
@@ -159,7 +178,7 @@ class Layer(linen.Module):
         """`arrays`, of any shapes, in `compute_dtype` if there is one. None stays None."""
         if self.compute_dtype is None:
             return arrays
-        return jax.tree.map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
+        return tree_map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
 
     @linen.nowrap
     def create_buffer(self, name: str, make: Callable[[], Any]) -> linen.Variable:

@@ -65,6 +65,8 @@ def match(model: linen.Module, saved: Mapping[str, Any], rename: Rename = None) 
     layers, paddle, result = layout(model), naming(model), Match()
     declared = layers.params | layers.buffers
     targets = _renamed(saved, rename)
+    upgrades = layers.upgrades(targets.values())
+    targets = {name: upgrades.get(target, target) for name, target in targets.items()}
     claimed = {target for name, target in targets.items() if target != name}
     automatic: dict[tuple[str, int], Unit] = {}
     for name, target in targets.items():

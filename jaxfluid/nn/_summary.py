@@ -9,6 +9,7 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 
+from jaxfluid._pytrees import pack, tree_map
 from jaxfluid.nn._apply import NEEDS_VALUES, Method, bound_method, init, run
 from jaxfluid.nn._matching import module_of
 from jaxfluid.nn._variables import StateDict, layout
@@ -86,9 +87,9 @@ def _inspect(
         return collections.OrderedDict(params), collections.OrderedDict(buffers)
 
     with contextlib.suppress(*NEEDS_VALUES):
-        params, buffers = jax.eval_shape(trace, *inputs)
+        params, buffers = jax.eval_shape(lambda packed: trace(*packed.unpack()), pack(inputs))
         return params, buffers, kinds, outputs
-    params, buffers = jax.eval_shape(unpad, trace(*jax.tree.map(_with_values, inputs)))
+    params, buffers = jax.eval_shape(unpad, trace(*tree_map(_with_values, inputs)))
     return params, buffers, kinds, outputs
 
 

@@ -1,10 +1,11 @@
 """Between flat state dicts and linen's nested variables, and what a model declares."""
 
+import collections
 import dataclasses
 import difflib
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import flax.linen as linen
@@ -12,7 +13,7 @@ import jax
 from flax import traverse_util
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.nn._layer import BUFFERS, Layer
+from jaxfluid.nn._layer import BUFFERS, Layer, Path, named_layers
 from jaxfluid.nn._walk import key_prefix, needs_inputs, walk
 from jaxfluid.sharding import is_row_sharded
 
@@ -59,12 +60,14 @@ class Layout:
         params, buffers: key to `jax.ShapeDtypeStruct`, in the order of declaration.
         sparse_tables: the keys of parameters that are read with sparse lookups.
         open_prefixes: the key prefixes of modules that may declare more when called.
+        named: from the key prefix that a layer's `name=` once gave it, to the one it has.
     """
 
     params: StateDict
     buffers: StateDict
     sparse_tables: frozenset[str]
     open_prefixes: tuple[str, ...]
+    named: Mapping[str, str]
 
     def check(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
         """Refuse missing, unexpected and misshapen keys; linen lets most of them pass."""
@@ -72,8 +75,26 @@ class Layout:
             *self._problems("params", params, self.params),
             *self._problems("buffers", buffers, self.buffers),
         ]
+        if problems and self.upgrades([*params, *buffers]):
+            problems.append("These keys come from name=. Use jf.nn.upgrade_keys(model, state).")
         if problems:
             raise ArgumentError("The state does not fit the model:\n  " + "\n  ".join(problems))
+
+    def upgrades(self, keys: Collection[Any], *, certain: bool = False) -> dict[str, str]:
+        """The model's key for each of `keys` that comes from `name=`.
+
+        Unless that is `certain`, one of them must show it, by being no key of the model.
+        """
+        longest_first = sorted(self.named, key=len, reverse=True)
+        found, current = {}, tuple(self.named.values())
+        for key in keys:
+            collection, colon, name = str(key).rpartition(":")
+            if old := next(filter(name.startswith, longest_first), None):
+                found[key] = collection + colon + self.named[old] + name.removeprefix(old)
+                declared = key in self.params or key in self.buffers or old in current
+                certain = certain or not declared
+        collides = not (set(keys) - found.keys()).isdisjoint(found.values())
+        return {k: new for k, new in found.items() if k != new} if certain and not collides else {}
 
     def _problems(self, name: str, given: Mapping[str, Any], declared: StateDict) -> Iterator[str]:
         if not isinstance(given, Mapping):
@@ -138,8 +159,29 @@ def _declare(model: linen.Module) -> Layout:
         order.extend(map(list, state))  # eval_shape sorts the keys
         return state
 
-    shapes = jax.eval_shape(declare)
+    shapes, named = trace_names(declare)
     params, buffers = (
         {key: part[key] for key in keys} for part, keys in zip(shapes, order, strict=True)
     )
-    return Layout(params, buffers, frozenset(tables), tuple(open_prefixes))
+    return Layout(params, buffers, frozenset(tables), tuple(open_prefixes), named)
+
+
+def trace_names(function: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
+    """The shapes of `function()`, and `Layout.named` for the layers that it binds."""
+    layers: dict[Path, tuple[Path, str]] = {}
+    token = named_layers.set(layers)
+    try:
+        shapes = jax.eval_shape(lambda: function())  # a new function, so never a cached trace
+    finally:
+        named_layers.reset(token)
+
+    def former(path: Path) -> str:
+        if not path:
+            return ""
+        above, name = layers.get(path, (path, ""))
+        if len(above) >= len(path):  # unnamed, or taken from another model
+            above, name = path[:-1], path[-1]
+        return f"{former(above)}{name}."
+
+    uses = collections.Counter(map(former, layers))  # a repeated name never made a key
+    return shapes, {former(p): ".".join((*p, "")) for p in layers if uses[former(p)] == 1}
