@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
@@ -117,7 +118,7 @@ def renumbered(log: Log, histories: Histories, seed: int) -> tuple[Catalog, Hist
 
 def as_ids(items: Any, what: str, advice: str = _IDS) -> list[str]:
     """Ids as text. A whole number stands for its digits."""
-    ids = _listed(items, what, advice)
+    ids = [_on_host(item) for item in _listed(items, what, advice)]
     for item in ids:
         if not isinstance(item, str | Integral) or isinstance(item, bool):
             raise ArgumentTypeError(f"{what} holds {item!r}, but an id is text or a whole number.")
@@ -129,7 +130,13 @@ def some(ids: Iterable[str]) -> str:
     return ", ".join(map(repr, first[:3])) + ", ..." * (len(first) > 3)
 
 
+def _on_host(value: Any) -> Any:
+    """An array, of JAX or NumPy, as Python's lists and numbers."""
+    return value.tolist() if isinstance(value, jax.Array | np.ndarray) else value
+
+
 def _listed(values: Any, what: str, advice: str) -> Sequence[Any]:
+    values = _on_host(values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise ArgumentTypeError(f"{what} must be a list, not {values!r:.40}. {advice}")
     return sorted(values, key=str) if isinstance(values, Set) else list(values)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfluid import nn
 from jaxfluid.tdm._beam import best_leaves
+from jaxfluid.tdm._compiled import compiled, outlined
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._events import Histories, queries
 from jaxfluid.tdm.recommender._model import NODES_KEY, Network, buffers_of, network_for
@@ -56,9 +57,13 @@ class Fitted:
         items = np.full((len(histories), k), -1, np.int32)
         logits = np.full(items.shape, -np.inf, np.float32)
         window, size = self.network.settings.history, block_size(self.network, beam)
+        # The best k start any longer list, so one program serves many k.
+        program = compiled(
+            _search, outlined(self.network), max(16, 1 << (k - 1).bit_length()), beam
+        )
         for users, recent, seen in queries(histories, window, size, exclude_seen):
-            found = _search(self.network, self.params, self.buffers, recent, seen, k, beam)
-            items[users], logits[users] = found
+            found = program(self.params, self.buffers, recent, seen)
+            items[users], logits[users] = (np.asarray(part)[:, :k] for part in found)
         return items, logits
 
 
@@ -75,8 +80,7 @@ def search(net: Network, recent: jax.Array, seen: jax.Array, k: int, beam: int) 
     return best_leaves(net(recent, beam), k, seen)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5, 6))
 def _search(
-    network: Network, params: Any, buffers: Any, recent: Any, seen: Any, k: int, beam: int
+    network: Network, k: int, beam: int, params: Any, buffers: Any, recent: Any, seen: Any
 ) -> Any:
     return nn.apply(network, params, buffers, recent, seen, k, beam, method=search)[0]
