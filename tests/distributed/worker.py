@@ -3,6 +3,7 @@
 The second gets SIGTERM in epoch 1, on which both stop. They resume, and it is killed in epoch 3.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -60,6 +61,9 @@ def trainer(folder):
 if __name__ == "__main__":
     jf.distributed.initialize()
     stopped = trainer(Path(sys.argv[1]))
-    step, number = int(stopped.run().step), stopped.context["signal"]
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with contextlib.suppress(jf.errors.TrainingError):
+        stopped.run()
+    step, number = int(stopped.context["state"].step), stopped.context["signal"]
     print(f"stopped={stopped.interrupted} step={step} signal={number}", flush=True)
     trainer(Path(sys.argv[1])).run(resume=True)

@@ -1,7 +1,7 @@
 """Digests that tell whether a log, or a whole fit, is the same as an earlier one."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,14 @@ def digest(ids: Iterable[str], histories: Histories) -> str:
     return total.hexdigest()
 
 
-def log_digest(log: Log) -> str:
-    return digest(log.items, Histories(log.offsets, log.events))
+def log_digests(log: Log, histories: Histories) -> Iterator[str]:
+    """What the digest of a log of only `histories` would be, if sorted by time or by user."""
+    present, firsts = np.unique(histories.items, return_index=True)
+    for order in (present, present[np.argsort(firsts)]):
+        numbers = np.zeros(len(log.items), np.int32)
+        numbers[order] = np.arange(len(order))
+        events = Histories(histories.offsets, numbers[histories.items])
+        yield digest((log.items[i] for i in order), events)
 
 
 def progress_prefix(save_dir: atomic.PathLike | None, recipe: str, resume: bool) -> Path | None:

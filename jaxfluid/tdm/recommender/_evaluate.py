@@ -3,16 +3,18 @@
 import dataclasses
 import time
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.tdm.log import Log
 from jaxfluid.tdm.recommender._catalog import some
-from jaxfluid.tdm.recommender._digests import log_digest
+from jaxfluid.tdm.recommender._digests import log_digests
 from jaxfluid.tdm.recommender._events import Histories
 from jaxfluid.tdm.recommender._parts import Parts
 from jaxfluid.tdm.recommender._split import recall_and_ndcg
+from jaxfluid.tdm.recommender._trained import TrainedLog
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Evaluation:
         beam: what `recommend` gives.
         brute_force: the same model, scoring every item.
         popularity: the items with the most events.
+        n_left_out: the users who do not count, because the model was trained on their last event.
     """
 
     k: int
@@ -50,6 +53,7 @@ class Evaluation:
     beam: Quality
     brute_force: Quality
     popularity: Quality
+    n_left_out: int = 0
 
     def __repr__(self) -> str:
         rows = [["", f"Recall@{self.k}", f"NDCG@{self.k}", "nodes scored", "queries/s"]]
@@ -63,16 +67,23 @@ class Evaluation:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
         title = f"The last item of {self.n_users:,} users, among {self.n_items:,} items:"
-        return "\n".join([title, *lines])
+        note = f"Left out {self.n_left_out:,} users whose last event the model was trained on."
+        return "\n".join([title, *lines] + [note] * bool(self.n_left_out))
 
 
-def evaluate(parts: Parts, log: Log, k: int, beam: int, exclude_seen: bool) -> Evaluation:
-    if parts.trained_on == log_digest(log):
-        _warn(
-            "The model was trained on these last items, so its recall here is too high. Fit "
+def evaluate(
+    parts: Parts, log: Log, k: int, beam: int, exclude_seen: bool, fitted_to: Log | None
+) -> Evaluation:
+    histories, answers = _questions(parts, log)
+    trained = np.zeros(len(answers), bool)
+    for seen in (*parts.trained_on, *_recovered(parts, fitted_to or log)):
+        trained |= seen.holds_last(log)
+    if trained.all():
+        raise ArgumentError(
+            "The model was trained on these last items, so its recall here would be too high. Fit "
             "with hold_out_last=True (--hold-out-last), or evaluate on later events."
         )
-    histories, answers = _questions(parts, log)
+    histories, answers = histories.select(np.flatnonzero(~trained)), answers[~trained]
     if exclude_seen and (share := histories.count_holding(answers) / len(answers)) >= 0.1:
         _warn(
             f"{share:.0%} of the last items are in their user's history too, and count as misses "
@@ -96,7 +107,43 @@ def evaluate(parts: Parts, log: Log, k: int, beam: int, exclude_seen: bool) -> E
         beam=measure(beam, parts.fitted.nodes_scored(beam)),
         brute_force=measure(n_items, n_items),
         popularity=measure(None, 0),
+        n_left_out=int(trained.sum()),
     )
+
+
+def _recovered(parts: Parts, log: Log) -> list[TrainedLog]:
+    """The parts of `log` that a format 1 model was trained on, going by its counts and digest."""
+    if parts.unrecorded is None:
+        return []
+    counts, digest = parts.catalog.counts, parts.unrecorded.digest
+    numbers = np.array([parts.catalog.numbers.get(item, -1) for item in log.items])
+    numbers[counts[numbers] == 0] = -1  # added after the fit
+    fit = digested = None
+    for histories in _beginnings(Histories(log.offsets, log.events), numbers >= 0, counts.sum()):
+        found = np.bincount(numbers[histories.items] + 1, minlength=len(counts) + 1)[1:]
+        if fit is None and np.array_equal(found, counts):
+            fit = histories
+        if digest is not None and digest in log_digests(log, histories):
+            digested = histories
+    if fit is None or (digest is not None and digested is None):
+        raise ArgumentError(
+            "The model was saved in format 1, which does not record the events that it was trained "
+            "on, and they cannot be worked out from this log. Pass the very log that it was fitted "
+            "to as well, with evaluate(log, fitted_to=...), or fit the model again."
+        )
+    return [TrainedLog.of(log, histories) for histories in (fit, digested) if histories is not None]
+
+
+def _beginnings(histories: Histories, counted: np.ndarray, total: int) -> Iterator[Histories]:
+    """What a log may have been before it grew, when it had `total` events of `counted` items."""
+    for whole in (histories, histories.without_last()):
+        yield whole
+        ends = whole.where(counted[whole.items]).offsets[1:]
+        yield whole.select(np.flatnonzero(ends <= total))  # before the last users came
+    counted = counted[histories.items]
+    later = np.repeat(histories.lengths, histories.lengths) - histories.depths - 1
+    dropped = np.searchsorted(np.bincount(later[counted]).cumsum(), counted.sum() - total, "right")
+    yield histories.where(later >= dropped)  # before every user had as many more events
 
 
 def _questions(parts: Parts, log: Log) -> tuple[Histories, np.ndarray]:

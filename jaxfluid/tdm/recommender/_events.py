@@ -34,6 +34,11 @@ class Histories:
         """For each event, how many precede it in its history."""
         return np.arange(len(self.items)) - np.repeat(self.offsets[:-1], self.lengths)
 
+    @property
+    def owners(self) -> np.ndarray:
+        """For each event, the number of its history."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
     def select(self, users: np.ndarray) -> "Histories":
         return self.spans(self.offsets[users], self.offsets[users + 1])
 

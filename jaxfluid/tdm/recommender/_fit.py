@@ -35,7 +35,7 @@ class RebuildReport:
     """What `Recommender.rebuild` found.
 
     Attributes:
-        before: validation Recall@10 with the old tree.
+        before: Recall@10 of the log's latest events with the old tree, be they trained on or not.
         after: the same with the new one.
         kept: whether the new tree was kept.
     """
@@ -96,8 +96,8 @@ class Job:
             )
         before, after = split.recall(fitted), split.recall(new)
         self.say(
-            f"Validation Recall@{K} is {before:.4f} with the old tree and {after:.4f} with the "
-            f"new one. Keeping the {'new' if after > before else 'old'}."
+            f"Recall@{K} of the users' latest events is {before:.4f} with the old tree and "
+            f"{after:.4f} with the new one. Keeping the {'new' if after > before else 'old'}."
         )
         return new if after > before else fitted, RebuildReport(before, after, after > before)
 

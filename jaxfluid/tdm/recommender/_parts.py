@@ -7,14 +7,22 @@ import numpy as np
 from jaxfluid.tdm.recommender._catalog import Catalog
 from jaxfluid.tdm.recommender._events import Histories
 from jaxfluid.tdm.recommender._retrieve import Fitted
+from jaxfluid.tdm.recommender._trained import TrainedLog
+
+
+class Unrecorded(NamedTuple):
+    """Training of which format 1 kept only the digest of the log, if it saw the last items."""
+
+    digest: str | None
 
 
 class Parts(NamedTuple):
-    """All of a recommender. `trained_on` is the digest of the log whose last items it has seen."""
+    """All of a recommender. `trained_on` has the logs of its fit and of its rebuilt trees."""
 
     fitted: Fitted
     catalog: Catalog
-    trained_on: str | None
+    trained_on: tuple[TrainedLog, ...]
+    unrecorded: Unrecorded | None = None
 
     def ranked(
         self, histories: Histories, k: int, beam: int | None, exclude_seen: bool

@@ -14,7 +14,7 @@ from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.log import read_log
 from jaxfluid.tdm.recommender import _stored
 from jaxfluid.tdm.recommender._catalog import renumbered, some
-from jaxfluid.tdm.recommender._digests import digest, log_digest, progress_prefix
+from jaxfluid.tdm.recommender._digests import digest, progress_prefix
 from jaxfluid.tdm.recommender._edits import with_items, without_items
 from jaxfluid.tdm.recommender._evaluate import Evaluation, evaluate
 from jaxfluid.tdm.recommender._events import Histories
@@ -22,6 +22,7 @@ from jaxfluid.tdm.recommender._fit import Job, RebuildReport
 from jaxfluid.tdm.recommender._parts import Parts
 from jaxfluid.tdm.recommender._settings import Settings
 from jaxfluid.tdm.recommender._split import Split
+from jaxfluid.tdm.recommender._trained import TrainedLog
 
 Id = str | int
 
@@ -109,13 +110,14 @@ class Recommender:
         histories = Histories(log.offsets, log.events)
         if hold_out_last:
             histories = histories.without_last()
+        trained_on = TrainedLog.of(log, histories)
         catalog, histories = renumbered(log, histories, seed)
         settings = Settings.derived(histories, len(catalog.ids), **given)
         recipe = repr((digest(catalog.ids, histories), settings, seed, bool(rebuild)))
         job = Job(settings, seed, progress_prefix(save_dir, recipe, resume), resume, quiet)
         job.say(f"{log}; {settings}")
         fitted = job.fit(histories, len(catalog.ids), rebuild)
-        return cls(Parts(fitted, catalog, None if hold_out_last else log_digest(log)))
+        return cls(Parts(fitted, catalog, (trained_on,)))
 
     def save(self, path: atomic.PathLike) -> None:
         """Writes one atomic checkpoint. `jf.load` opens it too, as a state dict."""
@@ -160,14 +162,18 @@ class Recommender:
         *,
         beam: int | None = None,
         exclude_seen: bool = True,
+        fitted_to: Any = None,
         **options: Any,
     ) -> Evaluation:
         """Predicts the last item of each user who has two, from the items before it.
 
+        Users whose last event the model was trained on are left out, and a log of only such users
+        is refused. A model saved in format 1 may need `fitted_to`, the log of its fit, to tell.
         `options` are the keywords of `read_log`.
         """
         k, beam = self._checked(k, beam)
-        return evaluate(self._parts, read_log(log, **options), k, beam, exclude_seen)
+        earlier = None if fitted_to is None else read_log(fitted_to, **options)
+        return evaluate(self._parts, read_log(log, **options), k, beam, exclude_seen, earlier)
 
     def rebuild(
         self,
@@ -184,17 +190,18 @@ class Recommender:
         user's last item is dropped first, as in `fit`.
         """
         log = read_log(log, **options)
-        histories = self._catalog.of_log(log)
+        histories, events = self._catalog.of_log(log), Histories(log.offsets, log.events)
         if hold_out_last:
-            histories = histories.without_last()
+            histories, events = histories.without_last(), events.without_last()
         split = Split.of(histories.where(histories.items >= 0), whole_number("seed", seed, 0))
         if not len(split.answers):
             raise ArgumentError("To compare two trees, the log needs users with three known items.")
         fitted, report = Job(self.settings, seed, quiet=quiet).rebuild(self._fitted, split)
         trained_on = self._parts.trained_on
-        if report.kept and not hold_out_last:
-            trained_on = trained_on or log_digest(log)
-        return type(self)(Parts(fitted, self._catalog, trained_on)), report
+        if report.kept:
+            new = TrainedLog.of(log, events)
+            trained_on = (*(old for old in trained_on if not old.is_within(new)), new)
+        return type(self)(self._parts._replace(fitted=fitted, trained_on=trained_on)), report
 
     def add_items(self, similar: Mapping[Id, Iterable[Id]]) -> Self:
         """A recommender that also has the keys of `similar`, each placed among its known items.
@@ -204,13 +211,14 @@ class Recommender:
         catalog, lists = self._catalog.with_items(similar)
         if not lists:
             return self
-        return type(self)(Parts(with_items(self._fitted, lists), catalog, self._parts.trained_on))
+        fitted = with_items(self._fitted, lists)
+        return type(self)(self._parts._replace(fitted=fitted, catalog=catalog))
 
     def remove_items(self, items: Iterable[Id]) -> Self:
         """A recommender without `items`, which then count as unknown in a history too."""
         gone = self._catalog.numbers_of(items, "items")
         fitted, catalog = without_items(self._fitted, gone), self._catalog.without_items(gone)
-        return type(self)(Parts(fitted, catalog, self._parts.trained_on))
+        return type(self)(self._parts._replace(fitted=fitted, catalog=catalog))
 
     def _scored(
         self, histories: Any, k: int, beam: int | None, exclude_seen: bool

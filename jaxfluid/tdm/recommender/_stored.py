@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,23 +13,29 @@ from jaxfluid.checkpoint._load import load_with_attachment
 from jaxfluid.checkpoint._save import save_with_attachment
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm.recommender._catalog import Catalog
+from jaxfluid.tdm.recommender._events import Histories
 from jaxfluid.tdm.recommender._model import buffers_of, tree_in
-from jaxfluid.tdm.recommender._parts import Parts
+from jaxfluid.tdm.recommender._parts import Parts, Unrecorded
 from jaxfluid.tdm.recommender._retrieve import Fitted
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.recommender._trained import TrainedLog
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY = "recommender_version"
 
 
 def save(parts: Parts, path: PathLike) -> None:
-    fitted, catalog, trained_on = parts
-    attachment = {
+    fitted, catalog, trained_on, unrecorded = parts
+    attachment: dict[str, Any] = {
         "ids": np.frombuffer(json.dumps(catalog.ids).encode(), np.uint8),
         "counts": catalog.counts,
         "settings": dataclasses.asdict(fitted.network.settings),
-        "trained_on": trained_on,
+        "logs": [
+            [log.users, log.items, log.histories.offsets, log.histories.items] for log in trained_on
+        ],
     }
+    if unrecorded is not None:
+        attachment["trained_on"] = unrecorded.digest
     state = fitted.params | fitted.buffers
     save_with_attachment(state, attachment, path, metadata={_VERSION_KEY: VERSION})
 
@@ -39,9 +46,9 @@ def load(path: PathLike) -> Parts:
         raise FormatError(
             f"{path} is a checkpoint, but not of a recommender. Open it with jf.load."
         )
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise FormatError(
-            f"{path} has recommender format {version}, and this jaxfluid reads format {VERSION}. "
+            f"{path} has recommender format {version}, and this jaxfluid reads up to {VERSION}. "
             "Upgrade jaxfluid."
         )
     state, attached = load_with_attachment(path)
@@ -50,4 +57,9 @@ def load(path: PathLike) -> Parts:
     params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}
     catalog = Catalog(tuple(json.loads(attached["ids"].tobytes())), np.asarray(attached["counts"]))
     fitted = Fitted.of(tree, Settings(**attached["settings"]), params)
-    return Parts(fitted, catalog, attached["trained_on"])
+    logs = tuple(
+        TrainedLog(users, items, Histories(offsets, events))
+        for users, items, offsets, events in attached.get("logs", ())
+    )
+    unrecorded = Unrecorded(attached["trained_on"]) if "trained_on" in attached else None
+    return Parts(fitted, catalog, logs, unrecorded)

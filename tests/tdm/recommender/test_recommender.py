@@ -1,14 +1,20 @@
 """A log with planted structure: each item is followed by one of two others in its own group."""
 
+import gc
 import os
 import signal
+import threading
+import weakref
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxfluid as jf
 from jaxfluid.tdm import Evaluation, Quality, Recommender
+from jaxfluid.tdm._compiled import compiled
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -114,6 +120,69 @@ def test_evaluation_matches_counting_by_hand(fitted):
     assert result.beam.recall >= 0.9 * result.brute_force.recall > 5 * result.popularity.recall
 
 
+def test_trained_events_never_count_even_after_saving_and_edits(fitted, tmp_path):
+    fitted.remove_items(["001"]).add_items({"001": ["000"]}).save(tmp_path / "model")
+    loaded, earlier = Recommender.load(tmp_path / "model"), [history[:-1] for history in LOG]
+    with pytest.raises(jf.JaxfluidError, match="trained on these last items"):
+        loaded.evaluate(earlier[::-1], k=2)
+    mixed, honest = (fitted.evaluate(log, k=2) for log in (LOG[:50] + earlier[50:], LOG[:50]))
+    assert (mixed.n_users, mixed.n_left_out, mixed.beam.ndcg) == (50, 150, honest.beam.ndcg)
+    assert repr(mixed).endswith("Left out 150 users whose last event the model was trained on.")
+
+
+def test_jax_integers_are_ids(fitted):
+    expected = fitted.add_items({7: ["001"]}).recommend([["7"]], 2)
+    for histories in (jnp.array([[7]]), [jnp.array([7])], [[jnp.int32(7)]], [[np.array(7)]]):
+        assert fitted.add_items({7: ["001"]}).recommend(histories, jnp.int32(2)) == expected
+
+
+def test_reloading_and_a_new_k_compile_nothing_and_keep_no_tree(fitted, saved):
+    expected, compiles = fitted.recommend([["007"]], 9, beam=3)[0], []
+
+    def listen(name, *_, **__):
+        compiles.extend([name] * ("compile" in name))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    for k in (1, 3, 9):
+        loaded = Recommender.load(saved)
+        assert loaded.recommend([["007"]], k, beam=3) == [expected[:k]]
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert compiles == []
+    loaded.recommend([["007"]], 2, beam=5)
+    tree = weakref.ref(loaded.tree)
+    del loaded
+    gc.collect()
+    assert tree() is None
+
+
+def test_a_search_that_is_out_of_use_is_freed():
+    class Static:
+        pass
+
+    compiled(lambda _, x: x, static := Static())(1)
+    kept = weakref.ref(static)
+    del static
+    for number in range(16):
+        compiled(print, number)
+    gc.collect()
+    assert kept() is None
+
+
+def test_a_load_during_saves_gives_one_whole_version(fitted, tmp_path):
+    versions, path = [fitted, fitted.remove_items(IDS[:5])], tmp_path / "model"
+    fitted.save(path)
+    writer = threading.Thread(target=lambda: [versions[n % 2].save(path) for n in range(1, 7)])
+    writer.start()
+    while writer.is_alive():
+        loaded = Recommender.load(path)
+        (same,) = (version for version in versions if version.items == loaded.items)
+        np.testing.assert_array_equal(loaded.item_embeddings, same.item_embeddings)
+    (path / "notes.txt").write_text("mine")
+    with pytest.raises(jf.JaxfluidError, match="notes.txt"):
+        fitted.save(path)
+    assert (path / "notes.txt").read_text() == "mine"
+
+
 def test_reprs(fitted):
     assert repr(fitted) == "Recommender(60 items, scorer='dot', dim=16, layers=[8, 60], beam=3)"
     rows = [Quality(0.5, 0.25, 1200, 3456.7), Quality(0.75, 0.5, 5000, 12), Quality(0, 0, 0, 1e6)]
@@ -126,7 +195,9 @@ def test_reprs(fitted):
     ]
 
 
-def test_held_out_items_and_an_interruption_leave_no_trace(fitted, tmp_path, monkeypatch):
+def test_held_out_items_and_an_interruption_leave_no_trace(fitted, tmp_path, monkeypatch, request):
+    handler = signal.signal(signal.SIGTERM, lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, handler))
     other = [[*history[:-1], "held out"] for history in LOG]
     advance, steps = jf.trainer._report.Reporter.advance, iter(range(1000))
 
@@ -161,6 +232,18 @@ def test_saving_and_loading(fitted, saved, tmp_path):
 
 def test_format_version_1_opens():
     assert set(Recommender.load(VERSION_1).recommend([["055"]], 2)[0]) == {"056", IDS[57]}
+
+
+def test_format_version_1_evaluates_only_what_it_can_vouch_for(tmp_path):
+    Recommender.load(VERSION_1).save(tmp_path / "again")
+    old, earlier = Recommender.load(tmp_path / "again"), [history[:-1] for history in LOG]
+    for honest in (LOG[::-1], LOG + LOG[:5], [[*history, "007", "001"] for history in earlier]):
+        assert old.evaluate(honest, k=2, exclude_seen=False).n_users == len(honest)
+    with pytest.raises(jf.JaxfluidError, match="trained on these last items"):
+        old.evaluate(earlier[::-1], k=2)
+    with pytest.raises(jf.JaxfluidError, match="format 1.*fitted_to"):
+        old.evaluate(LOG[:50] + earlier[50:], k=2)
+    assert old.evaluate(LOG[:50] + earlier[50:], k=2, fitted_to=LOG).n_users == 50
 
 
 def test_added_items_are_retrieved_and_others_stay(fitted):
@@ -201,7 +284,7 @@ def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, mo
 
     monkeypatch.setattr(jf.tdm.recommender._fit.Job, "rebuild", kept)
     fitted.rebuild(LOG, hold_out_last=True)[0].evaluate(LOG, k=2)
-    with pytest.warns(jf.JaxfluidWarning, match="trained on these last items"):
+    with pytest.raises(jf.JaxfluidError, match="trained on these last items"):
         fitted.rebuild(LOG)[0].evaluate(LOG, k=2)
     assert answers == [[history[place] for history in LOG] for place in (-2, -1)]
 
@@ -219,8 +302,10 @@ def test_the_tdm_network_with_negatives_from_the_beam():
     options = OPTIONS | {"scorer": "tdm", "beam_negatives": 2, "hold_out_last": False, "epochs": 12}
     pairs = [history[i : i + 2] for history in LOG for i in range(4)]  # too short to validate on
     recommender = Recommender.fit(pairs, **options)
-    with pytest.warns(jf.JaxfluidWarning, match="trained on these last items"):
-        assert recommender.evaluate(pairs, k=3).beam.recall > 0.7
+    found = recommender.recommend([[first] for first, _ in pairs], k=3)
+    assert np.mean([pair[1] in items for pair, items in zip(pairs, found, strict=True)]) > 0.7
+    with pytest.raises(jf.JaxfluidError, match="trained on these last items"):
+        recommender.evaluate(pairs[::-1], k=3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,284 @@
+"""What a model was trained on, and which last items of another log are among those events.
+
+Events carry no identity: users may be renamed, and two users may do the same. So each sign of a
+trained event is weighed against how often it shows by chance within the training log itself.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from jaxfluid.errors import ArgumentError
+from jaxfluid.tdm.log import Log
+from jaxfluid.tdm.recommender._events import Histories
+
+_RUNS = (2, 3, 4, 6, 9, 14, 24)  # lengths of the runs of events that are compared
+_ODDS = 10  # times those of chance; later events differ somewhat from earlier ones anyway
+_SURPRISE = math.log(1000)  # and chance must give as many matches less than once in 1,000 logs
+_MOST_MISTAKEN = 0.002  # the share of users that may be left out for a mere resemblance
+_PAIRS, _SAMPLE = 4000, 300  # of users, to measure chance
+
+
+class _Sign(NamedTuple):
+    """Hashes that `users` share with the training log if they come from it, or by `chance`."""
+
+    users: np.ndarray
+    theirs: np.ndarray
+    ours: np.ndarray
+    chance: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedLog:
+    """Histories that a model learnt from. `users` and the rising `items` are hashes of ids."""
+
+    users: np.ndarray
+    items: np.ndarray
+    histories: Histories
+
+    @classmethod
+    def of(cls, log: Log, histories: Histories) -> "TrainedLog":
+        """`histories` are parts of those of the first users of `log`, in its item numbers."""
+        ids, there = _hashed(log.items), histories.lengths > 0
+        items = np.unique(ids[np.bincount(histories.items, minlength=len(ids)) > 0])
+        events = _places(items, ids).astype(np.int32)[histories.items]
+        offsets = np.append(0, histories.offsets[1:][there])
+        return cls(_hashed(log.users)[np.flatnonzero(there)], items, Histories(offsets, events))
+
+    def is_within(self, other: "TrainedLog") -> bool:
+        """Whether `other` has all these events, under the same users."""
+        owners = _places(other.users, self.users)
+        events = _places(other.items, self.items)[self.histories.items]
+        if (owners < 0).any():
+            return False
+        ours = Histories(self.histories.offsets, events)
+        shared, _ = _overlap(ours, other.histories.select(owners))
+        return bool((shared == ours.lengths).all())
+
+    def holds_last(self, log: Log) -> np.ndarray:
+        """For each user of `log` who has two events, whether the last is one of these."""
+        given = Histories(log.offsets, _places(self.items, _hashed(log.items))[log.events])
+        users = np.flatnonzero(given.lengths > 1)
+        keep = given.items >= 0
+        keep[given.offsets[users + 1] - 1] = True
+        given = given.where(keep)
+        namesakes = _places(self.users, _hashed(log.users))[users]
+        trained, known = self._by_name(given.select(users), namesakes)
+        if not known.any():
+            ours, theirs = _contents(self.histories), _contents(given)
+            earlier = _contents(given.split_last(users)[0])
+            if _paired(earlier[given.lengths > 0], ours).all():  # each continues one of ours
+                return trained
+            if _paired(ours, theirs).all():  # all of ours are there, whole
+                known = _paired(theirs, ours)[users]
+                trained |= known
+        if not known.all():
+            trained[~known] = self._by_content(given.select(users[~known]))
+        return trained
+
+    @functools.cached_property
+    def _returning(self) -> float:
+        """How often an event repeats an item of its user's."""
+        earlier, last = self.histories.split_last(np.arange(len(self.users)))
+        distinct = len(np.unique(_user_items(self.histories))) / len(self.histories.items)
+        return max(1 - distinct, earlier.count_holding(last) / len(last))
+
+    def _by_name(self, given: Histories, namesakes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whose last event their namesake has, and for whom the name settles it either way.
+
+        Names count only if namesakes are more alike than strangers: in a list they are positions.
+        """
+        trained, known = np.zeros((2, len(given)), bool)
+        users = np.flatnonzero(namesakes >= 0)
+        if not len(users):
+            return trained, known
+
+        def compare(who: np.ndarray, whom: np.ndarray) -> tuple[np.ndarray, ...]:
+            theirs, ours = given.select(who), self.histories.select(whom)
+            shared, has_last = _overlap(theirs, ours)
+            alike = 2 * (shared - has_last) > np.minimum(theirs.lengths - 1, ours.lengths)
+            return shared == ours.lengths, alike, has_last
+
+        whole, alike, has_last = compare(users, namesakes[users])
+        length = max(given.lengths.mean(), self.histories.lengths.mean())
+        random = np.random.default_rng(0)
+        who = random.choice(users, int(np.clip(2**21 / length, 1, _PAIRS)))
+        strangers = namesakes[who] + random.integers(1, max(len(self.users), 2), len(who))
+        whole_by_chance, alike_by_chance, _ = compare(who, strangers % len(self.users))
+        if whole.mean() >= 0.5 and _is_evidence(whole, _share(whole_by_chance)):
+            theirs, ours = (
+                given.select(users[whole]),
+                self.histories.select(namesakes[users[whole]]),
+            )
+            # One more of an item is no new last event if the history grew further back.
+            starts = theirs.spans(theirs.offsets[:-1], theirs.offsets[:-1] + ours.lengths)
+            same_end = (theirs.latest(1) == ours.latest(1))[:, 0]
+            grew_before = same_end & (_contents(starts) != _contents(ours))
+            trained[users[whole]], known[users[whole]] = has_last[whole] | grew_before, True
+        elif not _is_evidence(alike, _share(alike_by_chance)):
+            return trained, known
+        # Where a part of the history is gone, the same item may be a new event.
+        cut = alike & ~known[users]
+        if _is_evidence(has_last[cut], self._returning):
+            trained[users[cut]] = _set_apart(has_last[cut], self._returning)
+        return trained, known | trained
+
+    def _by_content(self, given: Histories) -> np.ndarray:
+        """Whose history ends in events of ours that chance does not explain, under any name."""
+        trained = np.zeros(len(given), bool)
+        for sign in sorted(self._signs(given), key=lambda sign: sign.chance):
+            left = ~trained[sign.users]
+            # One event of ours explains one of theirs. More of them are a trend.
+            paired = _paired(sign.theirs, sign.ours)
+            if _is_evidence(paired if paired.all() else paired[left], sign.chance):
+                matches = np.isin(sign.theirs[left], sign.ours)
+                trained[sign.users[left]] = _set_apart(matches, sign.chance)
+        if self._are_thinned(given.select(np.flatnonzero(~trained)), suspect=bool(trained.any())):
+            raise _inseparable()
+        return trained
+
+    def _signs(self, given: Histories) -> Iterator[_Sign]:
+        """The runs of events that end the histories, and their items in any order."""
+        depths, ends = self.histories.depths, self.histories.offsets[1:] - 1
+        events, latest = _mixed(self.histories.items), _mixed(given.latest(_RUNS[-1]))
+        wholes, our_wholes, lengths = (
+            _contents(given),
+            _contents(self.histories),
+            self.histories.lengths,
+        )
+        ours, theirs, size, chance, prior = events, latest[:, -1], 1, 1.0, 1.0
+        for least, most in itertools.pairwise([*_RUNS, math.inf]):
+            while size < least:
+                ours = _mixed(ours) + np.roll(events, size)
+                size += 1
+                theirs = _mixed(theirs) + latest[:, -size]
+            fits, recurs = depths >= size - 1, np.zeros(len(ours), bool)
+            recurs[fits] = _recur(ours[fits])
+            shorter = chance
+            chance = max(_share(recurs[fits], prior), _share(recurs[ends][fits[ends]], 0))
+            users = np.flatnonzero(given.lengths >= size)
+            yield _Sign(users, theirs[users], ours[fits], chance)
+            users = users[given.lengths[users] < most]
+            peers = our_wholes[(lengths >= least) & (lengths < most)]
+            yield _Sign(users, wholes[users], peers, _share(_recur(peers), prior**2))
+            # How many longer runs should recur, for where too few do to tell.
+            prior = min(1.0, chance * fits.sum() * chance / shorter) + 1e-9
+
+    def _are_thinned(self, given: Histories, suspect: bool) -> bool:
+        """Whether the histories are ours with events left out or moved, which breaks up runs.
+
+        Heavy users hold much of what others do, so unless the log is `suspect` already, nearly
+        all its histories must lie within ours.
+        """
+        random, lengths = np.random.default_rng(0), self.histories.lengths
+        able = np.flatnonzero(given.lengths > 1)
+        sample = given.select(random.permutation(able)[:_SAMPLE])
+        if not len(sample):
+            return False
+        order = np.argsort(self.histories.items, kind="stable")
+        starts = np.searchsorted(self.histories.items[order], np.arange(len(self.items) + 1))
+        owners = self.histories.owners[order]
+
+        def holders(histories: Histories) -> Iterator[int]:
+            """For each history, how many of our users have all its items."""
+            for items in np.split(histories.items, histories.offsets[1:-1]):
+                # An unknown item's range is empty.
+                users, *more = sorted((owners[starts[i] : starts[i + 1]] for i in items), key=len)
+                for others in more:
+                    if len(users):
+                        users = users[others.take(others.searchsorted(users), mode="clip") == users]
+                yield len(np.unique(users))
+
+        within = np.fromiter(holders(sample), int) > 0
+        if within.mean() < 0.9 and not suspect:
+            return False
+        sizes = np.minimum(np.resize(sample.lengths, _SAMPLE), lengths.max())
+        by_length = np.argsort(lengths)
+        peers = by_length[random.integers(lengths[by_length].searchsorted(sizes), len(lengths))]
+        ends = self.histories.offsets[peers + 1]
+        recurs = np.fromiter(holders(self.histories.spans(ends - sizes, ends)), int) > 1
+        return _is_evidence(within, max(_share(recurs), self._returning))
+
+
+def _is_evidence(matches: np.ndarray, chance: float) -> bool:
+    """Whether far more `matches` are true than if each were so by `chance`."""
+    if not matches.any():
+        return False
+    share, chance = np.clip([matches.mean(), chance], 1e-9, 1 - 1e-9)
+    more, fewer = share / chance, (1 - share) / (1 - chance)
+    surprise = len(matches) * (share * math.log(more) + (1 - share) * math.log(fewer))  # Chernoff
+    return more > _ODDS * fewer and surprise > _SURPRISE
+
+
+def _set_apart(matches: np.ndarray, chance: float) -> np.ndarray:
+    """`matches`, unless leaving them out would take enough honest users along to bias recall."""
+    if chance > _MOST_MISTAKEN and chance * np.count_nonzero(~matches) > (1 - chance) / 2:
+        raise _inseparable()
+    return matches
+
+
+def _inseparable() -> ArgumentError:
+    return ArgumentError(
+        "The log ends in events that the model was trained on, and they cannot be told from any "
+        "new ones. Give each user's whole history, under the user ids that the model was fitted "
+        "with, or fit with hold_out_last=True (--hold-out-last)."
+    )
+
+
+def _share(matches: np.ndarray, prior: float = 0.5) -> float:
+    return float((np.count_nonzero(matches) + prior) / (len(matches) + 1))
+
+
+def _overlap(theirs: Histories, ours: Histories) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair of histories, how many events are in both, and whether their last one is."""
+    shared = _paired(_user_items(theirs), _user_items(ours))
+    return theirs.where(shared).lengths, shared[theirs.offsets[1:] - 1]
+
+
+def _paired(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which `values` find an equal among `others`, when each of those serves only the first."""
+    order, others = np.argsort(values, kind="stable"), np.sort(others)
+    values, found = values[order], np.zeros(len(values), bool)
+    turn = np.arange(len(values)) - np.searchsorted(values, values)
+    found[order] = turn < np.searchsorted(others, values, "right") - np.searchsorted(others, values)
+    return found
+
+
+def _recur(values: np.ndarray) -> np.ndarray:
+    _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[kinds] > 1
+
+
+def _places(distinct: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each of `values` is in `distinct`, or -1."""
+    order = np.argsort(distinct)
+    places = order.take(np.searchsorted(distinct, values, sorter=order), mode="clip")
+    return np.where(distinct[places] == values, places, -1)
+
+
+def _user_items(histories: Histories) -> np.ndarray:
+    return (histories.owners << 32) + histories.items
+
+
+def _contents(histories: Histories) -> np.ndarray:
+    """A hash of each history that ignores the order of its events."""
+    sums = np.append(np.uint64(0), np.cumsum(_mixed(histories.items)))
+    return np.diff(sums[histories.offsets])
+
+
+def _mixed(numbers: np.ndarray) -> np.ndarray:
+    """A hash of each number, such that sums of them seldom collide."""
+    bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for _ in range(2):
+        bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _hashed(ids: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in ids), np.uint64)
