@@ -106,9 +106,7 @@ def read(folder: Path) -> Any:
             return ocp.RestoreArgs(restore_type=np.ndarray if is_array and not is_scalar else None)
 
         try:
-            leaves = json.loads((folder / INDEX).read_bytes())["tree_metadata"].values()
-            if any(len(leaf["key_metadata"]) > sys.getrecursionlimit() for leaf in leaves):
-                raise RecursionError
+            _check_keys(folder)
             # Orbax would fail with a read of each array under way, and each would print an error.
             check_index(plain)
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
@@ -125,6 +123,22 @@ def read(folder: Path) -> Any:
             raise FormatError(
                 f"Orbax cannot read its checkpoint {folder}: {error}. Use another copy of it."
             ) from error
+
+
+def _check_keys(folder: Path) -> None:
+    """Refuses a stock checkpoint that is too deep, or that gave two arrays one place."""
+    names = set()
+    for leaf in json.loads((folder / INDEX).read_bytes())["tree_metadata"].values():
+        if len(keys := leaf["key_metadata"]) > sys.getrecursionlimit():
+            raise _files.too_deep(folder)
+        if leaf["value_metadata"].get("skip_deserialize"):  # None, or an empty container
+            continue
+        if (name := ".".join(str(key["key"]) for key in keys)) in names:
+            raise FormatError(
+                f"Orbax stored two leaves of {folder} under the one name {name!r}, so one of them "
+                "is lost. Save the tree again with jf.save, or without dots in its keys."
+            )
+        names.add(name)
 
 
 def _claimed_bytes(leaf: Any) -> int:

@@ -92,3 +92,9 @@ def test_a_step_of_orbaxs_manager_opens_with_its_keys(tmp_path):
     loaded = checkpoint.load(tmp_path / "3", like={**tree, "key": jax.random.key(0)})
     assert loaded["key"] == tree["key"]
     assert loaded["layers"][0].tolist() == [1, 1]
+
+
+def test_two_arrays_that_stock_orbax_stored_as_one_are_refused(tmp_path):
+    ocp.PyTreeCheckpointer().save(tmp_path / "c", {"a.b": np.ones(1), "a": {"b": np.zeros(1)}})
+    with pytest.raises(FormatError, match="one name 'a.b'"):
+        checkpoint.load(tmp_path / "c")
