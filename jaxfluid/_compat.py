@@ -6,6 +6,7 @@ This is the file to check after an upgrade. ruff keeps such imports out of the o
 import concurrent.futures.thread  # noqa: F401 (registers its exit hook before any of ours)
 import contextlib
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from flax.core.scope import LazyRng
 from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
+from jax._src.export import shape_poly
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
 from jax.interpreters import mlir, partial_eval
@@ -70,6 +72,38 @@ def is_exporting(lowering_context: Any) -> bool:
 def running_module() -> Any:
     """The innermost linen module whose method is running, or None."""
     return linen_module._context.module_stack[-1]
+
+
+def observe_tracing_errors(observer: Callable[[Exception], None]) -> None:
+    """Shows `observer` each error by which JAX says that it lacks a value, as that is made."""
+
+    def observe(kind: Any) -> None:
+        def init(error: Exception, *args: Any, original: Any = kind.__init__) -> None:
+            original(error, *args)
+            observer(error)
+
+        kind.__init__ = init
+
+    observe(jax.errors.JAXTypeError)
+    observe(jax.errors.JAXIndexError)
+    observe(jax.errors.InconclusiveDimensionOperation)
+
+
+def observe_symbolic_sizes(observer: Callable[..., None]) -> None:
+    """Calls `observer(frame, method, size, *other)` before each guess about a symbolic size.
+
+    JAX takes such a size to be true, and to be unequal to whatever it is not sure to equal.
+    """
+
+    def observe(name: str, original: Callable[..., Any]) -> None:
+        def method(*args: Any) -> Any:
+            observer(sys._getframe(1), name, *args)
+            return original(*args)
+
+        setattr(shape_poly._DimExpr, name, method)
+
+    for name in ("__eq__", "__ne__", "__hash__", "__bool__"):
+        observe(name, getattr(shape_poly._DimExpr, name, lambda _: True))
 
 
 def share_root(scope: Any, other: Any) -> bool:

@@ -42,6 +42,11 @@ def is_reordered(node: Any) -> bool:
     return type(node) in _SORTED_BY_JAX and len(node) > 1
 
 
+def with_values(mapping: Any, values: Sequence[Any]) -> Any:
+    """A dict of the same kind and keys as `mapping`."""
+    return _make(_kind(mapping), zip(mapping, values, strict=True))
+
+
 def _stops(is_leaf: IsLeaf) -> Callable[[Any], bool]:
     return is_reordered if is_leaf is None else lambda node: is_reordered(node) or is_leaf(node)
 
@@ -50,9 +55,7 @@ def _marked(tree: Any, is_leaf: IsLeaf) -> Any:
     parts, structure = jax.tree.flatten(tree, _stops(is_leaf))
     for position, part in enumerate(parts):
         if is_reordered(part) and not (is_leaf and is_leaf(part)):
-            node = parts[position] = _InOrder(
-                zip(part, _marked(list(part.values()), is_leaf), strict=True)
-            )
+            node = parts[position] = _InOrder((key, _marked(part[key], is_leaf)) for key in part)
             node.kind = _kind(part)
     return structure.unflatten(parts)
 
@@ -83,8 +86,8 @@ def tree_map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLea
             if not isinstance(other, Mapping) or set(other) != set(node):
                 found = list(other) if isinstance(other, Mapping) else type(other).__name__
                 raise ValueError(f"Expected a dict with the keys {list(node)}, got {found}.")
-        values = walk(*([each[key] for key in node] for each in (node, *others)))
-        return _make(_kind(node), zip(node, values, strict=True))
+        values = [walk(*(each[key] for each in (node, *others))) for key in node]
+        return with_values(node, values)
 
     walk = functools.partial(jax.tree.map, visit, is_leaf=_stops(is_leaf))
     return walk(tree, *rest)

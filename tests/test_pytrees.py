@@ -46,6 +46,8 @@ def test_leaves_come_in_the_order_of_the_dicts():
 def test_a_map_matches_dicts_by_key():
     summed = _pytrees.tree_map(lambda a, b: a + b, {"b": 1, "a": 2}, {"a": 10, "b": 20})
     assert list(summed.items()) == [("b", 21), ("a", 12)]
+    lists = _pytrees.tree_map(len, {"b": [1], "a": [1, 2]}, is_leaf=lambda x: type(x) is list)
+    assert lists == {"b": 1, "a": 2}
     with pytest.raises(ValueError, match="keys"):
         _pytrees.tree_map(max, {"b": 1, "a": 2}, {"a": 1, "c": 2})
 

@@ -1,27 +1,32 @@
 """Traces a program into an export: both modes and their gradients, with free sizes."""
 
+import contextlib
 import re
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import export
 
-from jaxfluid import _faults
+from jaxfluid import _faults, _pytrees
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.jit import _nesting, _stablehlo
 from jaxfluid.jit._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
 from jaxfluid.jit._free_sizes import symbolic_inputs
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._opaque import floating
-from jaxfluid.jit._program import PartialProgram, argument_names, stored_layer, to_static
+from jaxfluid.jit._program import PartialProgram, argument_names, inlined, stored_layer, to_static
 from jaxfluid.nn._variables import layout
 from jaxfluid.utils import check_integers
 
 _FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+# A program that traces the same with its dicts reversed and rotated does not use their order.
+_Reordering = Callable[[list[Any]], list[Any]]
+_REORDERINGS: tuple[_Reordering, ...] = (lambda keys: keys[::-1], lambda keys: keys[1:] + keys[:1])
 
 
 def export_program(
@@ -31,10 +36,17 @@ def export_program(
     input_spec: Sequence[Any] | None,
     fetch_names: Sequence[str] | None = None,
     gradient: bool = True,
+    precision: str | None = None,
 ) -> Record:
     """The record of `program`, for any weights with the shapes of `params` and `buffers`."""
     program = program if isinstance(program, PartialProgram) else to_static(program)
     model = program.model
+    if precision not in (None, *_PRECISIONS):
+        raise ArgumentError(f"precision is {precision!r}. Use one of {', '.join(_PRECISIONS)}.")
+    if precision is not None and isinstance(model, ExportedLayer):
+        raise ArgumentError(
+            "The precision of a loaded export is fixed. Leave precision out, or export its source."
+        )
     if model is not None:
         layout(model).check(params, buffers)
     elif params or buffers:
@@ -46,25 +58,33 @@ def export_program(
         input_spec = stored.input_spec if input_spec is None else input_spec
         fetch_names = stored.fetch_names if fetch_names is None else fetch_names
     tracer = _Tracer(program, params, buffers, input_spec)
-    evaluate, train = tracer.modes()
-    names = _fetch_names(evaluate[0]["outputs"], fetch_names)
-    same = not isinstance(train, str) and _equal(evaluate[0], train[0])
-    for traced in (evaluate,) if same else (evaluate, train):
-        if gradient and not isinstance(traced, str):
-            traced[0]["backward"] = traced[1]()
+    with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
+        evaluate, train = tracer.modes()
+        names = _fetch_names(evaluate.mode["outputs"], fetch_names)
+        same = not isinstance(train, str) and _equal(evaluate.mode, train.mode)
+        kept = [evaluate] if same or isinstance(train, str) else [evaluate, train]
+        feeds = {name: _nesting.ordered(nesting) for name, nesting in tracer.feeds.items()}
+        if feeds != tracer.feeds and all(traced.ignores_order() for traced in kept):
+            feeds = tracer.feeds
+        for traced in kept if gradient else ():
+            traced.mode["backward"] = traced.gradient()
     return Record(
         jax_version=jax.__version__,
         params=list(params),
         buffers=list(buffers),
-        feeds=tracer.feeds,
+        feeds=feeds,
         fetch_names=names,
-        eval=evaluate[0],
-        train=None if same else train if isinstance(train, str) else train[0],
+        eval=evaluate.mode,
+        train=None if same else train if isinstance(train, str) else train.mode,
     )
 
 
-# A mode without its gradient, and the function that exports that.
-_Traced = tuple[Mode, Callable[[], np.ndarray | str]]
+class _Traced(NamedTuple):
+    """A mode without its gradient, and functions that trace it again."""
+
+    mode: Mode
+    gradient: Callable[[], np.ndarray | str]
+    ignores_order: Callable[[], bool]
 
 
 class _Tracer:
@@ -119,15 +139,20 @@ class _Tracer:
         advice = "Check that input_spec has an entry of the right shape for each input."
         if any(not isinstance(size, int) for spec in self.specs for size in spec.shape):
             advice += (
-                " A None size is symbolic: write x.shape[0], not len(x), and do not branch or loop "
-                "on it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
+                " A None size is symbolic: write x.shape[0], not len(x), and do not loop "
+                "over it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
             )
         raise CaptureError(
             f"Cannot export the program for [{', '.join(map(str, self.specs))}]: "
             f"{_reason(failure)}. {advice}"
         ) from failure
 
-    def _trace(self, program: PartialProgram, inputs: list[jax.ShapeDtypeStruct]) -> _Traced:
+    def _trace(
+        self,
+        program: PartialProgram,
+        inputs: list[jax.ShapeDtypeStruct],
+        reorder: _Reordering = list,
+    ) -> _Traced:
         found: dict[str, Any] = {}
 
         def forward(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -140,7 +165,9 @@ class _Tracer:
             rest = iter(arrays)
             params = {name: next(rest) for name in self.params}
             buffers = {name: next(rest) for name in self.buffers}
-            args = [_nesting.build(nesting, rest) for nesting in self.arguments]
+            args = _reordered(
+                [_nesting.build(nesting, rest) for nesting in self.arguments], reorder
+            )
             call: Any = program
             if program.model is None:
                 output, after = call(*args), {}
@@ -163,7 +190,27 @@ class _Tracer:
             draws=reads[0],
             faults=found["faults"],
         )
-        return mode, lambda: _gradient(forward, arguments, exported.out_avals)
+
+        def ignores_order() -> bool:
+            twin = inlined(program)
+            try:
+                first = self._trace(twin, inputs).mode
+                return all(_equal(first, self._trace(twin, inputs, r).mode) for r in _REORDERINGS)
+            except Exception:  # the user's code may raise anything
+                return False
+
+        return _Traced(
+            mode, lambda: _gradient(forward, arguments, exported.out_avals), ignores_order
+        )
+
+
+def _reordered(tree: Any, reorder: _Reordering) -> Any:
+    def visit(node: Any) -> Any:
+        if not _pytrees.is_reordered(node):
+            return node
+        return {key: _reordered(node[key], reorder) for key in reorder(list(node))}
+
+    return jax.tree.map(visit, tree, is_leaf=_pytrees.is_reordered)
 
 
 def _gradient(

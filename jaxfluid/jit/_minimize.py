@@ -16,6 +16,7 @@ from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_tracing_for_jit
+from jaxfluid.jit._guards import Guards
 from jaxfluid.jit._loss_fn import check_loss_fn, explaining_arguments
 from jaxfluid.jit._program import PartialProgram, as_model, trains_in_train_mode
 from jaxfluid.jit._state import TrainState, was_donated
@@ -46,6 +47,7 @@ class TrainStep:
         step: Callable[..., Any],
         *,
         name: str,
+        guards: Guards,
         optimizer: optax.GradientTransformation,
         donate: bool,
         mesh: MeshLike,
@@ -53,14 +55,15 @@ class TrainStep:
     ) -> None:
         traces = self._traces = {"count": 0}
 
-        @functools.wraps(step)
-        def counting(*args: Any, **named: Any) -> Any:
+        def counting(state: Any, buffers: Any, halted: Any, inputs: Any, _version: int) -> Any:
             # It does not refer to self: a cycle would delay freeing the compiled steps.
-            result = step(*args, **named)
+            with guards.tracing():
+                result = step(state, buffers, halted, inputs)
             traces["count"] += is_tracing_for_jit()
             return result
 
-        self._compiled = jax.jit(counting, donate_argnums=(0,) if donate else ())
+        counting.__name__, self._guards = step.__name__, guards
+        self._compiled = jax.jit(counting, static_argnums=4, donate_argnums=(0,) if donate else ())
         self._name, self._optimizer, self._donates = name, optimizer, donate
         self._returned: Callable[[], TrainState | None] = lambda: None
         self._mesh, self._tables, self._layout = mesh, tables, as_layout(mesh)
@@ -95,9 +98,10 @@ class TrainStep:
             state, (batch, named) = self._place(state, (batch, named))
             keep_pace(state.step)
         earlier = None if self._unchecked is None else self._unchecked[0]
+        arguments = _arguments(state, earlier, batch, named)
         try:
             with compiling():
-                new, result, fault = self._compiled(*_arguments(state, earlier, batch, named))
+                new, result, fault = self._compiled(*arguments, self._guards.version())
         except JaxfluidError as error:  # raised while tracing, so nothing was donated
             error.state = state
             raise
@@ -121,7 +125,7 @@ class TrainStep:
         state = self._adopted(state)
         if not self._is_trivial:
             state, (batch, named) = self._place(state, (batch, named))
-        return self._compiled.lower(*_arguments(state, None, batch, named))
+        return self._compiled.lower(*_arguments(state, None, batch, named), self._guards.version())
 
     def _adopted(self, state: TrainState) -> TrainState:
         opt_state = adopt_state(self._optimizer, state.opt_state, state.params, steps=state.step)
@@ -238,7 +242,7 @@ def minimize(
 
         with explaining_arguments(loss_fn, batch, named):
             captured, fault = _faults.collect(lambda: flow.capture(body, max_loop_steps))
-        result, changed = captured.result
+        result, changed = captured
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if has_aux is not None and is_pair != has_aux:
             expected = (
@@ -279,5 +283,11 @@ def minimize(
 
     name = f"{type(module).__name__} with {getattr(loss_fn, '__name__', type(loss_fn).__name__)}"
     return TrainStep(
-        train_step, name=name, optimizer=optimizer, donate=donate, mesh=mesh, tables=tables
+        train_step,
+        name=name,
+        guards=Guards(loss_fn, module, method),
+        optimizer=optimizer,
+        donate=donate,
+        mesh=mesh,
+        tables=tables,
     )

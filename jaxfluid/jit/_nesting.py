@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.jit._input_spec import InputSpec
 
 # ("array",), ("static", value), or (kind, {key: Nesting}) for a tuple, list, dict or record.
+# An "ordered dict" is an input whose order the program depends on.
 Nesting = tuple[Any, ...]
 
 ARRAY: Nesting = ("array",)
@@ -64,7 +65,15 @@ def build(nesting: Nesting, arrays: Iterator[Any]) -> Any:
     items = {key: build(child, arrays) for key, child in nesting[1].items()}
     if kind == "record":
         return _record(tuple(items))(*items.values())
-    return items if kind == "dict" else (tuple if kind == "tuple" else list)(items.values())
+    return items if kind.endswith("dict") else (tuple if kind == "tuple" else list)(items.values())
+
+
+def ordered(nesting: Nesting) -> Nesting:
+    """`nesting`, but only for dicts that are in its own order."""
+    if nesting[0] in ("array", "static"):
+        return nesting
+    kind = "ordered dict" if nesting[0] == "dict" and len(nesting[1]) > 1 else nesting[0]
+    return kind, {key: ordered(child) for key, child in nesting[1].items()}
 
 
 def match(nesting: Nesting, tree: Any, what: str) -> Iterator[tuple[str, Any]]:
@@ -78,8 +87,13 @@ def match(nesting: Nesting, tree: Any, what: str) -> Iterator[tuple[str, Any]]:
         kind, items = children(tree)
         if kind is None or items.keys() != nesting[1].keys():
             raise ArgumentTypeError(
-                f"{what} does not have the nesting that was exported. Pass a {nesting[0]} with the "
-                f"items {list(nesting[1])}."
+                f"{what} does not have the nesting that was exported. Pass a "
+                f"{nesting[0].removeprefix('ordered ')} with the items {list(nesting[1])}."
+            )
+        if nesting[0] == "ordered dict" and list(items) != list(nesting[1]):
+            raise ArgumentError(
+                f"{what} has the keys {list(items)}, but the program depends on their order and "
+                f"was exported for {list(nesting[1])}. Pass them in that order."
             )
         for key, child in nesting[1].items():
             yield from match(child, items[key], f"{what}[{key!r}]")

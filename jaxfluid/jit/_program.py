@@ -16,6 +16,7 @@ from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
+from jaxfluid.jit._guards import Guards
 from jaxfluid.jit._signature import join, split
 from jaxfluid.jit._stored_layer import StoredLayer, describe_stored
 from jaxfluid.jit._traces import TraceLog
@@ -66,7 +67,8 @@ class PartialProgram:
         self._function, self._name, self._training = function, name, True
         self._mode_is_chosen = False
         self._log = TraceLog(name, argument_names(self))
-        self._compiled = jax.jit(self._trace, static_argnums=0)
+        self._guards = Guards(target, method)
+        self._compiled = jax.jit(self._trace, static_argnums=(0, 1))
 
     def __repr__(self) -> str:
         name = self._name
@@ -94,7 +96,7 @@ class PartialProgram:
 
     @property
     def retraces(self) -> list[str]:
-        """For each trace after the first, which argument caused it."""
+        """For each trace after the first, which argument or global caused it."""
         return list(self._log.reasons)
 
     @property
@@ -141,14 +143,12 @@ class PartialProgram:
         arguments = self._arguments(args, kwargs)
         if nested or not is_enabled():
             with training_mode(None), compiling():
-                output, changed, overflow, fault = self._compiled(*arguments)
+                output, changed, fault = self._compiled(*arguments)
         else:
-            output, changed, overflow, fault = self._compiled(*arguments)
+            output, changed, fault = self._compiled(*arguments)
         keep_pace(output)
         if fault is not None:
             output = _faults.report(fault, output, here=nested)
-        if overflow is not None:
-            flow.check_overflow(overflow, self._name, self.max_loop_steps)
         return join(*output) if self.model is None else (join(*output), {**args[1], **changed})
 
     def _in_mode(self, training: bool) -> "PartialProgram":
@@ -165,9 +165,9 @@ class PartialProgram:
                     "the two dicts from jf.init."
                 )
             state, args = (*args[:2], kwargs.pop("key", None)), args[2:]
-        return self._training, state, split((args, kwargs))
+        return self._training, self._guards.version(), state, split((args, kwargs))
 
-    def _trace(self, training: bool, state: Any, inputs: Any) -> Any:
+    def _trace(self, training: bool, _version: int, state: Any, inputs: Any) -> Any:
         mesh = mesh_of(state)
 
         def body(convert: Any) -> Any:
@@ -183,14 +183,14 @@ class PartialProgram:
             params, buffers, key = state
             return settle(run(self.model, unpad(params), buffers, call, training, key), mesh)
 
-        captured, fault = _faults.collect(lambda: flow.capture(body, self.max_loop_steps))
-        (output, changed), overflow = captured
+        with self._guards.tracing(*(inputs[1].statics if inputs[1] else ())) as read:
+            captured, fault = _faults.collect(lambda: flow.capture(body, self.max_loop_steps))
+        output, changed = captured
         if is_tracing_for_jit():
             args, kwargs = join(*inputs)
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
-            self._log.record(args, {"training": training} | kwargs | named)
-        overflow = None if overflow is False else overflow
-        return split(output, is_result=True), changed, overflow, settle(fault, mesh)
+            self._log.record(args, {"training": training} | kwargs | named, read)
+        return split(output, is_result=True), changed, settle(fault, mesh)
 
 
 def loaded_program(layer: StoredLayer, max_loop_steps: int | None) -> PartialProgram:
@@ -198,6 +198,14 @@ def loaded_program(layer: StoredLayer, max_loop_steps: int | None) -> PartialPro
     program = PartialProgram(layer, max_loop_steps=max_loop_steps)
     program._training = False
     return program
+
+
+def inlined(program: PartialProgram) -> PartialProgram:
+    """A twin whose operations go straight into its caller's trace, and whose traces are its own."""
+    twin = to_static(program)
+    twin._training = program._training
+    twin._compiled = jax.jit(twin._trace, static_argnums=(0, 1), inline=True)
+    return twin
 
 
 def trains_in_train_mode(model: Any) -> bool:

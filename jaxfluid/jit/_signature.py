@@ -90,7 +90,7 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float | complex):
         return kind, repr(value)  # NaN equals itself, and -0.0 is not 0.0
     if depth > _DEEPEST or isinstance(value, jax.Array):
-        return kind, _Identity(value)
+        return kind, Identity(value)
     if isinstance(value, np.ndarray):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, set | frozenset):
@@ -112,16 +112,18 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
                 f"An argument that is not an array is static and must be hashable, but a "
                 f"{kind.__name__} is not. Pass an array, a tuple or a frozen dataclass."
             ) from None
-        return kind, state or _Identity(value)
+        return kind, state or Identity(value)
     return kind, value, state
 
 
-class _Identity:
+class Identity:
+    """Compares and hashes `value` by its identity."""
+
     def __init__(self, value: Any) -> None:
         self.value = value  # held, so that its id is not reused
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)

@@ -22,7 +22,8 @@ class TraceLog:
         self._name, self._argument_names = name, argument_names
         self._seen: list[dict[str, str]] = []
 
-    def record(self, args: Sequence[Any], named: dict[str, Any]) -> None:
+    def record(self, args: Sequence[Any], named: dict[str, Any], read: dict[str, str]) -> None:
+        """Notes a trace for these arguments; `read` shows the globals and such that it read."""
         names = [*self._argument_names[: len(args)]]
         names += [f"args[{position}]" for position in range(len(names), len(args))]
         signature = {
@@ -30,11 +31,12 @@ class TraceLog:
             for name, value in (dict(zip(names, args, strict=True)) | named).items()
             for path, leaf in _pytrees.leaves_with_path(value, lambda node: node is None)
         }
+        signature |= {name: text for name, text in read.items() if name not in signature}
         if self._seen:
             # Against the most alike of the recent ones, so that only the cause is named.
             changes = min((_changes(old, signature) for old in reversed(self._seen)), key=len)
             self.reasons.append(
-                "; ".join(changes[:3]) or "a container, a static object or a JAX setting changed"
+                "; ".join(changes[:3]) or "a container, an object or a JAX setting changed"
             )
         self._seen = [*self._seen[-_SUSPICIOUS:], signature]
         self.count += 1

@@ -3,21 +3,23 @@
 `_source` finds a function's syntax tree. `_jumps` and `_rewrite` turn its statements into calls to
 `_operators`, which run them as Python while the conditions are known. Otherwise `_branch` and
 `_loop` trace the blocks, see through `_slots` what they wrote, and emit `lax.cond` and loops.
+`_expressions` sends arithmetic to `_numbers`, and writes to containers past `_copies`.
 """
 
-from jaxfluid.jit.flow._bound import check_overflow
 from jaxfluid.jit.flow._branch import branch
 from jaxfluid.jit.flow._capture import capture, capture_inline
 from jaxfluid.jit.flow._convert import converted_source
 from jaxfluid.jit.flow._loop import loop
 from jaxfluid.jit.flow._operators import truth
+from jaxfluid.jit.flow._source import is_user_module, nested_code
 
 __all__ = [
     "branch",
     "capture",
     "capture_inline",
-    "check_overflow",
     "converted_source",
+    "is_user_module",
     "loop",
+    "nested_code",
     "truth",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxfluid import _faults
 from jaxfluid.jit._signature import PYTREE_ADVICE
 from jaxfluid.jit.flow._block import Mismatch, Traced, alone, pack, trace, unify, unpack
 from jaxfluid.jit.flow._context import current
@@ -19,7 +20,7 @@ def branch(
     condition: jax.Array, yes: Callable[[], Any], no: Callable[[], Any], no_jumped: str = ""
 ) -> None:
     """Run `yes` or `no` through `lax.cond`. `no_jumped` names a jump flag that is set on `no`."""
-    watch = Watch(yes, no, current().flags)
+    watch = Watch(yes, no)
     blocks = trace(watch, yes), trace(watch, no)
     jumps = _jump(blocks[0]), _jump(blocks[1]) or no_jumped
     types: dict[Slot, Any] = {}
@@ -45,7 +46,7 @@ def branch(
 
         return run
 
-    unpack(types, jax.lax.cond(condition, path(0), path(1)))
+    unpack(types, _faults.hoisted(lambda: jax.lax.cond(condition, path(0), path(1))))
 
 
 def give_up(slot: Slot, problem: str) -> None:
@@ -53,6 +54,8 @@ def give_up(slot: Slot, problem: str) -> None:
     advice = "Give it the same structure, shape and dtype on every path."
     if "Tracer" in problem:  # an array inside an object that JAX cannot open
         advice = PYTREE_ADVICE
+    if slot.name.startswith("The order"):
+        advice = "Add its keys in the same order on every path."
     if slot.name == RESULT or not slot.is_variable:
         raise refusal(f"{'The result' if slot.name == RESULT else slot.name} {problem}. {advice}")
     current().unbound[slot.name] = f"\n{here()}\nThere, {slot.name} {problem}. {advice}"

@@ -1,64 +1,92 @@
 """Running a function under a trace, with its control flow converted if it needs that."""
 
+import dataclasses
+import dis
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import flax.linen as linen
 
 from jaxfluid import _compat
-from jaxfluid.jit.flow._bound import poison, report_overflow
-from jaxfluid.jit.flow._context import Context, current, entered
-from jaxfluid.jit.flow._errors import CONCRETIZATION_ERRORS, explained
+from jaxfluid.errors import CaptureError
+from jaxfluid.jit.flow._context import Context, current, entered, is_capturing
+from jaxfluid.jit.flow._copies import check_order
+from jaxfluid.jit.flow._errors import (
+    CONCRETIZATION_ERRORS,
+    explained,
+    may_have_hidden,
+    raise_hidden,
+    refusal,
+)
+from jaxfluid.jit.flow._numbers import is_undecided
 from jaxfluid.jit.flow._operators import callee
+from jaxfluid.jit.flow._source import is_user_module
 
 # Gets a function through which to pass each of the user's callables before calling it.
 Body = Callable[[Callable[[Any], Any]], Any]
 
 
-class Captured(NamedTuple):
-    """A result, already NaN if `overflow`: whether a loop hit its bound (False if none can)."""
-
-    result: Any
-    overflow: Any
-
-
-def capture(body: Body, max_loop_steps: int | None) -> Captured:
+def capture(body: Body, max_loop_steps: int | None) -> Any:
     """Trace the pure `body` as it is, and only if it branches on a traced value, converted."""
+    context = Context(max_loop_steps)
+
+    def must_convert() -> bool:
+        return context.needs_conversion or may_have_hidden(context)
+
+    # The retry is outside the handler, so that a second error is not chained to the first.
     try:
-        return _run(lambda: body(lambda function: function), max_loop_steps)
-    except CONCRETIZATION_ERRORS:
-        pass  # retried below, so that a second error is not chained to this one
-    return _run_converted(body, max_loop_steps)
+        result = _run(lambda: body(lambda function: function), context)
+        if not must_convert():
+            return result
+    except Exception as error:
+        if not (isinstance(error, CONCRETIZATION_ERRORS) or must_convert()):
+            raise
+
+    def checked(convert: Any) -> Any:
+        check_order(result := body(convert))
+        return result
+
+    return _run_converted(checked, Context(max_loop_steps))
 
 
 def capture_inline(body: Body, max_loop_steps: int | None) -> Any:
     """Run `body` converted, in the caller's trace. It may write buffers, so it runs only once."""
-    bound = current().max_loop_steps if max_loop_steps is None else max_loop_steps
-    result, overflow = _run_converted(body, bound, current().loops)
-    report_overflow(overflow)
-    return result
+    outer = current()
+    bound = outer.max_loop_steps if max_loop_steps is None else max_loop_steps
+    context = dataclasses.replace(outer, max_loop_steps=bound, unbound={}, failure=None, errors=[])
+    try:
+        return _run_converted(body, context)
+    finally:
+        outer.needs_conversion |= context.needs_conversion
 
 
-def _run(function: Callable[[], Any], max_loop_steps: int | None, loops: Any = ()) -> Captured:
-    context = Context(max_loop_steps, loops=list(loops))
+def _run(function: Callable[[], Any], context: Context) -> Any:
+    _observe()
     with entered(context):
         result = function()
     if context.failure is not None:
         raise context.failure
-    overflow = context.flags["overflow"]
-    return Captured(poison(result, overflow), overflow)
+    return result
 
 
-def _run_converted(body: Body, max_loop_steps: int | None, loops: Any = ()) -> Captured:
+def _run_converted(body: Body, context: Context) -> Any:
     def converted() -> Any:
         try:
             with linen.intercept_methods(_convert_method):
-                return body(callee)
+                result = body(callee)
+            raise_hidden(context)
+            return result
         except Exception as error:
-            failure = explained(error, current(), in_block=False)
+            failure = explained(error, context, in_block=False)
             raise failure from failure.__cause__
 
-    return _run(converted, max_loop_steps, loops)
+    try:
+        return _run(converted, context)
+    except CaptureError as error:
+        current().errors.append(error)  # in case a program around this one swallows it
+        raise
 
 
 def _convert_method(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
@@ -70,3 +98,24 @@ def _convert_method(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
     steps = [index for index, counting in current().loops if id(call.module) not in counting]
     with _compat.folded_streams(scope, steps):
         return callee(call.orig_method)(*args, **kwargs)
+
+
+@functools.cache
+def _observe() -> None:
+    _compat.observe_tracing_errors(lambda error: current().errors.append(error))
+    _compat.observe_symbolic_sizes(_on_size)
+
+
+def _on_size(caller: FrameType, question: str, size: Any, other: Any = 0) -> None:
+    """Stops the user's code from acting on JAX's guess at whether a free size equals something."""
+    if not (is_capturing() and is_user_module(caller.f_globals.get("__name__"))):
+        return
+    if question != "__hash__" and not is_undecided(size, other):
+        return
+    current().needs_conversion = True
+    # JAX's compiled caches hash their arguments too, with no frame of their own.
+    if question != "__hash__" or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "CONTAINS_OP":
+        raise refusal(
+            f"This depends on the free size {size}, in a way that cannot be converted. Compare it "
+            "in a plain if statement, or give that size as a number in input_spec."
+        )

@@ -4,9 +4,19 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax.extend.core import get_opaque_trace_state
+
+class Copy(NamedTuple):
+    """What is known of a container that was made where paths meet.
+
+    Attributes:
+        origins: by id, itself and each container that it may be in eager execution.
+        unordered: for a dict whose order depends on the path, where that began.
+    """
+
+    origins: dict[int, Any]
+    unordered: str | None
 
 
 @dataclasses.dataclass
@@ -14,24 +24,23 @@ class Context:
     """The state of one capture.
 
     Attributes:
-        trace: the JAX trace in which `flags` is valid.
-        flags: "overflow" is whether a loop has hit its bound. A dict, so that it is a slot.
+        needs_conversion: whether something has happened that only converted code gets right.
         unbound: why each variable that a branch or loop left without a value has none.
         failure: the first error from a traced block, in case the user's code swallows it.
+        errors: those that eager execution would not have raised, whoever has caught them.
         loops: for each traced loop around us, its step, and the layers that count their own keys.
+        copies: the copied containers, by id.
+        guarded: by id, each container whose changes must be noticed, and what it held.
     """
 
     max_loop_steps: int | None
-    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
-    flags: dict[str, Any] = dataclasses.field(default_factory=lambda: {"overflow": False})
+    needs_conversion: bool = False
     unbound: dict[str, str] = dataclasses.field(default_factory=dict)
     failure: Exception | None = None
+    errors: list[Exception] = dataclasses.field(default_factory=list)
     loops: list[tuple[Any, set[int]]] = dataclasses.field(default_factory=list)
-
-    @property
-    def is_reachable(self) -> bool:
-        """False inside a user's own vmap, scan or jit, out of which a flag would leak."""
-        return bool(self.trace == get_opaque_trace_state())
+    copies: dict[int, Copy] = dataclasses.field(default_factory=dict)
+    guarded: dict[int, tuple[Any, list[Any]]] = dataclasses.field(default_factory=dict)
 
 
 _current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("capture", default=None)
@@ -39,7 +48,11 @@ _current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("captu
 
 def current() -> Context:
     # A converted closure can outlive its capture, as the rule of a custom_vjp say.
-    return _current.get() or Context(None, trace=None)
+    return _current.get() or Context(None)
+
+
+def is_capturing() -> bool:
+    return _current.get() is not None
 
 
 @contextlib.contextmanager

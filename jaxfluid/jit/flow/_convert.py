@@ -10,6 +10,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from jaxfluid.jit.flow import _source
+from jaxfluid.jit.flow._expressions import rewrite_expressions
 from jaxfluid.jit.flow._rewrite import rewrite
 from jaxfluid.jit.flow._syntax import PREFIX, template
 
@@ -90,13 +91,13 @@ def _convert_code(code: CodeType, module_globals: dict[str, Any]) -> CodeType | 
     if (found := _source.find(code, module_globals)) is None:
         return None
     node, owner = found
-    function = _definition(node, _NAME)
+    function = rewrite_expressions(rewrite(_definition(node, _NAME)))
     # The outer function makes the free variables free again, and the class mangles `__names`.
     # Neither is ever run: only the code object within is wanted.
     around = f"class {owner}: FUNCTION" if owner else "FUNCTION"
     is_global = f"  global {owner}\n" if owner and owner not in code.co_freevars else ""
     outer = f"def outer({', '.join((PREFIX, *code.co_freevars))}):\n{is_global}  {around}"
-    module = ast.Module(template(outer, node, FUNCTION=[rewrite(function)]), [])
+    module = ast.Module(template(outer, node, FUNCTION=[function]), [])
     flags = code.co_flags & __future__.annotations.compiler_flag
     compiled = compile(
         ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True

@@ -1,23 +1,30 @@
 """Errors that cite the user's line."""
 
+import contextlib
 import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 
 import jax
 
 from jaxfluid.errors import CaptureError, JaxfluidError
 from jaxfluid.jit.flow import _source
-from jaxfluid.jit.flow._context import Context
+from jaxfluid.jit.flow._context import Context, current
 from jaxfluid.jit.flow._convert import lacks_source
 
 CONCRETIZATION_ERRORS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerIntegerConversionError,
+    jax.errors.InconclusiveDimensionOperation,
 )
+# Code that names one of JAX's errors is written to be traced, and may handle it.
+_TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
+# How Python's and JAX's plain errors speak of a value that is not known yet.
+_UNKNOWN_VALUE = re.compile(r"unhashable type: '\w+Tracer|concrete values|_DimExpr")
 
 
 def here() -> str:
@@ -25,18 +32,79 @@ def here() -> str:
     return _place(_user_frame(traceback.walk_stack(sys._getframe())))
 
 
+def file_and_line() -> str:
+    """`here`, without the folder and the source, for a message that an export may store."""
+    if (found := _user_frame(traceback.walk_stack(sys._getframe()))) is None:
+        return "an unknown line"
+    file, line = found[0].f_code.co_filename, found[1]
+    return _cell(file, line) or f"{Path(file).name}:{line}"
+
+
 def refusal(problem: str) -> CaptureError:
-    return CaptureError(f"{here()}\n{problem}")
+    current().errors.append(error := CaptureError(f"{here()}\n{problem}"))
+    return error
+
+
+@contextlib.contextmanager
+def noting_errors() -> Iterator[None]:
+    """Goes inside the user's `try` or `with`, to see the plain errors that conversion causes."""
+    try:
+        yield
+    except (NameError, TypeError, KeyError) as error:
+        context = current()
+        keys = jax.tree.leaves(error.args) if isinstance(error, KeyError) else []
+        is_unknown = _UNKNOWN_VALUE.search(str(error)) or any(map(jax.export.is_symbolic_dim, keys))
+        if is_unknown or _unbound_name(error, context):
+            context.errors.append(error)
+        raise
+
+
+def may_have_hidden(context: Context) -> bool:
+    """Whether unconverted code may have swallowed an error that eager execution does not raise."""
+    # JAX turns the one about integers into a plain TypeError, which cannot be followed.
+    return any(
+        _is_hidden(error) or isinstance(error, jax.errors.TracerIntegerConversionError)
+        for error in context.errors
+    )
+
+
+def raise_hidden(context: Context, start: int = 0) -> None:
+    """Refuses the first of the errors from `start` on that the user's code has swallowed."""
+    for error in filter(_is_hidden, context.errors[start:]):
+        if not isinstance(explanation := explained(error, context, False), CaptureError):
+            explanation = CaptureError(f"{_place(_raiser(error))}\n{_needs_value(None)}")
+        raise CaptureError(
+            f"{explanation}\nThe code catches this error, which eager execution does not raise, so "
+            "the program would take another path."
+        ) from error
+
+
+def _is_hidden(error: Exception) -> bool:
+    if error.__traceback__ is None:
+        return False
+    catcher = error.__traceback__.tb_frame
+    is_meant = any(map(_TRACING_ERROR.fullmatch, catcher.f_code.co_names))
+    return _source.is_user_module(catcher.f_globals.get("__name__")) and not is_meant
+
+
+def _raiser(error: Exception) -> tuple[FrameType, int] | None:
+    return _user_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _unbound_name(error: Exception, context: Context) -> str | None:
+    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    return name[1] if name and name[1] in context.unbound else None
 
 
 def explained(error: Exception, context: Context, in_block: bool) -> Exception:
     """`error` as a `CaptureError` if conversion is its cause, else as it is."""
-    frame = _user_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
-    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    frame = _raiser(error)
     if isinstance(error, JaxfluidError):
         return error
-    if name and name[1] in context.unbound:
-        problem = f"{name[1]} has no value here, because of {context.unbound[name[1]]}"
+    if name := _unbound_name(error, context):
+        problem = f"{name} has no value here, because of {context.unbound[name]}"
+    elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
+        problem = str(error)
     elif isinstance(error, CONCRETIZATION_ERRORS):
         problem = _needs_value(frame)
     elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxfluid.errors import CaptureError
+from jaxfluid import _faults, _pytrees
+from jaxfluid.errors import CaptureError, LoopBoundError
 from jaxfluid.jit.flow._block import Mismatch, Traced, Variable, alone, pack, trace, unify, unpack
-from jaxfluid.jit.flow._bound import poison, report_overflow
 from jaxfluid.jit.flow._branch import give_up
 from jaxfluid.jit.flow._context import current
-from jaxfluid.jit.flow._errors import here
+from jaxfluid.jit.flow._errors import file_and_line, here
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
 from jaxfluid.jit.flow._syntax import RESULT
 
@@ -21,7 +21,7 @@ from jaxfluid.jit.flow._syntax import RESULT
 def loop(active: Any, step: Callable[[jax.Array], Any], length: int | None = None) -> None:
     """While `active`, `active = step(i)` for i from 0. `length` is a bound known to hold."""
     context, goes_on = current(), {"active": None}
-    watch = Watch(step, context.flags, goes_on)
+    watch = Watch(step, goes_on)
     verdict = next(slot for slot in watch.before if slot.holder is goes_on)
     types: dict[Slot, Any] = {}  # what is carried from step to step
     scratch: set[Slot] = set()  # variables that each step makes anew
@@ -55,15 +55,20 @@ def loop(active: Any, step: Callable[[jax.Array], Any], length: int | None = Non
     carry = (jnp.asarray(active, bool), *start)
     bound = context.max_loop_steps if length is None else length
     if bound is None:
-        carry, place = jax.lax.while_loop(lambda carry: carry[0], advance, carry), here()
+        place = here()
+        carry = _faults.hoisted(lambda: jax.lax.while_loop(lambda c: c[0], advance, carry))
         carry = tuple(_unbounded.bind(x, place=place) if _is_real(x) else x for x in carry)
     else:
-        carry, _ = jax.lax.scan(masked, carry, length=bound)
-    overflow = carry[0] if length is None and bound is not None else False
-    unpack(types, carry[2:] if context.is_reachable else poison(carry[2:], overflow))
+        carry, _ = _faults.hoisted(lambda: jax.lax.scan(masked, carry, length=bound))
+    if length is None and bound is not None:
+        message = (
+            f"The loop at {file_and_line()} was still running after max_loop_steps={bound} steps. "
+            "Raise max_loop_steps, or check that the loop ends."
+        )
+        carry = _faults.spoiled(carry, _faults.check(carry[0], message, error=LoopBoundError))
+    unpack(types, carry[2:])
     for slot in scratch:
         slot.set(UNSET)
-    report_overflow(overflow)
 
 
 def _widen(
@@ -89,7 +94,7 @@ def _widen(
 
 
 def _variables(tree: Any) -> list[Any]:
-    return [leaf if isinstance(leaf, Variable) else None for leaf in jax.tree.leaves(tree)]
+    return [leaf if isinstance(leaf, Variable) else None for leaf in _pytrees.leaves(tree)]
 
 
 def _is_real(array: jax.Array) -> bool:

@@ -1,23 +1,33 @@
 """What converted code calls. Each is plain Python until it meets a traced condition."""
 
-import builtins
+import collections
 import functools
 import operator
 import sys
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, KeysView
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import CaptureError
-from jaxfluid.jit.flow import _sequences
+from jaxfluid.jit.flow import _numbers, _sequences
 from jaxfluid.jit.flow._branch import branch
 from jaxfluid.jit.flow._context import current
 from jaxfluid.jit.flow._convert import convert
+from jaxfluid.jit.flow._copies import check_writes as check_writes
+from jaxfluid.jit.flow._copies import in_order, may_be_same
+from jaxfluid.jit.flow._errors import noting_errors as noting_errors
 from jaxfluid.jit.flow._errors import refusal
 from jaxfluid.jit.flow._loop import loop
+from jaxfluid.jit.flow._numbers import (
+    has_free_size,
+    is_number,
+    is_traced_number,
+    operate,
+    to_number,
+)
 from jaxfluid.jit.flow._syntax import SKIP
 
 Block = Callable[[], Any]
@@ -33,6 +43,8 @@ def _is_traced(value: Any) -> bool:
 
 def truth(value: Any) -> Any:
     """`bool(value)`, or a traced boolean if that is not known yet."""
+    if jax.export.is_symbolic_dim(value):
+        return operate("ne", value, 0)
     if not _is_traced(value):
         return bool(value)
     if value.size != 1:
@@ -76,14 +88,28 @@ def or_(left: Any, right: Block) -> Any:
 
 
 def not_(condition: Any) -> Any:
-    return ~condition if _is_traced(condition) else not condition
+    return to_number(~condition) if _is_traced(condition) else not condition
+
+
+def is_(a: Any, b: Any) -> Any:
+    if may_be_same(a, b):
+        raise refusal("Whether these are one object depends on a traced condition. Keep a flag.")
+    are_bools = all(type(x) is bool or (is_traced_number(x) and x.dtype == bool) for x in (a, b))
+    return operate("eq", a, b) if are_bools else a is b
 
 
 def in_(item: Any, items: Any) -> Any:
     if _is_traced(items) or (_is_traced(item) and isinstance(items, jax.Array)):
-        return (items == item).any()
-    if _is_traced(item) and isinstance(items, list | tuple | set | frozenset):
-        return callee(any)(item is other or item == other for other in items)
+        return to_number((items == item).any())
+    is_unknown = _is_traced(item) or has_free_size(item)
+    if isinstance(items, range) and is_unknown and is_number(item):
+        offset = operate("sub", item, items.start)
+        steps, rest = callee(divmod)(to_number(offset), items.step)
+        return to_number((rest == 0) & (steps >= 0) & (steps < len(items)))
+    if isinstance(items, list | tuple) and not is_unknown:
+        is_unknown = any(is_traced_number(other) or has_free_size(other) for other in items)
+    if is_unknown and isinstance(items, list | tuple | set | frozenset | dict | KeysView):
+        return callee(any)(item is other or operate("eq", item, other) for other in items)
     return item in items
 
 
@@ -106,7 +132,7 @@ def for_(items: Any, body: Callable[[Any], Any], stopped: Block) -> None:
     if isinstance(items, _sequences.TracedSequence):
         _loop_over(items, body, stopped)
         return
-    iterator, guarded = iter(items), 0
+    iterator, guarded = iter(in_order(items)), 0
     indexed = isinstance(items, jax.Array | range)
     for done, item in enumerate(iterator, 1):
         unless(stopped(), SKIP, functools.partial(body, item))
@@ -125,11 +151,11 @@ def for_(items: Any, body: Callable[[Any], Any], stopped: Block) -> None:
 def _try_rolling(items: Any, body: Callable[[Any], Any], stopped: Block) -> bool:
     """Run the rest of a long loop as one traced loop, unless its body needs Python values."""
     context, count = current(), len(items)
-    failure, unbound = context.failure, dict(context.unbound)
+    failure, unbound, errors = context.failure, dict(context.unbound), list(context.errors)
     try:
         _loop_over(_sequences.indexable(items), body, stopped, count)
     except CaptureError:
-        context.failure, context.unbound = failure, unbound
+        context.failure, context.unbound, context.errors = failure, unbound, errors
         return False
     return True
 
@@ -144,14 +170,20 @@ def _loop_over(
     loop(items.has(0) & not_(stopped()), step, length)
 
 
-def _extreme(builtin: Any, beats: Any) -> Callable[..., Any]:
+def _extreme(builtin: Any, beats: str) -> Callable[..., Any]:
     def extreme(*args: Any, **options: Any) -> Any:
         if options or not args:
             return builtin(*args, **options)
         values = list(args[0] if len(args) == 1 else args)
         if not any(map(_is_traced, values)):
             return builtin(values)
-        return functools.reduce(lambda a, b: jnp.where(truth(beats(b, a)), b, a), values)
+        return functools.reduce(better, values)
+
+    def better(a: Any, b: Any) -> Any:
+        if not _is_traced(wins := truth(operate(beats, b, a))):
+            return b if wins else a
+        best = jnp.where(wins, b, a)
+        return to_number(best) if is_number(a) and is_number(b) else best
 
     return extreme
 
@@ -163,23 +195,24 @@ def _quantifier(combine: Any, start: bool) -> Callable[..., Any]:
             result = combine(result, truth(value))
             if result is (not start):
                 break
-        return result
+        return to_number(result) if _is_traced(result) else result
 
     return quantifier
 
 
-def _cast(builtin: type) -> Callable[..., Any]:
-    def cast(*args: Any, **options: Any) -> Any:
-        if len(args) == 1 and _is_traced(args[0]):
-            return args[0].reshape(()).astype(builtin)
-        return builtin(*args, **options)
+def _iterating(function: Any) -> Callable[..., Any]:
+    return lambda *args, **options: function(*map(in_order, args), **options)
 
-    return cast
+
+def _get(get: Any, key: Any, *default: Any) -> Any:
+    if has_free_size(key) and in_(key, get.__self__) is not (key in get.__self__):
+        raise refusal("This key is a free size. Compare it in an if statement instead.")
+    return get(key, *default)
 
 
 def _item(array: jax.Array, *index: Any) -> Any:
     """A Python number has no gradient."""
-    return array.item(*index) if index else jax.lax.stop_gradient(array.reshape(()))
+    return array.item(*index) if index else to_number(jax.lax.stop_gradient(array))
 
 
 def _taking_a_function(transform: Any) -> Callable[..., Any]:
@@ -189,17 +222,19 @@ def _taking_a_function(transform: Any) -> Callable[..., Any]:
     return call
 
 
-_TRANSFORMS = (map, jax.vmap, jax.grad, jax.value_and_grad, jax.jit, jax.checkpoint)
+_TRANSFORMS = (functools.reduce, jax.vmap, jax.grad, jax.value_and_grad, jax.jit, jax.checkpoint)
 _OVERLOADS: dict[int, Any] = {
     id(range): _sequences.range_,
-    id(reversed): _sequences.reversed_,
-    id(enumerate): _sequences.enumerate_,
-    id(zip): _sequences.zip_,
-    id(max): _extreme(max, operator.gt),
-    id(min): _extreme(min, operator.lt),
+    id(reversed): _iterating(_sequences.reversed_),
+    id(enumerate): _iterating(_sequences.enumerate_),
+    id(zip): _iterating(_sequences.zip_),
+    id(map): _iterating(_taking_a_function(map)),
+    **{id(f): _iterating(f) for f in (list, tuple, dict, iter, filter, collections.OrderedDict)},
+    id(max): _extreme(max, "gt"),
+    id(min): _extreme(min, "lt"),
     id(any): _quantifier(operator.or_, False),
     id(all): _quantifier(operator.and_, True),
-    **{id(kind): _cast(kind) for kind in (builtins.int, builtins.float, builtins.bool)},
+    **{id(function): overload for function, overload in _numbers.OVERLOADS.items()},
     **{
         id(f): _taking_a_function(f)
         for f in (*_TRANSFORMS, jax.lax.scan, jax.lax.map, jax.tree.map)
@@ -209,7 +244,12 @@ _OVERLOADS: dict[int, Any] = {
 
 def callee(function: Any) -> Any:
     """What to call in place of `function`."""
-    array: Any = function.__self__ if isinstance(function, MethodType) else None
-    if _is_traced(array) and function == array.item:
-        return functools.partial(_item, array)
+    owner: Any = function.__self__ if isinstance(function, MethodType | BuiltinMethodType) else None
+    if _is_traced(owner) and function == owner.item:
+        return functools.partial(_item, owner)
+    if isinstance(owner, dict) and isinstance(function, BuiltinMethodType):
+        if function.__name__ == "get":
+            return functools.partial(_get, function)
+        if function.__name__ in ("keys", "values", "items", "copy", "popitem"):
+            in_order(owner)
     return _OVERLOADS.get(id(function)) or convert(function, sys.modules[__name__])

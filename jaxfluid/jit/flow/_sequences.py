@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.jit.flow._errors import refusal
+from jaxfluid.jit.flow._numbers import check_fits, operate, python_type, to_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +40,9 @@ def indexable(items: jax.Array | np.ndarray | range) -> TracedSequence:
 def range_(*args: Any) -> Any:
     if not any(isinstance(arg, jax.core.Tracer) for arg in args):
         return range(*args)
-    if not all(jnp.issubdtype(jnp.result_type(arg), jnp.integer) for arg in args):
+    if not all(python_type(arg) in (int, bool) for arg in args):
         raise refusal("range needs integers. Convert its argument with int(...).")
-    bounds = [arg.reshape(()) if isinstance(arg, jax.core.Tracer) else arg for arg in args]
+    bounds = [to_number(arg, int) if isinstance(arg, jax.core.Tracer) else arg for arg in args]
     return _counting(0, *bounds) if len(args) == 1 else _counting(*bounds)
 
 
@@ -49,7 +50,6 @@ def reversed_(items: Any) -> Any:
     if not isinstance(items, TracedSequence):
         return reversed(items)
     start, stop, step = items.bounds or _refuse()
-    stop = jnp.asarray(stop).astype(int)  # signed, because the end may be below 0
     length = jnp.maximum(-((start - stop) // step), 0)
     return _counting(start + (length - 1) * step, start - step, -step)
 
@@ -57,7 +57,9 @@ def reversed_(items: Any) -> Any:
 def enumerate_(iterable: Any, start: Any = 0) -> Any:
     if not isinstance(iterable, TracedSequence):
         return enumerate(iterable, start)
-    return TracedSequence(lambda index: (start + index, iterable.item(index)), iterable.has)
+    return TracedSequence(
+        lambda index: (operate("add", start, to_number(index)), iterable.item(index)), iterable.has
+    )
 
 
 def zip_(*parts: Any, strict: bool = False) -> Any:
@@ -74,13 +76,16 @@ def zip_(*parts: Any, strict: bool = False) -> Any:
 
 
 def _counting(start: Any, stop: Any, step: Any = 1) -> TracedSequence:
-    def item(index: Any) -> Any:
-        return start + index * step
+    for bound in (start, stop, step):
+        check_fits(bound)
 
     def has(index: Any) -> Any:
-        return jnp.where(step > 0, item(index) < stop, item(index) > stop)
+        # The item past the end may wrap, and is then on the wrong side of the one before it.
+        item, before = start + index * step, start + (index - 1) * step
+        wrapped = (index > 0) & ((item > before) != (step > 0))
+        return jnp.where(step > 0, item < stop, item > stop) & jnp.logical_not(wrapped)
 
-    return TracedSequence(item, has, (start, stop, step))
+    return TracedSequence(lambda index: to_number(start + index * step), has, (start, stop, step))
 
 
 def _refuse() -> NoReturn:

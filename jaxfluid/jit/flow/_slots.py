@@ -84,26 +84,57 @@ class _Member(Slot):
             self.key.__delete__(self.holder)
 
 
+class _Keys(str):
+    """The keys of a dict in their order, as one value that paths must agree on."""
+
+    keys: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Order(Slot):
+    last: list[_Keys] = dataclasses.field(default_factory=list, compare=False)
+
+    def get(self) -> Any:
+        if not self.last or self.last[0].keys != list(self.holder):
+            self.last[:] = [_Keys(", ".join(map(str, self.holder)))]
+            self.last[0].keys = list(self.holder)
+        return self.last[0]
+
+    def set(self, value: Any) -> None:
+        for key in value.keys:
+            if key in self.holder:
+                self.holder[key] = self.holder.pop(key)
+        self.last[:] = [value]
+
+
 class Watch:
     """The slots that can be reached from `roots`, with the values that they have now.
 
     Attributes:
         layers: the ids of the layers whose key counters are among the slots.
+        seen: by id, each object that was reached, with its name.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, named: Iterable[tuple[Any, str]] = ()) -> None:
         self.before: dict[Slot, Any] = {}
         self.layers: set[int] = set()
         self._dicts: list[tuple[dict[Any, Any], str]] = []
         self._lists: list[tuple[list[Any], list[Any], str]] = []
         self._fixed: list[tuple[Callable[[], Any], Any, str]] = []
-        seen: dict[int, Any] = {}
-        pending = collections.deque((root, "") for root in roots)
+        self.seen: dict[int, tuple[Any, str]] = {}
+        self._attributes: set[int] = set()  # dicts whose order means nothing
+        pending = collections.deque([*((root, "") for root in roots), *named])
         while pending:
             value, name = pending.popleft()
-            if id(value) not in seen and not isinstance(value, int | float | str | None):
-                seen[id(value)] = value
+            if id(value) not in self.seen and not isinstance(value, int | float | str | None):
+                self.seen[id(value)] = value, name
                 pending.extend(self._visit(value, name))
+        self._orders = [
+            _Order(UNSET, id(items), items, f"The order of {name}")
+            for items, name in self._dicts
+            if id(items) not in self._attributes
+        ]
+        self._add(self._orders)
 
     def changes(self) -> dict[Slot, Any]:
         """The slots that hold something else by now. A change that JAX cannot carry is refused."""
@@ -130,7 +161,8 @@ class Watch:
 
     def _all_slots(self) -> list[Slot]:
         entries = (_entry(items, key, name) for items, name in self._dicts for key in items)
-        return [*self.before, *(slot for slot in entries if slot not in self.before)]
+        old = (slot for slot in self.before if not isinstance(slot, _Order))
+        return [*old, *(slot for slot in entries if slot not in self.before), *self._orders]
 
     def _add(self, slots: Iterable[Slot]) -> list[tuple[Any, str]]:
         return [(self.before.setdefault(slot, slot.get()), slot.name) for slot in slots]
@@ -167,6 +199,7 @@ class Watch:
     def _visit_object(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         kind, attributes = type(value), getattr(value, "__dict__", None)
         if is_user_module(kind.__module__) or kind.__name__ in _NAMESPACES:
+            self._attributes.add(id(attributes))
             yield from ((attributes, name), (kind, name))
             yield from self._add(
                 _Member(member, id(value), value, f"{name}.{member.__name__}")
@@ -184,6 +217,7 @@ class Watch:
         if is_user_function(function):
             defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
             yield defaults, f"a default argument of {function.__name__}"
+            self._attributes.add(id(vars(function)))
             yield vars(function), function.__name__
             names = sorted({name for inner in nested_code(code) for name in inner.co_names})
             modules = [function.__globals__.get(name) for name in names]

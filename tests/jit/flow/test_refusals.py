@@ -210,18 +210,22 @@ def test_a_gradient_needs_a_bound_but_a_jvp_does_not():
         jax.grad(lambda x: program(x, 1000)[0])(1.0)
 
 
-def test_reaching_the_bound_is_an_error_or_nan():
+def test_reaching_the_bound_is_an_error():
     program, one = jf.to_static(double_until, max_loop_steps=3), jnp.float32(1)
-    assert program(one, 8) == (8, 3)
-    with pytest.raises(jf.JaxfluidError, match="max_loop_steps=3"):
-        program(one, 9)
-    with pytest.raises(jf.JaxfluidError, match="max_loop_steps"):
-        jf.to_static(lambda x: program(x, 9)[1] > 0)(one)
-    assert np.isnan(jax.jit(jax.value_and_grad(lambda x: program(x, 9)[0]))(one)).all()
-    values, _ = jax.vmap(lambda x: program(x, 9))(jnp.float32([1, 2]))
-    np.testing.assert_array_equal(values, [np.nan, 16])
     inner = jf.to_static(lambda x: jax.vmap(double_until, (0, None))(x, 9)[0], max_loop_steps=3)
-    np.testing.assert_array_equal(inner(jnp.float32([1, 2])), [np.nan, 16])
+    assert program(one, 8) == (8, 3)
+    assert inner(jnp.float32([2, 4])).tolist() == [16, 16]
+    for call in (
+        lambda: program(one, 9),
+        lambda: jf.to_static(lambda x: program(x, 9)[1] > 0)(one),
+        lambda: jax.grad(lambda x: program(x, 9)[0])(one),
+        lambda: jax.vmap(lambda x: program(x, 9))(jnp.float32([1, 2])),
+        lambda: inner(jnp.float32([1, 2])),
+    ):
+        with pytest.raises(jf.errors.LoopBoundError, match=r"refusals.py:\d+ .*max_loop_steps=3"):
+            call()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="max_loop_steps=3"):
+        jax.jit(lambda x: program(x, 9)[1] > 0)(one).block_until_ready()
 
 
 def test_a_function_without_its_source_is_explained(tmp_path):
