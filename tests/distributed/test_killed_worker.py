@@ -44,6 +44,8 @@ def test_uneven_shares_outlive_a_signal_and_a_killed_worker(tmp_path, capsys):
     assert "--resume" in first
     stops = [re.search(r"stopped=True step=\d+ signal=15", text)[0] for text in (first, second)]
     assert stops[0] == stops[1]
+    if sys.platform == "linux":
+        assert all("listening=['127.0.0.1']" in text for text in (first, second))
     assert "epoch 2 done" in first
     assert "epoch" not in second
 

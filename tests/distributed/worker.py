@@ -6,6 +6,7 @@ The second gets SIGTERM in epoch 1, on which both stop. They resume, and it is k
 import contextlib
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -58,6 +59,16 @@ def trainer(folder):
     )
 
 
+def listening():
+    """The IPv4 addresses on which this process listens, and any IPv6 ones in hexadecimal."""
+    own = {os.path.realpath(link).rpartition("/")[2] for link in Path("/proc/self/fd").iterdir()}
+    tables = (table.read_text() for table in Path("/proc/self/net").glob("tcp*"))
+    rows = (line.split() for table in tables for line in table.splitlines())
+    found = {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+    ipv4 = (text.removeprefix("0000000000000000FFFF0000") for text in found)
+    return sorted({socket.inet_ntoa(bytes.fromhex(t)[::-1]) if len(t) == 8 else t for t in ipv4})
+
+
 if __name__ == "__main__":
     jf.distributed.initialize()
     stopped = trainer(Path(sys.argv[1]))
@@ -66,4 +77,6 @@ if __name__ == "__main__":
         stopped.run()
     step, number = int(stopped.context["state"].step), stopped.context["signal"]
     print(f"stopped={stopped.interrupted} step={step} signal={number}", flush=True)
+    if sys.platform == "linux":
+        print(f"listening={listening()}", flush=True)
     trainer(Path(sys.argv[1])).run(resume=True)
