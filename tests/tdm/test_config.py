@@ -243,3 +243,81 @@ def test_a_file_that_is_no_config(tmp_path, content, message):
 def test_a_missing_config():
     with pytest.raises(NotFoundError, match="absent.yaml does not exist"):
         load_config("absent.yaml")
+
+
+def doubling(pattern, count):
+    return "a0: &a0 {k: v}\n" + "".join(
+        f"a{n + 1}: &a{n + 1} {pattern.replace('@', f'*a{n}')}\n" for n in range(count)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\nb: &b [{c: *b}]", "line 2: an alias is inside its own anchor"),
+        ("a: &a {<<: *a}", "inside its own anchor"),
+        (doubling("[@, @]", 25), "more than 10,000 keys and values"),
+        (doubling("{<<: [@, @]}", 25), "more than 10,000 keys and values"),
+        (doubling("[@]", 40), "more than 32 levels"),
+        ("a: " + "[" * 40, "more than 32 levels"),
+        (f"a: &a {'x' * 4000}\nb: [{'*a, ' * 70}]", "more than 262,144 characters"),
+        ("a: " + "x" * 4097, "longer than 4,096"),
+        ("#" * 2**18 + "\n", "larger than 256 KiB"),
+        ("a: !include other.yaml", "tag '!include'"),
+        ("a: !!bool perhaps", "does not fit its !!tag"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_file_past_a_limit(text, message):
+    Path("config.yaml").write_text(text)
+    with pytest.raises(FormatError, match=message):
+        load_config("config.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("mode=[&a [*a]]", "inside its own anchor"),
+        ("mode=" + "[" * 40, "more than 32 levels"),
+        ("a." * 40 + "b=1", "more than 32 levels"),
+        ("mode=" + "x" * 5000, "longer than 4,096"),
+        ("dataset.clicks.data_path=" + "{workspace}" * 300, "at most 4,096 characters"),
+        (f"mode=[{'learn,' * 101}]", "more than 100 runners"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_override_past_a_limit(tmp_path, override, message):
+    with pytest.raises(ArgumentError, match=message):
+        load_config(write_config(tmp_path, "paddlerec"), [override])
+
+
+def test_merge_keys_work_within_the_limits():
+    Path("config.yaml").write_text(
+        "train:\n  reader: &r {batch_size: 5, test_data_path: a, train_data_path: null}\n"
+        "  model: {hyper_parameters: {input_emb_size: 2}}\n  save: {increment: {dirname: c}}\n"
+        "evaluate: {reader: {<<: *r, test_data_path: b}}"
+    )
+    (run,) = load_config("config.yaml", task="infer").runs
+    assert (run.data.batch_size, run.data.places[0].path) == (5, Path("b"))
+
+
+def test_another_encoding_is_refused_with_its_line():
+    Path("config.yaml").write_text("mode: a\nworkspace: 模型", "gbk")
+    with pytest.raises(FormatError, match="line 2, is not YAML text. Save the config as UTF-8"):
+        load_config("config.yaml")
+
+
+def test_a_config_of_paddlerec_2_gets_one_message():
+    Path("config.yaml").write_text("runner: {use_gpu: false}\nhyper_parameters: {fea_group: 1}")
+    with pytest.raises(ArgumentError, match=r"^[^\n]*PaddleRec 2\.x[^\n]*1\.8\.5[^\n]*$"):
+        load_config("config.yaml", ["runner.0.epochs=1"])
+
+
+def test_infer_follows_mode(tmp_path):
+    config = document("paddlerec") | {"mode": ["again", "second"]}
+    config["runner"] += [
+        {"name": "again", "class": "train", "save_checkpoint_path": "newer"},
+        {"name": "second", "class": "infer"},
+    ]
+    (run,) = load_config(write_config(tmp_path, config), task="infer").runs
+    assert (run.name, run.model.path) == ("second", Path("newer"))

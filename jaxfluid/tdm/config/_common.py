@@ -15,8 +15,10 @@ from pydantic import (
     model_validator,
 )
 
+from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.config._schema import Section
 from jaxfluid.tdm.config._types import Device, ModelConfig, Place, Saving, TreeConfig
+from jaxfluid.tdm.config._yaml import LONGEST_TEXT
 
 _WORKSPACE = "{workspace}"
 
@@ -48,6 +50,12 @@ class Workspace:
         return next(holding, candidates[0])
 
     def path(self, text: str) -> Path:
+        growth = text.count(_WORKSPACE) * (len(str(self.folder)) - len(_WORKSPACE))
+        if len(text) + growth > LONGEST_TEXT or "\0" in text:
+            raise ArgumentError(
+                f"{text!r:.60} is no path: with {_WORKSPACE} written out, a path has at most "
+                f"{LONGEST_TEXT:,} characters, and no NUL. Correct it."
+            )
         return Path(os.path.expanduser(text).replace(_WORKSPACE, str(self.folder)))  # noqa: PTH111
 
     def place(self, text: str | None, key: str) -> Place | None:

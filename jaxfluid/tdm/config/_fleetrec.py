@@ -159,6 +159,8 @@ class FleetRec(Section):
             keys.append("train.model.hyper_parameters.reg")
         if self.train.startup.cluster.model_fields_set and not self._uses_cluster_startup():
             keys.append("train.startup.cluster")
+        if self._uses_cluster_startup() and self.train.startup.single.save_init_model:
+            keys.append("train.startup.single.save_init_model")
         return keys
 
     def _cluster(self) -> Cluster | None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
@@ -22,10 +23,12 @@ def load_config(
         path: The YAML file.
         overrides: `"dotted.key=value"` strings, as the command's `--set` takes them.
         task: `"train"` selects the runners in `mode`, or FleetRec's training and evaluation.
-            `"infer"` selects the first infer runner, or FleetRec's evaluation.
+            `"infer"` selects the first infer runner, from `mode` if it has one, or FleetRec's
+            evaluation.
     """
     path = Path(path)
     document = read_yaml(path)
+    _check_version(path, document)
     is_fleetrec = not document.keys().isdisjoint(FleetRec.model_fields)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         document = with_override(document, override)
@@ -39,6 +42,17 @@ def load_config(
         note = f"these keys are not used, and no Python file is run: {', '.join(unused)}."
         warnings.warn(f"{path}: {note}", JaxfluidWarning, stacklevel=2)
     return config
+
+
+def _check_version(path: Path, document: dict[str, Any]) -> None:
+    runner = document.get("runner")
+    # With a `class`, it is an entry of 1.8.5's list that lacks its dash.
+    if (isinstance(runner, dict) and "class" not in runner) or "dygraph" in document:
+        raise ArgumentError(
+            f"{path} has the layout of PaddleRec 2.x, whose TDM is another model with other tree "
+            "files. jaxfluid reads the configs of PaddleRec 1.8.5, where runner is a list, and of "
+            "FleetRec. For one to start from, run `jaxfluid demo --keep myjob`."
+        )
 
 
 def _check_beam(config: TdmConfig) -> None:

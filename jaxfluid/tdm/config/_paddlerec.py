@@ -35,6 +35,7 @@ from jaxfluid.tdm.config._types import (
     TrainRun,
 )
 
+_MOST_RUNS = 100
 _RunnerClass = Literal[
     "train", "infer", "local_cluster_train", "cluster_train", "single_train", "single_infer"
 ]
@@ -112,6 +113,8 @@ class _Runner(_Named, Reporting):
             "runner_result_dump_path": not self.infers,
             "history_csv": self.infers,
             "tensorboard_dir": self.infers,
+            "save_inference_path": self.infers,
+            "save_step_path": self.infers or self.save_step_interval <= 0,
             "selected_gpus": self.device != "gpu",
             "worker_num": self.kind != "local_cluster_train",
         }
@@ -151,12 +154,13 @@ class PaddleRec(Section):
         workspace = Workspace.find(self.workspace, path, inputs)
 
         runs: list[TrainRun | InferRun] = []
+        trained = False
         for runner in self._selected() if task == "train" else [self._first_infer_runner()]:
             if runner.infers:
-                trained = any(isinstance(run, TrainRun) for run in runs)
                 runs.append(self._infer_run(runner, workspace, trained))
             else:
                 runs.append(self._train_run(runner, workspace))
+                trained = True
 
         rate = hyper.optimizer.learning_rate
         rate = hyper.learning_rate if rate is None else rate
@@ -183,10 +187,16 @@ class PaddleRec(Section):
         if not self.mode:
             names = ", ".join(runner.name for runner in self.runner)
             raise ArgumentError(f"mode is missing. Set it to the runners to run, from: {names}.")
-        return [_look_up(name, self.runner, "runner", "mode") for name in self.mode]
+        if len(self.mode) > _MOST_RUNS:
+            raise ArgumentError(f"mode names more than {_MOST_RUNS} runners. Split the job.")
+        return [_look_up(name, _by_name(self.runner), "runner", "mode") for name in self.mode]
+
+    def _selected_first(self) -> list[_Runner]:
+        places = {name: place for place, name in enumerate(dict.fromkeys(self.mode))}
+        return sorted(self.runner, key=lambda runner: places.get(runner.name, len(places)))
 
     def _first_infer_runner(self) -> _Runner:
-        for runner in self.runner:
+        for runner in self._selected_first():
             if runner.infers:
                 return runner
         raise ArgumentError(
@@ -199,10 +209,11 @@ class PaddleRec(Section):
         names = runner.phases or [phase.name for phase in self.phase]
         if not names:
             raise ArgumentError("phase is empty. Add an entry with a name and a dataset_name.")
+        phases, sets = _by_name(self.phase), _by_name(self.dataset)
         datasets = [
             _look_up(
-                _look_up(name, self.phase, "phase", key).dataset_name,
-                self.dataset,
+                _look_up(name, phases, "phase", key).dataset_name,
+                sets,
                 "dataset",
                 f"phase.{name}.dataset_name",
             )
@@ -249,7 +260,7 @@ class PaddleRec(Section):
     def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:
         model = runner.place(workspace, "init_model_path")
         if model is None and not trained:
-            folders = (other.place(workspace, "save_checkpoint_path") for other in self.runner)
+            folders = (r.place(workspace, "save_checkpoint_path") for r in self._selected_first())
             if (model := next(filter(None, folders), None)) is None:
                 raise ArgumentError(
                     f"{runner.key('init_model_path')} is empty. Set it to the model to search with."
@@ -262,11 +273,18 @@ class PaddleRec(Section):
 N = TypeVar("N", bound=_Named)
 
 
-def _look_up(name: str, entries: Sequence[N], kind: str, key: str) -> N:
-    found = [entry for entry in entries if entry.name == name]
+def _by_name(entries: Sequence[N]) -> dict[str, list[N]]:
+    named: dict[str, list[N]] = {}
+    for entry in entries:
+        named.setdefault(entry.name, []).append(entry)
+    return named
+
+
+def _look_up(name: str, entries: dict[str, list[N]], kind: str, key: str) -> N:
+    found = entries.get(name, [])
     if len(found) > 1:
         raise ArgumentError(f"{kind} has {len(found)} entries named {name!r}. Rename one.")
     if not found:
-        advice = suggest(name, (entry.name for entry in entries))
+        advice = suggest(name, entries)
         raise ArgumentError(f"{key} names {name!r}, but no {kind} has that name. {advice}")
     return found[0]

@@ -11,6 +11,7 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.config._yaml import entry_name
 
 _UNUSED = object()
+_MOST_FAULTS = 20
 
 # A key that names a Paddle Python file, or a thread or parameter-server setting.
 Unused = Annotated[Any, _UNUSED]
@@ -34,13 +35,15 @@ S = TypeVar("S", bound=Section)
 
 
 def parse(schema: type[S], document: dict[str, Any]) -> S:
-    """Validates `document`, and reports all that is wrong with it at once."""
+    """Validates `document`, and reports what is wrong with it at once."""
     try:
         return schema.model_validate(document)
     except pydantic.ValidationError as error:
         # A misspelt key comes first, because it is the cause of the "missing" key.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        lines = [_describe(fault, schema, document) for fault in faults]
+        lines = [_describe(fault, schema, document) for fault in faults[:_MOST_FAULTS]]
+        if more := len(faults) - len(lines):
+            lines.append(f"There are {more:,} more mistakes.")
         raise ArgumentError("\n  ".join(lines)) from None
 
 
@@ -69,8 +72,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _nearest(word: str, choices: Iterable[str]) -> str | None:
-    lowered = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=0.7)
+    # Only the starts, since the cost of comparing grows with the square of the length.
+    lowered = {choice.lower()[:64]: choice for choice in choices}
+    near = difflib.get_close_matches(word.lower()[:64], lowered, n=1, cutoff=0.7)
     return lowered[near[0]] if near else None
 
 
@@ -88,7 +92,7 @@ def _describe(fault: Any, schema: type[Section], document: dict[str, Any]) -> st
         "float_parsing": "should be a number",
         "bool_parsing": "should be true or false",
     }.get(kind, fault["msg"].removeprefix("Input "))
-    return f"{key} is {fault['input']!r}, but {expected}."
+    return f"{key} is {fault['input']!r:.200}, but {expected}."
 
 
 def _describe_unknown(location: Sequence[Any], key: str, value: Any, schema: type[Section]) -> str:
