@@ -48,15 +48,14 @@ class _Outline(Tree):
         return isinstance(other, _Outline) and self._key == other._key
 
 
-_outlines: weakref.WeakKeyDictionary[Tree, _Outline] = weakref.WeakKeyDictionary()
+_outlines: weakref.WeakKeyDictionary[nn.Layer, Any] = weakref.WeakKeyDictionary()
 
 
 def outlined(model: M) -> M:
     """`model` without the contents of its `tree`, for a call that reads them from the buffers."""
-    tree: Tree = vars(model)["tree"]
-    if tree not in _outlines:
-        _outlines[tree] = _Outline(tree)
-    return model.clone(tree=_outlines[tree])
+    if (found := _outlines.get(model)) is None:
+        found = _outlines[model] = model.clone(tree=_Outline(vars(model)["tree"]))
+    return found
 
 
 @functools.lru_cache(_MOST_PROGRAMS)

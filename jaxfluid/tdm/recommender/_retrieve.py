@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import nn
+from jaxfluid import _faults, nn
 from jaxfluid.tdm._beam import best_leaves
 from jaxfluid.tdm._compiled import compiled, outlined
 from jaxfluid.tdm._tree import Tree
@@ -62,7 +62,8 @@ class Fitted:
             _search, outlined(self.network), max(16, 1 << (k - 1).bit_length()), beam
         )
         for users, recent, seen in queries(histories, window, size, exclude_seen):
-            found = program(self.params, self.buffers, recent, seen)
+            found, fault = program(self.params, self.buffers, recent, seen)
+            found = _faults.report(fault, found)
             items[users], logits[users] = (np.asarray(part)[:, :k] for part in found)
         return items, logits
 
@@ -83,4 +84,6 @@ def search(net: Network, recent: jax.Array, seen: jax.Array, k: int, beam: int) 
 def _search(
     network: Network, k: int, beam: int, params: Any, buffers: Any, recent: Any, seen: Any
 ) -> Any:
-    return nn.apply(network, params, buffers, recent, seen, k, beam, method=search)[0]
+    return _faults.collect(
+        lambda: nn.apply(network, params, buffers, recent, seen, k, beam, method=search)[0]
+    )
