@@ -64,7 +64,7 @@ class Decoder:
                 f"{self._where(path)} is {what}, which a file cannot rebuild. Pass like= with a "
                 "tree of the same structure, or keys= to read the parts that you need."
             )
-        children = dict.fromkeys(_AS_STORED.get(node.get("class"), ()))
+        children = dict.fromkeys(_AS_STORED.get(node.get("class", ""), ()))
         children |= self._children(node) | node.get("static", {})
         cls = self._class(node, list(children), path) if "class" in node else None
         values = {key: self.decode(child, (*path, key)) for key, child in children.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 import jaxfluid as jf
 from jaxfluid import atomic
 from jaxfluid._checks import check_writable
-from jaxfluid.errors import StorageError
+from jaxfluid.errors import FormatError, StorageError
 
 
 def check_recommendations(path: str, *others: str | Path | None, force: bool) -> None:
@@ -58,10 +58,11 @@ def progress_folder(model: str, *, resume: bool) -> Path:
 
 
 def clear_progress(folder: Path) -> None:
-    """Removes the checkpoints, and the folder unless someone has put other things in it."""
-    with contextlib.suppress(OSError):  # The model is saved, so this must not fail the command.
+    """Removes the fit's checkpoints, and the folder unless someone has put other things in it."""
+    with contextlib.suppress(OSError, FormatError):  # The model is saved, so this must not fail.
         if jf.checkpoint.is_checkpoint(folder):
-            atomic.remove_directory(folder, check=_check_replaceable)
+            if folder.name.isdigit() or _was_saved_by_a_manager(folder):
+                atomic.remove_directory(folder, check=_check_replaceable)
             return
         atomic.clean(folder)
         for child in folder.iterdir():
@@ -70,6 +71,12 @@ def clear_progress(folder: Path) -> None:
             elif child.name.startswith(".jaxfluid-"):  # the trainer's records
                 child.unlink()
         folder.rmdir()
+
+
+def _was_saved_by_a_manager(folder: Path) -> bool:
+    from jaxfluid.checkpoint._load import reading  # here, or --help would load JAX
+
+    return reading(folder, lambda _, manifest: manifest.entry is not None)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -61,6 +61,7 @@ def load_persistables(
         like: For a checkpoint, a template of the whole stored tree, which gives the shardings.
             Start from `jf.checkpoint.read_shapes(dirname)`.
     """
+    decays: dict[str, Any]
     if can_load(dirname):
         tree, decays = load(dirname, like=like), {}
     else:

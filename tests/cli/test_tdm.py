@@ -128,6 +128,7 @@ def test_evaluate_with_and_without_a_model(recommender, fits):
 def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, monkeypatch):
     progress = tmp_path / "new.fitting"
     jf.save({"step": 1}, progress / "1")
+    jf.save({"step": 1}, progress / "mine")
     (progress / "notes.txt").write_text("mine")
     command = "fit", "clicks.csv", "-o", tmp_path / "new", "--quiet"
     assert "Continue it with --resume" in run(*command)[2]
@@ -141,7 +142,7 @@ def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, mo
     assert jf.checkpoint.is_checkpoint(progress / "1")
     assert run(*command, "--resume")[0] == 0
     assert (fits[-1]["save_dir"], fits[-1]["resume"]) == (progress, True)
-    assert [path.name for path in progress.iterdir()] == ["notes.txt"]
+    assert sorted(path.name for path in progress.iterdir()) == ["mine", "notes.txt"]
 
 
 @pytest.mark.parametrize(
