@@ -17,11 +17,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
 from jaxfluid import _compat, _pytrees
+from jaxfluid._jaxprs import bind, interpret
 from jaxfluid.errors import ArgumentError, JaxfluidError
 
 T = TypeVar("T")
@@ -175,11 +176,6 @@ def _has_checks(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive is _fault_p or any(map(_has_checks, inner))
 
 
-def _bind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
-
-
 def _first(earlier: _Record, later: _Record) -> _Record:
     if earlier is _NONE:
         return later
@@ -195,23 +191,14 @@ class _Collector:
         self._offsets: dict[tuple[Site, ...], int] = {}
 
     def run(self, jaxpr: Any, args: Sequence[Any], record: _Record) -> tuple[list[Any], _Record]:
-        # A jaxpr is closed (it carries its constants) or open, depending on the release.
-        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+            nonlocal record
+            if not _has_checks(eqn):
+                return bind(eqn, inputs)
+            results, record = self._evaluate(eqn, inputs, record)
+            return results
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            inputs, source = list(map(read, eqn.invars)), eqn.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-                if _has_checks(eqn):
-                    results, record = self._evaluate(eqn, inputs, record)
-                else:
-                    results = _bind(eqn, inputs)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars)), record
+        return interpret(jaxpr, args, rule), record
 
     def _evaluate(self, eqn: Any, inputs: list[Any], record: _Record) -> tuple[list[Any], _Record]:
         name, params = eqn.primitive.name, eqn.params
@@ -233,7 +220,7 @@ class _Collector:
         if name in ("custom_jvp_call", "custom_vjp_call"):
             results, found = self._custom_derivative(eqn, inputs)
             return results, _first(record, found)
-        return _bind(eqn, inputs), record  # such as shard_map, whose checks become callbacks
+        return bind(eqn, inputs), record  # such as shard_map, whose checks become callbacks
 
     def _renumbered(self, sites: tuple[Site, ...], code: Any, value: Any) -> _Record:
         if sites not in self._offsets:
@@ -297,7 +284,7 @@ class _Collector:
             moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
             def original(moved: dict[int, Any]) -> list[Any]:
-                return _bind(eqn, [moved.get(i, primal) for i, primal in enumerate(primals)])
+                return bind(eqn, [moved.get(i, primal) for i, primal in enumerate(primals)])
 
             at = {i: primals[i] for i in moving}
             (results, slopes), _ = collect(lambda: jax.jvp(original, (at,), (moving,)))

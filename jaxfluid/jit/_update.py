@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxfluid._jaxprs import bind, interpret
 from jaxfluid.errors import ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer import SparseTransformation
 from jaxfluid.sharding import RowSharded, is_row_sharded, unpad
@@ -71,20 +72,47 @@ def _dense(optimizer: optax.GradientTransformationExtraArgs) -> Update:
 def _applied(
     optimizer: Any, grads: Any, moments: Any, params: Any, skip: Any, extra: Any
 ) -> tuple[Any, Any]:
-    if skip is not None:
-        grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
-    updates, new_moments = optimizer.update(grads, moments, params, **extra)
-    new = apply_updates(params, updates), new_moments
+    tables: dict[str, tuple[int, ...]] = {}
+
+    def apply(grads: Any) -> tuple[Any, Any]:
+        updates, new_moments = optimizer.update(grads, moments, params, **extra)
+        tables.update({key: params[key].shape for key in params if is_selected_rows(updates[key])})
+        return apply_updates(params, updates), new_moments
+
     if skip is None:
-        return new
+        return apply(grads)
+    grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
+    jaxpr, shapes = jax.make_jaxpr(lambda: apply(grads), return_shape=True)()
     # These tables and their moments got no rows. To choose between old and new would read them all.
-    tables = {key: params[key].shape for key in params if is_selected_rows(updates[key])}
+    olds = [
+        None if any(tables.get(getattr(p, "key", None)) == jnp.shape(old) for p in path) else old
+        for path, old in jax.tree.leaves_with_path((params, moments))
+    ]
+    return jax.tree.unflatten(jax.tree.structure(shapes), _results_unless(skip, jaxpr, olds))
 
-    def choose(path: Any, after: Any, before: Any) -> Any:
-        is_table = any(tables.get(getattr(part, "key", None)) == jnp.shape(after) for part in path)
-        return after if is_table else unless(skip, after, before)
 
-    return jax.tree.map_with_path(choose, new, (params, moments))
+def _results_unless(skip: jax.Array, jaxpr: Any, olds: list[Any]) -> list[Any]:
+    """The results of `jaxpr`, or if `skip` the `olds` that are not None.
+
+    Each is chosen as soon as it is computed. Were the weights to read a moment from before the
+    choice, XLA could not update that moment in place, and would copy it in every step.
+    """
+    pairs = zip(jaxpr.jaxpr.outvars, olds, strict=True)
+    early = {id(variable): old for variable, old in pairs if old is not None}
+    chosen: set[tuple[int, int]] = set()
+
+    def rule(eqn: Any, inputs: list[Any]) -> list[Any]:
+        results = bind(eqn, inputs)
+        for i, variable in enumerate(eqn.outvars):
+            if (old := early.get(id(variable))) is not None:
+                results[i] = unless(skip, results[i], old)
+                chosen.add((id(results[i]), id(old)))
+        return results
+
+    return [
+        new if old is None or (id(new), id(old)) in chosen else unless(skip, new, old)
+        for new, old in zip(interpret(jaxpr, [], rule), olds, strict=True)
+    ]
 
 
 def unless(skip: jax.Array, after: Any, before: Any) -> Any:
@@ -93,7 +121,7 @@ def unless(skip: jax.Array, after: Any, before: Any) -> Any:
         return after
     if jnp.result_type(after) != jnp.result_type(before):
         before = jnp.asarray(before, jnp.result_type(after))
-    return jnp.where(skip, before, after)
+    return jax.lax.select(skip, before, after)
 
 
 def _without_rows(grad: Any, skip: jax.Array) -> Any:

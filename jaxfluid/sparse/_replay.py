@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxfluid._jaxprs import bind, interpret
 from jaxfluid.sparse._selected_rows import SelectedRows
 from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
 
@@ -44,18 +45,7 @@ class Densified:
 
 def replay(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
     """Evaluate `jaxpr`; each result is an array, a `RowSum` or a `Densified`."""
-    # A jaxpr is closed (it carries its constants) or open, depending on the primitive and release.
-    consts = getattr(jaxpr, "consts", ())
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        results = _evaluate(eqn, [read(atom) for atom in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return interpret(jaxpr, args, _evaluate)
 
 
 def to_array(value: Any) -> Any:
@@ -83,11 +73,7 @@ def _evaluate(eqn: Any, inputs: list[Any]) -> list[Any]:
     if name in _CALLS and (tables or any(map(_holds_rows, inputs))):
         return replay(eqn.params[_CALLS[name]], inputs)
 
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(
-            *map(to_array, inputs), **eqn.primitive.get_bind_params(eqn.params)
-        )
-    results = results if eqn.primitive.multiple_results else [results]
+    results = bind(eqn, list(map(to_array, inputs)))
     reasons = dict.fromkeys(tables, _inner_reason(name))
     for atom, value in zip(eqn.invars, inputs, strict=True):
         if isinstance(value, Densified):
