@@ -19,6 +19,8 @@ from jax._src import clusters, distributed, xla_bridge
 from jax._src.export import shape_poly
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir, partial_eval
 
 # What `jax.distributed` knows: `client` (its key-value store, or None), `process_id` and
@@ -35,6 +37,17 @@ def weaken(array: jax.Array) -> jax.Array:
     return jax.lax.convert_element_type_p.bind(
         array, new_dtype=array.dtype, weak_type=True, sharding=None
     )
+
+
+def with_64_bit_sizes(context: Any) -> Any:
+    """A lowering rule's `context`, for a part of a module that is lowered under `enable_x64`.
+
+    JAX takes the width of symbolic sizes from that setting, and caches functions that have them.
+    """
+    int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+    sizes = [stablehlo.convert(int64, size) for size in context.dim_var_values]
+    return context.replace(module_context=module, dim_var_values=tuple(sizes))
 
 
 def writable_view(array: jax.Array) -> np.ndarray:

@@ -6,11 +6,13 @@ branches and loops, into two more results, which `report` raises on the host. A 
 collects, as under a caller's own `jax.jit`, becomes a host callback that fails the computation.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -27,6 +29,7 @@ from jaxfluid.errors import ArgumentError, JaxfluidError
 
 T = TypeVar("T")
 _INT32 = np.iinfo(np.int32)
+_part = contextvars.ContextVar("part", default="")
 
 
 class Site(NamedTuple):
@@ -83,6 +86,16 @@ def check(
         shown = jnp.where(failed, value.astype(jnp.int32), _INT32.min).max(initial=_INT32.min)
     sites = (_located(Site(error, message)),)
     return _fault_p.bind(jnp.any(failed).astype(jnp.int32), shown, sites=sites) != 0
+
+
+@contextlib.contextmanager
+def within(part: str) -> Iterator[None]:
+    """Has the checks inside it name `part` of the running layer, such as one of its ops."""
+    token = _part.set(part)
+    try:
+        yield
+    finally:
+        _part.reset(token)
 
 
 def collect(function: Callable[[], T]) -> tuple[T, Fault | None]:
@@ -162,6 +175,7 @@ def _located(site: Site) -> Site:
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_globals.get("__package__") == "jaxfluid.functional":
                 place = f"F.{frame.f_code.co_name}"
+    place = ", ".join(filter(None, (place, _part.get())))
     return Site(site.error, f"In {place}: {site.message}") if place else site
 
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxfluid.functional._depthwise_cpu import depthwise
 from jaxfluid.functional._fusion import stored, weighted_sum
-from jaxfluid.functional._precision import widened
+from jaxfluid.functional._precision import chosen_precision, widened
 from jaxfluid.functional._spatial import Steps, is_static, shifted
 
 # From `[N, in, *spatial]`, `[out, in / groups, *kernel]` and `[out]` to `[N, out, *spatial]`.
@@ -47,7 +47,7 @@ def convolve(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Ste
         elif channels <= _MOST_CHANNELS and patches <= _MOST_ELEMENTS:
             lowering = _by_narrow_patches
     if not is_grouped and channels * math.prod(kernel) <= _MOST_SLICES:
-        return _by_tap(x, weight, bias, steps, lowering)
+        return _by_tap(x, weight, bias, steps, lowering, chosen_precision())
     return lowering(x, weight, bias, steps)
 
 
@@ -88,11 +88,16 @@ def _by_pixel(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: St
     return shifted(jnp.moveaxis(pixels @ weight.reshape(weight.shape[:2]).T, -1, 1), bias)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4, 5))
 def _by_tap(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps, _: Lowering
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    steps: Steps,
+    other: Lowering,
+    precision: str | None,
 ) -> jax.Array:
-    """A first layer's few taps, in one loop. Gradients go by the last argument, which is faster."""
+    """A first layer's few taps, in one loop. Gradients go by `other`, which is faster."""
     padded = stored(jnp.pad(widened(x), ((0, 0), (0, 0), *steps.pairs)))
     taps = [padded[:, channel] for channel in range(x.shape[1])]
     for axis, size in enumerate(weight.shape[2:]):
@@ -102,8 +107,11 @@ def _by_tap(
 
 
 @_by_tap.defjvp
-def _by_tap_jvp(steps: Steps, other: Lowering, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(lambda x, weight, bias: other(x, weight, bias, steps), primals, tangents)
+def _by_tap_jvp(
+    steps: Steps, other: Lowering, precision: str | None, primals: Any, tangents: Any
+) -> Any:
+    with jax.default_matmul_precision(precision):
+        return jax.jvp(lambda x, weight, bias: other(x, weight, bias, steps), primals, tangents)
 
 
 def _by_wide_patches(

@@ -36,6 +36,29 @@ def interpolate(
             `(i + 0.5) / scale - 0.5` (0) or at `i / scale` (1).
         recompute_scale_factor: take `scale` from the rounded size, not from `scale_factor`.
     """
+    options = mode, align_corners, align_mode, data_format, recompute_scale_factor
+    return resize(x, size, scale_factor, *options, real=np.float32, trilinear_middle=True)
+
+
+def resize(
+    x: ArrayLike,
+    size: int | Sequence[int] | None,
+    scale_factor: float | Sequence[float] | None,
+    mode: str,
+    align_corners: bool,
+    align_mode: int,
+    data_format: str | None,
+    recompute_scale_factor: bool | None,
+    *,
+    real: type[np.floating],
+    trilinear_middle: bool,
+) -> jax.Array:
+    """`interpolate`, with the choices in which Paddle's releases differ.
+
+    Args:
+        real: the type of the scale. 90 times 0.7 rounds down to 63 in float32, and 62 in float64.
+        trilinear_middle: whether "trilinear" reads the middle for an axis of one element.
+    """
     mode = mode.lower()
     if mode not in _RANKS:
         raise ArgumentError(f"Unknown mode {mode!r}. Choose from {', '.join(_RANKS)}.")
@@ -44,13 +67,13 @@ def interpolate(
     if align_corners and mode == "area":
         raise ArgumentError("mode='area' averages bins and has no corners: drop align_corners.")
     y = _spatial.to_channels_first(x, data_format, _RANKS[mode], f"{mode} interpolation")
-    sizes, scales = _targets(y.shape[2:], size, scale_factor)
+    sizes, scales = _targets(y.shape[2:], size, scale_factor, real)
     if mode == "area":
         y = adaptive_avg_pool(len(sizes), y, sizes)
     elif sizes != y.shape[2:]:
         for axis, (out, scale) in enumerate(zip(sizes, scales, strict=True), 2):
             step = _step(y.shape[axis], out, not recompute_scale_factor and scale, align_corners)
-            if out == 1 and mode != "trilinear":
+            if out == 1 and not (mode == "trilinear" and trilinear_middle):
                 step = 0.0  # Paddle reads the first element, not the middle
             places = jnp.arange(out, dtype=jnp.float32)
             centred = not align_corners and (mode == "bicubic" or align_mode == 0)
@@ -67,7 +90,7 @@ def interpolate(
 
 
 def _targets(
-    sizes: Sequence[int], size: Any, scale_factor: Any
+    sizes: Sequence[int], size: Any, scale_factor: Any, real: type[np.floating]
 ) -> tuple[tuple[int, ...], Sequence[float | None]]:
     rank = len(sizes)
     if not rank:
@@ -82,10 +105,10 @@ def _targets(
             f"scale_factor must be a positive number, or {rank} of them, not {scale_factor!r}."
         )
     scaled = [
-        n * int(scale) if scale == int(scale) else int(np.float32(n) * np.float32(scale))
+        n * int(scale) if scale == int(scale) else int(real(n) * real(scale))
         for n, scale in zip(sizes, scales, strict=True)
     ]
-    return _spatial.per_axis(scaled, rank, "The scaled size"), scales
+    return _spatial.per_axis(scaled, rank, "The scaled size"), [float(real(s)) for s in scales]
 
 
 def _step(n: int, out: int, scale: float | None, align_corners: bool) -> Any:
@@ -94,7 +117,7 @@ def _step(n: int, out: int, scale: float | None, align_corners: bool) -> Any:
         return 0.0
     above, below = (n - 1, out - 1) if align_corners else (1, scale) if scale else (n, out)
     if _spatial.is_static([above, below]):
-        return np.float32(above) / np.float32(below)
+        return np.float32(above / below)
     return jnp.asarray(above, jnp.float32) / jnp.asarray(below, jnp.float32)
 
 

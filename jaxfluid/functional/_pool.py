@@ -84,15 +84,15 @@ def avg_pool(
 ) -> jax.Array:
     """The mean of each window of `[N, C, *spatial]`; sizes are as for max pooling.
 
-    `exclusive` leaves the padding out of the divisor. Without it, what `ceil_mode` lets hang over
-    the padding is still left out, unless `count_overhang` asks for Fluid's way.
+    `exclusive` leaves the padding out of the divisor. Without it, as much counts after an axis as
+    is padded before it, as in Paddle 2+; `count_overhang` counts the whole window, as Fluid does.
     `divisor_override` scales the mean by `prod(kernel_size) / divisor_override`.
     """
     x = _spatial.to_channels_first(x, data_format, rank, f"avg_pool{rank}d")
     if divisor_override is not None and divisor_override <= 0:
         raise ArgumentError(f"divisor_override must be positive or None, not {divisor_override}.")
     windows = _place(x, kernel_size, stride, padding, ceil_mode, data_format)
-    counted = windows.reach if count_overhang else windows.padding
+    counted = windows.reach if count_overhang else tuple((a, a) for a, _ in windows.padding)
     y = _average(x, windows, ((0, 0),) * rank if exclusive else counted)
     if divisor_override is not None:
         y = y * (math.prod(windows.kernel) / divisor_override)
@@ -143,7 +143,7 @@ def _place(
     kernel = per_axis(kernel_size, len(sizes), "kernel_size")
     stride = kernel if stride is None else per_axis(stride, len(sizes), "stride")
     reach = pairs = _spatial.padding_pairs(padding, sizes, kernel, stride, data_format)
-    if ceil_mode and not _spatial.is_same(padding):
+    if ceil_mode:
         reach = tuple(
             (before, after + (k - n - before - after) % s)
             for n, k, s, (before, after) in zip(sizes, kernel, stride, pairs, strict=True)

@@ -12,7 +12,7 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _activation
 from jaxfluid.functional._embedding import checked_ids
 from jaxfluid.functional._linear import linear
-from jaxfluid.functional._precision import widened
+from jaxfluid.functional._precision import chosen_precision, widened
 
 States = tuple[jax.Array, ...]
 # (hidden product plus its offset, the step's other input, states) to new states, the output first.
@@ -143,7 +143,9 @@ def _run(
         raise ArgumentError(
             f"Each state must have shape (batch, hidden) = {shape}, not {[s.shape for s in first]}."
         )
-    outputs, last = _recur(update, reverse, weight, offsets, inputs, first, valid)
+    outputs, last = _recur(
+        chosen_precision(), update, reverse, weight, offsets, inputs, first, valid
+    )
     return (outputs if valid is None else jnp.where(valid, outputs, 0)), last
 
 
@@ -168,11 +170,19 @@ def _scan(
     return outputs, last
 
 
-_recur = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _recur(precision: str | None, *args: Any) -> tuple[jax.Array, States]:
+    return _scan(*args)
 
 
 @_recur.defjvp
-def _recur_jvp(update: Update, reverse: bool, primals: Any, tangents: Any) -> Any:
+def _recur_jvp(precision: str | None, *args: Any) -> Any:
+    # JAX may trace a derivative after the caller's choice of precision has ended.
+    with jax.default_matmul_precision(precision):
+        return _scan_jvp(*args)
+
+
+def _scan_jvp(update: Update, reverse: bool, primals: Any, tangents: Any) -> Any:
     """A change of the weight acts as a change of every step's offset.
 
     So its gradient is one large product after the loop, not a small one summed at every step.

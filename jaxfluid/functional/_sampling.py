@@ -46,6 +46,13 @@ def grid_sample(
         padding_mode: what lies outside the image: "zeros", "border" or "reflection".
         align_corners: put the edges at the outer pixels' centres, not at their far sides.
     """
+    return sample(x, grid, mode, padding_mode, align_corners, to_even=True)
+
+
+def sample(
+    x: ArrayLike, grid: ArrayLike, mode: str, padding_mode: str, align_corners: bool, to_even: bool
+) -> jax.Array:
+    """`grid_sample`. Halfway between two, "nearest" reads the even one, or that further from 0."""
     x, grid = to_channels_first(x, None, None, "grid_sample"), jnp.asarray(grid)
     if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
         raise ArgumentError(
@@ -63,7 +70,9 @@ def grid_sample(
             place = 1 - jnp.abs((place + 1) % 4 - 2)
         place = (place + 1) * (size - 1) / 2 if align_corners else ((place + 1) * size - 1) / 2
         place = place if padding_mode == "zeros" else jnp.clip(place, 0, size - 1)
-        places.append(jnp.round(place) if mode == "nearest" else place)
+        if mode == "nearest":
+            place = jnp.round(place) if to_even else jax.lax.round(place)
+        places.append(place)
     return jax.vmap(_read)(x, places)
 
 

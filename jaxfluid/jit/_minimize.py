@@ -29,7 +29,7 @@ from jaxfluid.sharding._layout import as_layout
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
 from jaxfluid.sparse import is_selected_rows, value_and_grad
-from jaxfluid.utils import check_integers
+from jaxfluid.utils import checked_inputs
 
 
 class TrainStep:
@@ -47,6 +47,7 @@ class TrainStep:
         step: Callable[..., Any],
         *,
         name: str,
+        model: Any,
         guards: Guards,
         optimizer: optax.GradientTransformation,
         donate: bool,
@@ -65,6 +66,7 @@ class TrainStep:
         counting.__name__, self._guards = step.__name__, guards
         self._compiled = jax.jit(counting, static_argnums=4, donate_argnums=(0,) if donate else ())
         self._name, self._optimizer, self._donates = name, optimizer, donate
+        self._model = model
         self._returned: Callable[[], TrainState | None] = lambda: None
         self._mesh, self._tables, self._layout = mesh, tables, as_layout(mesh)
         self._is_trivial = self._layout.is_trivial
@@ -88,8 +90,8 @@ class TrainStep:
                 "This state was donated to an earlier step. Go on from the state that the step "
                 "returned (state, loss = step(state, ...)), or pass donate=False to jf.minimize."
             )
-        check_integers(batch, "batch")
-        check_integers(named, "batch")
+        batch = checked_inputs(self._model, batch, "batch")
+        named = checked_inputs(self._model, named, "batch")
         if state is not self._returned():
             if self._unchecked is not None:
                 self._raise(self._unchecked[0], state)
@@ -285,6 +287,7 @@ def minimize(
     return TrainStep(
         train_step,
         name=name,
+        model=module,
         guards=Guards(loss_fn, module, method),
         optimizer=optimizer,
         donate=donate,

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxfluid import _compat, _faults, _pytrees
 from jaxfluid._checks import optional_number
 from jaxfluid._repr import counted, outline
-from jaxfluid.errors import ArgumentTypeError, CaptureError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
 from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
 from jaxfluid.jit._guards import Guards
@@ -26,7 +26,7 @@ from jaxfluid.nn._variables import layout
 from jaxfluid.sharding import unpad
 from jaxfluid.sharding._pace import keep_pace
 from jaxfluid.sharding._traced import mesh_of, settle, share_batch
-from jaxfluid.utils import extract_args
+from jaxfluid.utils import checked_inputs, extract_args
 
 
 class PartialProgram:
@@ -68,6 +68,8 @@ class PartialProgram:
         self._mode_is_chosen = False
         self._log = TraceLog(name, argument_names(self))
         self._guards = Guards(target, method)
+        stored = stored_layer(self)
+        self._paddle_program: Any = stored if hasattr(type(stored), "_keep_64_bits") else None
         self._compiled = jax.jit(self._trace, static_argnums=(0, 1))
 
     def __repr__(self) -> str:
@@ -165,7 +167,14 @@ class PartialProgram:
                     "the two dicts from jf.init."
                 )
             state, args = (*args[:2], kwargs.pop("key", None)), args[2:]
-        return self._training, self._guards.version(), state, split((args, kwargs))
+        inputs = args, kwargs
+        if self._paddle_program is not None:
+            inputs = self._paddle_program._keep_64_bits(inputs, are_feeds=True)
+        try:
+            arrays = split(inputs)
+        except ArgumentError:
+            arrays = split(checked_inputs(self.model, inputs))
+        return self._training, self._guards.version(), state, arrays
 
     def _trace(self, training: bool, _version: int, state: Any, inputs: Any) -> Any:
         mesh = mesh_of(state)

@@ -59,7 +59,12 @@ _SCHEMA = {
         (3, "vars", "*VarDesc"),
         (4, "ops", "*OpDesc"),
     ],
-    "ProgramDesc": [(1, "blocks", "*BlockDesc")],
+    "Version": [(1, "number", "int64")],
+    "ProgramDesc": [
+        (1, "blocks", "*BlockDesc"),
+        (4, "version", "Version"),
+        (5, "op_versions", "bytes"),
+    ],
 }
 DENSE_KIND, ARRAY_KIND = 7, 13
 

@@ -1,6 +1,7 @@
 """Calling an op's entry, on the host where it can be and otherwise in the trace."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.paddle.program import _structure
+from jaxfluid.paddle.program import _structure, _wide
 from jaxfluid.paddle.program._bind import Call
+from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._table import OpContext
 from jaxfluid.paddle.program._values import host_sizes, is_host, is_symbolic, on_device
 
+# The parameters through which an op that selects gets its positions.
+_POSITIONS = ("ids", "index", "indices")
 
-def evaluate(call: Call, values: Mapping[str, Any], context: OpContext, on_host: bool) -> list[Any]:
+
+def evaluate(
+    call: Call,
+    values: Mapping[str, Any],
+    variables: Mapping[str, Declared],
+    context: OpContext,
+    on_host: bool,
+) -> list[Any]:
     """The result for each of the entry's outputs. `on_host` asks for host values from any entry."""
     entry = call.entry
     # A branch that was not taken leaves its results unset.
@@ -22,14 +33,12 @@ def evaluate(call: Call, values: Mapping[str, Any], context: OpContext, on_host:
         name: values[source] if isinstance(source, str) else [values.get(s) for s in source]
         for name, source in call.tensors.items()
     }
-    keywords = dict(call.attributes)
-    for name, sources in call.keywords.items():
-        keywords[name] = _keyword(call, name, [values[source] for source in sources])
-    if "ctx" in entry.parameters:
-        keywords["ctx"] = context
+    given = {name: [values[source] for source in group] for name, group in call.keywords.items()}
+    given = jax.tree.map(_known, given, is_leaf=_wide.is_wide)
+    keywords = _keywords(call, _wide.narrow(given), context)
     if entry.function.__module__ == _structure.__name__:
         return _results(call, tensors | keywords)
-    arrays = jax.tree.leaves(tensors)
+    arrays = _leaves(tensors)
     numbers = jax.tree.leaves([keywords[name] for name in call.keywords])
     symbolic = any(map(is_symbolic, arrays)) or any(map(jax.export.is_symbolic_dim, numbers))
     known = all(map(is_host, arrays)) and not any(isinstance(n, jax.Array) for n in numbers)
@@ -38,9 +47,96 @@ def evaluate(call: Call, values: Mapping[str, Any], context: OpContext, on_host:
         results = None
         if known and "xp" in entry.parameters:
             results = _on_host(call, tensors | keywords, symbolic)
+        if results is None and _takes_64_bits(call, tensors, given, variables):
+            results = _in_64_bits(call, tensors, given, variables, context)
         if results is None:
-            results = _in_trace(call, tensors, keywords)
-    return jax.tree.map(np.asarray, results) if at_once else results
+            results = _in_trace(call, _wide.narrow(tensors), keywords)
+    return jax.tree.map(_to_host, results, is_leaf=_wide.is_wide) if at_once else results
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_wide.is_wide)
+
+
+def _known(value: Any) -> Any:
+    """`value` on the host unless it is traced, so that eager calls lose no digit of a keyword."""
+    is_known = _wide.is_wide(value) and not isinstance(value.narrow, jax.core.Tracer)
+    return _to_host(value) if is_known else value
+
+
+def _to_host(value: Any) -> np.ndarray:
+    return np.asarray(value.exact if _wide.is_wide(value) else value)
+
+
+def _result_dtypes(call: Call, variables: Mapping[str, Declared]) -> list[np.dtype | None]:
+    """For each of the entry's results; None if it is not declared, as for a list in PIR."""
+    firsts = (call.op.outputs.get(slot or "", [""])[0] for slot in call.entry.outputs)
+    return [variables.get(name, Declared()).dtype for name in firsts]
+
+
+def _takes_64_bits(
+    call: Call, tensors: dict[str, Any], given: dict[str, Any], variables: Mapping[str, Declared]
+) -> bool:
+    """Whether the op's results could be wrong in 32 bits."""
+    if call.entry.selects:
+        data = [value for name, value in tensors.items() if name not in _POSITIONS]
+        return any(map(_wide.needs_64_bits, _leaves(data)))
+    if any(map(_wide.needs_64_bits, _leaves(tensors))) or any(map(_wide.is_wide, _leaves(given))):
+        return True
+    dtypes = _result_dtypes(call, variables)
+    if call.op.type == "cast" and dtypes == [np.int64] and tensors["x"].dtype.kind in "bi":
+        return False  # as ids and masks often are
+    return any(map(_wide.is_narrowed, [*dtypes, call.attributes.get("dtype")]))
+
+
+def _in_64_bits(
+    call: Call,
+    tensors: dict[str, Any],
+    given: dict[str, Any],
+    variables: Mapping[str, Declared],
+    context: OpContext,
+) -> list[Any]:
+    dtypes, rough, keys = _result_dtypes(call, variables), None, list[jax.Array]()
+
+    def next_key() -> jax.Array:
+        keys.append(context.next_key())
+        return keys[-1]
+
+    def as_declared(name: str, value: Any) -> Any:
+        source = call.tensors[name]
+        dtype = variables.get(source if isinstance(source, str) else source[0], Declared()).dtype
+        dtype = dtypes[0] if dtype is None else dtype
+        return jax.tree.map(lambda x: _resized(x, dtype), on_device(value))
+
+    def run(tensors: dict[str, Any], given: dict[str, Any]) -> list[Any]:
+        arrays = {name: as_declared(name, value) for name, value in tensors.items()}
+        results = _in_trace(call, arrays, _keywords(call, given, context))
+        return [
+            _resized(y, dtype) if _is_float(y) else y
+            for y, dtype in zip(results, dtypes, strict=True)
+        ]
+
+    floats = any(map(_is_float, jax.tree.leaves([tensors, given])))
+    if floats and any(dtype is None or dtype.kind not in "biu" for dtype in dtypes):
+        drawing = dataclasses.replace(context, next_key=next_key)
+        keywords = _keywords(call, _wide.narrow(given), drawing)
+        rough = _in_trace(call, _wide.narrow(tensors), keywords)
+        if keys:  # the same keys would draw other numbers in 64 bits
+            return rough
+    sizes = jax.tree.map(lambda x: on_device(x) if is_symbolic(x) else x, tensors)
+    results = _wide.exactly(run, sizes, given)
+    if rough is None:
+        return results
+    return jax.tree.map(_wide.with_gradient, results, rough, is_leaf=_wide.is_wide)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _resized(x: jax.Array, dtype: np.dtype | None) -> jax.Array:
+    """`x` as `dtype`, if that is the same kind of number."""
+    return x.astype(dtype) if dtype is not None and dtype.kind == x.dtype.kind else x
 
 
 def _on_host(call: Call, arguments: dict[str, Any], symbolic: bool) -> list[Any] | None:
@@ -81,6 +177,13 @@ def _in_trace(call: Call, tensors: dict[str, Any], keywords: dict[str, Any]) -> 
 def _results(call: Call, arguments: dict[str, Any]) -> list[Any]:
     result = call.entry.function(**arguments)
     return list(result) if len(call.entry.outputs) > 1 else [result]
+
+
+def _keywords(call: Call, given: dict[str, list[Any]], context: OpContext) -> dict[str, Any]:
+    numbers = {name: _keyword(call, name, tensors) for name, tensors in given.items()}
+    return {**call.attributes, **numbers} | (
+        {"ctx": context} if "ctx" in call.entry.parameters else {}
+    )
 
 
 def _keyword(call: Call, name: str, tensors: list[Any]) -> Any:

@@ -69,6 +69,7 @@ class Graph:
 
     Attributes:
         pir: whether it came from PIR's JSON, whose ops have other names and operands.
+        release: the major and minor number of the Paddle that wrote it.
         feeds: the input variables, in order.
         fetches: each output's name and its variable, in order.
         stored: the variables that are saved with the program, in the order of a combined file.
@@ -77,6 +78,7 @@ class Graph:
     """
 
     pir: bool
+    release: tuple[int, int]
     block: Block
     variables: Mapping[str, Declared]
     feeds: tuple[str, ...]

@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _pytrees
 from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.functional._precision import chosen_precision
 from jaxfluid.jit import InputSpec
 from jaxfluid.jit._input_spec import conform
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
+from jaxfluid.paddle.program import _wide
 from jaxfluid.paddle.program._fetch import inner_values
 from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._plan import Plan, count_ops
 from jaxfluid.paddle.program._run import run
-from jaxfluid.paddle.program._values import on_device
+from jaxfluid.paddle.program._values import is_host, on_device
 from jaxfluid.utils import check_integers
 
 
@@ -74,25 +77,68 @@ class ImportedLayer(StoredLayer):
     def _count_ops(self) -> str:
         return counted(count_ops(self.imported.plan.steps), "Paddle op")
 
+    @linen.nowrap
+    def _keep_64_bits(self, inputs: Any, are_feeds: bool) -> Any:
+        """`inputs`, with each array that JAX would change by narrowing in a form that it will not.
+
+        Floats that are not known to be feeds, such as labels in a batch, stay as they are.
+        """
+        dtypes = [spec.dtype for spec in self.imported.specs if _wide.is_narrowed(spec.dtype)]
+        dtypes = [dtype for dtype in dtypes if are_feeds or dtype == np.int64]
+
+        def kept(x: Any) -> Any:
+            is_changed = is_host(x) and x.dtype in dtypes and _wide.needs_64_bits(x)
+            return _wide.from_host(x) if is_changed else x
+
+        return _pytrees.tree_map(kept, inputs) if dtypes else inputs
+
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
         imported, plan = self.imported, self.imported.plan
         params, buffers = self._read_state()
         state = {key: jnp.asarray(value) for key, value in (params | buffers).items()}
         values: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
-        values |= {name: state[key] for name, key in imported.keys.items()}
+        values |= {n: _restored(state[key], imported.arrays[n]) for n, key in imported.keys.items()}
         sizes: dict[str, tuple[int, str]] = {}
         feeds = order_feeds(plan.feeds, args, named)
         for name, feed, spec in zip(plan.feeds, feeds, imported.specs, strict=True):
-            narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
-            values[name] = conform(feed, narrow, f"The input {name!r}", sizes)
+            values[name] = _fed(self._keep_64_bits(feed, True), spec, sizes)
         # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
         drawn = self.next_key() if self.has_rng("dropout") else None
-        after = run(plan, values, self.training, self.next_key if drawn is None else lambda: drawn)
+        key = self.next_key if drawn is None else lambda: drawn
+        # Left to JAX, a GPU would multiply float32 as TF32, and a TPU as bfloat16.
+        with jax.default_matmul_precision(chosen_precision() or "highest"):
+            after = run(plan, values, self.training, key)
         changed = (name for name in plan.written if after[name] is not values[name])
         self._write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
-        outputs = tuple(on_device(after[variable], name) for name, variable in plan.fetches)
+        outputs = tuple(on_device(after[v], f"The output {name!r}") for name, v in plan.fetches)
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _fed(feed: Any, spec: InputSpec, sizes: dict[str, tuple[int, str]]) -> Any:
+    """`feed` as the value of the input `spec`."""
+    what = f"The input {spec.name!r}"
+    if isinstance(feed, jax.Array) and _wide.is_narrowed(feed.dtype):
+        feed = _wide.exactly(lambda x: x, feed)
+    narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+    if not _wide.is_wide(feed):
+        return conform(feed, narrow, what, sizes)
+    if feed.dtype != spec.dtype:
+        return conform(on_device(feed, what), narrow, what, sizes)
+    conform(feed.narrow, narrow, what, sizes)
+    return feed
+
+
+def _restored(value: jax.Array, original: np.ndarray) -> Any:
+    """A stored variable. A float64 one has all the file's digits wherever it is not yet trained."""
+    if original.dtype != np.float64 or not _wide.needs_64_bits(original):
+        return value
+    exact = _wide.exactly(
+        lambda x, file: jnp.where(x == file.astype(x.dtype), file, x),
+        value,
+        _wide.from_host(original),
+    )
+    return _wide.with_gradient(exact, value)
 
 
 def make_layer(
@@ -102,6 +148,10 @@ def make_layer(
     input_spec: Sequence[InputSpec] | None,
 ) -> ImportedLayer:
     """The layer of `plan`, whose variables are `arrays`. Those in `frozen` are not trained."""
+    # No buffer can hold a table of integers past 32 bits, so it is a constant.
+    tables = (n for n in plan.stored if arrays[n].dtype == np.int64 and n not in plan.written)
+    large = {name for name in tables if _wide.needs_64_bits(arrays[name])}
+    plan = dataclasses.replace(plan, constants=plan.constants | large)
     keys = state_keys(plan)
     fixed = {*frozen, *plan.graph.frozen, *plan.written}
     params, buffers = dict[str, Any](), dict[str, Any]()

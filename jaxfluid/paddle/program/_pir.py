@@ -17,6 +17,7 @@ _CODES |= {"i8": 21, "bf16": 22, "c64": 23, "c128": 24, "f8e4m3fn": 32, "f8e5m2"
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 _KINDS: dict[str, Any] = {"0.t_vec": "list", "1.t_dense_tensor_array": "array"}
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
+_RELEASES = {1: (3, 0), 2: (3, 1), 3: (3, 2), 4: (3, 3)}  # by the version of the format
 
 # An op that ends in "_" overwrites its first operand with its first result, but for these.
 _OVERWRITTEN: dict[str, int | None] = {"assign_out_": 1}
@@ -24,15 +25,17 @@ _OVERWRITTEN |= dict.fromkeys(["batch_norm_", "sync_batch_norm_", "rnn_", "share
 
 
 def stored(data: bytes) -> dict[str, Declared]:
-    return _stored(_top(data))
+    return _stored(_top(json.loads(data)))
 
 
 def parse(data: bytes) -> Graph:
-    top, parser = _top(data), _Parser()
+    root = json.loads(data)
+    top, parser = _top(root), _Parser()
     block = Block(tuple(parser.ops(top["ops"])))
     flags = {str(op["A"][3]): op.get("OA", [1, 0, 1]) for op in top["ops"] if op["#"] == "p"}
     return Graph(
         pir=True,
+        release=_RELEASES.get(root["base_code"]["version"], max(_RELEASES.values())),
         block=block,
         variables=parser.variables,
         feeds=tuple(parser.feeds),
@@ -43,8 +46,8 @@ def parse(data: bytes) -> Graph:
     )
 
 
-def _top(data: bytes) -> Any:
-    return json.loads(data)["program"]["regions"][0]["blocks"][0]
+def _top(root: Any) -> Any:
+    return root["program"]["regions"][0]["blocks"][0]
 
 
 def _stored(top: Any) -> dict[str, Declared]:

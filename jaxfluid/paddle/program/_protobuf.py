@@ -28,6 +28,7 @@ def parse(data: bytes) -> Graph:
     )
     return Graph(
         pir=False,
+        release=_release(program),
         block=Block(tuple(op for op in ops if op.type not in ("feed", "fetch"))),
         variables=variables,
         feeds=tuple(op.outputs["Out"][0] for op in feeds),
@@ -35,6 +36,13 @@ def parse(data: bytes) -> Graph:
         stored=tuple(sorted(_stored(program))),
         op_counts={name: n for name, n in counts.items() if name not in ("feed", "fetch")},
     )
+
+
+def _release(program: Any) -> tuple[int, int]:
+    if number := program.version.number:
+        return number // 10**6, number // 10**3 % 10**3
+    # Builds from source, and releases before 1.6, write none. Only 2.x has the ops' versions.
+    return (2, 6) if program.HasField("op_versions") else (1, 8)
 
 
 def _stored(program: Any) -> dict[str, Declared]:

@@ -8,19 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid import _faults
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
+from jaxfluid.paddle.program import _wide
 from jaxfluid.paddle.program._apply import evaluate
 from jaxfluid.paddle.program._graph import Declared, Graph, names
 from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Step
 from jaxfluid.paddle.program._table import OpContext
-from jaxfluid.paddle.program._values import is_symbolic, on_device
+from jaxfluid.paddle.program._values import is_host, is_symbolic, on_device
 
 Values = dict[str, Any]
 
 _MOST_UNROLLED_STEPS = 1000
 _DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
+_WORDS = ("", "@high", "@low")  # the ends of the names under which a 64-bit variable is carried
 _UNKNOWN = Declared()
 
 
@@ -54,9 +57,12 @@ class _Run:
         call, op = step.call, step.call.op
         first = op.outputs.get(call.entry.outputs[0] or "", ())
         declared = tuple(self.graph.variables.get(name, _UNKNOWN) for name in first)
-        context = OpContext(op.type, self.graph.pir, self.training, self._next_key, declared)
+        context = OpContext(
+            op.type, self.graph.pir, self.training, self._next_key, declared, self.graph.release
+        )
         try:
-            results = evaluate(call, self.values, context, step.on_host)
+            with _faults.within(f"op {op.type}"):
+                results = evaluate(call, self.values, self.graph.variables, context, step.on_host)
             for slot, result in zip(call.entry.outputs, results, strict=True):
                 if slot is not None and slot in op.outputs:
                     self._store(op.outputs[slot], result)
@@ -89,7 +95,7 @@ class _Run:
 
     def _truth(self, step: Control) -> Any:
         value = self.values[step.condition]
-        return flow.truth(on_device(value) if is_symbolic(value) else value)
+        return flow.truth(on_device(value) if is_symbolic(value) else _wide.narrow(value))
 
     def _branch(self, step: Control) -> None:
         if isinstance(condition := self._truth(step), bool):
@@ -107,7 +113,7 @@ class _Run:
 
         # `flow` finds what a block writes through the arguments of its `partial`.
         flow.branch(condition, functools.partial(path, state, 0), functools.partial(path, state, 1))
-        self.values.update(state)
+        self.values.update(_unpacked(state))
 
     def _loop(self, step: Control) -> None:
         (body,) = step.blocks
@@ -121,7 +127,7 @@ class _Run:
         if fresh := [name for name in step.fresh if name != step.condition]:
             # Paddle starts a variable that is first set in the loop from a placeholder of any type.
             types = jax.eval_shape(lambda: self._after(body, state)._carried(step))
-            for name in fresh:
+            for name in (name + end for name in fresh for end in _WORDS if name + end in types):
                 if name not in state or _describe(state[name]) != _describe(types[name]):
                     state[name] = _zeros(types[name])
 
@@ -134,10 +140,10 @@ class _Run:
             return after._truth(step)
 
         flow.loop(self._truth(step), functools.partial(advance, state))
-        self.values.update(state)
+        self.values.update(_unpacked(state))
 
     def _after(self, steps: Sequence[Step], state: Values) -> "_Run":
-        inner = dataclasses.replace(self, values=self.values | state)
+        inner = dataclasses.replace(self, values=self.values | _unpacked(state))
         inner.block(steps)
         return inner
 
@@ -150,7 +156,30 @@ class _Run:
                 f"The length of the tensor array {arrays[0]} is not known while the program is "
                 "traced. Give its inputs fixed sizes."
             )
-        return {name: on_device(value, name) for name, value in found.items()}
+        state: Values = {}
+        for name, value in found.items():
+            dtype = self.graph.variables.get(name, _UNKNOWN).dtype
+            if _wide.is_narrowed(dtype) and not _wide.is_wide(value):
+                is_known = is_host(value) and not is_symbolic(value)
+                value = (
+                    _wide.from_host(value.astype(dtype))
+                    if is_known
+                    else _wide.widened(on_device(value), dtype)
+                )
+            words = _wide.to_words(value) if _wide.is_narrowed(dtype) else [on_device(value, name)]
+            state |= {name + end: word for end, word in zip(_WORDS, words, strict=False)}
+        return state
+
+
+def _unpacked(state: Values) -> Values:
+    """The variables in what `_carried` gave."""
+    return {
+        name: _wide.from_words(*(state[name + end] for end in _WORDS))
+        if name + _WORDS[1] in state
+        else value
+        for name, value in state.items()
+        if not name.endswith(_WORDS[1:])
+    }
 
 
 def _fit(name: str, value: Any, like: Any) -> Any:

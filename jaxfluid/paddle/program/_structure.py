@@ -4,6 +4,7 @@ They get their inputs as they are, on the host or not. A tensor array is a list 
 changed in place, so its length is known while tracing.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxfluid.errors import CaptureError
 from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import host_sizes, on_device
+from jaxfluid.paddle.program._values import checked_index, host_sizes, joined
 
 _LONGEST_GAP = 10_000
 
@@ -32,7 +33,10 @@ def select_input(xs: list[Any], *, mask: int) -> Any:
         return xs[mask]
     if any(isinstance(x, list) for x in xs):
         raise ValueError("the data chooses between tensor arrays")
-    xs = on_device(xs)
+    return joined(functools.partial(_select, mask), xs)
+
+
+def _select(mask: Any, xs: list[jax.Array]) -> jax.Array:
     if all(x.size == 1 for x in xs):
         xs = [x.reshape(xs[-1].shape) for x in xs]
     if len({(x.shape, x.dtype) for x in xs}) > 1:
@@ -59,7 +63,8 @@ def write_to_array(x: Any, array: list[Any], *, index: int) -> list[Any]:
 def read_from_array(array: list[Any], *, index: int) -> Any:
     if isinstance(index, int):
         return array[index]
-    return jnp.take(jnp.stack(on_device(array)), index, axis=0)
+    index = checked_index(index, len(array))
+    return joined(lambda parts: jnp.take(jnp.stack(parts), index, axis=0), array)
 
 
 @op(
@@ -84,4 +89,4 @@ def array_length(array: list[Any]) -> Any:
 def array_to_tensor(array: list[Any], *, axis: int = 0, use_stack: bool = False) -> Any:
     join = jnp.stack if use_stack else jnp.concatenate
     sizes = [x.shape[axis] if -x.ndim <= axis < x.ndim else 1 for x in array]
-    return join(on_device(array), axis), host_sizes(sizes, "int32")
+    return joined(lambda parts: join(parts, axis), array), host_sizes(sizes, "int32")

@@ -19,6 +19,9 @@ for each output, as a tuple if there are several. Two keywords are special:
 - `xp` marks an op that can run on the host. It is `numpy` if every input is a host value, and
   otherwise `jax.numpy`. Other entries get only JAX arrays, and dtypes as JAX narrows them.
 
+An op with int64 or float64 results runs under `jax.enable_x64()`, and gets 64-bit arrays. If it has
+float inputs it runs again in 32 bits, for the gradient.
+
 Any NumPy array that an entry returns is a host value: known while tracing, and still 64 bits wide.
 Under `jax.export` it may hold symbolic sizes, with dtype `object` (`_values` has helpers). If an
 entry fails on those, or turns them into anything but integers, it runs again with `jax.numpy`.
@@ -80,6 +83,7 @@ class OpContext:
         training: whether the program is in train mode.
         next_key: gives a fresh random key.
         outputs: the declared types of the variables of the first output.
+        release: the major and minor number of the Paddle that wrote the file, such as `(2, 6)`.
     """
 
     type: str
@@ -87,6 +91,7 @@ class OpContext:
     training: bool
     next_key: Callable[[], jax.Array]
     outputs: tuple[Declared, ...]
+    release: tuple[int, int] = (3, 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +118,7 @@ class Entry:
     ignore: frozenset[str]
     traced: frozenset[str]
     traced_items: TracedItems | None
+    selects: bool
     updates: Mapping[str, int]
     check: Callable[[Mapping[str, Any]], str | None] | None
 
@@ -135,6 +141,7 @@ def op(
     ignore: str | Collection[str] = (),
     traced: str | Collection[str] = (),
     traced_items: TracedItems | None = None,
+    selects: bool = False,
     updates: Mapping[str, str] | None = None,
     check: Callable[[Mapping[str, Any]], str | None] | None = None,
 ) -> Callable[[Function], Function]:
@@ -157,6 +164,8 @@ def op(
         traced: the keywords that may get a traced value, likewise.
         traced_items: gets the keywords that are known at load and the declared first output;
             returns for each item of those lists whether it may be traced. By default all may.
+        selects: whether each result holds only elements of the inputs, positions or sizes. Such
+            an op stays in 32 bits while its inputs fit in them.
         updates: from a parameter whose variable is a buffer to the output with its new value.
         check: gets the keywords that are known at load; returns why they are unsupported, or None.
     """
@@ -193,6 +202,7 @@ def op(
                 ignore=_words(ignore),
                 traced=_words(traced),
                 traced_items=traced_items,
+                selects=selects,
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
                 check=check,
             )

@@ -3,12 +3,15 @@
 Under `jax.export` a size may be symbolic. An array that holds one has dtype `object`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _faults
+from jaxfluid.paddle.program import _wide
 from jaxfluid.utils import check_integers
 
 
@@ -40,6 +43,8 @@ def astype(x: Any, dtype: Any) -> Any:
 
 def on_device(value: Any, what: str = "A constant of the program") -> Any:
     """`value` as a JAX array, or a list of them. Integers that would wrap are refused."""
+    if _wide.is_wide(value):
+        return _wide.checked(value, what)
     if isinstance(value, list):
         return [on_device(item, what) for item in value]
     if not is_host(value):
@@ -51,3 +56,28 @@ def on_device(value: Any, what: str = "A constant of the program") -> Any:
     if value.size > 1 and (value == value.flat[0]).all():  # keeps a big fill out of the program
         return jnp.broadcast_to(jnp.asarray(value.flat[0]), value.shape)
     return jnp.asarray(value)
+
+
+def checked_index(index: Any, size: Any) -> Any:
+    """`index`, for an axis of `size`. A position outside that is a fault."""
+    message = f"The index {{}} is outside an axis of size {size}."
+    if index.dtype.itemsize < 4:
+        index = index.astype(np.int32)
+    size = jnp.asarray(size) if jax.export.is_symbolic_dim(size) else size
+    outside = (index < -size) | (index >= size)
+    failed = _faults.check(outside, message, index)
+    return index if failed is False else jnp.where(failed, size, index)
+
+
+def joined(function: Callable[[list[jax.Array]], jax.Array], parts: list[Any]) -> Any:
+    """`function` of `parts` as JAX arrays, in 64 bits if any of them needs that."""
+    if not any(map(_wide.needs_64_bits, parts)):
+        return function(on_device(parts))
+    exact = _wide.exactly(lambda parts: function(_promoted(on_device(parts))), parts)
+    if exact.dtype == np.int64:
+        return exact
+    return _wide.with_gradient(exact, function(on_device(_wide.narrow(parts))))
+
+
+def _promoted(parts: list[jax.Array]) -> list[jax.Array]:
+    return [part.astype(jnp.result_type(*parts)) for part in parts]

@@ -218,18 +218,22 @@ def test_names_that_cannot_be_keys_and_stored_shapes_survive_the_way_back(tmp_pa
     assert (folder / "again.pdiparams").read_bytes() == (folder / "model.pdiparams").read_bytes()
 
 
-def test_stored_integers_that_would_wrap_are_refused(tmp_path):
+def test_stored_integers_past_32_bits_are_constants_and_go_back_whole(tmp_path):
     state = jf.load(MODELS / "v33/text")
     state = {k: v + 2**32 if v.dtype == np.int64 else v for k, v in state.items()}
-    jf.paddle.save(state, tmp_path / "big.pdiparams")
-    with pytest.raises(ArgumentError, match="generated_tensor_2 holds 4294967298"):
-        jf.load_program(MODELS / "v33/text", weights=tmp_path / "big.pdiparams")
+    big, again = tmp_path / "big.pdiparams", tmp_path / "again.pdiparams"
+    jf.paddle.save(state, big)
+    program, params, buffers = jf.load_program(MODELS / "v33/text", weights=big)
+    assert "generated_tensor_2" in state.keys() - buffers.keys()
+    jf.paddle.save(params | buffers, again, model=program)
+    assert again.read_bytes() == big.read_bytes()
 
 
 def test_a_fill_that_would_wrap_is_refused(tmp_path):
     def edit(ops):
         relu = first(ops, "1.relu")
         full = {"#": "1.full", "A": [], "O": [relu["O"][0] | {"%": 999}]}
+        relu["O"][0]["TT"]["D"][0] = {"#": "0.t_i64"}
         set_attribute(full, "shape", "1.a_intarray", [1])
         set_attribute(full, "value", "0.a_f64", 2.0**40)
         relu.update({"#": "1.full_like", "I": [*relu["I"], {"%": 999}]})

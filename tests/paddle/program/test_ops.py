@@ -1,6 +1,7 @@
 """Every op against real Paddle, by the rows that `op_rows/generate.py` exported and ran."""
 
 import functools
+import re
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
+from jaxfluid.errors import ArgumentError
 from jaxfluid.paddle.program import ops
 from jaxfluid.paddle.program._read import read_graph
 from jaxfluid.paddle.program._table import TABLE
@@ -43,8 +45,8 @@ def folder(tmp_path_factory):
 
 
 def program_file(folder, row):
-    names = {"v18": "__model__", "v26": "model.pdmodel", "v33": "model.json"}
-    return folder / row / names[row.partition("/")[0]]
+    names = {"v18": "__model__", "v26": "model.pdmodel"}
+    return folder / row / names.get(row.partition("/")[0], "model.json")
 
 
 def load(folder, row):
@@ -141,11 +143,70 @@ def test_dropout_drops_in_train_mode(folder, row):
         ("v33/index_put", 1, 3),
     ],
 )
-def test_an_index_out_of_range_gives_nan(folder, row, place, bad):
+def test_an_index_out_of_range_is_an_error_that_names_the_op(folder, row, place, bad):
     program, params, buffers, inputs, _ = load(folder, row)
     inputs[place].flat[0] = bad
-    run = quick_jit(lambda *xs: program(params, buffers, *xs)[0])
-    assert all(np.isnan(y).any() for y in jax.tree.leaves(run(*inputs)))
+    with pytest.raises(ArgumentError, match=rf"op \w+: The (id|index) {bad} is outside"):
+        program(params, buffers, *inputs)
+
+
+def test_an_integer_divided_by_zero_is_an_error(folder):
+    program, params, buffers, (x, y), _ = load(folder, "v18/negative_integers")
+    with pytest.raises(ArgumentError, match="op elementwise_mod: An integer is divided by zero"):
+        program(params, buffers, x, y * [1, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("row", "chosen", "wanted"),
+    [
+        ("v33/lstm", None, "HIGHEST"),
+        ("v33/conv2d", None, "HIGHEST"),
+        ("v33/einsum", None, "HIGHEST"),
+        ("v33/gru", "tensorfloat32", "HIGH"),
+    ],
+)
+def test_products_have_full_precision_unless_one_was_chosen(folder, row, chosen, wanted):
+    program, params, buffers, inputs, _ = load(folder, row)
+    run = jax.jit(lambda *state: results(program, *state, "", differentiate=True))
+    with jax.default_matmul_precision(chosen):
+        text = run.trace(params, buffers, inputs).lower(lowering_platforms=("tpu",)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert len(products) >= 3 and all(re.search(rf"\b{wanted}\b", line) for line in products)
+
+
+def test_64_bit_arithmetic_holds_under_vmap_and_in_an_export(folder, tmp_path):
+    program, params, buffers, (ids, table), _ = load(folder, "v33/hash")
+    wanted = ids * 1000003 % 97, table[(ids * ids + 7) % 5]
+    by_row = jax.vmap(lambda row: program(params, buffers, row, table)[0])(ids[:, None])
+    np.testing.assert_equal([np.asarray(y)[:, 0] for y in by_row], wanted)
+    jf.save_program(program, params, buffers, tmp_path / "export")
+    exported, _, _ = jf.load_program(tmp_path / "export")
+    np.testing.assert_equal(jax.device_get(exported({}, {}, ids, table)[0]), wanted)
+    assert not jax.config.jax_enable_x64
+
+
+def test_inputs_keep_their_64_bits(folder):
+    program, params, buffers, (ids, table), _ = load(folder, "v33/hash")
+    ids = ids + 2**40
+    np.testing.assert_array_equal(program(params, buffers, ids, table)[0][0], ids * 1000003 % 97)
+    program, params, buffers, (x, seconds), _ = load(folder, "v33/doubles")
+    seconds = seconds + 1.7e9
+    np.testing.assert_array_equal(program(params, buffers, x, seconds)[0][2], seconds % 60)
+
+
+def test_a_step_trains_on_ids_past_32_bits(folder):
+    program, _, _, (ids, table), _ = load(folder, "v33/hash")
+    ids, optimizer = ids + 2**40, jf.optimizer.SGD(0.1)
+    state = jf.TrainState.create({}, {}, optimizer, jax.random.key(0))
+    step = jf.minimize(program, lambda net, ids: net(ids, table)[1].sum(), optimizer)
+    np.testing.assert_allclose(step(state, ids)[1], table[(ids * ids + 7) % 5].sum(), rtol=1e-6)
+
+
+def test_an_output_past_32_bits_is_an_error(folder):
+    program, params, buffers = jf.load_program(folder / "v33/hash", fetch="multiply_0.tmp_0")
+    assert program(params, buffers, np.array([46340]))[0] == 46340**2
+    with pytest.raises(ArgumentError, match="'multiply_0.tmp_0' holds a value that does not fit"):
+        program(params, buffers, np.array([46341]))
 
 
 @pytest.mark.parametrize("release", ["v26", "v33"])

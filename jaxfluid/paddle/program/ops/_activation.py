@@ -27,7 +27,9 @@ def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
 
 
 @unary("leaky_relu", rename={"negative_slope": "alpha"})
-def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
+def leaky_relu(x: Tensor, *, ctx: OpContext, alpha: float = 0.02) -> Tensor:
+    if ctx.release < (2, 0):  # whose gradient at zero is alpha
+        return jnp.where(x > 0, x, alpha * x)
     return F.leaky_relu(x, alpha)
 
 
@@ -97,13 +99,13 @@ def hardswish(
 
 
 @unary("hard_shrink", "hardshrink")
-def hardshrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
-    return jnp.where(abs(x) <= threshold, 0, x)
+def hardshrink(x: Tensor, *, ctx: OpContext, threshold: float = 0.5) -> Tensor:
+    return jnp.where(abs(x) <= threshold if ctx.release < (3, 1) else abs(x) < threshold, 0, x)
 
 
 @unary("softshrink", rename={"lambda": "threshold"})
 def softshrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
-    return x - F.hardtanh(x, -threshold, threshold)
+    return jnp.where(abs(x) <= threshold, 0, x - jnp.sign(x) * threshold)
 
 
 @unary("thresholded_relu")

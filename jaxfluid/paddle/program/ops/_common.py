@@ -1,15 +1,19 @@
 """What several kinds of entry share."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.paddle.program._table import Function, op
+from jaxfluid.paddle.program._values import is_symbolic
 
 Tensor = Any  # a JAX array or, in an entry that takes `xp`, a host value
 Ints = list[int]
 DType = np.dtype | None
+
+selecting = functools.partial(op, selects=True)
 
 
 def unary(name: str, pir: str | None = None, **options: Any) -> Any:
@@ -37,3 +41,10 @@ def channels_back(y: Tensor, data_format: str) -> Tensor:
 def is_integer(x: Tensor) -> bool:
     """Whether `x` holds whole numbers, as symbolic sizes are."""
     return x.dtype.kind in "iuO"
+
+
+def truncated(x: Tensor, y: Tensor) -> Tensor:
+    """The quotient of integers, rounded towards zero as in C."""
+    if is_symbolic(x) or is_symbolic(y):  # sizes, which are not negative
+        return x // y
+    return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.paddle.program._table import op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program._values import astype, host_sizes, is_symbolic, on_device
-from jaxfluid.paddle.program.ops._common import DType, Ints, Tensor
+from jaxfluid.paddle.program.ops._common import DType, Ints, Tensor, selecting
 
 _FLOAT = np.dtype("float32")
 
@@ -23,9 +23,6 @@ def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
     """A host value if it can be one: if `value` is not traced and `shape` is not symbolic."""
     if not isinstance(value, jax.Array):
         value = host_sizes(value) if jax.export.is_symbolic_dim(value) else np.asarray(value)
-    if dtype == np.int32 and isinstance(value, np.ndarray) and not is_symbolic(value):
-        # It may be a narrowed int64, so what would wrap stays wide, for `on_device` to refuse.
-        dtype = dtype if -(2**31) <= value < 2**31 else np.int64
     value = astype(value, dtype)
     if isinstance(value, jax.Array) or is_symbolic(host_sizes(shape)):
         return jnp.broadcast_to(on_device(value), shape)
@@ -39,6 +36,7 @@ def filled(shape: Any, value: Any, dtype: Any) -> Tensor:
 )
 def full(
     *,
+    xp: Any,
     shape: Ints,
     dtype: DType = _FLOAT,
     value: float = 0.0,
@@ -63,7 +61,7 @@ def full_batch_size_like(
     output_dim_idx: int = 0,
 ) -> Tensor:
     shape = [*shape[:output_dim_idx], x.shape[input_dim_idx], *shape[output_dim_idx + 1 :]]
-    return full(shape=shape, dtype=dtype, value=value, str_value=str_value)
+    return full(xp=xp, shape=shape, dtype=dtype, value=value, str_value=str_value)
 
 
 @op("fill_any_like|fill_zeros_like(X) -> Out", pir="full_like(x, value)", traced="value")
@@ -72,13 +70,14 @@ def full_like(x: Tensor, *, xp: Any, value: float = 0.0, dtype: DType = None) ->
 
 
 @op(pir="full_int_array()")
-def full_int_array(*, value: Ints, dtype: DType) -> Tensor:
+def full_int_array(*, xp: Any, value: Ints, dtype: DType) -> Tensor:
     return np.array(value, dtype)
 
 
 @op("assign_value() -> Out", pir=["assign_value()", "assign_value_(_)"])
 def assign_value(
     *,
+    xp: Any,
     shape: Ints,
     dtype: DType,
     values: list[float] | None = None,
@@ -92,22 +91,32 @@ def assign_value(
     return np.array(given or [], dtype).reshape(shape)
 
 
-@op("assign(X) -> Out", pir=["assign(x)", "assign_out_(x, _)"])
+@selecting("assign(X) -> Out", pir=["assign(x)", "assign_out_(x, _)"])
 def assign(x: Tensor, *, xp: Any) -> Tensor:
     return x
 
 
-@op("share_data(X) -> Out", pir="share_data(x)")
+@selecting("share_data(X) -> Out", pir="share_data(x)")
 def detach(x: Tensor, *, xp: Any) -> Tensor:
     return x if xp is np else jax.lax.stop_gradient(x)
 
 
 @op("range(start=Start, end=End, step=Step) -> Out", pir="arange(start, end, step)")
-def arange(*, start: float, end: float, step: float, dtype: DType = None) -> Tensor:
-    dtype = dtype or (_FLOAT if isinstance(start, float) else np.dtype("int64"))
+def arange(
+    *, ctx: OpContext, xp: Any, start: float, end: float, step: float, dtype: DType = None
+) -> Tensor:
+    """Paddle rounds the bounds to `dtype`, finds the length in it, and adds up the steps in it."""
+    dtype = dtype or ctx.outputs[0].dtype or _FLOAT
     if not all(isinstance(value, int | float) for value in (start, end, step)):  # symbolic
         return astype(jnp.arange(_whole(start), _whole(end), _whole(step)), dtype)
-    return np.arange(start, end, step).astype(dtype)
+    if step == 0:
+        raise ValueError("its step is 0")
+    if dtype.kind in "iu":
+        return np.arange(int(start), int(end), int(step), dtype)
+    first, last, stride = np.array([start, end, step], dtype if dtype.itemsize > 2 else _FLOAT)
+    terms = np.full(max(math.ceil((last - first) / stride), 0), stride)
+    terms[:1] = first
+    return terms.cumsum().astype(dtype)
 
 
 @op(
@@ -124,16 +133,16 @@ def eye(*, num_rows: int, num_columns: int = -1, dtype: DType = _FLOAT) -> Tenso
     return astype(jnp.eye(rows, columns), dtype)
 
 
-@op("shape(Input) -> Out", pir="shape(x)")
+@selecting("shape(Input) -> Out", pir="shape(x)")
 def shape32(x: Tensor, *, xp: Any) -> Tensor:
     return host_sizes(x.shape, np.int32)
 
 
-@op(pir="shape64(x)")
+@selecting(pir="shape64(x)")
 def shape64(x: Tensor, *, xp: Any) -> Tensor:
     return host_sizes(x.shape)
 
 
-@op("size(Input) -> Out", pir="numel(x)")
+@selecting("size(Input) -> Out", pir="numel(x)")
 def numel(x: Tensor, *, xp: Any) -> Tensor:
     return host_sizes(math.prod(x.shape))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import op
+from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import Ints, Tensor, channels_back, channels_first, layout
 
 _UNFUSED: dict[str, list[Any]] = {
@@ -96,6 +96,7 @@ def conv_transpose(
 def pool(
     x: Tensor,
     *,
+    ctx: OpContext,
     pooling_type: str,
     ksize: Ints,
     strides: Ints,
@@ -111,7 +112,8 @@ def pool(
     if global_pooling or adaptive:
         y = _of_rank(f"adaptive_{pooling_type}_pool{{}}d", x)(x, 1 if global_pooling else ksize)
     else:
-        divisor = {"exclusive": exclusive} if pooling_type == "avg" else {}
+        counting = {"exclusive": exclusive, "count_overhang": ctx.release < (2, 0)}
+        divisor = counting if pooling_type == "avg" else {}
         window = ksize, strides, _padding(paddings, padding_algorithm)
         y = _of_rank(f"{pooling_type}_pool{{}}d", x)(x, *window, ceil_mode=ceil_mode, **divisor)
     return channels_back(y, data_format)

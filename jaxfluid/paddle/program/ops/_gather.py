@@ -1,21 +1,24 @@
 """Reading and writing at positions that a tensor gives.
 
 As in Paddle, a position from `-size` to -1 counts from the end, but a negative id is out of range.
-What is out of range gives NaN, or in a tensor of integers the lowest of them.
+What is out of range is a fault.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _faults
 from jaxfluid import functional as F
 from jaxfluid.errors import CaptureError
 from jaxfluid.functional._embedding import checked_ids
+from jaxfluid.functional._spatial import is_static
 from jaxfluid.paddle.program._table import op
-from jaxfluid.paddle.program._values import astype
-from jaxfluid.paddle.program.ops._common import DType, Tensor
+from jaxfluid.paddle.program._values import astype, checked_index
+from jaxfluid.paddle.program.ops._common import DType, Tensor, selecting
 
 _FOR_SERVERS = """
     is_sparse sparse is_distributed remote_prefetch trainer_id height_sections epmap table_names
@@ -24,24 +27,21 @@ _FOR_SERVERS = """
 _REDUCTIONS = {"assign": "set", "add": "add", "mul": "multiply", "multiply": "multiply"}
 
 
-def poisoned(y: Tensor, valid: Any) -> Tensor:
-    """`y`, spoilt where it is not `valid`. A write out of range must not pass unnoticed."""
-    if valid is True or y.dtype == bool:
-        return y
-    floating = jnp.issubdtype(y.dtype, jnp.inexact)
-    return jnp.where(valid, y, jnp.nan if floating else jnp.iinfo(y.dtype).min)
+def _places(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Checked indices for the first axes of `x`."""
+    if any(index.dtype == bool for index in indices):
+        raise CaptureError(
+            "a mask among its indices selects a number of rows that depends on the data"
+        )
+    return tuple(map(checked_index, indices, x.shape))
 
 
-def _all_inside(index: Tensor, size: Any) -> Tensor:
-    return ((index >= -size) & (index < size)).all()
-
-
-@op("lookup_table_v2(Ids, W) -> Out", pir="embedding(ids, weight)", ignore=_FOR_SERVERS)
+@selecting("lookup_table_v2(Ids, W) -> Out", pir="embedding(ids, weight)", ignore=_FOR_SERVERS)
 def embedding(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tensor:
     return F.embedding(ids, weight, None if padding_idx == -1 else padding_idx)
 
 
-@op("lookup_table(Ids, W) -> Out", ignore=_FOR_SERVERS)
+@selecting("lookup_table(Ids, W) -> Out", ignore=_FOR_SERVERS)
 def lookup_table(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tensor:
     return embedding(ids.squeeze(-1), weight, padding_idx=padding_idx)
 
@@ -50,8 +50,8 @@ def lookup_table(ids: Tensor, weight: Tensor, *, padding_idx: int = -1) -> Tenso
 def one_hot(
     x: Tensor, *, depth: int, dtype: DType = None, allow_out_of_range: bool = False
 ) -> Tensor:
-    valid = allow_out_of_range or (checked_ids(x, depth) < depth)[..., None]
-    return poisoned(jax.nn.one_hot(x, depth, dtype=dtype or np.float32), valid)
+    ids = x if allow_out_of_range else checked_ids(x, depth)
+    return jax.nn.one_hot(ids, depth, dtype=dtype or np.float32)
 
 
 @op("one_hot(X, depth=depth_tensor) -> Out")
@@ -61,33 +61,36 @@ def fluid_one_hot(
     return one_hot(x.squeeze(-1), depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range)
 
 
-@op("index_select(X, Index) -> Out", pir="index_select(x, index)", rename={"dim": "axis"})
-@op("gather(X, Index, axis=Axis) -> Out", pir="gather(x, index, axis)", ignore="overwrite")
+@selecting("index_select(X, Index) -> Out", pir="index_select(x, index)", rename={"dim": "axis"})
+@selecting("gather(X, Index, axis=Axis) -> Out", pir="gather(x, index, axis)", ignore="overwrite")
 def gather(x: Tensor, index: Tensor, *, xp: Any, axis: int = 0) -> Tensor:
-    index = index.ravel() if index.ndim else index
-    if xp is np and _all_inside(index, x.shape[axis]):
+    index = checked_index(index.ravel() if index.ndim else index, x.shape[axis])
+    if xp is np:
         return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
     return jnp.take(x, index, axis, mode="fill")
 
 
-@op("gather_nd(X, Index) -> Out", pir="gather_nd(x, index)")
+@selecting("gather_nd(X, Index) -> Out", pir="gather_nd(x, index)")
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
-    return x.at[jnp.unstack(index, axis=-1)].get(mode="fill")
+    return x.at[_places(x, jnp.unstack(index, axis=-1))].get(mode="fill")
 
 
-@op("index_sample(X, Index) -> Out", pir="index_sample(x, index)")
-@op(
+@selecting("index_sample(X, Index) -> Out", pir="index_sample(x, index)")
+@selecting(
     "take_along_axis(Input, Index) -> Result",
     pir="take_along_axis(x, index)",
     rename={"Axis": "axis"},
 )
 def take_along_axis(x: Tensor, index: Tensor, *, axis: int = 1) -> Tensor:
-    return x.at[_along(index, axis)].get(mode="fill")
+    return x.at[_along(x, index, axis)].get(mode="fill")
 
 
-def _along(index: Tensor, axis: int) -> tuple[Tensor, ...]:
+def _along(x: Tensor, index: Tensor, axis: int) -> tuple[Tensor, ...]:
+    others = (a for a in range(x.ndim) if a != axis % x.ndim)
+    if any(is_static([index.shape[a], x.shape[a]]) and index.shape[a] > x.shape[a] for a in others):
+        raise ValueError(f"its index is larger than its input along another axis than {axis}")
     places = list(jnp.indices(index.shape, sparse=True))
-    places[axis] = index
+    places[axis] = checked_index(index, x.shape[axis])
     return tuple(places)
 
 
@@ -101,21 +104,18 @@ def put_along_axis(
     x: Tensor, index: Tensor, value: Tensor, *, axis: int, reduce: str = "assign"
 ) -> Tensor:
     value = value[tuple(map(slice, index.shape))] if value.ndim == index.ndim else value
-    y = getattr(x.at[_along(index, axis)], _REDUCTIONS[reduce])(value)
-    return poisoned(y, _all_inside(index, x.shape[axis]))
+    return getattr(x.at[_along(x, index, axis)], _REDUCTIONS[reduce])(value)
 
 
 @op("scatter(X, Ids, Updates) -> Out", pir="scatter(x, index, updates)")
 def scatter(x: Tensor, index: Tensor, updates: Tensor, *, overwrite: bool = True) -> Tensor:
-    index = index.ravel()
+    index = checked_index(index.ravel(), x.shape[0])
     updates = updates.reshape(-1, *x.shape[1:])[: index.size]
     if overwrite:  # the last of equal positions wins, an order that XLA's scatter leaves open
         order = jnp.arange(index.size)
         last = jnp.zeros(x.shape[0], order.dtype).at[index].max(order)
-        y = x.at[jnp.where(last[index] == order, index, x.shape[0])].set(updates, mode="drop")
-    else:
-        y = x.at[index].set(0).at[index].add(updates)
-    return poisoned(y, _all_inside(index, x.shape[0]))
+        return x.at[jnp.where(last[index] == order, index, x.shape[0])].set(updates, mode="drop")
+    return x.at[index].set(0).at[index].add(updates)
 
 
 @op("scatter_nd_add(X, Index, Updates) -> Out", pir="scatter_nd_add(x, index, updates)")
@@ -129,19 +129,19 @@ def index_put(
 ) -> Tensor:
     if indices[0].dtype == bool and len(indices) == 1:
         return _put_by_mask(x, indices[0], value, accumulate)
-    place = x.at[tuple(indices)]
-    valid = [_all_inside(index, size) for index, size in zip(indices, x.shape, strict=False)]
-    return poisoned(place.add(value) if accumulate else place.set(value), jnp.stack(valid).all())
+    place = x.at[_places(x, indices)]
+    return place.add(value) if accumulate else place.set(value)
 
 
 def _put_by_mask(x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
     """`x[mask] = value`, where `value` is for all the chosen rows or has one for each."""
-    valid = True
     if value.ndim > x.ndim - mask.ndim and len(value) > 1:
-        value, valid = value[mask.cumsum().reshape(mask.shape) - 1], mask.sum() == len(value)
+        message = f"The mask chooses {{}} rows, but there are {len(value)} values."
+        _faults.check(mask.sum() != len(value), message, mask.sum())
+        value = value[mask.cumsum().reshape(mask.shape) - 1]
     chosen = jnp.expand_dims(mask, range(mask.ndim, x.ndim))
     y = jnp.where(chosen, x + value if accumulate else value, x)
-    return poisoned(y.astype(x.dtype).reshape(x.shape), valid)
+    return y.astype(x.dtype).reshape(x.shape)
 
 
 @op("index_add(X, Index, AddValue) -> Out", pir="index_add(x, index, value)")

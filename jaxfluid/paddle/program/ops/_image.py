@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
+from jaxfluid.functional._interpolate import resize
+from jaxfluid.functional._sampling import sample
 from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import (
     Ints,
@@ -66,7 +68,9 @@ def interpolate(
     factor = None if size else factors[0] if len(factors) == 1 else factors
     fluid = not ctx.pir and ctx.type in _FLUID_RESIZES  # these use a scale only to find the size
     options = interp_method, align_corners, align_mode, layout(data_format), fluid
-    return F.interpolate(x, size or None, factor, *options)
+    recent = ctx.release >= (3, 3)
+    real = np.float64 if recent else np.float32
+    return resize(x, size or None, factor, *options, real=real, trilinear_middle=recent)
 
 
 @op("grid_sampler(X, Grid) -> Output", pir="grid_sample(x, grid)")
@@ -74,11 +78,12 @@ def grid_sample(
     x: Tensor,
     grid: Tensor,
     *,
+    ctx: OpContext,
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Tensor:
-    return F.grid_sample(x, grid, mode, padding_mode, align_corners)
+    return sample(x, grid, mode, padding_mode, align_corners, to_even=ctx.release >= (3, 2))
 
 
 @op(
@@ -131,6 +136,7 @@ def yolo_box(
     x: Tensor,
     image_size: Tensor,
     *,
+    ctx: OpContext,
     anchors: Ints,
     class_num: int,
     conf_thresh: float,
@@ -147,7 +153,7 @@ def yolo_box(
     if iou_aware:
         overlap = F.sigmoid(x[:, :count, :, :, None])
         confidence = confidence ** (1 - iou_aware_factor) * overlap**iou_aware_factor
-    grid = jnp.array([w, h], x.dtype)
+    grid = jnp.array([h if ctx.release < (2, 0) else w, h], x.dtype)  # Fluid takes it for square
     corner = jnp.stack(jnp.meshgrid(jnp.arange(w), jnp.arange(h)), -1)
     centre = (corner + (F.sigmoid(cells[..., :2]) - 0.5) * scale_x_y + 0.5) / grid
     prior = np.reshape(anchors, (count, 1, 1, 2))

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _faults
 from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import on_device
-from jaxfluid.paddle.program.ops._common import Ints, Tensor
-from jaxfluid.paddle.program.ops._gather import poisoned
+from jaxfluid.paddle.program._values import checked_index, on_device
+from jaxfluid.paddle.program.ops._common import Ints, Tensor, selecting
 
 _OPEN_END = 10**7  # the least that any release writes for "to the end"
+_INT32_MAX = 2**31 - 1
 _BOUNDS = "starts=StartsTensor|StartsTensorList, ends=EndsTensor|EndsTensorList"
 
 
@@ -23,6 +24,24 @@ def _range(ctx: OpContext, size: Any, start: Any, end: Any, step: int) -> slice:
     if isinstance(size, int):
         return slice(start, end, step)
     return slice(None if _is_open(start) else start, None if _is_open(end) else end, step)
+
+
+def _first(ctx: OpContext, size: Any, start: Any, end: Any, step: int, length: int) -> jax.Array:
+    """Where a slice with traced bounds starts. It is a fault if it does not have `length`."""
+    low = -1 if step < 0 else 0
+
+    def position(bound: Any) -> jax.Array:
+        bound = max(-_INT32_MAX, min(bound, _INT32_MAX)) if isinstance(bound, int) else bound
+        bound = jnp.asarray(bound)
+        return jnp.clip(jnp.where(bound < 0, bound + size, bound), low, size + low)
+
+    first, last = position(start), position(end)
+    if step < 0 and not ctx.pir:
+        last = jnp.where(end == -1, -1, last)
+    found = jnp.maximum(-((first - last) // step), 0)
+    message = f"The slice has {{}} items, but the program declares {length}. Check its bounds."
+    _faults.check(found != length, message, found)
+    return first
 
 
 def _is_open(bound: Any) -> bool:
@@ -50,14 +69,14 @@ def _are_positions(known: Mapping[str, Any], _: Declared) -> list[bool]:
     return [axis in known.get("decrease_axes", []) for axis in known.get("axes", [])]
 
 
-@op(
+@selecting(
     f"slice(Input, {_BOUNDS}) -> Out",
     pir="slice(x, starts, ends)",
     ignore="infer_flags",
     traced="starts ends",
     traced_items=_have_fixed_length,
 )
-@op(
+@selecting(
     f"strided_slice(Input, {_BOUNDS}, strides=StridesTensor|StridesTensorList) -> Out",
     pir="strided_slice(x, starts, ends, strides)",
     ignore="infer_flags",
@@ -80,6 +99,10 @@ def read_slice(
         if _is_traced(start, end):
             if (size := _length(axis, dropped, ctx.outputs[0])) < 0:
                 raise ValueError(f"its length along axis {axis} is not known while it is traced")
+            if axis in dropped:
+                start = checked_index(jnp.asarray(start), x.shape[axis])
+            else:
+                start = _first(ctx, x.shape[axis], start, end, step, size)
             x = jnp.take(on_device(x), start + step * jnp.arange(size), axis, mode="fill")
         elif axis in dropped and start == -1:  # its end is written as 0
             index[axis] = slice(-1, None)
@@ -120,13 +143,13 @@ def write_slice(
         whole = bool_values or int32_values or int64_values
         given = values or whole or fp16_values or fp32_values or fp64_values
         new = on_device(np.reshape(np.array(given), shape or ()))
-    dropped, inside = decrease_axes or [], True
+    dropped = decrease_axes or []
     index: list[Any] = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if axis in dropped:
             index[axis] = start
-            if _is_traced(start):
-                inside &= (start >= -x.shape[axis]) & (start < x.shape[axis])
+            if not jax.export.is_symbolic_dim(start):
+                checked_index(start if _is_traced(start) else np.asarray(start), x.shape[axis])
         else:
             index[axis] = _range(ctx, x.shape[axis], start, end, step)
     region = jax.eval_shape(lambda: x[tuple(index)]).shape
@@ -134,4 +157,4 @@ def write_slice(
     for axis in none_axes or []:
         wanted.insert(axis, 1)
     new = new.reshape(new.shape[max(new.ndim - len(wanted), 0) :]).astype(x.dtype)
-    return poisoned(x.at[tuple(index)].set(jnp.broadcast_to(new, wanted).reshape(region)), inside)
+    return x.at[tuple(index)].set(jnp.broadcast_to(new, wanted).reshape(region))

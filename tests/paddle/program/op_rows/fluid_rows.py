@@ -28,6 +28,20 @@ ROWS = {
     "axis_trailing_ones": Row(
         lambda x, y: [L.elementwise_add(x, y, 1), L.elementwise_mul(y, x, 1)], CUBE, real(3, 1)
     ),
+    "axis_same_rank": Row(
+        lambda x, y: [L.elementwise_add(x, y, 1), L.elementwise_mul(y, x, 1)],
+        real(3, 3, 3),
+        real(3, 1, 1),
+    ),
+    "negative_integers": Row(
+        lambda x, y: [each(L, "elementwise_mod elementwise_floordiv", x, y), L.reduce_mean(x)],
+        given([-7, 7, -7, 2]),
+        given([2, -2, -2, 2]),
+        grad=False,
+    ),
+    "corners": Row(
+        lambda x: [L.reduce_max(x), L.leaky_relu(x), L.round(x / 4)], given([2, 2, 0], "float32")
+    ),
     "powers": Row(
         lambda x, y: [
             L.elementwise_pow(x, y),
@@ -160,6 +174,7 @@ ROWS = {
             L.pool2d(x, 2),
             L.pool2d(x, pool_type="avg", global_pooling=True),
             L.pool2d(x, 3, "avg", 2, 1, exclusive=False),
+            L.pool2d(x, 3, "avg", 2, ceil_mode=True, exclusive=False),
             L.adaptive_pool2d(x, [3, 2], "max"),
         ],
         IMAGE,
@@ -207,7 +222,7 @@ ROWS = {
             L.yolo_box(x, n, [10, 13, 16, 30], 2, 0.4, 8),
             L.yolo_box(x, n, [10, 13, 16, 30], 2, 0.1, 8, False, scale_x_y=1.1),
         ],
-        real(1, 14, 2, 2),
+        real(1, 14, 2, 3),
         given([[20, 30]], "int32"),
         grad=False,
     ),

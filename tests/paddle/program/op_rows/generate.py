@@ -2,6 +2,7 @@
 
     .venv-paddle18/bin/python tests/paddle/program/op_rows/generate.py   # and 26, and 33
 
+Paddle 3.0.0, installed by hand, writes the few rows whose answers have changed since.
 Each release writes one archive beside this file, with a folder for each row: the program, its
 weights and `expected.npz`. Gradients are those of the sum of `y * cos(arange(y.size))` over the
 float outputs `y`. Those of 2.6 are left out: its ops share their entries with 3.3's.
@@ -166,7 +167,8 @@ def main():
     with tarfile.open(fileobj=buffer, mode="w:xz") as archive:
         for name, row in ROWS.items():
             print(name, flush=True)
-            for file, data in files_of(row).items() if row.since <= MAJOR else ():
+            is_wanted = row.changed if (MAJOR, MINOR) == (3, 0) else row.since <= MAJOR
+            for file, data in files_of(row).items() if is_wanted else ():
                 member = tarfile.TarInfo(f"{name}/{file}")
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))

@@ -8,12 +8,15 @@ class Row:
 
     `layers` makes the layers that the function takes before its inputs. `grad=False` is for ops
     whose gradient Paddle lacks or gets wrong; `train` also records a call in train mode;
-    `since` is the first major release that exports the row.
+    `since` is the first major release that exports the row; `changed` marks the rows that 3.0
+    exports too, because its answers are not those of 3.3.
     """
 
-    def __init__(self, function, *inputs, layers=list, grad=True, train=False, since=1):
+    def __init__(
+        self, function, *inputs, layers=list, grad=True, train=False, since=1, changed=False
+    ):
         self.function, self.inputs, self.layers = function, inputs, layers
-        self.grad, self.train, self.since = grad, train, since
+        self.grad, self.train, self.since, self.changed = grad, train, since, changed
 
 
 class Input:

@@ -24,6 +24,21 @@ def size(x, axis):
     return P.shape(x)[axis]
 
 
+class Table(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("values", P.to_tensor([2**40 + 1, -(2**50) - 3]))
+
+
+def hashed_in_a_loop(count, seed):
+    def step(index, state):
+        state = P.static.nn.cond(state % 2 == 0, lambda: state * 1021, lambda: state * 31 + 1)
+        return index + 1, state
+
+    start = [P.zeros([1], "int64"), seed * 1]
+    return P.static.nn.while_loop(lambda index, _: index < count, step, start)[1] % 1009
+
+
 def resized(x, mode, *options):
     return [F.interpolate(x, mode=mode, **option) for option in options]
 
@@ -35,7 +50,61 @@ ROWS = {
     "logarithms": Row(lambda x: each(P, "log log2 log10 log1p", x), positive(2, 3)),
     "angles": Row(lambda x: each(P, "sin cos tan asin acos atan", x / 3), M),
     "hyperbolic": Row(lambda x: [each(P, "sinh cosh tanh asinh atanh", x / 3), P.acosh(x + 4)], M),
-    "halves": Row(P.round, given([0.5, 1.5, 2.5, -0.5, -2.5], "float32"), grad=False),
+    "halves": Row(P.round, given([0.5, 1.5, 2.5, -0.5, -2.5], "float32"), grad=False, changed=True),
+    "corners": Row(
+        lambda x, y: [
+            each(P, "maximum minimum fmax", x, y),
+            each(P, "max amax abs", x),
+            [P.min(x, 1), P.clip(x, 0, 2), P.round(x / 8, 1), P.norm(x, 1, 1)],
+            each(F, "hardshrink softshrink", x, 1.0),
+        ],
+        given([[2, 2, 0], [0, 0, 1]], "float32"),
+        given([[2, 1, 0], [0, 1, 1]], "float32"),
+        since=3,
+        changed=True,
+    ),
+    "not_a_number": Row(
+        lambda x: [each(P, "max argmax argmin", x, 1), P.topk(x, 2), P.topk(x, 2, largest=False)],
+        given([[1, np.nan, 3, 2], [-np.nan, 1, 3, 2], [4, 1, 3, 2]], "float32"),
+        grad=False,
+        since=3,
+    ),
+    "integer_fractions": Row(
+        lambda x, y: [P.mean(x), P.pow(x, y), (x * 100.0).astype("uint8")],
+        given([-7, 1, -1, 4]),
+        given([2, -3, -3, -1]),
+        grad=False,
+        since=3,
+    ),
+    # 64 bits
+    "hash": Row(
+        lambda i, w: [i * 1000003 % 97, F.embedding((i * i + 7) % 5, w)],
+        whole(-4, high=2**30),
+        real(5, 2),
+    ),
+    "large_integers": Row(
+        lambda table, i, x: [
+            [y % 1009 for y in [*each(P, "sum prod max", i * i), P.cumsum(i * 20000), i**3]],
+            [P.argmax(i * i), i * i > 2**33, (i * i).astype("float32"), (i * i).astype("int32")],
+            P.concat([i, P.gather(table.values, i % 2) + P.full_like(i, 2**35)]) % 1009,
+            (x * 2**40).astype("int64") // 2**20,
+        ],
+        given([5, 5000, 123456, -77777]),
+        real(2),
+        layers=lambda: [Table()],
+        grad=False,
+    ),
+    "hash_loop": Row(hashed_in_a_loop, given([3]), given([123456789]), grad=False),
+    "doubles": Row(
+        lambda x, t: [
+            ((x.astype("float64") + 1e10) - 1e10).astype("float32"),
+            P.log(P.exp(F.relu(x.astype("float64")) * 0.1)).astype("float32"),
+            (t % 60).astype("float32"),
+        ],
+        M,
+        given([7.25, 100.5], "float64"),
+        since=3,
+    ),
     "finite": Row(
         lambda x: each(P, "isnan isinf isfinite", x),
         given([1, np.nan, np.inf], "float32"),
@@ -256,6 +325,16 @@ ROWS = {
         BATCH,
         grad=False,
     ),
+    "fractional_ranges": Row(
+        lambda x: [
+            P.arange(0, 1, 0.01) + x,
+            P.arange(0, 0.07, 0.01, "float32"),
+            P.arange(0, 0.07, 0.01, "float64").astype("float32"),
+            P.arange(0, 5, 1.5, "int64"),
+        ],
+        real(1),
+        grad=False,
+    ),
     "assign": Row(
         lambda x: [
             P.assign(x),
@@ -430,6 +509,10 @@ ROWS = {
         ],
         IMAGE,
     ),
+    "uneven_pool": Row(
+        lambda x: [F.avg_pool2d(x, 3, 2, pad, True, False) for pad in ("SAME", [1, 2, 0, 1])],
+        real(1, 1, 5, 6),
+    ),
     "adaptive_pool": Row(
         lambda x: [
             F.adaptive_avg_pool2d(x, 1),
@@ -491,6 +574,17 @@ ROWS = {
         ],
         ANY_SIZE,
         VOLUME,
+    ),
+    "rounded_places": Row(
+        lambda x, g: [
+            resized(x, "nearest", {"scale_factor": [1, 0.7]}, {"scale_factor": [1, 1.1]}),
+            F.interpolate(x[None], [1, 1, 3], mode="trilinear", data_format="NCDHW"),
+            F.grid_sample(x[..., :5], g, "nearest"),
+        ],
+        real(1, 1, 3, 90),
+        given([[[[-0.75, -0.5], [-0.25, 0.5], [0.25, 0]]]], "float32"),
+        grad=False,
+        changed=True,
     ),
     "grid_sample": Row(
         lambda x, g: [
