@@ -1,9 +1,10 @@
 """A folder of checkpoints from one training job."""
 
+import copy
 import math
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
@@ -36,6 +37,7 @@ class CheckpointManager:
         mode: Whether the best metric is the lowest, `"min"`, or the highest, `"max"`.
         background: `save` copies the arrays to host memory and a thread writes them. A failure is
             raised by the next call to the manager, or on leaving its `with` block.
+        ignore: Names of subfolders that the manager neither lists, restores nor prunes.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class CheckpointManager:
         keep_best: int | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = False,
+        ignore: Collection[str] = (),
     ) -> None:
         for option, count in (("keep_last", keep_last), ("keep_best", keep_best)):
             if count is not None and _integer(option, count) < 1:
@@ -57,7 +60,10 @@ class CheckpointManager:
         self.keep_best = keep_best
         self.mode = mode
         self.background = background
+        self.ignore = ignore
         self._pending: Future[None] | None = None
+        self._listing = _entries.Listing(self.directory)
+        self._last_save: tuple[object, int] | None = None  # the folder's stamp, and the sequence
 
     def save(
         self,
@@ -109,7 +115,7 @@ class CheckpointManager:
     def entries(self) -> list[CheckpointEntry]:
         """The checkpoints whose manifest is sound, from the first saved to the last."""
         self.wait()
-        return _entries.scan(self.directory)[0]
+        return copy.deepcopy(self._listing.scan(self.ignore)[0])
 
     def best(self) -> list[CheckpointEntry]:
         """The `entries` that have a metric, from the best to the worst; of equals, oldest first."""
@@ -127,7 +133,7 @@ class CheckpointManager:
         team = Team(together=True)
         with team.sharing_failure():
             self.wait()
-            entries, failures = _entries.scan_together(self.directory, team)
+            entries, failures = self._listing.scan_together(team, self.ignore)
         for entry in reversed(entries):
             tree, damage = _entries.try_to_read(entry.path, like, team)
             if damage is not None:
@@ -136,7 +142,7 @@ class CheckpointManager:
             for failure in failures:
                 message = f"Restoring {entry.path}, the newest checkpoint that verifies. {failure}"
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)
-            return entry, tree
+            return copy.deepcopy(entry), tree
         if failures:
             raise FormatError(
                 f"No checkpoint in {self.directory} verifies. Restore one from a backup, or start "
@@ -159,14 +165,21 @@ class CheckpointManager:
         self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: Team
     ) -> None:
         with team.sharing_failure():
-            entries = _entries.scan(self.directory)[0] if team.leads else []
-            if team.leads and self.directory.is_dir():
-                atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
-            sequence = entries[-1].sequence + 1 if entries else 0
+            sequence = self._next_sequence() if team.leads else 0
             _save.write(path, contents, team, {**entry, "sequence": sequence})
             if team.leads and (self.keep_last is not None or self.keep_best is not None):
                 self._prune()
+            self._last_save = _entries.stamp(self.directory), sequence
             team.exchange()
+
+    def _next_sequence(self) -> int:
+        """Looks through the folder only if something else has changed it since the last save."""
+        if self._last_save and self._last_save[0] == _entries.stamp(self.directory):
+            return self._last_save[1] + 1
+        if self.directory.is_dir():
+            atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
+        entries = self._listing.scan()[0]
+        return entries[-1].sequence + 1 if entries else 0
 
     def _ranked(self, entries: list[CheckpointEntry]) -> list[CheckpointEntry]:
         sign = 1 if self.mode == "min" else -1
@@ -174,7 +187,7 @@ class CheckpointManager:
         return sorted(rated, key=lambda entry: sign * (entry.metric or 0))
 
     def _prune(self) -> None:
-        entries = _entries.scan(self.directory)[0]
+        entries = self._listing.scan(self.ignore)[0]
         kept = {entry.name for entry in entries[-(self.keep_last or 1) :]}
         kept |= {entry.name for entry in self._ranked(entries)[: self.keep_best or 0]}
         for entry in entries:

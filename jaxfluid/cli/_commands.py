@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -90,6 +89,13 @@ def train(
     config: Config,
     overrides: Overrides = None,
     resume: Resume = False,
+    allow_changes: Annotated[
+        bool,
+        typer.Option(
+            "--allow-changes", help="Resume although the data or the settings have changed."
+        ),
+    ] = False,
+    force: Force = False,
     quiet: Quiet = False,
     coordinator: _processes.Coordinator = None,
     processes: _processes.Processes = None,
@@ -101,12 +107,18 @@ def train(
     with _processes.resumable(advice):
         _processes.join(coordinator, processes, process_id, auto_detect)
         flags = ["--resume"] * resume + ["--quiet"] * quiet
+        flags += ["--allow-changes"] * allow_changes + ["--force"] * force
         if (status := _processes.run_local_cluster(config, overrides or (), flags)) is not None:
             raise typer.Exit(status)
         with jf.distributed.together():
-            trainer = jf.tdm.train(config, overrides or (), resume=resume, quiet=quiet)
-        if trainer is not None and trainer.interrupted:
-            signal.raise_signal(trainer.context.get("signal", signal.SIGINT))
+            jf.tdm.train(
+                config,
+                overrides or (),
+                resume=resume,
+                allow_changes=allow_changes,
+                overwrite=force,
+                quiet=quiet,
+            )
 
 
 @app.command(cls=PlainCommand)
@@ -119,6 +131,7 @@ def infer(
             "--output", "-o", metavar="FILE", help="Write the results here, not to standard output."
         ),
     ] = None,
+    force: Force = False,
     coordinator: _processes.Coordinator = None,
     processes: _processes.Processes = None,
     process_id: _processes.ProcessId = None,
@@ -126,7 +139,9 @@ def infer(
 ) -> None:
     """Search for a config's test queries, a JSON line each."""
     _processes.join(coordinator, processes, process_id, auto_detect)
-    report = jf.tdm.infer(config, overrides or (), output=output, stream=sys.stdout)
+    report = jf.tdm.infer(
+        config, overrides or (), output=output, stream=sys.stdout, overwrite=force
+    )
     if jf.distributed.is_first():
         print(report, file=sys.stdout if report.output else sys.stderr)
 

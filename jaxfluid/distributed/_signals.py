@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -35,3 +36,11 @@ def deferred_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def pass_on(number: int) -> None:
+    """Gives a deferred signal to its usual handler, which may end the process there and then."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # absent, broken or closed
+            stream.flush()
+    signal.raise_signal(number)

@@ -56,12 +56,16 @@ def save_program(
 
 
 def write_program(
-    record: Record, params: Mapping[str, Any], buffers: Mapping[str, Any], path: PathLike
+    record: Record,
+    params: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    path: PathLike,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """The second half of `save_program`, for writing one export with many sets of weights."""
     if both := params.keys() & buffers.keys():
         raise ArgumentError(f"{min(both)!r} is both a parameter and a buffer. Rename one.")
-    metadata = {_VERSION_KEY: VERSION}
+    metadata = {**(metadata or {}), _VERSION_KEY: VERSION}
     save_with_attachment({**params, **buffers}, record, path, metadata=metadata)
 
 

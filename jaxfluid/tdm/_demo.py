@@ -99,10 +99,7 @@ def _run(folder: Path, quiet: bool) -> DemoResult:
     ):
         say(f"\n{heading}")
         overrides = [workspace, f"runner.fit.epochs={epochs}"]
-        trainer = TdmTrainer.from_config(config, overrides, quiet=quiet)
-        trainer.run(resume)
-        if trainer.interrupted:
-            raise KeyboardInterrupt
+        TdmTrainer.from_config(config, overrides, quiet=quiet).run(resume)
 
     say("\n4. Searching the tree with the newest checkpoint.\n")
     report = infer(config, [workspace], output=folder / "results.jsonl")

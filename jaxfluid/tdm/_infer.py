@@ -44,15 +44,17 @@ class SearchReport:
         return text + (f" Wrote {self.output}" if self.output else "")
 
 
-def search_saved(config: TdmConfig, run: InferRun, stream: TextIO | None = None) -> SearchReport:
+def search_saved(
+    config: TdmConfig, run: InferRun, stream: TextIO | None = None, *, overwrite: bool
+) -> SearchReport:
     """Searches with the checkpoint that the run names."""
     assert run.model is not None
-    check_outputs(config, run)
+    check_outputs(config, run, overwrite)
     layout = _setup.find_layout(config, run)
     with distributed.together(), _setup.default_device(run, layout):
         with _setup.blaming(config, run.model.key):
             path, weights = _weights.read_newest(_weights.candidates(run.model.path), layout)
-        model = _setup.model_from_weights(config, weights, str(path))
+        model = _setup.model_from_weights(config, weights, path)
         data = _setup.open_data(config, run, model)
         return search_data(config, run, model, weights, data, path, stream)
 

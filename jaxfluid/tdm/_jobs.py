@@ -19,29 +19,34 @@ def train(
     overrides: Sequence[str] = (),
     *,
     resume: bool = False,
+    allow_changes: bool = False,
+    overwrite: bool = False,
     quiet: bool = False,
 ) -> TdmTrainer | None:
     """Runs the runners in a config's `mode`, or FleetRec's training and evaluation.
 
     Returns the last trainer that ran, or None if the config only searches. If that trainer was
-    `interrupted`, the runners after it have not run.
+    stopped, the runners after it have not run. The keywords are as for `Trainer` and its `run`;
+    `overwrite` also covers a search's file of results.
     """
     config = load_config(path, overrides)
     trainer, runs = None, list(config.runs)
     while runs:
         if isinstance(first := runs[0], InferRun):
-            report = _infer.search_saved(config, first)
+            report = _infer.search_saved(config, first, overwrite=overwrite)
             if not quiet and distributed.is_first():
                 print(report)
             del runs[0]
             continue
         end = next((i for i, r in enumerate(runs) if i and isinstance(r, TrainRun)), len(runs))
         is_first = trainer is None
-        trainer = TdmTrainer(dataclasses.replace(config, runs=tuple(runs[:end])), quiet=quiet)
+        trainer = TdmTrainer(
+            dataclasses.replace(config, runs=tuple(runs[:end])), quiet=quiet, overwrite=overwrite
+        )
         del runs[:end]
         if is_first:
             _check_ahead(config, runs, trainer)
-        trainer.run(resume)
+        trainer.run(resume, allow_changes=allow_changes)
         if trainer.interrupted:
             break
     return trainer
@@ -53,18 +58,20 @@ def infer(
     *,
     output: PathLike | None = None,
     stream: TextIO | None = None,
+    overwrite: bool = False,
 ) -> SearchReport:
     """Runs a config's first infer runner, or FleetRec's evaluation on the newest increment.
 
     One JSON line per query, with `items` and `scores`, goes to the file `output`, else to the
-    runner's `runner_result_dump_path`, else to `stream`. A file is replaced only once it is whole.
+    runner's `runner_result_dump_path`, else to `stream`. A file is replaced only once it is whole,
+    and unless `overwrite`, only if it holds earlier results.
     """
     config = load_config(path, overrides, task="infer")
     (run,) = config.runs
     assert isinstance(run, InferRun)
     if output is not None:
         run = dataclasses.replace(run, output=Place(Path(output), "The output"))
-    return _infer.search_saved(config, run, stream)
+    return _infer.search_saved(config, run, stream, overwrite=overwrite)
 
 
 def _check_ahead(
@@ -75,4 +82,4 @@ def _check_ahead(
     for run in runs:
         _setup.find_layout(config, run)
         _setup.open_data(config, run, trainer.model).scan()
-        check_outputs(config, run)
+        check_outputs(config, run, trainer.settings.overwrite)

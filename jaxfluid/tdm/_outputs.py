@@ -1,14 +1,22 @@
 """Refuses, before any work, what a run could not write or would write among the job's inputs."""
 
+import functools
+import re
+from pathlib import Path
+
 from jaxfluid import atomic
 from jaxfluid._checks import check_writable
+from jaxfluid._files import opened
 from jaxfluid.errors import StorageError
 from jaxfluid.tdm._setup import blaming
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
 from jaxfluid.trainer._history import open_outputs
 
+_RESULT = re.compile(rb'\{"items": \[[-\d, ]*\], "scores": \[[-+.\w, ]*\]\}\n')
+_LONGEST_LINE = 1 << 26
 
-def check_outputs(config: TdmConfig, run: TrainRun | InferRun) -> None:
+
+def check_outputs(config: TdmConfig, run: TrainRun | InferRun, overwrite: bool) -> None:
     """Checks a search's file of results, or a training run's history files."""
     if isinstance(run, TrainRun):
         if csv := run.history_csv:
@@ -29,6 +37,17 @@ def check_outputs(config: TdmConfig, run: TrainRun | InferRun) -> None:
         _check_apart(config, output, run.model)
         with blaming(config, output.key):
             check_writable(path.parent, str(output.path))
+        if path.exists() and not (overwrite or _holds_results(path)):
+            raise StorageError(
+                f"{output.key} is {output.path}, which holds something other than a search's "
+                "results. Use another path, or pass overwrite=True (--force)."
+            )
+
+
+def _holds_results(path: Path) -> bool:
+    with opened(path) as (file, _):
+        lines = iter(functools.partial(file.readline, _LONGEST_LINE), b"")
+        return all(map(_RESULT.fullmatch, lines))
 
 
 def _check_apart(config: TdmConfig, output: Place, model: Place | None = None) -> None:

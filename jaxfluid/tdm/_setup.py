@@ -5,6 +5,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import optax
 from jaxfluid import distributed, optimizer
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning, NotFoundError
 from jaxfluid.sharding import Layout
+from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm._tree_files import surviving
@@ -59,20 +61,33 @@ def model_from_files(config: TdmConfig) -> TDM:
     paths = [place.path for place in places]
     tree = Tree.from_files(*paths)
     widths = {} if tree.embeddings is None else {"node_emb_size": tree.embeddings.shape[1]}
-    return _model(config, tree, "the tree", widths, str(paths[-1]))
+    return _model(config, tree, "the tree", widths, str(paths[-1]), config.model.act)
 
 
-def model_from_weights(config: TdmConfig, weights: Mapping[str, Any], source: str) -> TDM:
-    """The model that `weights` belong to, with the tree that they hold."""
+def model_from_weights(config: TdmConfig, weights: Mapping[str, Any], path: Path) -> TDM:
+    """The model that `weights`, read from `path`, belong to: with their tree and their `act`."""
+    with blaming(config, f"{config.model.key}.act"):
+        act = _weights.act_of(path, config.model.act)
+    return model_around(config, weights, path, act)
+
+
+def model_around(config: TdmConfig, weights: Mapping[str, Any], path: Path, act: str | None) -> TDM:
+    """The config's model, with the tree and the widths of `weights`."""
+    source = str(path)
     with blaming(config, source):
         tree = Tree.from_buffers(weights)
     sizes = {"node_emb_size": (TABLE_KEY, -1), "input_emb_size": (INPUT_KEY, 0)}
     widths = {name: weights[k].shape[axis] for name, (k, axis) in sizes.items() if k in weights}
-    return _model(config, tree, f"the tree in {source}", widths, source)
+    return _model(config, tree, f"the tree in {source}", widths, source, act)
 
 
 def _model(
-    config: TdmConfig, tree: Tree, tree_source: str, widths: dict[str, int], width_source: str
+    config: TdmConfig,
+    tree: Tree,
+    tree_source: str,
+    widths: dict[str, int],
+    width_source: str,
+    act: str | None,
 ) -> TDM:
     settings = config.model
     actual = {
@@ -93,7 +108,7 @@ def _model(
             settings.node_emb_size or widths.get("node_emb_size", TDM.node_emb_size),
             settings.neg_sampling_list,
             settings.output_positive,
-            settings.act,
+            TDM.act if act is None else act,
         )
 
 

@@ -18,6 +18,8 @@ from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._search import beam_search
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
 from jaxfluid.trainer import Context, Dataset, Inference, Trainer, auc
+from jaxfluid.trainer._folders import numbered_in
+from jaxfluid.trainer._saves import began_afresh
 
 _OUTPUTS = ("items", "scores")
 
@@ -36,11 +38,12 @@ class TdmTrainer(Trainer):
     Args:
         config: Its runs must be one training run, then any number of infer runs.
         quiet: Print nothing.
+        overwrite: Let the initial model and the searches' results replace other files.
     """
 
     model: TDM
 
-    def __init__(self, config: TdmConfig, *, quiet: bool = False) -> None:
+    def __init__(self, config: TdmConfig, *, quiet: bool = False, overwrite: bool = False) -> None:
         run, *later = config.runs
         self._infer_runs = [other for other in later if isinstance(other, InferRun)]
         if not isinstance(run, TrainRun) or len(self._infer_runs) < len(later):
@@ -63,26 +66,33 @@ class TdmTrainer(Trainer):
             warm_start=warm_start,
             mesh=self.layout,
             quiet=quiet,
+            overwrite=overwrite,
             **_setup.trainer_options(run),
         )
 
     @classmethod
     def from_config(
-        cls, path: PathLike, overrides: Sequence[str] = (), *, quiet: bool = False
+        cls,
+        path: PathLike,
+        overrides: Sequence[str] = (),
+        *,
+        quiet: bool = False,
+        overwrite: bool = False,
     ) -> Self:
         """Reads a PaddleRec or FleetRec config. `overrides` are `"dotted.key=value"` strings."""
-        return cls(load_config(path, overrides), quiet=quiet)
+        return cls(load_config(path, overrides), quiet=quiet, overwrite=overwrite)
 
-    def run(self, resume: bool = False) -> TrainState:
+    def run(self, resume: bool = False, *, allow_changes: bool = False) -> TrainState:
         """Runs the stages on the config's devices, and returns the final state."""
         with _setup.default_device(self._run, self.layout):
             saved = self._saved() if resume else []
-            if saved != self._model_from:
-                model, warm_start = self._find_model(saved)
-                data = _setup.open_data(self.config, self._run, model)
-                self.bind(model, data, warm_start=warm_start)
-                self._model_from = saved
-            return super().run(resume)
+            if saved and not allow_changes and began_afresh(*self._save_folders()):
+                # The checkpoints may be an earlier experiment's, with another tree.
+                with contextlib.suppress(JaxfluidError):
+                    self._bind_model([])
+                    saved = []
+            self._bind_model(saved)
+            return super().run(resume, allow_changes=allow_changes)
 
     def uninit(self, context: Context) -> None:
         """Checks that a resume has a folder to read, and warns if nothing will be saved."""
@@ -92,7 +102,7 @@ class TdmTrainer(Trainer):
             if context["resume"]:
                 raise ArgumentError(f"{note}, so there is nothing to resume from. {advice}")
             warnings.warn(f"{note}, so the model is not saved. {advice}", JaxfluidWarning, 2)
-        check_outputs(self.config, self._run)
+        check_outputs(self.config, self._run, self.settings.overwrite)
         super().uninit(context)
 
     def init_pass(self, context: Context) -> None:
@@ -136,10 +146,21 @@ class TdmTrainer(Trainer):
                 weights = state.params | state.buffers  # no second copy of the table
                 report = _infer.search_data(self.config, run, self.model, weights, data, path)
             else:
-                report = _infer.search_saved(self.config, run)
+                report = _infer.search_saved(self.config, run, overwrite=self.settings.overwrite)
             context["searches"].append(report)
             self.say(str(report))
         context["status"] = "terminal_pass"
+
+    def _bind_model(self, saved: list[Path]) -> None:
+        if saved != self._model_from:
+            model, warm_start = self._find_model(saved)
+            self.bind(model, _setup.open_data(self.config, self._run, model), warm_start=warm_start)
+            self._model_from = saved
+
+    def _first_state(self) -> TrainState:
+        if self._model_from:  # A fresh run never borrows a checkpoint's tree, so say what it lacks.
+            self._find_model([])
+        return super()._first_state()
 
     def _save_folders(self) -> list[Path]:
         return [saving.place.path for saving in (self._run.by_epoch, self._run.by_step) if saving]
@@ -163,23 +184,34 @@ class TdmTrainer(Trainer):
         config, place = self.config, self._run.warm_start
         if saved:
             path, weights = _weights.read_newest(saved, self.layout, warn=False)  # a resume warns
-            return _setup.model_from_weights(config, weights, str(path)), None
+            act = config.model.act
+            if place is None:
+                return _setup.model_around(config, weights, path, act), None
+            act = act or _weights.act_of(path, None)  # as its warm start gave it
+            # Only for the resume to compare. In the run's own folder, the newest is no longer it.
+            source = place.path
+            if source.resolve() not in map(Path.resolve, self._save_folders()):
+                with contextlib.suppress(JaxfluidError):
+                    source = _weights.candidates(source)[0]
+            return _setup.model_around(config, weights, path, act), source
         if place is None:
             return _setup.model_from_files(config), None
         with _setup.blaming(config, place.key):
             path, weights = _weights.read_newest(_weights.candidates(place.path), self.layout)
-        return _setup.model_from_weights(config, weights, str(path)), path
+        return _setup.model_from_weights(config, weights, path), path
 
     def _prepare(self, run: InferRun) -> tuple[InferRun, Dataset | None]:
         """Checks an infer run before training. Its data is returned if it is for this model."""
         config, model = self.config, self.model
         layout = _setup.find_layout(config, run)
-        check_outputs(config, run)
+        check_outputs(config, run, self.settings.overwrite)
+        source = None if self._model_from else self.settings.warm_start
+        is_source = bool(run.model and source and run.model.path.resolve() == source.resolve())
         if run.model and self._skips_epoch(run.model.path):
             path, folder = run.model.path, run.model.path.parent
             # A run that does not resume moves the earlier one's checkpoints away.
-            moved = [] if self._model_from else [saved.resolve() for saved in self._saved()]
-            stale = path.exists() and path.resolve() not in moved
+            moved = [] if self._model_from else numbered_in(folder.resolve())
+            stale = is_source or (path.exists() and path.resolve() not in moved)
             used = "what an earlier run left there" if stale else "the trained model instead"
             warnings.warn(
                 f"{config.path}: {run.model.key} is {run.model.path}, an epoch that this run does "
@@ -189,12 +221,22 @@ class TdmTrainer(Trainer):
                 stacklevel=2,
             )
             run = run if stale else dataclasses.replace(run, model=None)
+        elif (
+            run.model
+            and is_source
+            and run.model.path.parent.resolve() in map(Path.resolve, self._save_folders())
+        ):
+            raise ArgumentError(
+                f"{config.path}: {run.model.key} is {run.model.path}, the warm start, which stays "
+                f"as it is. Set the key to the folder {run.model.path.parent} to search with the "
+                "newest checkpoint, or save to another folder."
+            )
         if run.model and not self._will_write(run.model.path):
             with _setup.blaming(config, run.model.key):
                 path, weights = _weights.read_newest(
                     _weights.candidates(run.model.path), layout, warn=False
                 )
-            model = _setup.model_from_weights(config, weights, str(path))
+            model = _setup.model_from_weights(config, weights, path)
         data = _setup.open_data(config, run, model)
         data.scan()
         return run, data if model is self.model else None

@@ -14,7 +14,8 @@ from jaxfluid.checkpoint._folders import can_load
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
 from jaxfluid.nn._slots import weights_in
 from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
-from jaxfluid.tdm._model import TABLE_KEY
+from jaxfluid.tdm._model import TABLE_KEY, TDM
+from jaxfluid.trainer._folders import metadata_of
 from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._saves import save_order
 
@@ -52,6 +53,25 @@ def read_newest(
             if warn:
                 warnings.warn(f"{error} An older checkpoint is used.", JaxfluidWarning, 2)
     return paths[-1], _read(paths[-1], layout)
+
+
+def recorded_settings(path: Path) -> dict[str, Any]:
+    """The `TDM` arguments that a trainer saved at `path`. Other files do not hold them."""
+    settings = metadata_of(path).get("model")
+    return settings if isinstance(settings, dict) else {}
+
+
+def act_of(path: Path, given: str | None) -> str:
+    """The activation for the weights at `path`, which `given` must not contradict."""
+    recorded = recorded_settings(path).get("act")
+    if given is None:
+        return recorded or TDM.act
+    if recorded not in (None, given):
+        raise ArgumentError(
+            f"act is {given!r}, but {path} was trained with {recorded!r}. Leave act out, or set it "
+            "to that. To use the weights with another, copy them with jf.save_persistables."
+        )
+    return given
 
 
 def _read(path: Path, layout: Layout | None) -> dict[str, Any]:

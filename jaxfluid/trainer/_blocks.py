@@ -81,11 +81,25 @@ def read(path: Path, block: Block) -> list[bytes]:
         # BytesIO finds line ends several times faster than bytes.split.
         lines = [line for line in io.BytesIO(file.read(block.size)) if line.lstrip(_BLANK)]
     if len(lines) != block.rows or _digest(lines) != block.digest:
-        raise FormatError(
-            f"{path} has changed since it was checked. "
-            "Leave data files alone while they are in use, and make a new Dataset."
-        )
+        raise changed(str(path))
     return lines
+
+
+def changed(data: str) -> FormatError:
+    return FormatError(
+        f"{data} has changed since it was checked. "
+        "Leave data files alone while they are in use, and make a new Dataset."
+    )
+
+
+def stamps(files: Iterable[Path]) -> list[tuple[Path, int, int]]:
+    """Each file's size and the time of its last change, which any write alters."""
+    found = []
+    for path in files:
+        with reading(path):
+            status = path.stat()
+        found.append((path, status.st_size, status.st_ctime_ns))
+    return found
 
 
 def _block(index: int, start: int, end: int, lines: list[bytes]) -> Block:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
+from jaxfluid import _pytrees
 from jaxfluid._checks import whole_number
+from jaxfluid._files import bytes_of
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.trainer import _blocks
 from jaxfluid.trainer._blocks import Block, Rows
+from jaxfluid.trainer._digests import combined, narrowed, tree_digest
 from jaxfluid.trainer._fields import Fields
 from jaxfluid.trainer._threads import map_ahead, prefetch
 
@@ -69,6 +74,8 @@ class Dataset:
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
         self._files: list[Path] = []
         self._index: np.ndarray | None = None  # one `Block` per row
+        self._stamps: list[tuple[Path, int, int]] = []
+        self._digests = "", ""  # of the samples, and of the lines
 
     def __repr__(self) -> str:
         # It reads nothing, so the counts appear only after the first use.
@@ -128,9 +135,9 @@ class Dataset:
         chunks = iter(lambda: list(islice(lines, size)), [])
         with contextlib.closing(prefetch(map(parse, chunks), depth=3)) as parsed:
             for chunk, edges in parsed:
-                columns, structure = jax.tree.flatten(chunk)
+                columns, structure = _pytrees.flatten(chunk)
                 for low, high in pairwise(edges):
-                    yield jax.tree.unflatten(structure, [c[low:high] for c in columns])
+                    yield structure.unflatten([c[low:high] for c in columns])
 
     def _buffers(self, entropy: list[int] | None, skip: int) -> Iterator[list[bytes]]:
         """The lines of one pass. Each buffer has its own seed, so a pass can start at any."""
@@ -160,8 +167,8 @@ class Dataset:
         if isinstance(self.parser, Fields):
             return self.parser.parse(lines)
         samples = [self.parser(line.decode().rstrip(" \r\n")) for line in lines]
-        batch = jax.tree.map(_stack, *samples, is_leaf=lambda x: x is None or type(x) is list)
-        if not jax.tree.leaves(batch):
+        batch = _pytrees.tree_map(_stack, *samples, is_leaf=lambda x: x is None or type(x) is list)
+        if not _pytrees.leaves(batch):
             raise FormatError("the parser returned nothing. It must return numbers or arrays.")
         return batch
 
@@ -171,8 +178,22 @@ class Dataset:
     def _scanned(self) -> np.ndarray:
         if self._index is None:
             self._files = list(_blocks.list_files(self.paths))
+            self._stamps = _blocks.stamps(self._files)
             self._index = self._build_index()
         return self._index
+
+    def _digest(self) -> str:
+        """Of the samples in order, whatever the files' names, line endings and spacing."""
+        self.scan()
+        if _blocks.stamps(self._files) != self._stamps:
+            again = Dataset(self._files, self.parser, header=self.header)
+            if not np.array_equal(again._scanned(), self._scanned()):
+                raise _blocks.changed(", ".join(map(str, self.paths)))
+        if isinstance(self.parser, Fields):
+            return self._digests[0]
+        # The samples of a parser that draws random numbers say nothing about the data.
+        once, twice = (tree_digest(self._parse(self._read(0))) for _ in range(2))
+        return self._digests[once != twice]
 
     def _build_index(self) -> np.ndarray:
         pieces = chain.from_iterable(
@@ -187,21 +208,29 @@ class Dataset:
             )
         layout = self._line_layout(first[1], 0)
 
-        def check(piece: tuple[Block, Rows]) -> Block:
-            self._check(piece[1], layout, first[1])
-            return piece[0]
+        def check(piece: tuple[Block, Rows]) -> tuple[Block, Rows, Any]:
+            return *piece, self._check(piece[1], layout, first[1])
 
         # A user's function holds the interpreter lock, and may not be safe on several threads.
         threads = min(os.cpu_count() or 1, 8) if isinstance(self.parser, Fields) else 1
-        index = array("q")
-        for block in map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads):
+        checked = map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads)
+        index, lines = array("q"), xxhash.xxh3_64()
+        columns: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        for block, rows, batch in checked:
             index.extend(block)
+            for path, column in _pytrees.leaves_with_path(batch):
+                columns[jax.tree_util.keystr(path)].update(bytes_of(narrowed(column)))
+            if not isinstance(self.parser, Fields):
+                lines.update(b"".join(line.rstrip(b" \r\n") + b"\n" for line in rows.lines))
+        samples = combined(sorted((path, hasher.hexdigest()) for path, hasher in columns.items()))
+        self._digests = samples, lines.hexdigest()
         return np.frombuffer(index, np.int64).reshape(-1, len(Block._fields))
 
-    def _check(self, rows: Rows, layout: str, first: Rows) -> None:
+    def _check(self, rows: Rows, layout: str, first: Rows) -> Any:
+        """The samples of `rows`."""
         try:
-            if _layout(self._parse(rows.lines)) == layout:
-                return
+            if _layout(batch := self._parse(rows.lines)) == layout:
+                return batch
             failure = None
         except Exception as error:
             failure = error
@@ -255,5 +284,5 @@ def _stack(*values: Any) -> np.ndarray:
 
 def _layout(batch: Any) -> str:
     """Types and shapes of one sample, such as "(float32[128], int32[])"."""
-    shapes = jax.tree.map(lambda column: f"{column.dtype}{list(column.shape[1:])}", batch)
+    shapes = _pytrees.tree_map(lambda column: f"{column.dtype}{list(column.shape[1:])}", batch)
     return str(shapes).replace("'", "")

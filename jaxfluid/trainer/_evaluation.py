@@ -1,12 +1,29 @@
-"""One pass over the held-out data."""
+"""The loss as a program, and one pass with it over the held-out data."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
-from jaxfluid.jit import PartialProgram, TrainState
+from jaxfluid.jit import PartialProgram, TrainState, flow, to_static
+from jaxfluid.jit._minimize import running
+from jaxfluid.jit._program import as_model, trains_in_train_mode
 from jaxfluid.trainer._metrics import Meter
 from jaxfluid.trainer._shares import Feed
+
+
+def loss_program(model: Any, loss_fn: Callable[..., Any], bound: int | None) -> PartialProgram:
+    """`loss_fn` of a model or a program, with the `net` and the mode of `jf.minimize`."""
+    method = model.method if isinstance(model, PartialProgram) else None
+
+    def loss(net: Any, *batch: Any) -> Any:
+        return flow.capture_inline(
+            lambda convert: convert(loss_fn)(running(net, method, convert), *batch), bound
+        )
+
+    program = to_static(as_model(model), method=loss if method else loss_fn, max_loop_steps=bound)
+    return program if trains_in_train_mode(model) else program.eval()
 
 
 def evaluate(loss: PartialProgram, state: TrainState, data: Feed, epoch: int) -> dict[str, float]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxfluid._checks import check_writable
 from jaxfluid.io._programs import write_program
 from jaxfluid.jit import PartialProgram, TrainState
 from jaxfluid.jit._export import export_program
+from jaxfluid.trainer._folders import RunFolder, metadata_of, numbered_in
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,15 @@ class Inference:
 
 
 class Exports:
-    """Traces the program once, before training, and writes it with each epoch's weights."""
+    """Traces the program once, before training, and writes it with each epoch's weights.
 
-    def __init__(self, folder: Path, what: Inference, state: TrainState) -> None:
-        check_writable(folder, f"programs in {folder}")
-        self._folder = folder
+    `metadata` goes into each export, and its "run" tells this run's exports from others.
+    """
+
+    def __init__(
+        self, folder: RunFolder, what: Inference, state: TrainState, metadata: dict[str, Any]
+    ) -> None:
+        self._folder, self._metadata = folder, metadata
         self._record = export_program(
             what.program,
             state.params,
@@ -39,6 +43,21 @@ class Exports:
 
     def write(self, state: TrainState, epoch: int) -> None:
         """Writes `<folder>/<epoch>`."""
-        path = self._folder / str(epoch)
-        write_program(self._record, state.params, state.buffers, path)
+        self._folder.set_aside()
+        path = self._folder.path / self._folder.name_for(str(epoch))
+        write_program(self._record, state.params, state.buffers, path, self._metadata)
         self.written.append(path)
+
+
+def export_folder(path: Path, run: str | None, source: str | None, epochs: int) -> RunFolder:
+    """The folder of exports for the run `run`, which has made `epochs` epochs."""
+
+    def is_own(export: Path) -> bool:
+        # Of a run that has no id, only the numbers tell.
+        is_past = export.name.isdecimal() and int(export.name) < epochs
+        return metadata_of(export).get("run") == run and (run is not None or is_past)
+
+    found = numbered_in(path)
+    own = set(filter(is_own, found))
+    is_source = source is not None and (path / source).exists() and path / source not in own
+    return RunFolder(path, [p for p in found if p not in own], source if is_source else None)

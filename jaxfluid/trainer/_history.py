@@ -21,8 +21,8 @@ class Output(Protocol):
 
     path: Path
 
-    def starts_with(self, record: Record, when: float) -> bool:
-        """Whether it holds the run whose first record is `record`, made at the time `when`."""
+    def starts_with(self, records: Sequence[Record], when: float) -> bool:
+        """Whether it holds, unedited, the run that began with `records` at the time `when`."""
 
     def set_aside(self) -> Path | None:
         """Keeps another run's records, if there are any, and says where."""
@@ -61,7 +61,7 @@ class HistoryFiles:
         for output in outputs:
             with atomic.explaining_failure(output.path):
                 is_ours = position.history and output.starts_with(
-                    position.history[0], position.times[0]
+                    position.history, position.times[0]
                 )
                 if not is_ours and (kept := output.set_aside()):
                     say(f"Kept another run's history as {kept}")

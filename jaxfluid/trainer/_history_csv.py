@@ -31,17 +31,21 @@ class CsvFile:
                     "Name a new file."
                 )
 
-    def starts_with(self, record: Record, when: float) -> bool:
+    def starts_with(self, records: Sequence[Record], when: float) -> bool:
         if not self.path.exists():
             return False
         with (
             self.path.open(encoding="utf-8", errors="replace", newline="") as file,
             contextlib.suppress(csv.Error),
         ):
-            first = next(itertools.islice(csv.reader(file), 1, None), [])
+            rows = list(itertools.islice(csv.reader(file), 1, len(records) + 1))
+            columns = dict.fromkeys(name for record in records for name in record)
             # The measured speed tells apart even two runs with the same settings.
-            cells = ["" if value is None else str(value) for value in record.values()]
-            return first[: len(cells)] == cells
+            return bool(rows) and all(
+                cell == str(record.get(name, ""))
+                for row, record in zip(rows, records, strict=False)
+                for cell, name in itertools.zip_longest(row, columns, fillvalue="")
+            )
         return False
 
     def set_aside(self) -> Path | None:

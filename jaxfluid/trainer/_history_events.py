@@ -25,7 +25,7 @@ class EventFolder:
         self.path = path
         self._file: Path | None = None  # where this run's events go
 
-    def starts_with(self, record: Record, when: float) -> bool:
+    def starts_with(self, records: Sequence[Record], when: float) -> bool:
         opening = _encode(_opening(when))
         return all(_head(file, len(opening)) in (opening, b"") for file in self._files())
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import TrainState
+from jaxfluid.jit._minimize import TrainStep
 from jaxfluid.optimizer import current_lr, report_metric
 from jaxfluid.optimizer._schedule_state import schedules_in
 from jaxfluid.trainer._exports import Exports
@@ -23,7 +23,7 @@ from jaxfluid.trainer._stopping import Stopping
 class Loop:
     """Trains `state` from `position` to the last epoch, or until `stopping`."""
 
-    step: Callable[..., Any]
+    step: TrainStep
     state: TrainState
     position: Position
     data: Feed
@@ -39,12 +39,13 @@ class Loop:
     def run(self) -> None:
         position, settings = self.position, self.settings
         batches = self.data.size()["batches"]
+        position.best = settings.best_of(position.history) if settings.patience else []
         total = None if batches is None else batches * settings.epochs
         try:
-            with self.reporter.training(position.step, total):
+            with self._locating_faults(), self.reporter.training(position.step, total):
                 while not (self._is_finished() or self.stopping):
                     self._epoch()
-            self._check_loss()
+                self._check_loss()
             if self.stopping or (settings.save_last and settings.save_dir is None):
                 self.checkpoints.save_step(self.state, position)
             if self.checkpoints.latest is None or self.checkpoints.latest[0] != position.step:
@@ -52,8 +53,30 @@ class Loop:
         finally:
             self.checkpoints.wait()
 
+    @contextlib.contextmanager
+    def _locating_faults(self) -> Iterator[None]:
+        """Goes back to the state before a fault, which comes out late, and names its batch."""
+        position = self.position
+        offset = int(self.state.step) - position.step
+        try:
+            try:
+                yield
+            except Exception:
+                self.step.check()  # A fault that has not come out yet came first.
+                raise
+        except JaxfluidError as error:
+            if (state := getattr(error, "state", None)) is not None:
+                undone = position.step + offset - int(state.step)
+                self.state = state
+                position.step, position.batch = position.step - undone, position.batch - undone
+                error.args = (
+                    f"Training stopped at step {position.step + 1} (batch {position.batch + 1} "
+                    f"of epoch {position.epoch}). {error}",
+                )
+            raise
+
     def _is_finished(self) -> bool:
-        return self.settings.is_finished(self.position.epoch, self.position.history)
+        return self.settings.is_finished(self.position.epoch, self.position.best)
 
     def _epoch(self) -> None:
         position, settings = self.position, self.settings
@@ -64,6 +87,7 @@ class Loop:
                 self.state, (loss, metrics) = self.step(self.state, *batch)
                 position.meter.add(loss, metrics, rows)
                 if not self._compiled:  # The first call's time is compilation, not training.
+                    self.checkpoints.note_start(self.state)
                     self._compiled, compiling = True, time.perf_counter() - called
                     period.started += compiling
                     epoch.started += compiling
@@ -91,6 +115,8 @@ class Loop:
         plateau = any(state.plateau is not None for state in schedules_in(self.state.opt_state))
         if self.evaluate is not None and (ranking or due or plateau or settings.patience):
             record = self.evaluate(self.state)
+        if settings.patience:
+            self.position.best = settings.best_of([*self.position.best, record])
         if plateau and settings.monitor in record:
             opt_state = report_metric(self.state.opt_state, record[settings.monitor])
             self.state = self.state.replace(opt_state=opt_state)
@@ -122,6 +148,7 @@ class Loop:
 
     def _check_loss(self) -> None:
         position = self.position
+        self.step.check()  # first, since a fault also makes the loss NaN
         if batch := position.meter.first_bad_step():
             raise self.checkpoints.diverged(
                 f"The loss was not finite at step {position.step - position.batch + batch} "

@@ -79,12 +79,13 @@ class Meter:
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self._totals = None if saved is None else _from_json(saved)
+        self._names: list[str] = (saved or {}).get("names", [])  # in loss_fn's order
 
     def add(self, loss: jax.Array, metrics: Any, rows: int) -> None:
         """Queues one step's results behind that step, without waiting for it."""
         metrics = {} if metrics is None else metrics
         if self._totals is None:
-            self._totals = _zeros(metrics)
+            self._totals, self._names = _zeros(metrics), list(metrics)
         self._totals = _add(self._totals, loss, dict(metrics), np.float32(rows))
 
     def first_bad_step(self) -> int:
@@ -99,8 +100,12 @@ class Meter:
         pairs = totals.period if period else totals.epoch
         sums = {name: float(pair[0]) - float(pair[1]) for name, pair in pairs.items()}
         samples = sums.pop("samples")
-        values = {name: sums[name] / samples for name in ("loss", *sums)}
-        for name, (low, high, latest) in totals.counts.items():
+        values = {}
+        for name in dict.fromkeys(["loss", *self._names, *sums, *totals.counts]):
+            if name in sums:
+                values[name] = sums[name] / samples
+                continue
+            low, high, latest = totals.counts[name]
             values[name] = _area(name, low + high * 2.0**32)
             if period:
                 values[f"batch_{name}"] = _area(name, latest.astype(np.float64))
@@ -113,7 +118,7 @@ class Meter:
         if self._totals is None:
             return None
         words = jax.tree.map(lambda x: np.asarray(x).view(np.uint32).tolist(), self._totals)
-        return words._asdict()
+        return words._asdict() | {"names": self._names}
 
 
 def _from_json(saved: dict[str, Any]) -> Totals:
@@ -143,6 +148,11 @@ def _zeros(metrics: Any) -> Totals:
                 f"Name it with a string other than {', '.join(_RESERVED)}."
             )
         if isinstance(value, AucCounts):
+            if (latest := f"batch_{name}") in metrics:
+                raise ArgumentError(
+                    f"loss_fn returned a metric named {latest!r}, which is also the name of the "
+                    f"latest batch's {name!r}. Rename it."
+                )
             histograms.append(name)
         elif isinstance(value, int | float) or getattr(value, "shape", None) == ():
             scalars.append(name)

@@ -56,6 +56,7 @@ class Reporter:
         """Prints a line, above the bar if there is one."""
         if self._quiet:
             return
+        text = "\n".join(map(_plain, text.split("\n")))
         if self._bar is None or self._console.is_jupyter:
             print(text, flush=True)
         else:
@@ -101,7 +102,9 @@ class Reporter:
     def show(self, record: Record) -> None:
         """Prints a record of the history. With a bar, those of single periods go beside it."""
         self._pace.note(record["kind"])
-        metrics = _join(*(f"{k} {v:.4g}" for k, v in record.items() if k not in _NOT_METRICS))
+        metrics = _join(
+            *(f"{_plain(k)} {v:.4g}" for k, v in record.items() if k not in _NOT_METRICS)
+        )
         if record["kind"] == "step" and self._bar is not None:
             self._bar.update(self._bar.tasks[0].id, metrics=metrics)
             return
@@ -138,6 +141,11 @@ def _in_notebook(bar: Progress) -> Iterator[Callable[[], None]]:
         yield lambda: handle.update(bar.make_tasks_table(bar.tasks))
     finally:
         handle.update({"text/plain": ""}, raw=True)
+
+
+def _plain(text: str) -> str:
+    """`text` with each control character as its escape."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _join(*parts: str) -> str:

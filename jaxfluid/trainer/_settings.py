@@ -37,6 +37,7 @@ class Settings:
     background_saves: bool
     warm_start: Path | None
     init_model_dir: Path | None
+    overwrite: bool
     save_inference_path: Path | None
     save_inference_interval: int | None
     save_inference_last: bool
@@ -81,6 +82,12 @@ class Settings:
                 )
         if self.init_model_dir:
             self.check_history_is_outside(self.init_model_dir, "a save replaces as a whole")
+            for folder in filter(None, (self.save_dir, self.step_save_dir, exports)):
+                if folder.resolve().is_relative_to(self.init_model_dir.resolve()):
+                    raise ArgumentError(
+                        f"init_model_dir is {self.init_model_dir}, which a save replaces as a "
+                        f"whole, but the run also writes to {folder}. Use a folder of its own."
+                    )
 
     def check_history_is_outside(self, folder: Path, why: str) -> None:
         for name in ("history_csv", "tensorboard_dir"):
@@ -93,12 +100,19 @@ class Settings:
         """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""
         if epochs >= self.epochs or self.patience is None:
             return epochs >= self.epochs
+        return any(epochs - 1 - best["epoch"] >= self.patience for best in self.best_of(history))
+
+    def best_of(self, history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The record of the first best epoch by `monitor`, if there is one."""
         # An epoch's evaluation comes after its training record, and so replaces it.
         ends = {record["epoch"]: record for record in history if record["kind"] != "step"}
-        sign = 1 if self.mode == "max" else -1
-        values = [sign * record[self.monitor] for record in ends.values() if self.monitor in record]
-        values = [-math.inf if math.isnan(value) else value for value in values]  # never the best
-        return bool(values) and len(values) - 1 - values.index(max(values)) >= self.patience
+        sign = -1 if self.mode == "max" else 1
+
+        def rank(record: dict[str, Any]) -> float:
+            value = sign * record[self.monitor]
+            return math.inf if math.isnan(value) else value
+
+        return sorted((record for record in ends.values() if self.monitor in record), key=rank)[:1]
 
     def saves_epoch(self, epoch: int, is_last: bool) -> bool:
         """Whether a checkpoint follows `epoch`, which counts from 0 as in PaddleRec."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxfluid.optimizer._state import Origin
 from jaxfluid.sharding import is_row_sharded
 
 
@@ -11,7 +12,8 @@ def shapes(tree: Any) -> dict[str, str]:
     """The type and shape of every leaf, by its path."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): _shape(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree, is_row_sharded)
+        for path, leaf in jax.tree.leaves_with_path(tree, _is_leaf)
+        if not isinstance(leaf, Origin)  # which says whose state it is, and is no part of its shape
     }
 
 
@@ -24,6 +26,10 @@ def first_difference(saved: dict[str, str], ours: dict[str, str]) -> str | None:
                 f"and {ours.get(name, 'missing')} here"
             )
     return None
+
+
+def _is_leaf(node: Any) -> bool:
+    return is_row_sharded(node) or isinstance(node, Origin)
 
 
 def _shape(leaf: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import distributed
+from jaxfluid import _pytrees, distributed
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import Layout, MeshLike, join_batch
 from jaxfluid.sharding._layout import as_layout
@@ -100,9 +100,9 @@ class Feed:
             for number in itertools.count():
                 own = next(batches, None)
                 if own is None:
-                    batch = jax.tree.map(lambda column: column[:0], batch)
+                    batch = _pytrees.tree_map(lambda column: column[:0], batch)
                 else:
-                    batch = jax.tree.map(np.asarray, own)
+                    batch = _pytrees.tree_map(np.asarray, own)
                 counts = self._count(batch)
                 if not any(counts):
                     break
@@ -116,7 +116,7 @@ class Feed:
 
     def _count(self, batch: Batch) -> list[int]:
         narrow = jax.dtypes.canonicalize_dtype
-        row = str(jax.tree.map(lambda x: f"{narrow(x.dtype)}{list(x.shape[1:])}", batch))
+        row = str(_pytrees.tree_map(lambda x: f"{narrow(x.dtype)}{list(x.shape[1:])}", batch))
         own = np.array([rows_in(batch), zlib.crc32(row.encode())], np.uint32)
         counts, digests = distributed.gather(own).T.tolist()
         if len(set(digests)) > 1:

@@ -3,22 +3,28 @@
 import contextlib
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
+from itertools import chain, islice, tee
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxfluid import _pytrees
 from jaxfluid._repr import array_type
+from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.trainer._dataset import Dataset
+from jaxfluid.trainer._digests import abstract, tree_digest
 from jaxfluid.trainer._settings import Settings
 
 Batch = tuple[Any, ...]  # the arguments of loss_fn after `net`
 Batches = Generator[Batch, None, None]
 Share = Callable[[int], slice]  # from a batch's size to the rows of it that this process takes
+
+_OPENING = 64  # how many of a loader's first batches a resume compares
+_END = "end"  # follows their digests if the epoch has no more
 
 
 def as_sources(
@@ -27,6 +33,8 @@ def as_sources(
     """Wraps a Trainer's data, and refuses settings that cannot work with it."""
     batch_size, seed = settings.batch_size, settings.seed if settings.shuffle else None
     train = _source("train_data", train_data, batch_size, seed)
+    if isinstance(train, Loader):
+        train.keeps_track = bool(settings.save_dir or settings.step_save_dir)
     held_out = None if eval_data is None else _source("eval_data", eval_data, batch_size, None)
     if batch_size and isinstance(train, Loader) and isinstance(held_out, Loader | None):
         raise ArgumentError(
@@ -71,7 +79,7 @@ def _source(name: str, data: Any, batch_size: int | None, seed: int | None) -> "
 
 def rows_in(batch: Batch) -> int:
     """The batch size: the length of the first array, or 1 where there is none."""
-    return next((len(x) for x in jax.tree.leaves(batch) if getattr(x, "ndim", 0)), 1)
+    return next((len(x) for x in _pytrees.leaves(batch) if getattr(x, "ndim", 0)), 1)
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,9 @@ class Files:
 
     def size(self) -> dict[str, int | None]:
         return _size(len(self.dataset), self.batch_size)
+
+    def digest(self) -> str:
+        return self.dataset._digest()
 
     def batches(self, epoch: int, start: int = 0, share: Share = slice) -> Batches:
         stream = self.dataset.batches(
@@ -111,6 +122,9 @@ class Arrays:
     def size(self) -> dict[str, int | None]:
         return _size(len(self.columns[0]), self.batch_size)
 
+    def digest(self) -> str:
+        return tree_digest(self._take(slice(None)))
+
     def batches(self, epoch: int, start: int = 0, share: Share = slice) -> Batches:
         samples, order = len(self.columns[0]), None
         if self.seed is not None:
@@ -130,10 +144,19 @@ class Arrays:
 
 @dataclass
 class Loader:
-    """The user's own batches. It runs on the caller's thread, since it may not be safe off it."""
+    """The user's own batches. It runs on the caller's thread, since it may not be safe off it.
+
+    Attributes:
+        keeps_track: Whether to fill in the next two as the batches go by.
+        opening: The digests of epoch 0's first batches.
+        example: The shapes and types of a batch.
+    """
 
     name: str
     data: Any
+    keeps_track: bool = False
+    opening: list[str] = field(default_factory=list)
+    example: Batch | None = None
 
     def __str__(self) -> str:
         return getattr(self.data, "__name__", type(self.data).__name__)
@@ -147,8 +170,56 @@ class Loader:
             raise self._empty(0)
         return {"samples": None, "batches": count}
 
+    def digest(self) -> str | None:
+        """Of all the batches, if they are at hand. Each of several processes has its own."""
+        is_known = isinstance(self.data, list | tuple) and process_count() == 1
+        return tree_digest(list(map(_arguments, self.data))) if is_known else None
+
+    def has_changed(self, opening: list[str]) -> bool:
+        """Whether epoch 0 no longer begins with these batches, as far as drawing them can tell."""
+        self.opening = []
+        if process_count() > 1 or not opening:
+            with contextlib.suppress(Exception):
+                self.example = abstract(self.first())
+            return False
+        once = isinstance(self.data, Iterator)
+        try:
+            found = self._draw(len(opening) if once else _OPENING)
+            # The order does not count: two shuffles of a few batches may well be the same.
+            if Counter(opening) <= Counter(found):
+                self.opening = opening
+                return False
+            return found != [_END] and (once or Counter(found) == Counter(self._draw(_OPENING)))
+        except Exception:  # Epoch 0's files may be gone, and the run does not need them.
+            return False
+
+    def _draw(self, count: int) -> list[str]:
+        if isinstance(self.data, Iterator):
+            self.data, items = tee(self.data)
+        else:
+            items = self._open(0)
+        digests: list[str] = []
+        self.example = None
+        for _ in islice(self._tracked(items, digests), count):
+            pass
+        return digests
+
+    def _tracked(self, items: Iterator[Any], digests: list[str] | None) -> Iterator[Any]:
+        for item in items:
+            if self.example is None:
+                self.example = abstract(_arguments(item))
+            if digests is not None and len(digests) < _OPENING:
+                digests.append(tree_digest(_arguments(item)))
+            yield item
+        if digests is not None and len(digests) < _OPENING:
+            digests.append(_END)
+
     def batches(self, epoch: int, start: int = 0) -> Batches:
         items = self._open(epoch)
+        if self.keeps_track:
+            if is_noted := epoch == 0 and process_count() == 1:
+                self.opening, self.example = [], None
+            items = self._tracked(items, self.opening if is_noted else None)
         count = sum(1 for _ in islice(items, start))
         if count < start:
             raise ArgumentError(
@@ -188,8 +259,8 @@ class Loader:
         )
 
 
-# Each has `size()`, which checks the data; `batches(epoch, start)`, which replays it from any
-# batch; and `first()`, a batch to take shapes from without using it up.
+# Each has `size()`, which checks the data; `digest()`; `batches(epoch, start)`, which replays it
+# from any batch; and `first()`, a batch to take shapes from without using it up.
 Source = Files | Arrays | Loader
 
 
@@ -208,7 +279,7 @@ def _is_arrays(data: Any, batch_size: int | None) -> bool:
 
 def _arrays(name: str, data: Any, batch_size: int | None, seed: int | None) -> Arrays:
     arguments = _arguments(dict(data) if isinstance(data, Mapping) else data)
-    leaves, structure = jax.tree.flatten(arguments, is_leaf=lambda x: isinstance(x, list))
+    leaves, structure = _pytrees.flatten(arguments, is_leaf=lambda x: isinstance(x, list))
     columns = [np.asarray(leaf) for leaf in leaves]
     if any(column.dtype.kind in "OSU" for column in columns):
         raise ArgumentTypeError(f"{name} holds text or Python objects. Convert them to numbers.")

@@ -1,7 +1,6 @@
 """Builds the first `TrainState` without ever holding two copies of it."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,15 +16,18 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, N
 from jaxfluid.io import load_persistables
 from jaxfluid.jit import TrainState
 from jaxfluid.jit._loss_fn import explaining_arguments
+from jaxfluid.jit._minimize import running
 from jaxfluid.nn import _variables
-from jaxfluid.nn._apply import NEEDS_VALUES
-from jaxfluid.optimizer import ScheduleState
-from jaxfluid.optimizer._schedule_state import is_schedule, schedules_in
-from jaxfluid.optimizer._spec import describe
+from jaxfluid.nn._apply import NEEDS_VALUES, Method
+from jaxfluid.nn._state_dict import key_upgrades, rename_keys
+from jaxfluid.optimizer import adopt_state
+from jaxfluid.optimizer._schedule_state import is_schedule
+from jaxfluid.optimizer._state import Origin
 from jaxfluid.sharding import Layout, is_row_sharded
+from jaxfluid.trainer._folders import metadata_of
 from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._shapes import first_difference, shapes
-from jaxfluid.trainer._sources import Source
+from jaxfluid.trainer._sources import Batch, Source
 from jaxfluid.utils import check_integers
 
 Weights = tuple[dict[str, Any], dict[str, Any]]  # params, buffers
@@ -36,6 +38,7 @@ class Starter:
     """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
 
     model: Any
+    method: Method
     loss_fn: Callable[..., Any]
     optimizer: Any
     data: Source
@@ -44,21 +47,33 @@ class Starter:
     given: Weights | None
     example_inputs: Sequence[Any] | None
 
-    def weights(self) -> Weights:
-        """Fresh arrays, which the first step is free to donate."""
+    def weights(self, batch: Batch | None = None) -> Weights:
+        """Fresh arrays, which the first step is free to donate. `batch` stands in for the first."""
         if self.given is not None:
             check_integers(self.given, "(params, buffers)")
             return jax.tree.map(self._own, self.given)
         key, mesh = jax.random.key(self.seed), self.layout
         if self.example_inputs is not None:
-            return nn.init(self.model, key, *self.example_inputs, mesh=mesh)
+            return nn.init(self.model, key, *self.example_inputs, method=self.method, mesh=mesh)
         try:
             return nn.init(self.model, key, mesh=mesh)
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
-        batch = self.data.first()
+        batch = self.data.first() if batch is None else batch
         with explaining_arguments(self.loss_fn, batch, {}):
-            return nn.init(self.model, key, *batch, method=self.loss_fn, mesh=mesh)
+            return nn.init(self.model, key, *batch, method=self._loss, mesh=mesh)
+
+    def _loss(self, net: Any, *batch: Any) -> Any:
+        return self.loss_fn(running(net, self.method, lambda function: function), *batch)
+
+    def renames(self, saved: Any, *, certain: bool = False) -> dict[str, str]:
+        """The model's key for each of those in `saved` that a layer's `name=` made."""
+        inputs, method = self.example_inputs or (), self.method
+        if not _variables.layout(self.model).open_prefixes:
+            inputs, method = (), None
+        elif self.example_inputs is None:
+            inputs, method = self.data.first(), self._loss
+        return key_upgrades(self.model, saved, *inputs, method=method, certain=certain)
 
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
@@ -75,9 +90,9 @@ class Starter:
         """The shapes and shardings of the state, without its memory."""
         with contextlib.suppress(*NEEDS_VALUES):
             abstract = jax.eval_shape(lambda: self.state(self.weights()))
-            return self.layout.place(abstract, self._tables)
+            return self.place(abstract)
         # The model infers its shapes in a call that branches on values, so it has to run.
-        return self.layout.place(jax.eval_shape(self.state, self.weights()), self._tables)
+        return self.place(jax.eval_shape(self.state, self.weights()))
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
@@ -87,6 +102,10 @@ class Starter:
         split = [name for name, value in template.params.items() if is_row_sharded(value)]
         like = split_template(path, self.layout, split)
         loaded, optimizers = load_persistables(path, like=like)
+        details = metadata_of(path).get("trainer")
+        if details is None or "fingerprint" not in details:
+            renames = self.renames(loaded, certain=details is not None)
+            loaded, optimizers = rename_keys((loaded, optimizers), renames)
         if difference := first_difference(
             shapes(loaded), shapes(template.params | template.buffers)
         ):
@@ -97,7 +116,7 @@ class Starter:
         # Popped one by one, so that each host copy is freed as its device copy is made.
         params = {name: self._take(loaded.pop(name)) for name in template.params}
         buffers = {name: self._take(loaded.pop(name)) for name in template.buffers}
-        opt_state = _take_fitting(optimizers, template.opt_state, self._take)
+        opt_state = self._take_fitting(optimizers, template, params)
         if opt_state is None:
             if optimizers:
                 warnings.warn(
@@ -112,21 +131,25 @@ class Starter:
         opt_state = self._restart_schedules(state.opt_state, state.params)
         return self._at_step_0(state.params, state.buffers, opt_state)
 
-    def warn_if_overridden(self, state: TrainState, path: Path) -> None:
-        """Warns if the state resumed from `path` has another rate or schedule than was given."""
-        if not (kept := schedules_in(state.opt_state)):
-            return
-        own = jax.jit(lambda params: schedules_in(self.optimizer.init(params)))(state.params)
-        for saved, asked in zip(kept, own, strict=False):
-            if saved.spec != asked.spec or (
-                saved.spec is None and not math.isclose(saved.rate, asked.rate, rel_tol=1e-6)
-            ):
-                warnings.warn(
-                    f"learning_rate is {_describe(asked)}, but a resume keeps the checkpoint's "
-                    f"{_describe(saved)}. To change it, use {path} as a warm start.",
-                    JaxfluidWarning,
-                    stacklevel=2,
-                )
+    def resumed(self, state: TrainState, path: Path, *, allow_changes: bool) -> TrainState:
+        """The state from `path`, refused unless it is this optimizer's, at its learning rate."""
+        try:
+            opt_state = adopt_state(
+                self.optimizer,
+                state.opt_state,
+                state.params,
+                steps=state.step,
+                schedule="optimizer" if allow_changes else None,
+                advice="To keep the checkpoint's, make the optimizer with learning_rate={saved}. "
+                "To take {given}, pass allow_changes=True (--allow-changes).",
+            )
+        except ArgumentError as error:
+            raise ArgumentError(f"Cannot resume from {path}. {error}") from None
+        return self.place(state.replace(opt_state=opt_state))
+
+    def place(self, state: TrainState) -> TrainState:
+        """`state`, real or abstract, on the run's devices."""
+        return self.layout.place(state, self._tables)
 
     def _warm_from_paddle(self, path: Path) -> TrainState:
         try:
@@ -146,9 +169,32 @@ class Starter:
             return self.state((params, buffers))
         return self._at_step_0(params, buffers, opt_state)
 
+    def _take_fitting(self, optimizers: dict[str, Any], template: TrainState, params: Any) -> Any:
+        """The saved state of this kind of optimizer, whatever its schedule, if there is one."""
+
+        def is_node(node: Any) -> bool:
+            return is_schedule(node) or is_row_sharded(node) or isinstance(node, Origin)
+
+        def moments(tree: Any) -> list[tuple[str, str]]:
+            bare = jax.tree.map(lambda n: None if is_schedule(n) else n, tree, is_leaf=is_schedule)
+            return list(shapes(bare).items())
+
+        expected, structure = jax.tree.flatten(template.opt_state, is_leaf=is_node)
+        for name in optimizers:
+            try:
+                saved = adopt_state(self.optimizer, optimizers[name], params, schedule="state")
+            except ArgumentError:
+                continue
+            nodes = jax.tree.leaves(saved, is_leaf=is_node)[::-1]
+            if moments(saved) == moments(template.opt_state) and len(nodes) == len(expected):
+                del optimizers[name], saved
+                on_device = [jax.tree.map(self._take, nodes.pop()) for _ in range(len(nodes))]
+                return jax.tree.unflatten(structure, on_device)
+        return None
+
     def _at_step_0(self, params: Any, buffers: Any, opt_state: Any) -> TrainState:
         state = TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
-        return self.layout.place(state, self._tables)
+        return self.place(state)
 
     @property
     def _tables(self) -> Collection[str]:
@@ -179,27 +225,3 @@ class Starter:
 
     def _step_key(self) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self.seed), 2)  # jf.init uses 1
-
-
-def _describe(state: ScheduleState) -> str:
-    return f"{float(state.rate):g}" if state.spec is None else describe(state.spec)
-
-
-def _take_fitting(optimizers: dict[str, Any], template: Any, take: Callable[[Any], Any]) -> Any:
-    """The saved state with the moments of `template`, whatever its schedule, if there is one."""
-
-    def moments(tree: Any) -> list[tuple[str, str]]:
-        bare = jax.tree.map(lambda n: None if is_schedule(n) else n, tree, is_leaf=is_schedule)
-        return list(shapes(bare).items())
-
-    def is_node(node: Any) -> bool:
-        return is_schedule(node) or is_row_sharded(node)
-
-    expected, structure = jax.tree.flatten(template, is_leaf=is_node)
-    for name, saved in optimizers.items():
-        nodes = jax.tree.leaves(saved, is_leaf=is_node)[::-1]
-        if moments(saved) == moments(template) and len(nodes) == len(expected):
-            del optimizers[name], saved
-            on_device = [jax.tree.map(take, nodes.pop()) for _ in range(len(nodes))]
-            return jax.tree.unflatten(structure, on_device)
-    return None

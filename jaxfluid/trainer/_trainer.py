@@ -1,6 +1,8 @@
 """The staged trainer."""
 
 import functools
+import json
+import signal
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,15 +12,16 @@ import numpy as np
 
 from jaxfluid import distributed
 from jaxfluid.atomic import PathLike
-from jaxfluid.distributed._signals import deferred_signals
+from jaxfluid.distributed._signals import deferred_signals, pass_on
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
-from jaxfluid.io import save_persistables
 from jaxfluid.jit import PartialProgram, TrainState, minimize, to_static
 from jaxfluid.jit._exported import ExportedLayer
 from jaxfluid.jit._program import as_model
 from jaxfluid.sharding import MeshLike
-from jaxfluid.trainer._evaluation import evaluate
-from jaxfluid.trainer._exports import Exports, Inference
+from jaxfluid.trainer._evaluation import evaluate, loss_program
+from jaxfluid.trainer._exports import Exports, Inference, export_folder
+from jaxfluid.trainer._fingerprint import Experiment
+from jaxfluid.trainer._folders import locked, metadata_of, save_initial
 from jaxfluid.trainer._history import HistoryFiles, open_outputs
 from jaxfluid.trainer._loop import Loop
 from jaxfluid.trainer._position import Position, Record
@@ -66,6 +69,7 @@ class Trainer:
         background_saves: Write while training goes on, at the cost of a copy of the state.
         warm_start: Persistables, a checkpoint or Paddle's weights to start from, at step 0.
         init_model_dir: Where to save the state before the first step.
+        overwrite: Let that replace a checkpoint which is not a trainer's initial model.
         save_inference_path: Where exported programs go: `<save_inference_path>/<epoch>`.
         save_inference_interval: Export each epoch whose number is a multiple of this.
         save_inference_last: Export the last epoch whatever its number.
@@ -115,6 +119,7 @@ class Trainer:
         background_saves: bool = False,
         warm_start: PathLike | None = None,
         init_model_dir: PathLike | None = None,
+        overwrite: bool = False,
         save_inference_path: PathLike | None = None,
         save_inference_interval: int | None = None,
         save_inference_last: bool = True,
@@ -154,14 +159,16 @@ class Trainer:
         train, held_out = as_sources(train_data, eval_data, settings)
         self._train = Feed("train_data", train, self.layout)
         self._eval = None if held_out is None else Feed("eval_data", held_out, self.layout)
-        bound, method = settings.max_loop_steps, self._inference_method
+        bound, method = settings.max_loop_steps, None
         if isinstance(model, PartialProgram):
-            bound, method = bound or model.max_loop_steps, method or model.method
-        model = as_model(model)
-        self.model, self.settings = model, settings
-        self._inference_program = to_static(model, method=method, max_loop_steps=bound)
+            bound, method = bound or model.max_loop_steps, model.method
+        self.model, self.settings = as_model(model), settings
+        self._inference_program = to_static(
+            self.model, method=self._inference_method or method, max_loop_steps=bound
+        )
         self._starter = Starter(
-            model,
+            self.model,
+            method,
             self.loss_fn,
             self.optimizer,
             train,
@@ -179,14 +186,16 @@ class Trainer:
             max_loop_steps=bound,
             mesh=self.layout,
         )
-        self._eval_program = to_static(model, method=self.loss_fn, max_loop_steps=bound).eval()
+        self._loss_program = functools.partial(loss_program, model, self.loss_fn, bound)
+        self._eval_program = self._loss_program().eval()
         self._reset(resume=False)
 
-    def _reset(self, resume: bool) -> None:
+    def _reset(self, resume: bool, allow_changes: bool = False) -> None:
         self.context: Context = {"status": "uninit", "is_exit": False, "resume": resume}
+        self._allow_changes, self._restored_records = allow_changes, 0
         self.interrupted = False
         self._position = Position()
-        for name in ("_checkpoints", "_history_files"):
+        for name in ("_experiment", "_checkpoints", "_history_files"):
             self.__dict__.pop(name, None)
 
     def __repr__(self) -> str:
@@ -232,20 +241,32 @@ class Trainer:
 
     regist_context_processor = register
 
-    def run(self, resume: bool = False) -> TrainState:
+    def run(self, resume: bool = False, *, allow_changes: bool = False) -> TrainState:
         """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state.
 
-        With `resume`, it continues from the newest checkpoint, if there is one.
+        After SIGINT or SIGTERM it saves, and then passes the signal on and does not return.
+
+        Args:
+            resume: Continue from the newest checkpoint, if there is one. It is refused if the data,
+                the model, the loss, the optimizer or the starting weights are not the same.
+            allow_changes: Resume even so, with this run's data, loss and learning rate.
         """
         if not isinstance(resume, int | np.bool_):
             raise ArgumentTypeError(
                 f"resume is {resume!r}. Pass True to continue from the newest checkpoint in "
                 "save_dir. To start from a path, give the Trainer warm_start=."
             )
-        self._reset(resume)
         defaults = {name: getattr(self, name) for name in STAGES}
-        with distributed.together():  # A chain, since one stage may register a later one.
+        with distributed.together(), locked(self.settings):
+            self._reset(resume, allow_changes)
+            # A chain, since one stage may register a later one.
             run_stages(self.context, ChainMap(self._handlers, defaults))
+        if number := self.context.get("signal"):
+            pass_on(number)
+            raise TrainingError(
+                f"Training was interrupted by {signal.Signals(number).name} after step "
+                f"{self._position.step}. {self._advice()} Its state is trainer.context['state']."
+            )
         return self.context.get("state")  # type: ignore[return-value]
 
     def stop(self) -> None:
@@ -274,17 +295,20 @@ class Trainer:
 
     def startup_pass(self, context: Context) -> None:
         """Sets `context["state"]`: by resuming, else by a warm start, else by a cold one."""
-        found = self._checkpoints.restore(self._starter.template()) if context["resume"] else None
+        found, allowed = None, self._allow_changes
+        if context["resume"]:
+            found = self._checkpoints.restore(self._starter.template(), allow_changes=allowed)
         if found is not None:
-            context["state"], self._position, path = found
+            state, self._position, path = found
+            context["state"] = self._starter.resumed(state, path, allow_changes=allowed)
+            self._restored_records = len(self.history)
             self.say(f"Resumed from {path}, after step {self._position.step}.")
-            self._starter.warn_if_overridden(context["state"], path)
         else:
             if context["resume"]:
-                self.say("There is no checkpoint to resume from yet, so the run starts afresh.")
-            self._checkpoints.start_afresh()
+                self.say("This run has no checkpoint to resume from yet, so it starts afresh.")
             context["state"] = self._first_state()
             self._save_initial(context["state"], context["resume"])
+            self._checkpoints.start_afresh()
         context["status"] = "train_pass"
 
     def cold_start(self, params: dict[str, Any], buffers: dict[str, Any]) -> Weights:
@@ -305,9 +329,7 @@ class Trainer:
         if "state" not in context:
             raise TrainingError("train_pass has no state. Set context['state'] in startup_pass.")
         self._checkpoints.start_afresh()  # in case startup_pass was replaced
-        finished = self.settings.is_finished(self._position.epoch, self.history)
-        folder = None if finished else self.settings.save_inference_path
-        exports = Exports(folder, self.inference(), context["state"]) if folder else None
+        exports = self._exports(context["state"])
         self._history_files.update()  # so that they match a resumed history before the first step
         stopping = Stopping(lambda: self.interrupted, lambda: context.get("signal"))
         loop = Loop(
@@ -328,19 +350,23 @@ class Trainer:
             context["signal"] = number
             self.stop()
 
-        with deferred_signals(on_signal):
-            loop.run()
+        try:
+            with deferred_signals(on_signal):
+                loop.run()
+        finally:
+            context["state"] = loop.state
         self.interrupted = bool(stopping)
         if stopping.signal:
             context["signal"] = stopping.signal
-        context["state"], context["checkpoints"] = loop.state, self._checkpoints.written()
+        context["checkpoints"] = self._checkpoints.written()
         context["programs"] = exports.written if exports else []
         context["status"] = "terminal_pass" if self.interrupted else "infer_pass"
 
     def infer_pass(self, context: Context) -> None:
         """Evaluates `eval_data` in eval mode, into `context["eval"]` and the history."""
         if self._eval is not None:
-            done = self.history and self.history[-1]["kind"] == "eval"
+            is_new = len(self.history) > self._restored_records
+            done = is_new and self.history[-1]["kind"] == "eval"
             context["eval"] = self.history[-1] if done else self._evaluate(context["state"])
         context["status"] = "terminal_pass"
 
@@ -351,13 +377,40 @@ class Trainer:
         for path in context.get("programs", ()):
             self.say(f"Exported {path}")
         if self.interrupted:
-            advice = "Resume to continue." if self._checkpoints.latest else "Nothing was saved."
-            self.say(f"Interrupted after step {self._position.step}. {advice}")
+            self.say(f"Interrupted after step {self._position.step}. {self._advice()}")
         context["is_exit"] = True
+
+    def _advice(self) -> str:
+        return "Resume to continue." if self._checkpoints.latest else "Nothing was saved."
+
+    @functools.cached_property
+    def _experiment(self) -> Experiment:
+        held_out = self._eval.source if self._eval else None
+        return Experiment(self.settings, self._starter, self._loss_program, held_out)
 
     @functools.cached_property
     def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.settings, self._train.size())
+        return Checkpoints(self._experiment, self._train.size())
+
+    def _exports(self, state: TrainState) -> Exports | None:
+        """The run's exports. A finished run makes its last one, if that is not there."""
+        settings, saves, epochs = self.settings, self._checkpoints, self._position.epoch
+        if settings.save_inference_path is None:
+            return None
+        folder = export_folder(settings.save_inference_path, saves.run, saves.source, epochs)
+        if finished := settings.is_finished(epochs, self.history):
+            last = folder.path / folder.name_for(str(epochs - 1))
+            is_due = epochs > 0 and settings.exports_epoch(epochs - 1, is_last=True)
+            is_missing = is_due and (not last.exists() or last in folder.to_move)
+            if not distributed.gather(np.bool_(is_missing))[0]:
+                return None
+        metadata = {"run": saves.run, "model": self._experiment.model_settings}
+        exports = Exports(folder, self.inference(), state, metadata)
+        if folder.to_move:
+            self.say(f"The first export moves another run's to {folder.aside}")
+        if finished:
+            exports.write(state, epochs - 1)
+        return exports
 
     @functools.cached_property
     def _history_files(self) -> HistoryFiles:
@@ -380,15 +433,20 @@ class Trainer:
 
     def _save_initial(self, state: TrainState, resume: bool) -> None:
         folder, source = self.settings.init_model_dir, self.settings.warm_start
-        if folder is None or (resume and folder.is_dir() and any(folder.iterdir())):
+        if folder is None or (source and source.resolve().is_relative_to(folder.resolve())):
             return
-        if source is None or source.resolve() != folder.resolve():
-            save_persistables(state.params | state.buffers, folder, optimizers=state.opt_state)
+        model, overwrite = self._experiment.model_settings, self.settings.overwrite
+        if kept := save_initial(state, folder, model, overwrite=overwrite, resume=resume):
+            self.say(f"Kept another run's initial model as {kept}")
+        if metadata_of(folder).get("initial_model"):
             self.say(f"Saved the initial model to {folder}")
 
     def _evaluate(self, state: TrainState) -> Record:
         assert self._eval is not None
         epoch = max(self._position.epoch - 1, 0)
         record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
-        self._record(record | evaluate(self._eval_program, state, self._eval, epoch))
+        record |= evaluate(self._eval_program, state, self._eval, epoch)
+        # A finished run that is resumed evaluates again, since eval_data may be another.
+        if not self.history or json.dumps(record) != json.dumps(self.history[-1]):
+            self._record(record)
         return self.history[-1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import CheckpointManager, _orbax
+from jaxfluid.checkpoint import CheckpointManager, _manifest, _orbax
 from jaxfluid.errors import (
     ArgumentError,
     FormatError,
@@ -77,6 +77,29 @@ def test_restoring_falls_back_to_the_newest_that_verifies(file, tmp_path):
     next(tmp_path.glob(f"1/{file}")).unlink()
     with pytest.raises(FormatError, match="No checkpoint in .* verifies"):
         manager.restore_latest()
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_last": 8, "keep_best": 2}])
+def test_a_save_does_not_read_the_earlier_ones_again(options, tmp_path, monkeypatch):
+    reads, read, counts = [], _manifest.read, []
+    monkeypatch.setattr(_manifest, "read", lambda folder: reads.append(folder) or read(folder))
+    manager = CheckpointManager(tmp_path, **options)
+    for step in range(7):
+        reads.clear()
+        manager.save(step, step, metric=step)
+        counts.append(len(reads))
+    assert len(set(counts)) == 1
+
+
+def test_a_manager_sees_what_another_has_saved_and_ignores_what_it_is_told_to(tmp_path):
+    first, second = (
+        CheckpointManager(tmp_path, keep_last=2, ignore={"9"}),
+        CheckpointManager(tmp_path),
+    )
+    for manager, step in [(second, 9), (first, 8), (second, 7), (second, 8), (first, 6)]:
+        manager.save(step, step)
+    assert [entry.name for entry in first.entries()] == ["8", "6"]
+    assert [entry.name for entry in second.entries()] == ["9", "8", "6"]
 
 
 def test_a_wrong_template_does_not_fall_back(tmp_path):

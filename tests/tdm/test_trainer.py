@@ -130,9 +130,50 @@ def test_a_cold_start_reads_the_tree_from_before_a_killed_save(config):
         assert_same(start(config)[1].params[TABLE], EMBEDDINGS.astype(np.float32))
 
 
-def test_a_resume_says_that_it_keeps_the_saved_learning_rate(config):
-    with pytest.warns(JaxfluidWarning, match="learning_rate is 0.5, .* checkpoint's 0.05"):
-        start(config, "hyper_parameters.optimizer.learning_rate=0.5", resume=True)
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.learning_rate=0.5", "optimizer was .*0.05.* is now .*0.5"),
+        ("act=relu", "act was 'tanh' and is now 'relu'"),
+        ("neg_sampling_list=[1, 1]", r"neg_sampling_list was \[2, 3\] and is now \[1, 1\]"),
+    ],
+)
+def test_a_resume_refuses_other_settings(config, override, message):
+    with pytest.raises(ArgumentError, match=f"{message}.*--allow-changes"):
+        start(config, f"hyper_parameters.{override}", resume=True)
+
+
+def test_act_comes_from_the_checkpoint(config):
+    relu, unstated = "hyper_parameters.act=relu", "hyper_parameters.act="
+    path, key = write_config(config.parent, "fleetrec-early"), "train.startup.single"
+    shutil.move("saved", "old")
+    start(
+        path, f"train.model.{relu}", f"{key}.save_init_model=true", f"{key}.init_model_path=first"
+    )
+    write_config(config.parent, "paddlerec")
+    model, params, buffers = jf.tdm.from_paddle("first")
+    assert (model.act, tuple(model.neg_sampling_list)) == ("relu", (2, 3))
+    queries = np.loadtxt("test/part-0", np.float32)[:, :-1]
+    _, lines = infer(config, unstated, "runner.look.init_model_path=first")
+    _, scores = jf.tdm.search(model, params, buffers, queries, k=2)
+    np.testing.assert_allclose([line["scores"] for line in lines], scores, rtol=1e-4)
+    assert start(config, unstated, "runner.learn.init_model_path=first")[0].model.act == "relu"
+    with pytest.raises(ArgumentError, match="act is 'tanh', but first was trained with 'relu'"):
+        infer(config, "runner.look.init_model_path=first")
+    with pytest.raises(ArgumentError, match="act is 'relu', but .*old/2 was trained with 'tanh'"):
+        start(config, relu, "runner.learn.init_model_path=old")
+
+
+def test_a_run_from_its_own_folder_keeps_its_source_and_resumes(config):
+    warm = ["runner.learn.init_model_path=saved"]
+    with pytest.raises(ArgumentError, match="saved/2, the warm start, which stays"):
+        jf.tdm.train(config, warm)
+    warm, before = [*warm, "runner.look.init_model_path=saved"], snapshot(Path("saved/2"))
+    with pytest.warns(JaxfluidWarning, match="already holds"):
+        trainer = jf.tdm.train(config, warm, quiet=True)
+    assert trainer.context["searches"][0].checkpoint.name == "2_new"
+    assert snapshot(Path("saved/2")) == before
+    assert_same(start(config, *warm, resume=True)[1].params, trainer.context["state"].params)
 
 
 def test_a_fresh_run_never_borrows_a_checkpoints_tree(config):
@@ -296,8 +337,21 @@ def test_a_failed_search_keeps_the_old_output(config):
     jf.save_persistables(weights | {"tdm.cls_fc.bias": jnp.full(2, jnp.nan)}, "broken")
     before = snapshot(config.parent)
     with pytest.raises(ArgumentError, match="Query 1 of .* scores NaN"):
-        jf.tdm.infer(config, ["runner.look.init_model_path=broken"], output="found.jsonl")
+        jf.tdm.infer(
+            config, ["runner.look.init_model_path=broken"], output="found.jsonl", overwrite=True
+        )
     assert snapshot(config.parent) == before
+
+
+def test_a_search_replaces_only_earlier_results(config):
+    for _ in range(2):
+        jf.tdm.infer(config, output="found.jsonl")
+    results = Path("found.jsonl").read_text()
+    Path("found.jsonl").write_text(f"{results}my notes")
+    with pytest.raises(StorageError, match="found.jsonl, which holds something other .*--force"):
+        jf.tdm.infer(config, output="found.jsonl")
+    jf.tdm.infer(config, output="found.jsonl", overwrite=True)
+    assert Path("found.jsonl").read_text() == results
 
 
 @pytest.mark.parametrize("output", ["config.yaml", "test/part-0", "test/new", "config.yaml/x"])

@@ -69,6 +69,8 @@ def test_the_csv_follows_the_history_through_a_kill(tmp_path):
     kill, watched = kill_once(9), []
 
     def watch(step):
+        if run.context["status"] != "train_pass":  # The resume is checking the data.
+            return
         np.testing.assert_equal(read_csv(), run.history)
         watched.append(len(run.history))
         kill(step)
@@ -128,7 +130,8 @@ def test_tensorboard_shows_the_history_whether_it_was_open_or_not(tmp_path):
     running, kill = reader("run"), kill_once(9)
 
     def watch(step):
-        assert_shows(running, run.history)
+        if run.context["status"] == "train_pass":
+            assert_shows(running, run.history)
         kill(step)
 
     run = trainer(watch, tensorboard_dir="run")
@@ -162,6 +165,14 @@ def test_a_resume_keeps_what_another_run_has_written_since(tmp_path):
     np.testing.assert_equal(read_csv("h.csv"), resumed.history)
     (events,) = tmp_path.glob("events/earlier_2/*")
     assert events.read_bytes().count(b"epoch/loss") == 3
+
+
+def test_a_resume_keeps_a_csv_that_was_edited(tmp_path):
+    trainer(epochs=1, history_csv="h.csv").run()
+    edited = (tmp_path / "h.csv").read_bytes().replace(b"\r\n", b",my note\r\n")
+    (tmp_path / "h.csv").write_bytes(edited)
+    trainer(epochs=1, history_csv="h.csv").run(resume=True)
+    assert (tmp_path / "h.1.csv").read_bytes() == edited
 
 
 def test_a_history_among_the_data_is_refused():

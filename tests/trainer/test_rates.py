@@ -25,18 +25,21 @@ def trainer(rate, loss_fn=squared_error, **options):
 
 
 @pytest.mark.parametrize(
-    ("saved", "asked", "message"),
+    ("saved", "asked", "message", "rate"),
     [
-        (0.1, 0.2, "is 0.2, .* checkpoint's 0.1"),
-        (lr.StepDecay(0.1, 50), lr.StepDecay(0.1, 1), "step_size=1.* checkpoint's .*step_size=50"),
-        (0.1, lambda step: 0.2, "is <function>, .* checkpoint's 0.1"),
+        (0.1, 0.2, "was .*0.1.* is now .*0.2", 0.2),
+        (lr.StepDecay(0.1, 50), lr.StepDecay(0.1, 4), "step_size=50.* now .*step_size=4", 0.01),
+        (lambda step: 0.1, lambda step: 0.2, "its schedule have changed", 0.2),
     ],
 )
-def test_a_resume_warns_that_it_keeps_the_saved_schedule(tmp_path, saved, asked, message):
+def test_a_resume_takes_another_schedule_only_if_told_to(tmp_path, saved, asked, message, rate):
     trainer(saved, save_dir=tmp_path).run()
-    with pytest.warns(JaxfluidWarning, match=message):
-        state = trainer(asked, save_dir=tmp_path, epochs=2).run(resume=True)
-    assert current_lr(state.opt_state) == pytest.approx(0.1)
+    changed = trainer(asked, save_dir=tmp_path, epochs=2)
+    with pytest.raises(jf.JaxfluidError, match=f"{message}.* allow_changes=True"):
+        changed.run(resume=True)
+    state = changed.run(resume=True, allow_changes=True)
+    assert (state.step, current_lr(state.opt_state)) == (4, pytest.approx(rate))
+    assert changed.run(resume=True).step == 4
 
 
 def test_a_plateau_that_has_cut_its_rate_resumes_silently(tmp_path):

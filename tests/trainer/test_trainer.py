@@ -105,6 +105,27 @@ def test_a_stock_linen_model_and_optimizer_train_from_a_generator():
     assert "lr" not in trainer.history[-1]
 
 
+def test_dicts_keep_their_order_in_batches_and_metrics(tmp_path):
+    def loss_fn(net, batch):
+        x = jnp.stack(list(batch["x"].values()), 1)
+        return squared_error(net, x, batch["y"]), {"z": x[:, 0].mean(), "a": x[:, 2].mean()}
+
+    def parse(line):
+        *x, y = map(float, line.split())
+        return {"y": y, "x": dict(zip("cab", x, strict=True))}
+
+    np.savetxt(tmp_path / "data", np.column_stack([X, Y]))
+    arrays = {"y": Y, "x": dict(zip("cab", X.T, strict=True))}
+    plain = regression(eval_data=(X, Y), batch_size=22, shuffle=False)
+    expected = plain.run().params["weight"]
+    for data in (arrays, Dataset(tmp_path / "data", parse), [arrays]):
+        size = None if isinstance(data, list) else 22
+        trainer = regression(data, loss_fn, eval_data=data, batch_size=size, shuffle=False)
+        np.testing.assert_allclose(trainer.run().params["weight"], expected, rtol=1e-5)
+        assert trainer.context["eval"]["loss"] == pytest.approx(plain.context["eval"]["loss"], 1e-5)
+        assert list(trainer.context["eval"])[-3:] == ["loss", "z", "a"]
+
+
 def test_a_function_gives_the_batches_of_each_epoch():
     assert regression(lambda epoch: [(X, Y)] * (epoch + 1), epochs=3).run().step == 6
 
@@ -247,11 +268,12 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
 
     def loss_fn(net, x, y):
-        return squared_error(net, x, y), {"[/mean]": y.mean()}
+        return squared_error(net, x, y), {"[/mean]\x1b[2J": y.mean()}
 
     regression(loss_fn=loss_fn, epochs=2, print_interval=1, quiet=False).run()
     assert "0/6" in screen.getvalue()
-    assert "[/mean]" in screen.getvalue()
+    assert r"[/mean]\x1b[2J" in screen.getvalue()
+    assert "\x1b[2J" not in screen.getvalue()
 
 
 def test_the_best_epoch_on_the_eval_data_is_kept(tmp_path):
@@ -276,6 +298,40 @@ def test_non_finite_weights_are_not_saved_after_a_finite_loss(tmp_path):
     with pytest.raises(TrainingError, match="'bias' is not finite after step 1"):
         regression([(X, Y)], loss_fn, save_dir=tmp_path).run()
     assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+def test_a_fault_names_its_batch_and_leaves_the_state_before_it(tmp_path, bad):
+    def run(ids, **options):
+        def batches(epoch):
+            return [(IDS[:2] if (epoch, i) != (1, bad) else ids,) for i in range(3)]
+
+        model = nn.Embedding(9, 3)
+        return regression(batches, lambda net, ids: net(ids).sum(), model, epochs=2, **options)
+
+    good = run(IDS[:2], save_dir=tmp_path / "good", save_step_interval=3 + bad)
+    good.run()
+    trainer = run(np.array([1, 9]), save_dir=tmp_path / "bad")
+    with pytest.raises(ArgumentError, match=rf"step {4 + bad} \(batch {bad + 1} of epoch 1\).* 9"):
+        trainer.run()
+    assert_same_state(trainer.context["state"], jf.load(tmp_path / "good" / f"step_{3 + bad}"))
+    assert names(tmp_path / "bad") == ["0"]
+
+
+def test_a_programs_method_and_mode_are_trained_and_evaluated():
+    class Net(nn.Layer):
+        def setup(self):
+            self.norm = nn.BatchNorm1D(3)
+
+        def shifted(self, x):
+            y = self.norm(x)
+            return y + 100 if y.max() > 0 else y
+
+    program = jf.to_static(Net(), method="shifted").eval()
+    options = {"optimizer": jf.optimizer.SGD(0.0), "eval_data": X}
+    trainer = regression(X, lambda net, x: net(x).mean(), program, **options)
+    trainer.run()
+    np.testing.assert_allclose([r["loss"] for r in trainer.history], [X.mean() + 100] * 2, 1e-6)
 
 
 class Marked(jf.Trainer):
@@ -315,7 +371,8 @@ def test_resume_must_match_the_saved_run(tmp_path, capsys):
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"data": (X[:20], Y[:20])}, "samples was 22 and is now 20"),
         ({"model": nn.Linear(3, 2)}, "params/bias"),
-        ({"optimizer": jf.optimizer.Adam()}, "opt_state"),
+        ({"optimizer": jf.optimizer.Adam()}, "optimizer was SGD.* and is now Adam"),
+        ({"optimizer": optax.adam(0.1)}, "opt_state"),
     ]:
         with pytest.raises(ArgumentError, match=message):
             regression(save_dir=tmp_path, **change).run(resume=True)
@@ -410,17 +467,33 @@ def test_a_signal_saves_between_steps_and_resume_is_exact(tmp_path, uninterrupte
             sent.append(step)
             os.kill(os.getpid(), number)
 
-    handler = signal.getsignal(number)
+    def handler(*_):
+        seen.append(names(tmp_path))
+
+    seen, previous = [], signal.signal(number, handler)
     trainer = clicks(lambda epoch: click_batches(epoch, send), save_dir=tmp_path)
-    assert trainer.run().step == at
+    with pytest.raises(TrainingError, match=f"interrupted by {number.name} after step {at}"):
+        trainer.run()
+    assert trainer.context["state"].step == at
     assert trainer.interrupted
     assert trainer.context["signal"] == number
-    assert signal.getsignal(number) is handler
-    assert names(tmp_path) == ["0", f"step_{at}"]
+    assert signal.signal(number, previous) is handler
+    assert seen == [["0", f"step_{at}"]]
 
     trainer.run(resume=True)
     assert not trainer.interrupted
     assert_same_run(trainer, uninterrupted)
+
+
+def test_ctrl_c_is_passed_on_with_nowhere_to_save():
+    def batches():
+        signal.raise_signal(signal.SIGINT)
+        yield from [(X, Y)] * 2
+
+    trainer = regression(batches)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.run()
+    assert trainer.context["state"].step == 1
 
 
 def test_a_second_ctrl_c_is_not_deferred():

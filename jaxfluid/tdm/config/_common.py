@@ -104,7 +104,7 @@ class HyperParameters(Section):
     neg_sampling_list: tuple[NonNegativeInt, ...] | None = None
     output_positive: bool = True
     top_k: PositiveInt = Field(1, alias="topK")
-    act: str = "tanh"
+    act: str | None = None
     learning_rate: NonNegativeFloat = 0.001
     reg: NonNegativeFloat = 0.0001
     beam: PositiveInt | None = None

@@ -1,0 +1,141 @@
+"""A run's hold on the places where it writes, and what it does with an earlier run's files."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxfluid import atomic, checkpoint
+from jaxfluid._checks import check_writable
+from jaxfluid._files import first_unused
+from jaxfluid.checkpoint._folders import check_replaceable
+from jaxfluid.checkpoint._team import Team
+from jaxfluid.distributed import is_first
+from jaxfluid.errors import JaxfluidError, StorageError
+from jaxfluid.jit import TrainState
+from jaxfluid.trainer._digests import tree_digest
+from jaxfluid.trainer._settings import Settings
+
+_NUMBERED = re.compile(r"(step_)?\d+(_new)?")
+
+
+@contextlib.contextmanager
+def locked(settings: Settings) -> Iterator[None]:
+    """Keeps other trainers out of this one's outputs. Of several processes, the first does."""
+    folders = ("save_dir", "step_save_dir", "save_inference_path", "tensorboard_dir")
+    locks: dict[Path, str] = {}
+    for name in (*folders, "history_csv"):
+        if (path := getattr(settings, name)) is not None:
+            place = atomic.local_path(path)
+            lock = place / "trainer" if name in folders else Path(f"{place}.trainer")
+            locks.setdefault(lock, f"{name} {path}")
+    with contextlib.ExitStack() as stack:
+        team = Team(together=True)
+        with team.sharing_failure():
+            for lock, what in locks.items() if team.leads else ():
+                _acquire(lock, what, stack)
+            team.exchange()
+        yield
+
+
+def _acquire(lock: Path, what: str, stack: contextlib.ExitStack) -> None:
+    check_writable(lock.parent, what)
+    with atomic.explaining_failure(lock.parent):
+        for folder in reversed(lock.parents):
+            if not folder.exists():
+                folder.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+        try:
+            stack.enter_context(atomic.lock(lock, wait=False))
+        except BlockingIOError:
+            raise StorageError(
+                f"Another trainer is running with {what}, and they would replace each other's "
+                "files. Wait for it to end, or use another path."
+            ) from None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def numbered_in(folder: Path) -> list[Path]:
+    """The checkpoints and exports in `folder` with names such as a run gives its own."""
+    paths = atomic.children(folder) if folder.is_dir() else []
+    return [p for p in paths if _NUMBERED.fullmatch(p.name) and checkpoint.is_checkpoint(p)]
+
+
+def name_within(folder: Path, path: Path | None) -> str | None:
+    """The name of the child of `folder` that is `path` or holds it, if there is one."""
+    if path is None or folder.resolve() not in path.resolve().parents:
+        return None
+    return path.resolve().relative_to(folder.resolve()).parts[0]
+
+
+class RunFolder:
+    """A folder of one run's checkpoints or exports, in which other runs have left `foreign`.
+
+    Those move to `aside` before this run writes anything. `source`, the name of its warm start if
+    that is in the folder, stays.
+    """
+
+    def __init__(self, path: Path, foreign: Collection[Path], source: str | None) -> None:
+        self.path, self.source = path, source
+        self.to_move = [child for child in foreign if child.name != source]
+        self.aside = first_unused(lambda n: path / f"earlier_{n}")
+
+    def set_aside(self) -> None:
+        while self.to_move:
+            child = self.to_move.pop(0)
+            if is_first() and atomic.locate(child).exists():
+                atomic.move_directory(child, self.aside)
+
+    def name_for(self, name: str) -> str:
+        """`name`, unless the warm start has it."""
+        return f"{name}_new" if name == self.source else name
+
+
+def save_initial(
+    state: TrainState, folder: Path, model: dict[str, Any], *, overwrite: bool, resume: bool
+) -> Path | None:
+    """Saves `state` as persistables, and returns where an earlier run's were kept, if anywhere.
+
+    Anything else in `folder` is refused, unless it is these very weights or the run is a `resume`.
+    """
+    weights = state.params | state.buffers
+    metadata = {"model": model, "initial_model": tree_digest(weights)}
+    team, kept, saves = Team(together=True), None, True
+    with team.sharing_failure():
+        if team.leads and not overwrite and folder.is_dir() and any(folder.iterdir()):
+            earlier = metadata_of(folder)
+            if "initial_model" not in earlier:
+                saves = False
+                if not (resume or _weights_in(folder) == metadata["initial_model"]):
+                    raise StorageError(
+                        f"init_model_dir is {folder}, which holds something other than a trainer's "
+                        "initial model. Use another path, or pass overwrite=True (--force)."
+                    )
+            elif earlier != metadata:
+                place = atomic.local_path(folder)
+                check_replaceable(place)
+                with atomic.explaining_failure(place):
+                    kept = place.rename(first_unused(lambda n: Path(f"{place}.{n}")))
+        saves = team.exchange(saves)[0]
+    if saves:
+        tree = {"state_dict": weights, "optimizers": {"optimizer": state.opt_state}}
+        checkpoint.save(tree, folder, metadata=metadata)
+    return kept
+
+
+def metadata_of(path: Path) -> dict[str, Any]:
+    """A checkpoint's metadata; none for what is damaged or no checkpoint."""
+    with contextlib.suppress(JaxfluidError):
+        return checkpoint.read_metadata(path)
+    return {}
+
+
+def _weights_in(path: Path) -> str | None:
+    with contextlib.suppress(JaxfluidError):
+        return tree_digest(checkpoint.load(path, keys=["state_dict"])["state_dict"])
+    return None
