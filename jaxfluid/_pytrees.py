@@ -52,20 +52,26 @@ def _stops(is_leaf: IsLeaf) -> Callable[[Any], bool]:
 
 
 def _marked(tree: Any, is_leaf: IsLeaf) -> Any:
-    parts, structure = jax.tree.flatten(tree, _stops(is_leaf))
-    for position, part in enumerate(parts):
-        if is_reordered(part) and not (is_leaf and is_leaf(part)):
-            node = parts[position] = _InOrder((key, _marked(part[key], is_leaf)) for key in part)
-            node.kind = _kind(part)
-    return structure.unflatten(parts)
+    parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
+    return structure.unflatten([_in_order(part, is_leaf) for part in parts])
+
+
+def _in_order(part: Any, is_leaf: IsLeaf) -> Any:
+    if not is_reordered(part) or (is_leaf and is_leaf(part)):
+        return part
+    is_flat = jax.tree_util.all_leaves(part.values())
+    node = _InOrder(part if is_flat else {key: _marked(part[key], is_leaf) for key in part})
+    node.kind = _kind(part)
+    return node
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     """The leaves in their own order, and a structure that differs if the order of a dict does."""
-    parts, structure = jax.tree.flatten(tree, _stops(is_leaf))
+    parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
     if _SORTED_BY_JAX.isdisjoint(map(type, parts)):
         return parts, structure
-    return jax.tree.flatten(_marked(tree, is_leaf), is_leaf)
+    marked = structure.unflatten([_in_order(part, is_leaf) for part in parts])
+    return jax.tree_util.tree_flatten(marked, is_leaf)
 
 
 def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:

@@ -33,6 +33,7 @@ def save_program(
     *,
     fetch_names: Sequence[str] | None = None,
     gradient: bool = True,
+    precision: str | None = None,
 ) -> None:
     """Saves both modes of `program`, their gradients and its weights, as one atomic checkpoint.
 
@@ -45,13 +46,15 @@ def save_program(
             static value, which is fixed in the export. A loaded program needs none.
         fetch_names: A name for each output.
         gradient: False leaves the gradients out, which is quicker and smaller.
+        precision: That of the products on a GPU or TPU, as `jax.default_matmul_precision` takes
+            it, such as "highest" or "bfloat16". By default a Paddle program has "highest".
     """
     if not (isinstance(params, Mapping) and isinstance(buffers, Mapping)):
         raise ArgumentTypeError(
             "params and buffers must be dicts, or {} where there are none. Write "
             "save_program(program, params, buffers, path, input_spec)."
         )
-    record = export_program(program, params, buffers, input_spec, fetch_names, gradient)
+    record = export_program(program, params, buffers, input_spec, fetch_names, gradient, precision)
     write_program(record, params, buffers, path)
 
 

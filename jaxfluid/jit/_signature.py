@@ -40,6 +40,8 @@ def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | 
     if _device_types.issuperset(map(type, leaves)):
         return [tree], None
     leaves, structure = _pytrees.flatten(tree)
+    if _device_types.issuperset(map(type, leaves)):
+        return [_pytrees.Packed(leaves, structure)], None
     arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
     _device_types.update(type(array) for array in arrays if isinstance(array, jax.Array))
     if not is_result:

@@ -80,6 +80,19 @@ def test_sizes_that_the_source_requires_to_agree_are_tied(exported):
     assert exported(add, ROWS, ROWS, gradient=False)(np.ones((3, 2)), np.ones((3, 2))) == 12
 
 
+def test_the_precision_of_products_is_fixed_in_the_export(tmp_path):
+    def highest(name, **options):
+        jf.save_program(lambda x: x @ x.T, {}, {}, tmp_path / name, [ROWS], **options)
+        program = jf.load_program(tmp_path / name)[0]
+        return "HIGHEST" in program.stablehlo({}, {}, np.ones((3, 2), "f"))
+
+    assert highest("a", precision="highest", gradient=False) and not highest("b", gradient=False)
+    with pytest.raises(jf.JaxfluidError, match="precision is 'best'"):
+        highest("c", precision="best")
+    with pytest.raises(jf.JaxfluidError, match="precision of a loaded export"):
+        jf.save_program(*jf.load_program(tmp_path / "a"), tmp_path / "d", precision="high")
+
+
 def test_another_order_of_a_dict_is_taken_only_if_it_cannot_matter(exported):
     spec, one, two = {"user": ROWS, "item": ROWS}, np.ones((1, 2), "f"), np.full((1, 2), 2, "f")
     by_key = exported(lambda f: {"z": f["user"] - f["item"], "a": {"y": 1, "b": 2}}, spec)

@@ -12,9 +12,16 @@ from jax.export import is_symbolic_dim
 from jaxfluid import _pytrees
 from jaxfluid._repr import array_type
 from jaxfluid.jit.flow._context import current
-from jaxfluid.jit.flow._copies import copy_of, guard, parts_of
+from jaxfluid.jit.flow._copies import copy_of, guard, numpy_origins, parts_of, stand_for
 from jaxfluid.jit.flow._errors import explained, raise_hidden
-from jaxfluid.jit.flow._numbers import check_fits, is_number, mark, unmarked
+from jaxfluid.jit.flow._numbers import (
+    check_fits,
+    is_ambiguous,
+    is_number,
+    mark,
+    mark_ambiguous,
+    unmarked,
+)
 from jaxfluid.jit.flow._slots import UNSET, Slot, Watch
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex)
@@ -92,6 +99,8 @@ class Variable:
     dtype: Any
     weak: bool
     python: bool  # a Python number or bool on every path
+    ambiguous: bool  # a bool that is Python's, and may be True, on only some paths
+    numpy: tuple[np.ndarray, ...] = dataclasses.field(compare=False)  # those that it may be
 
     def cast(self, value: Any) -> jax.Array:
         if value is UNSET:  # on a path that will not read it
@@ -150,7 +159,10 @@ def unpack(types: dict[Slot, Any], arrays: Sequence[Any]) -> None:
     def fill(kind: Any) -> Any:
         if not isinstance(kind, Variable):
             return kind
-        return mark(next(rest)) if kind.python else unmarked(next(rest))
+        if kind.python:
+            return mark(next(rest))
+        array = stand_for(unmarked(next(rest)), kind.numpy)
+        return mark_ambiguous(array) if kind.ambiguous else array
 
     values = {slot: _map(fill, tree) for slot, tree in types.items()}
     for slot, value in values.items():
@@ -179,7 +191,10 @@ def _type(leaf: Any) -> Variable:
     if isinstance(leaf, _Output):
         return leaf.type
     kind = jax.typeof(0 if type(leaf) is int or is_symbolic_dim(leaf) else leaf)
-    return Variable(kind.shape, kind.dtype, kind.weak_type and kind.dtype != bool, is_number(leaf))
+    weak = kind.weak_type and kind.dtype != bool
+    return Variable(
+        kind.shape, kind.dtype, weak, is_number(leaf), is_ambiguous(leaf), numpy_origins(leaf)
+    )
 
 
 def _is_constant(leaf: Any) -> bool:
@@ -198,9 +213,13 @@ def _unify_leaves(a: Any, b: Any) -> Any:
     if len(shapes) > 1:
         raise mismatch
     weak, python = first.weak and second.weak, first.python and second.python
-    if first.dtype == second.dtype:
-        return Variable(next(iter(shapes), ()), first.dtype, weak, python)
-    if not (first.weak or second.weak):
-        raise mismatch
-    samples = [np.zeros((), t.dtype).item() if t.weak else t.dtype for t in (first, second)]
-    return Variable(next(iter(shapes), ()), jnp.result_type(*samples), weak or python, python)
+    dtype = first.dtype
+    if dtype != second.dtype:
+        if not (first.weak or second.weak):
+            raise mismatch
+        samples = [np.zeros((), t.dtype).item() if t.weak else t.dtype for t in (first, second)]
+        dtype, weak = jnp.result_type(*samples), weak or python
+    counts = (t.ambiguous or (t.python and x is not False) for t, x in ((first, a), (second, b)))
+    ambiguous = dtype == bool and not python and any(counts)
+    numpy = {id(array): array for array in first.numpy + second.numpy}
+    return Variable(next(iter(shapes), ()), dtype, weak, python, ambiguous, tuple(numpy.values()))

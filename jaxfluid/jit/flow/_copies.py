@@ -6,15 +6,16 @@ copy, or a container that it may stand for, is changed while another of them can
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxfluid import _pytrees
 from jaxfluid.jit.flow._context import Copy, current
 from jaxfluid.jit.flow._errors import here, refusal
-from jaxfluid.jit.flow._slots import Watch
+from jaxfluid.jit.flow._slots import Watch, state_of
 from jaxfluid.jit.flow._source import is_user_module, nested_code
 from jaxfluid.jit.flow._syntax import PREFIX
 
@@ -47,6 +48,28 @@ def copy_of(parts: list[Any], node: Any, *others: Any) -> Any:
     return copy
 
 
+def stand_for(array: Any, arrays: Sequence[np.ndarray]) -> Any:
+    """Records that the traced `array` is one of these NumPy arrays in eager execution."""
+    if arrays:
+        current().copies[id(array)] = Copy({id(a): a for a in (array, *arrays)}, None)
+    return array
+
+
+def numpy_origins(leaf: Any) -> tuple[np.ndarray, ...]:
+    copy = current().copies.get(id(leaf))
+    origins = copy.origins.values() if copy else [leaf]
+    return tuple(a for a in origins if isinstance(a, np.ndarray) and a.flags.writeable)
+
+
+def update_in_place(old: Any, new: Any) -> Any:
+    """`new`, the result of an operator such as `+=`, which would change a NumPy array itself."""
+    if arrays := numpy_origins(old):
+        _check_unshared(
+            old, {k: found for k, found in _reachable().items() if k in map(id, arrays)}
+        )
+    return stand_for(new, arrays)
+
+
 def guard(tree: Any) -> None:
     """From now on, notice a change to the copies in `tree`, or to what they stand for."""
     context = current()
@@ -64,15 +87,17 @@ def check_writes(value: Any = None) -> Any:
     reachable = _reachable() if changed else {}
     for node in changed:
         guarded[id(node)] = node, _content(node)
-        for address in guarded.keys() & reachable.keys():
-            other, name = reachable[address]
-            if may_be_same(node, other):
-                raise refusal(
-                    f"This changes a {type(node).__name__} that may or may not be {name}, "
-                    "depending on a traced condition. Make the change inside each path of that "
-                    "condition, or change a copy."
-                )
+        _check_unshared(node, {key: reachable[key] for key in guarded.keys() & reachable.keys()})
     return value
+
+
+def _check_unshared(changed: Any, readable: dict[int, tuple[Any, str]]) -> None:
+    for other, name in readable.values():
+        if may_be_same(changed, other):
+            raise refusal(
+                f"This changes an object that may or may not be {name}, depending on a traced "
+                "condition. Make the change inside each path of that condition, or change a copy."
+            )
 
 
 def may_be_same(a: Any, b: Any) -> bool:
@@ -107,6 +132,8 @@ def _nodes(tree: Any) -> Iterator[Any]:
 def _content(node: Any) -> list[Any]:
     if isinstance(node, dict):
         return [*node, *node.values()]
+    if isinstance(node, np.ndarray | jax.Array):
+        return [sys.intern(str(state_of(node)))]
     if isinstance(node, list):
         return list(node)
     return _content(vars(node)) if hasattr(node, "__dict__") else parts_of(node)[0]

@@ -24,7 +24,8 @@ CONCRETIZATION_ERRORS = (
 # Code that names one of JAX's errors is written to be traced, and may handle it.
 _TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
 # How Python's and JAX's plain errors speak of a value that is not known yet.
-_UNKNOWN_VALUE = re.compile(r"unhashable type: '\w+Tracer|concrete values|_DimExpr")
+_UNHASHABLE = re.compile(r"unhashable type: '\w+Tracer")
+_UNKNOWN_VALUE = re.compile(f"{_UNHASHABLE.pattern}|concrete values|_DimExpr")
 
 
 def here() -> str:
@@ -105,7 +106,7 @@ def explained(error: Exception, context: Context, in_block: bool) -> Exception:
         problem = f"{name} has no value here, because of {context.unbound[name]}"
     elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
         problem = str(error)
-    elif isinstance(error, CONCRETIZATION_ERRORS):
+    elif isinstance(error, CONCRETIZATION_ERRORS) or _UNHASHABLE.match(str(error)):
         problem = _needs_value(frame)
     elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):
         problem = (
@@ -133,7 +134,7 @@ def _needs_value(found: tuple[FrameType, int] | None) -> str:
         )
     return (
         "Python needs the value of a traced array here. if, while, for, and, or and not are "
-        "converted; assert, match, a comprehension's filter, a list index and a shape are not. "
+        "converted; assert, match, a comprehension's filter, a list index, a dict key and a shape are not. "
         "Use jnp.where, make the value a static argument, or put @jf.to_static on a callback."
     )
 

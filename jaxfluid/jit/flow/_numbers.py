@@ -7,6 +7,7 @@ rules rather than JAX's, and a result that its type cannot hold is a fault rathe
 import functools
 import math
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,9 +19,13 @@ from jax.export import is_symbolic_dim
 
 from jaxfluid import _compat, _faults
 from jaxfluid.jit.flow._context import current
+from jaxfluid.jit.flow._copies import update_in_place
 from jaxfluid.jit.flow._errors import file_and_line, refusal
 
 _marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Bools that are Python's on one path and arrays on another.
+_ambiguous: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_TRACER_TEXT = re.compile(r"Tracer[(<]|Traced<")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and_", "or_", "xor")
 # Each operation that can leave the integers' range, as it is on floats.
@@ -54,6 +59,23 @@ def mark(scalar: Any) -> Any:
     return scalar
 
 
+def mark_ambiguous(flag: Any) -> Any:
+    _ambiguous[id(flag)] = flag
+    return flag
+
+
+def is_ambiguous(value: Any) -> bool:
+    return id(value) in _ambiguous
+
+
+def check_text(value: Any) -> None:
+    """Refuses to decide anything by a string that was made from a traced value."""
+    if type(value) is str and _TRACER_TEXT.search(value):
+        raise refusal(
+            f"The string {value!r} was made from a traced value. Compare the value itself."
+        )
+
+
 def unmarked(array: Any) -> Any:
     """The same value as another object, if it is marked."""
     return _fresh(array) if is_traced_number(array) else array
@@ -78,6 +100,8 @@ def to_number(array: Any, kind: type | None = None) -> Any:
 
 
 def python_type(value: Any) -> type:
+    if isinstance(value, int) or is_symbolic_dim(value):
+        return bool if isinstance(value, bool) else int
     return type(np.zeros((), jnp.result_type(value)).item())
 
 
@@ -89,10 +113,21 @@ def check_fits(constant: Any) -> None:
 
 def operate(name: str, *operands: Any) -> Any:
     """The function `name` of the module `operator`."""
-    if name in _COMPARISONS and any(map(has_free_size, operands)):
-        return _compare_sizes(name, *operands)
+    if name in _COMPARISONS:
+        for operand in operands:
+            check_text(operand)
+        if any(map(has_free_size, operands)):
+            return _compare_sizes(name, *operands)
+    if name in ("add", "iadd") and any(map(is_ambiguous, operands)):
+        if all(is_ambiguous(x) or (is_number(x) and python_type(x) is bool) for x in operands):
+            raise refusal(
+                "This adds what is a Python bool on one path, and counts, but an array on another, "
+                "where + means or. Write int(a) + int(b), or a | b."
+            )
     if any(map(is_traced_number, operands)) and all(map(is_number, operands)):
         return _calculate(_IN_PLACE.get(name, name), operands)
+    if name in _IN_PLACE and isinstance(operands[0], jax.core.Tracer):
+        return update_in_place(operands[0], getattr(operator, name)(*operands))
     return getattr(operator, name)(*operands)
 
 

@@ -99,6 +99,7 @@ def is_(a: Any, b: Any) -> Any:
 
 
 def in_(item: Any, items: Any) -> Any:
+    _numbers.check_text(item)
     if _is_traced(items) or (_is_traced(item) and isinstance(items, jax.Array)):
         return to_number((items == item).any())
     is_unknown = _is_traced(item) or has_free_size(item)
@@ -205,6 +206,7 @@ def _iterating(function: Any) -> Callable[..., Any]:
 
 
 def _get(get: Any, key: Any, *default: Any) -> Any:
+    _numbers.check_text(key)
     if has_free_size(key) and in_(key, get.__self__) is not (key in get.__self__):
         raise refusal("This key is a free size. Compare it in an if statement instead.")
     return get(key, *default)

@@ -193,8 +193,8 @@ class Watch:
                 )
         elif not isinstance(value, ModuleType):
             yield from self._visit_object(value, name)
-        if (state := _state(value)) is not None:
-            self._fixed.append((partial(_state, value), state, name))
+        if (state := state_of(value)) is not None:
+            self._fixed.append((partial(state_of, value), state, name))
 
     def _visit_object(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         kind, attributes = type(value), getattr(value, "__dict__", None)
@@ -244,7 +244,7 @@ def _entry(holder: Any, key: Any, name: str) -> Slot:
     return Slot(key, id(holder), holder, f"{name}[{key!r}]")
 
 
-def _state(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     """A summary of something mutable that has no slots, by which to tell that it has changed."""
     if isinstance(value, set | collections.deque | bytearray):
         return list(map(id, value))

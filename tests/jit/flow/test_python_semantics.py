@@ -104,7 +104,9 @@ def writes_where_no_other_name_sees(x):
     while state["h"].sum() < 9:
         state = {"n": state["n"] + 1, "h": abs(state["h"]) * 2}
     pair = pair[::-1] if x[0] > 0 else pair
-    state["h"] += 1
+    total = np.zeros(2, "f") if x[0] > 0 else np.ones(2, "f")
+    total += 1
+    state["h"] += total
     pair.append(x[0])
     return state["h"], state["n"], pair
 
@@ -228,6 +230,29 @@ def writes_through_a_chosen_object(x):
     return cells
 
 
+def writes_through_a_chosen_numpy_array(x):
+    a, b = np.zeros(2), np.ones(2)
+    chosen = a if x[0] > 0 else b
+    chosen += 1  # here
+    return a
+
+
+def writes_behind_a_chosen_numpy_array(x):
+    a, b = np.zeros(2), np.ones(2)
+    chosen = a if x[0] > 0 else b
+    a[0] = 9  # here
+    return chosen
+
+
+def adds_what_is_an_array_on_one_path(x):
+    flag = True if x[0] > 0 else x[1] > 0
+    return flag + bool(x[1] > 0)  # here
+
+
+def looks_up_a_formatted_number(x):
+    return {"k3": 1.0}.get(f"k{int(x[0])}", 0.0)  # here
+
+
 def asks_which_was_chosen(x):
     a, b = [x[0]], [x[1]]
     return (a if x[0] > 0 else b) is a  # here
@@ -260,7 +285,11 @@ def chooses_a_large_int(x):
         (hides_an_unset_variable, "y has no value"),
         (writes_through_a_chosen_list, "may or may not be [ab]"),
         (writes_behind_a_chosen_dict, "may or may not be chosen"),
-        (writes_through_a_chosen_object, "changes a Cell"),
+        (writes_through_a_chosen_object, "may or may not be cell"),
+        (writes_through_a_chosen_numpy_array, "may or may not be [ab]"),
+        (writes_behind_a_chosen_numpy_array, "may or may not be chosen"),
+        (adds_what_is_an_array_on_one_path, "an array on another"),
+        (looks_up_a_formatted_number, "made from a traced value"),
         (asks_which_was_chosen, "one object"),
         (needs_an_order_that_differs, "order of a dict"),
         (fills_in_two_orders, "same order"),
