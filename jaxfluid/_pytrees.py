@@ -53,7 +53,7 @@ def _stops(is_leaf: IsLeaf) -> Callable[[Any], bool]:
 
 def _marked(tree: Any, is_leaf: IsLeaf) -> Any:
     parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
-    return structure.unflatten([_in_order(part, is_leaf) for part in parts])
+    return jax.tree.unflatten(structure, [_in_order(part, is_leaf) for part in parts])
 
 
 def _in_order(part: Any, is_leaf: IsLeaf) -> Any:
@@ -70,7 +70,7 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
     if _SORTED_BY_JAX.isdisjoint(map(type, parts)):
         return parts, structure
-    marked = structure.unflatten([_in_order(part, is_leaf) for part in parts])
+    marked = jax.tree.unflatten(structure, [_in_order(part, is_leaf) for part in parts])
     return jax.tree_util.tree_flatten(marked, is_leaf)
 
 

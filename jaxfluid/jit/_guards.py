@@ -269,12 +269,15 @@ class _Reads:
 
     def _visit_function(self, function: FunctionType) -> None:
         space, code = function.__globals__, function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not is_user_module(module := space.get("__name__")):
+            # A library's wrapper may hold the user's functions, as the trainer's holds the loss.
+            held = (_read(partial(getattr, cell, "cell_contents")) for cell in cells.values())
+            self._pending += [(f, (), function.__name__, True) for f in held if callable(f)]
             return
         # The state of an installed library is its own, unless it is the one that is captured.
         if code.co_filename.startswith(_INSTALLED) and _top(module) not in self._packages:
             return
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for kind, name, steps in _loads(code):
             if kind == "global" and name in space:
                 self._take(space, name, partial(space.get, name), steps, name)

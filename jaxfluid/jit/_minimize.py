@@ -21,6 +21,7 @@ from jaxfluid.jit._loss_fn import check_loss_fn, explaining_arguments
 from jaxfluid.jit._program import PartialProgram, as_model, trains_in_train_mode
 from jaxfluid.jit._state import TrainState, was_donated
 from jaxfluid.jit._update import check_optimizer, unless, updater
+from jaxfluid.nn import upgrade_keys
 from jaxfluid.nn._apply import Method, bound_method, run
 from jaxfluid.nn._variables import layout
 from jaxfluid.optimizer import adopt_state
@@ -130,6 +131,7 @@ class TrainStep:
         return self._compiled.lower(*_arguments(state, None, batch, named), self._guards.version())
 
     def _adopted(self, state: TrainState) -> TrainState:
+        state = upgrade_keys(self._model, state)
         opt_state = adopt_state(self._optimizer, state.opt_state, state.params, steps=state.step)
         return state.replace(opt_state=opt_state)
 

@@ -262,7 +262,8 @@ def test_loops_with_and_without_a_gradient(tmp_path):
     assert "/test_programs" not in (tmp_path / "jaxfluid.json").read_text()
     f = round_trip(tmp_path, jf.to_static(halve, max_loop_steps=4), InputSpec([None]))
     close(jax.grad(lambda x: f(x).sum())(x), np.float32([1, 1]) / 8)
-    assert np.isnan(f(x * 100)).all()
+    with pytest.raises(jf.errors.LoopBoundError, match="max_loop_steps=4"):
+        f(x * 100)
 
 
 def test_a_train_mode_that_fails_is_left_out(tmp_path):

@@ -220,6 +220,6 @@ def _unify_leaves(a: Any, b: Any) -> Any:
         samples = [np.zeros((), t.dtype).item() if t.weak else t.dtype for t in (first, second)]
         dtype, weak = jnp.result_type(*samples), weak or python
     counts = (t.ambiguous or (t.python and x is not False) for t, x in ((first, a), (second, b)))
-    ambiguous = dtype == bool and not python and any(counts)
+    ambiguous = jnp.issubdtype(dtype, bool) and not python and any(counts)
     numpy = {id(array): array for array in first.numpy + second.numpy}
     return Variable(next(iter(shapes), ()), dtype, weak, python, ambiguous, tuple(numpy.values()))

@@ -134,8 +134,9 @@ def _needs_value(found: tuple[FrameType, int] | None) -> str:
         )
     return (
         "Python needs the value of a traced array here. if, while, for, and, or and not are "
-        "converted; assert, match, a comprehension's filter, a list index, a dict key and a shape are not. "
-        "Use jnp.where, make the value a static argument, or put @jf.to_static on a callback."
+        "converted; assert, match, a comprehension's filter, a list index, a dict key and a shape "
+        "are not. Use jnp.where, make the value a static argument, or put @jf.to_static on a "
+        "callback."
     )
 
 

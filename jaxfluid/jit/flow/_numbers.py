@@ -118,12 +118,12 @@ def operate(name: str, *operands: Any) -> Any:
             check_text(operand)
         if any(map(has_free_size, operands)):
             return _compare_sizes(name, *operands)
-    if name in ("add", "iadd") and any(map(is_ambiguous, operands)):
-        if all(is_ambiguous(x) or (is_number(x) and python_type(x) is bool) for x in operands):
-            raise refusal(
-                "This adds what is a Python bool on one path, and counts, but an array on another, "
-                "where + means or. Write int(a) + int(b), or a | b."
-            )
+    may_count = (is_ambiguous(x) or (is_number(x) and python_type(x) is bool) for x in operands)
+    if name in ("add", "iadd") and any(map(is_ambiguous, operands)) and all(may_count):
+        raise refusal(
+            "This adds what is a Python bool on one path, and counts, but an array on another, "
+            "where + means or. Write int(a) + int(b), or a | b."
+        )
     if any(map(is_traced_number, operands)) and all(map(is_number, operands)):
         return _calculate(_IN_PLACE.get(name, name), operands)
     if name in _IN_PLACE and isinstance(operands[0], jax.core.Tracer):
