@@ -1,7 +1,6 @@
 """Where a TDM model's arrays come from: checkpoints, or the tree's starting embeddings."""
 
 import functools
-import mmap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -110,19 +109,9 @@ def _fill(part: jax.Array, embeddings: np.ndarray, first: int, source: Path) -> 
                 f"{part.dtype}. Correct the row, or leave the file out to start from random ones."
             )
         part = _write_rows(part, rows, start - first).block_until_ready()
-        _release_pages(embeddings)
     return part
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write_rows(table: jax.Array, rows: jax.Array, start: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(table, rows, start, axis=0)
-
-
-def _release_pages(array: Any) -> None:
-    # Pages of a mapped file count towards the process's memory until they are handed back.
-    if isinstance(array, np.memmap) and array.mode == "r":
-        while isinstance(array, np.ndarray):
-            array = array.base
-        if isinstance(array, mmap.mmap):
-            array.madvise(mmap.MADV_DONTNEED)

@@ -1,7 +1,6 @@
 """Digests of what a run depends on: arrays, files, and the computation of a traced function."""
 
 import functools
-import hashlib
 import importlib.metadata
 import math
 import re
@@ -65,11 +64,12 @@ def weights_digest(path: Path) -> str:
     if checkpoint.is_checkpoint(path):
         arrays = _manifest.read(atomic.locate(path)).arrays.values()
         return combined(sorted(chunk.checksum for array in arrays for chunk in array.chunks))
-    digests = []
+    hasher = xxhash.xxh3_64()
     for name in list_files([path]):
         with opened(name) as (file, _):
-            digests.append(hashlib.file_digest(file, xxhash.xxh3_64).hexdigest())  # type: ignore[arg-type]
-    return combined(digests)
+            while chunk := file.read(1 << 20):
+                hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def abstract(tree: Any) -> Any:

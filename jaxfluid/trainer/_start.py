@@ -21,7 +21,7 @@ from jaxfluid.nn import _variables
 from jaxfluid.nn._apply import NEEDS_VALUES, Method
 from jaxfluid.nn._state_dict import key_upgrades, rename_keys
 from jaxfluid.optimizer import adopt_state
-from jaxfluid.optimizer._schedule_state import is_schedule
+from jaxfluid.optimizer._schedule_state import is_schedule, map_schedules, schedules_in
 from jaxfluid.optimizer._state import Origin
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._folders import metadata_of
@@ -210,18 +210,9 @@ class Starter:
 
     def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
         """Or the saved learning rate would override the one that this run was given."""
-
-        def nodes(tree: Any) -> tuple[list[Any], Any]:
-            return jax.tree.flatten(tree, is_leaf=is_schedule)
-
-        @jax.jit  # which never computes the fresh moments, since they are not returned
-        def schedules(params: dict[str, Any]) -> list[Any]:
-            fresh, _ = nodes(self.optimizer.init(params))
-            return [node if is_schedule(node) else None for node in fresh]
-
-        saved, structure = nodes(opt_state)
-        pairs = zip(saved, schedules(params), strict=True)
-        return structure.unflatten([old if new is None else new for old, new in pairs])
+        # Under jit the fresh moments are never computed, since they are not returned.
+        fresh = iter(jax.jit(lambda params: schedules_in(self.optimizer.init(params)))(params))
+        return map_schedules(lambda _: next(fresh), opt_state)
 
     def _step_key(self) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self.seed), 2)  # jf.init uses 1

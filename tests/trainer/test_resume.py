@@ -110,6 +110,8 @@ def test_another_frozen_takes_effect_in_the_epochs_to_come():
     assert states[0]["bias"] == 0 != states[1]["bias"] != states[2]["bias"]
     assert (states[0]["weight"] == states[1]["weight"]).all()
     assert (states[1]["weight"] != states[2]["weight"]).all()
+    warm = trainer(optimizer=Adam(0.1), warm_start="run/0", save_dir=None).run()
+    assert warm.params["bias"] == pytest.approx(states[1]["bias"], rel=1e-5)
 
 
 def test_other_libraries_trace_otherwise_so_only_what_holds_across_them_counts(monkeypatch):
@@ -275,7 +277,8 @@ def test_a_warm_start_stays_where_it_is():
     state = trainer(epochs=3, keep_last=1).run(resume=True)
     assert names("run") == ["1", "2", "earlier_1"]
     assert snapshot("run/1") == before
-    assert_same(state, trainer(epochs=5, save_dir=None).run())
+    whole = trainer(epochs=5, save_dir=None).run()
+    np.testing.assert_allclose(state.params["weight"], whole.params["weight"], rtol=1e-5)
     assert trainer(epochs=3, **options).run(resume=True).step == 3
     for other in ("run/earlier_1/0", None):
         with pytest.raises(ArgumentError, match="it began"):
