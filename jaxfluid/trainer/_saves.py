@@ -105,8 +105,7 @@ class Checkpoints:
         for place, store in self._stores.items():
             # Oldest first, so that after a crash in between, a resume still finds the newest.
             listed = [entry.path for entry in store.found]
-            others = [path for path in numbered_in(place) if path not in listed]
-            folder = self._claim(place, [*others, *listed], [])
+            folder = self._claim(place, [*_unlisted(place, listed), *listed], set())
             if folder.to_move:
                 warnings.warn(
                     f"{place} already holds checkpoints, which this run's first save will move "
@@ -118,7 +117,7 @@ class Checkpoints:
                 with atomic.explaining_failure(place):
                     (place / _FRESH).touch()
 
-    def _claim(self, place: Path, foreign: list[Path], own: list[Path]) -> RunFolder:
+    def _claim(self, place: Path, foreign: list[Path], own: set[Path]) -> RunFolder:
         source = place / self.source if self.source else None
         stays = source is not None and source.exists() and source not in own
         self._folders[place] = folder = RunFolder(place, foreign, self.source if stays else None)
@@ -146,8 +145,10 @@ class Checkpoints:
             self.run, self.source = saved.get("run"), saved.get("source")
             entries = [pair for pair in entries if _is_of_run(pair[0], self.run)]
             for place, store in self._stores.items():
-                own = [entry.path for entry, where in entries if where == place]
-                self._claim(place, [e.path for e in store.found if e.path not in own], own)
+                own = {entry.path for entry, where in entries if where == place}
+                listed = [entry.path for entry in store.found]
+                others = [p for p in _unlisted(place, listed) if _is_sound(p)]  # The rest warn.
+                self._claim(place, [*others, *(p for p in listed if p not in own)], own)
             places = [_soundest(entries)]
             template = self._as_saved(template, entries)
         for place in places:
@@ -174,13 +175,12 @@ class Checkpoints:
         problem = self._misfit(saved, template, position.batch > 0 or not allow_changes)
         if not (problem or allow_changes):
             problem = self._change(entry, position, template, superseded)
-        if superseded and not (
-            problem or self._experiment.can_compare(saved.get("fingerprint", {}))
-        ):
+        is_known = problem or self._experiment.can_compare(saved.get("fingerprint", {}))
+        if superseded and not is_known:
             superseded = False
             problem = (
                 "a later run began afresh there and saved nothing, and the checkpoint does not "
-                f"show whether it is of this experiment. Pass allow_changes=True "
+                "show whether it is of this experiment. Pass allow_changes=True "
                 f"(--allow-changes) to go on from it. {_AFRESH}."
             )
         # Only the first process knows the loader that the checkpoint describes.
@@ -350,6 +350,18 @@ def save_order(entry: CheckpointEntry) -> tuple[int, int]:
 
 def _serial(entry: CheckpointEntry) -> int:
     return entry.metadata.get("trainer", {}).get("serial", 0)
+
+
+def _unlisted(folder: Path, listed: list[Path]) -> list[Path]:
+    """The checkpoints that a save could replace, and that are damaged or no manager's."""
+    return sorted(set(numbered_in(folder)).difference(listed))
+
+
+def _is_sound(path: Path) -> bool:
+    with contextlib.suppress(JaxfluidError):
+        verify(path)
+        return True
+    return False
 
 
 def _is_of_run(entry: CheckpointEntry, run: str | None) -> bool:

@@ -111,7 +111,7 @@ def test_another_frozen_takes_effect_in_the_epochs_to_come():
     assert (states[0]["weight"] == states[1]["weight"]).all()
     assert (states[1]["weight"] != states[2]["weight"]).all()
     warm = trainer(optimizer=Adam(0.1), warm_start="run/0", save_dir=None).run()
-    assert warm.params["bias"] == pytest.approx(states[1]["bias"], rel=1e-5)
+    np.testing.assert_allclose(warm.params["bias"], states[1]["bias"], rtol=1e-5)
 
 
 def test_other_libraries_trace_otherwise_so_only_what_holds_across_them_counts(monkeypatch):
@@ -266,6 +266,13 @@ def test_earlier_exports_are_kept_apart():
             jf.load(f"served/{epochs - 1}")["weight"], state.params["weight"]
         )
     assert snapshot("served/earlier_1") == before
+
+
+def test_a_resume_keeps_a_checkpoint_that_was_saved_by_hand():
+    trainer().run()
+    jf.save({"mine": X}, "run/1")
+    trainer(epochs=2).run(resume=True)
+    np.testing.assert_array_equal(jf.load("run/earlier_1/1")["mine"], X)
 
 
 def test_a_warm_start_stays_where_it_is():
