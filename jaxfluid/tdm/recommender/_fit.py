@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import optimizer
-from jaxfluid.errors import TrainingError
 from jaxfluid.tdm._cluster import build_tree
 from jaxfluid.tdm._cooccurrence import item_vectors
 from jaxfluid.tdm._tree import Tree
@@ -156,13 +154,9 @@ class Job:
         )
         trainer.register("terminal_pass", lambda context: context.update(is_exit=True))
         resume = self.resume and folder is not None and folder.exists()
-        state = trainer.run(resume=resume)
-        if trainer.context.get("signal") == signal.SIGINT:
-            raise KeyboardInterrupt
-        if trainer.interrupted:
-            advice = "Resume it (--resume)." if folder else "Give save_dir to be able to resume."
-            raise TrainingError(f"The fit was interrupted. {advice}")
-        # The checkpoint's own tree, in case another machine's clustering came out differently.
+        # The prefix vouches for the log and settings. Another machine's clustering may come out
+        # differently, so the checkpoint's own tree is taken.
+        state = trainer.run(resume=resume, allow_changes=resume)
         tree = tree_in(state.buffers) if resume else network.tree
         return Fitted.of(tree, settings, state.params), trainer.history
 

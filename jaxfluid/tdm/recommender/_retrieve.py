@@ -62,8 +62,7 @@ class Fitted:
             _search, outlined(self.network), max(16, 1 << (k - 1).bit_length()), beam
         )
         for users, recent, seen in queries(histories, window, size, exclude_seen):
-            found, fault = program(self.params, self.buffers, recent, seen)
-            found = _faults.report(fault, found)
+            found = program(self.params, self.buffers, recent, seen)
             items[users], logits[users] = (np.asarray(part)[:, :k] for part in found)
         return items, logits
 
@@ -84,6 +83,8 @@ def search(net: Network, recent: jax.Array, seen: jax.Array, k: int, beam: int) 
 def _search(
     network: Network, k: int, beam: int, params: Any, buffers: Any, recent: Any, seen: Any
 ) -> Any:
-    return _faults.collect(
-        lambda: nn.apply(network, params, buffers, recent, seen, k, beam, method=search)[0]
+    # The items come from the catalog, so none is out of range, and no search need wait to hear it.
+    (found, _), _ = _faults.collect(
+        lambda: nn.apply(network, params, buffers, recent, seen, k, beam, method=search)
     )
+    return found

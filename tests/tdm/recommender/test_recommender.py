@@ -246,6 +246,17 @@ def test_format_version_1_evaluates_only_what_it_can_vouch_for(tmp_path):
     assert old.evaluate(LOG[:50] + earlier[50:], k=2, fitted_to=LOG).n_users == 50
 
 
+def test_format_version_1_knows_the_log_whose_every_event_it_saw():
+    old = Recommender.load(VERSION_1.with_name("version-1-all-events"))
+    log = [[(3 * user + step * step) % 11 for step in range(4)] for user in range(8)]
+    later = [[*history, (history[0] + 2) % 11] for history in log]
+    assert old.evaluate(later, k=2).n_users == 8
+    assert old.evaluate(later[:3] + log[3:], k=2, fitted_to=log).n_users == 3
+    for leak, message in ((log, "trained on these last items"), (log[::-1], "format 1")):
+        with pytest.raises(jf.JaxfluidError, match=message):
+            old.evaluate(leak, k=2)
+
+
 def test_added_items_are_retrieved_and_others_stay(fitted):
     grown = fitted.add_items({"new": ["003"]} | {f"more {n}": ["020", "021"] for n in range(20)})
     np.testing.assert_array_equal(grown.item_embeddings[:60], fitted.item_embeddings)
