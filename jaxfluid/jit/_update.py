@@ -85,7 +85,7 @@ def _applied(
     jaxpr, shapes = jax.make_jaxpr(lambda: apply(grads), return_shape=True)()
     # These tables and their moments got no rows. To choose between old and new would read them all.
     olds = [
-        None if any(tables.get(getattr(p, "key", None)) == jnp.shape(old) for p in path) else old
+        None if any(tables.get(getattr(p, "key", "")) == jnp.shape(old) for p in path) else old
         for path, old in jax.tree.leaves_with_path((params, moments))
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), _results_unless(skip, jaxpr, olds))

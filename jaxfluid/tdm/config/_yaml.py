@@ -44,8 +44,8 @@ class _TextLoader(yaml.SafeLoader):
         self._values = self._characters = self._depth = self._deepest = 0
         self._extents: dict[yaml.Node, _Extent] = {}  # of the nodes that are complete
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        event = self.peek_event()
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             if node not in self._extents:
@@ -62,7 +62,6 @@ class _TextLoader(yaml.SafeLoader):
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
-        assert node is not None
         self._extents[node] = _Extent(
             self._values - values, self._characters - characters, self._deepest - self._depth
         )
