@@ -26,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_LOG = "A CSV, TSV or Parquet file of users, items and times, or a user and their items a line."
+_LOG = "Users, items and times in CSV, TSV, JSON or Parquet, or a user and their items a line."
 _FILE = "A .csv, .jsonl or .parquet file"
 _EXAMPLES = 3  # users that a fit shows, and items for each
 

@@ -66,7 +66,8 @@ def reading(
         str | None, typer.Option(metavar="TEXT", help="What separates the log's cells.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The log's, such as gb18030.")
+        str | None,
+        typer.Option(metavar="NAME", help="The file's, such as gb18030. UTF-8 by default."),
     ] = None,
     na_values: Annotated[
         list[str] | None,

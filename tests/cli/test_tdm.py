@@ -56,6 +56,18 @@ def fits(recommender, monkeypatch):
     return calls
 
 
+def test_a_logs_encoding_and_placeholders(recommender, tmp_path):
+    log = tmp_path / "log.csv"
+    log.write_text("用户,商品\n张三,1\n路人,2\n", "gb18030")
+    status, _, err = run("recommend", "model", "--log", log)
+    assert status == 1
+    assert "--encoding" in err
+    options = ["--encoding", "gb18030", "--na-value", "路人", "-k", 1]
+    status, out, err = run("recommend", "model", "--log", log, *options)
+    assert status == 0, err
+    assert [line.split()[0] for line in out.splitlines()] == ["user", "张三"]
+
+
 def test_from_a_log_to_recommendations_in_one_command(fitted, recommender):
     written = jf.tdm.read_log("top.csv")
     assert written.users == list(HISTORIES)

@@ -128,9 +128,9 @@ def test_a_fault_is_named_with_its_place(read, content, message):
         read(content)
 
 
-def test_a_row_of_totals_draws_a_warning(read):
-    with pytest.warns(JaxfluidWarning, match="line 5: 'Total'"):
-        read(CSV + "Total,-1,2.875\n")
+def test_a_row_of_totals_is_no_item(read):
+    assert read(CSV + "Total,-1,2.875\n") == read(CSV + "Average,-0.33,0.96\n") == (VALUES, IDS)
+    assert read(CSV + "total,1,2\n") == ([*VALUES, [1, 2]], [*IDS, "total"])
 
 
 def test_a_missing_file(tmp_path):

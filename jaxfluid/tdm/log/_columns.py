@@ -1,50 +1,77 @@
-"""Finds the user, item and time columns of a table."""
+"""Finds a table's columns of users, items and sessions: by name or, without a header, by shape."""
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 
-from jaxfluid.errors import FormatError, JaxfluidWarning
-from jaxfluid.tdm.log._source import FILE_ORDER, Column, Options, option
+import pyarrow as pa
+
+from jaxfluid.errors import FormatError
+from jaxfluid.tdm.log import _times
+from jaxfluid.tdm.log._source import Column, Options, Table, option, sample, share
 
 
 def _with_id(words: str) -> set[str]:
-    return {word + end for word in words.split() for end in ("", "id")}
+    ends = ("", "id", "编号", "编码", "号", "标识", "編號")
+    return {word + end for word in words.split() for end in ends}
 
 
+_SESSIONS = _with_id("session usersession visit 会话 會話")
+_LISTS = {
+    start + end
+    for start in ("item", "itemid", "product", "productid", "movie", "movieid", "track", "video")
+    for end in ("s", "list", "seq", "sequence")
+} | {"商品列表", "商品序列", "物品列表", "物品序列"}
+_HISTORIES = {"history", "hist", "histitem", "histitems", "histitemid", "histitemids", "previtems"}
+_HISTORIES |= {"itemhistory", "clickhistory", "historyitems", "historyitemid", "historyitemids"}
 # For each role, groups of names. A later group counts only if no column is in an earlier one.
 _NAMES = {
     "user": [
-        _with_id("user") | {"uid"},
-        _with_id("customer visitor reviewer client member account"),
-        _with_id("session username"),
+        _with_id("user 用户 用戶 ユーザー 사용자") | {"uid"},
+        _with_id(
+            "customer visitor reviewer client member account 客户 客戶 顾客 会员 會員 买家 访客"
+        ),
+        _with_id("session username 用户名"),
+        _with_id("household") | {"householdkey"},
+        _SESSIONS,
     ],
     "item": [
-        _with_id("item") | {"iid"},
+        _with_id("item 商品 物品 アイテム 상품") | {"iid"},
         _with_id("product movie article book track song video sku") | {"asin", "isbn", "stockcode"},
         _with_id("artist business game") | {"parentasin"},
+        _with_id("产品 產品 宝贝 电影 電影 视频 文章 新闻 图书 歌曲 课程"),
+        _with_id("targetitem nextitem clickarticle goods anime recipe") | {"aid", "newsid"},
+        {"venueid", "poiid", "placeid", "locationid", "contentid"},
+        {"商品名称", "商品名", "产品名称", "物品名称"},
+        _LISTS,
+        _HISTORIES,
     ],
-    "time": [
-        {"timestamp", "ts", "datetime", "eventtime", "eventtimestamp", "unixtime"}
-        | {"unixreviewtime", "timestampms", "timestamputc"},
-        {"time", "date", "eventdate", "createdat", "reviewtime", "invoicedate", "orderdate"},
-    ],
+    "history": [_HISTORIES | _LISTS],
+    "session": [_SESSIONS],
 }
+_FRACTION = r"^-?(\d\d?|1[0-7]\d)?[.,]\d+$"  # a rating, a weight or a coordinate
+_RATING = r"^(-?\d|10)$"
+_REMARK = r"^(-?\d|10|pv|buy|cart|fav|view|click|like|purchase)$"
+_ASIN, _REVIEWER = r"^(B0[0-9A-Z]{8}|\d{9}[\dX])$", r"^A[0-9A-Z]{8,}$"
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Without case, spaces, punctuation, or the type that RecBole's files append."""
     name = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r":(token|float)$|[\W_]", "", name)
+    return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name)
 
 
-def _named(names: Sequence[str], role: str, asked: Column | None) -> list[int]:
+def names_lists(name: str) -> bool:
+    return name.endswith(":token_seq") or plain(name) in _LISTS | _HISTORIES
+
+
+def named(names: Sequence[str], role: str, asked: Column | None = None) -> list[int]:
+    """The columns that have the name `asked` or, if it is None, a usual name for the role."""
     if isinstance(asked, str) and asked in names:
         return [i for i, name in enumerate(names) if name == asked]
-    groups = _NAMES[role] if asked is None else [{_plain(str(asked))} - {""}]
-    plain = [_plain(name) for name in names]
-    matches = ([i for i, name in enumerate(plain) if name in group] for group in groups)
+    groups = _NAMES[role] if asked is None else [{plain(str(asked))} - {""}]
+    plains = list(map(plain, names))
+    matches = ([i for i, name in enumerate(plains) if name in group] for group in groups)
     return next(filter(None, matches), [])
 
 
@@ -56,69 +83,94 @@ def roles_named(cells: Sequence[str], options: Options) -> int:
     """How many of the user and item columns these cells name: 2 for a header, 0 for data."""
     roles = ("user", options.user_column), ("item", options.item_column)
     return sum(
-        bool(_named(cells, role, None) or (_number(asked) is None and _named(cells, role, asked)))
+        bool(named(cells, role) or (_number(asked) is None and named(cells, role, asked)))
         for role, asked in roles
     )
 
 
-def choose(
-    source: str, names: Sequence[str], options: Options, *, header: bool = True
-) -> list[int]:
-    """The positions of the user, the item and any time columns.
-
-    Without a `header`, `names` is the first row, which serves only to describe the columns.
-    """
-    listed = ", ".join(f"{i} ({name[:40]!r})" for i, name in enumerate(names[:20], 1))
-
-    def find(role: str, asked: Column | None) -> list[int]:
-        found = _named(names, role, asked) if header and not isinstance(asked, int) else []
-        if not found and (number := _number(asked)) and number <= len(names):
-            return [number - 1]
-        if not found and asked is not None:
-            raise FormatError(
-                f"{source} has no column {asked!r} for {role}_column (--{role}-column). "
-                f"Give the name or the number of one of its columns: {listed}."
-            )
-        if role == "time" and sorted(_plain(names[i]) for i in found) == ["date", "time"]:
-            return sorted(found, key=lambda i: _plain(names[i]))
-        if len(found) > 1:
-            choices = " or ".join(f"{names[i]!r} (column {i + 1})" for i in found)
-            raise FormatError(
-                f"{source}: the {role} column could be {choices}. "
-                f"Choose by name or number, as in {option(f'{role}_column', found[0] + 1)}."
-            )
-        return found
-
-    user, item = find("user", options.user_column), find("item", options.item_column)
-    if not (user and item):
-        unknown = [(r, n) for r, n, found in (("user", 1, user), ("item", 2, item)) if not found]
+def find(table: Table, role: str, asked: Column | None) -> int | None:
+    """The one column that `asked` or the role's usual names stand for."""
+    names = table.names
+    found = named(names, role, asked) if table.header and not isinstance(asked, int) else []
+    if not found and (number := _number(asked)) and number <= len(names):
+        return number - 1
+    if not found and asked is not None:
         raise FormatError(
-            f"{source}: no column is named as the {' or the '.join(r for r, _ in unknown)}. "
-            f"The columns are {listed}. Give names or numbers, as in "
+            f"{table.name} has no column {asked!r} for {role}_column (--{role}-column). "
+            f"Give the name or the number of one of its columns: {table.listing()}."
+        )
+    if len(found) > 1:
+        choices = " or ".join(f"{names[i]!r} (column {i + 1})" for i in found)
+        raise FormatError(
+            f"{table.name}: the {role} column could be {choices}. "
+            f"Choose by name or number, as in {option(f'{role}_column', found[0] + 1)}."
+        )
+    return found[0] if found else None
+
+
+def user_and_item(table: Table, options: Options) -> tuple[int, int]:
+    user, item = find(table, "user", options.user_column), find(table, "item", options.item_column)
+    if user is None and item is None and not table.header and (usual := _by_shape(table)):
+        return usual
+    if user is None or item is None:
+        unknown = [
+            (r, n) for r, n, found in (("user", 1, user), ("item", 2, item)) if found is None
+        ]
+        raise FormatError(
+            f"{table.name}: no column is named as the {' or the '.join(r for r, _ in unknown)}. "
+            f"The columns are {table.listing()}. Give names or numbers, as in "
             f"{' and '.join(option(f'{r}_column', n) for r, n in unknown)}, and time_column "
             "(--time-column) if there is one. If each row is one user's history, pass "
             f"{option('layout', 'histories')}."
         )
-    time = [] if options.time_column is False else find("time", options.time_column)
-    chosen = user + item + time
-    if len(set(chosen)) < len(chosen):
-        raise FormatError(
-            f"{source}: the user, the item and the time need a column each, out of {listed}. Check "
-            "user_column (--user-column), item_column (--item-column) and time_column "
-            "(--time-column)."
-        )
-    if header and not time and options.time_column is None:
-        _warn_of_unused_time(source, [n for i, n in enumerate(names) if i not in chosen])
-    return chosen
+    return user, item
 
 
-def _warn_of_unused_time(source: str, names: Sequence[str]) -> None:
-    for name in names:
-        if re.search(r"time|date|[_ ](at|ts)$|^(when|day)$", name, re.IGNORECASE):
-            warnings.warn(
-                f"{source}: events are taken in file order, although {name!r} may be their time. "
-                f"Pass {option('time_column', name)}, or {FILE_ORDER}.",
-                JaxfluidWarning,
-                stacklevel=2,
-            )
-            return
+def _by_shape(table: Table) -> tuple[int, int] | None:
+    """The two columns of ids, if the rest are times and ratings. By custom the user is first."""
+    cells = [_times.filled(sample(table.column(i))) for i in range(len(table.names))]
+    dated = [i for i, text in enumerate(cells) if _times.kind(text) in {"date", "clock"}]
+    dated += [i for i, text in enumerate(cells) if i > 1 and _times.kind(text) == "unix"]
+    fractions = [i for i, text in enumerate(cells) if _holds_fractions(text)]
+    rest = [i for i, text in enumerate(cells) if len(text) and i not in dated + fractions]
+    if len(rest) < 2 or not (dated or fractions):
+        return None
+    first, second, *others = rest
+    if first > 0 and not (dated and dated[0] == 0):
+        return None
+    if len(cells) == 5 and dated == [4] and share(cells[3], "^(pv|buy|cart|fav)$") == 1:
+        return first, second  # Taobao's user, item, category, behaviour and time
+    # Without a time, small whole numbers could be positions.
+    if others and not (dated and all(share(cells[i], _REMARK) == 1 for i in others)):
+        return None
+    if second > 1 and others:
+        return None
+    if share(cells[first], _ASIN) > 0.9 and share(cells[second], _REVIEWER) > 0.9:
+        return second, first  # Amazon's ratings of 2018
+    return first, second
+
+
+def _holds_fractions(text: pa.Array) -> bool:
+    return share(text, _FRACTION) > 0 and share(text, rf"{_FRACTION}|^-?\d{{1,3}}$") == 1
+
+
+def holds_times(columns: Sequence[pa.Array]) -> bool:
+    """Whether some columns hold times or fractions and others ids, so that not all are items."""
+    cells = [_times.filled(sample(column)) for column in columns]
+    kinds = [_times.kind(text) for text in cells]
+    unlike = [
+        k in {"date", "clock", "unix"} or _holds_fractions(t)
+        for k, t in zip(kinds, cells, strict=True)
+    ]
+    return any(unlike) and not all(unlike)
+
+
+def holds_remarks(columns: Sequence[pa.Array]) -> bool:
+    """Whether a column after the first looks like ratings or labels beside it."""
+    first, *later = (sample(column) for column in columns)
+    digits, small = share(first, r"\d"), share(first, _RATING)
+    return any(
+        (share(text, _RATING) == 1 and small < 0.25) or {digits, share(text, r"\d")} == {0, 1}
+        for text in later
+        if len(text) > 1
+    )

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm.log._source import FILE_ORDER, option
+from jaxfluid.tdm.log._source import FILE_ORDER, option, sample, share
 
 _CLOCK = (
     r"(?is)^(?P<before>|.*?\D)(?:(?P<hour>\d\d?):(?P<minute>\d\d)"
@@ -24,6 +24,16 @@ _ZONE_HOURS = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "eet": 2, "eest"
 _ZONE_HOURS |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
 _MONTHS = re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec")
 _FILLER = re.compile(r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*|st|nd|rd|th|t|at|of|[年月日년월일]")
+_ORDERS = ["dmy", "mdy", "ymd"]
+# Other ways to write the time of day, which are looked for in a sample.
+_RESPELLINGS = {
+    r"(\d)[时時点](\d\d)分(\d\d)秒": r"\1:\2:\3",
+    r"(\d)[时時点](\d\d)分?": r"\1:\2",
+    r"上午 ?([\d:]+)": r" \1 am",
+    r"下午 ?([\d:]+)": r" \1 pm",
+    r"^(\d{4}[-/]\d\d?[-/]\d\d?)[ T](\d\d?)$": r"\1 \2:00",
+    r"^(\d{8})[ T_](\d\d)(\d\d)(\d\d)(Z?)$": r"\1 \2:\3:\4\5",
+}
 _INVALID = -1
 
 
@@ -35,15 +45,8 @@ def readings(
     def refuse(row: int, cause: str) -> FormatError:
         return FormatError(f"{place(int(row))}: {text[int(row)].as_py()!r} {cause}")
 
-    parts = pc.extract_regex(text, _CLOCK)
-    clock, valid = _time_of_day(parts)
-    before, after = (pc.struct_field(parts, field) for field in ("before", "after"))
-    rest = pc.binary_join_element_wise(before, after, pa.scalar("\0", text.type))
-    encoded = pc.coalesce(rest, text).dictionary_encode()
-    index = np.asarray(encoded.indices)
-    dates, zones = zip(*map(_split_zone, encoded.dictionary.to_pylist()), strict=True)
-
-    orders = ["dmy", "mdy", "ymd"] if day_first is None else ["dmy" if day_first else "mdy"]
+    clock, valid, index, dates, zones = _take_apart(text)
+    orders = _ORDERS if day_first is None else ["dmy" if day_first else "mdy"]
     # Most spellings read the same in every order, and then count once.
     distinct = dict.fromkeys(tuple(_day(date, order) for date in dates) for order in orders)
     days = [np.array(reading)[index] for reading in distinct]
@@ -71,6 +74,39 @@ def readings(
             "Give every time an offset, such as +01:00, or none.",
         )
     return [day * 86_400_000_000 + clock for day in days if (day != _INVALID).all()]
+
+
+def share_of_dates(text: pa.Array) -> float:
+    """The part of the values that are dates in some order. Versions like 1.2.10 are not."""
+    shaped = r"(?i)^\D{0,20}\d.{3,60}$"
+    code = r"^\d\d?\.\d\.\d\d?$|^\d\.\d\d?\.\d\d?$|^\d\d?[ ,;|]+\d\d?[ ,;|]+\d+$|^\d+$|[\[(]\d"
+    likely = pc.and_not(*(pc.match_substring_regex(text, pattern) for pattern in (shaped, code)))
+    if not pc.any(likely).as_py():
+        return 0.0
+    _, valid, index, dates, _ = _take_apart(text.filter(likely))
+    known = np.array([any(_day(date, order) != _INVALID for order in _ORDERS) for date in dates])
+    return float((known[index] & valid).sum() / len(text))
+
+
+def months(names: pa.Array) -> pa.Array:
+    """The numbers of months that are given by name, and null for any other text."""
+    starts = pc.utf8_slice_codeunits(pc.utf8_lower(names), 0, 3)
+    return pc.index_in(starts, pa.array(_MONTHS, names.type))
+
+
+def _take_apart(
+    text: pa.Array,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[str, ...], tuple[int | str, ...]]:
+    """Each value's time of day, whether that is valid, and its index into the dates and zones."""
+    for spelling, usual in _RESPELLINGS.items():
+        if share(sample(text), spelling):
+            text = pc.replace_substring_regex(text, spelling, usual)
+    parts = pc.extract_regex(text, _CLOCK)
+    before, after = (pc.struct_field(parts, field) for field in ("before", "after"))
+    rest = pc.binary_join_element_wise(before, after, pa.scalar("\0", text.type))
+    encoded = pc.coalesce(rest, text).dictionary_encode()
+    dates, zones = zip(*map(_split_zone, encoded.dictionary.to_pylist()), strict=True)
+    return *_time_of_day(parts), np.asarray(encoded.indices), dates, zones
 
 
 def _time_of_day(parts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -109,6 +145,8 @@ def _day(text: str, order: str) -> int:
         order = "dmy"
     elif words:
         return _INVALID
+    elif re.fullmatch(r"\s*(19|20)\d\d[-/年]\d\d?月?\s*", text):
+        numbers.append("1")
     elif len(numbers) == 1 and len(digits := numbers[0]) == 8:
         numbers = [digits[:4], digits[4:6], digits[6:]]
     elif order == "ymd" and not re.match(r"(\d\d-|\d{4}\D+)\d\d?\D+\d\d?\D", text + " "):

@@ -10,8 +10,8 @@ from jaxfluid.tdm._decoding import lines
 from jaxfluid.tdm.log._columns import roles_named
 from jaxfluid.tdm.log._source import Options
 
-_DELIMITERS = ("\t", "::", ";", ",", "|")
-_SAMPLE_LINES = 200
+_DELIMITERS = ("\t", "::", ";", ",", "|", "\x01", "\N{FULLWIDTH COMMA}")
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 100_000
 Rows = dict[int, list[str]]  # cells by line number
 
 
@@ -23,6 +23,8 @@ class Dialect:
         skip: The number of lines above the first row.
         header: Whether the first row names the columns.
         width: The number of cells in most rows of data.
+        regular: Whether all the first rows have that many.
+        wider: Whether some have more.
     """
 
     delimiter: str
@@ -30,6 +32,8 @@ class Dialect:
     first: list[str]
     header: bool
     width: int
+    regular: bool
+    wider: bool
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -45,13 +49,16 @@ def split(line: str, delimiter: str) -> list[str]:
 def sniff(data: bytes, options: Options) -> Dialect | None:
     """None if the file has nothing but blank rows."""
     filled = ((n, line) for n, line in enumerate(lines(data)) if re.search(r'[^\s,;|"]', line))
-    sample = dict(itertools.islice(filled, _SAMPLE_LINES))
+    sample = {n: line[:_SAMPLE_CHARACTERS] for n, line in itertools.islice(filled, _SAMPLE_LINES)}
     given = options.delimiter
     for number, line in list(sample.items())[:1]:
         if hint := re.fullmatch(r'"?sep=(.)"?[,;]*\s*', line, re.IGNORECASE):
             given = given or hint[1]
             del sample[number]
-    if not sample:
+    # numpy.savetxt and others put "# " before the header, and before remarks above it.
+    comments = list(itertools.takewhile(lambda n: re.match(r"#+(\s|$)", sample[n]), sample))
+    sample |= {number: sample[number].lstrip("# ") for number in comments}
+    if len(sample) == len(comments):
         return None
     tables = {
         delimiter: {number: split(line, delimiter) for number, line in sample.items()}
@@ -63,6 +70,9 @@ def sniff(data: bytes, options: Options) -> Dialect | None:
                 tables, delimiter, number, options
             ):
                 return _from_row(delimiter, rows, number, header=True)
+    for rows in tables.values():
+        for number in comments[:-1] if options.header else comments:
+            del rows[number]
     # Blanks delimit only where nothing else does, since dates and ids hold them too.
     fitting = [d for d in tables if d != " " and _delimits(tables[d])]
     delimiter = max(fitting, key=lambda d: _agreement(tables[d]), default=given or " ")
@@ -119,4 +129,7 @@ def _from_row(delimiter: str, rows: Rows, start: int, *, header: bool) -> Dialec
         (other,) = widths
         if not any(any(cells[min(width, other) :]) for cells in (first, *below)) and header:
             width = other
-    return Dialect(delimiter, start, (first + [""] * width)[:width], header, width)
+    first = (first + [""] * width)[:width]
+    return Dialect(
+        delimiter, start, first, header, width, widths <= {width}, max(widths, default=0) > width
+    )

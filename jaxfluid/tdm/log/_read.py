@@ -1,20 +1,22 @@
 """`read_log`: any source of events becomes a `Log`."""
 
+import dataclasses
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
-from jaxfluid.tdm._decoding import as_utf8, is_parquet, parsing_arrow, read_unpacked
-from jaxfluid.tdm.log import _frames, _text, _times
+from jaxfluid.tdm._decoding import as_utf8, is_parquet, read_parts
+from jaxfluid.tdm._parquet import Parquet
+from jaxfluid.tdm.log import _frames, _placeholders, _text, _times
 from jaxfluid.tdm.log._log import Log
-from jaxfluid.tdm.log._source import FILE_ORDER, Column, Events, Layout, Options
+from jaxfluid.tdm.log._source import FILE_ORDER, TEXT, Column, Events, Layout, Options, Table
 
 
 def read_log(
@@ -28,23 +30,25 @@ def read_log(
     header: bool | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    na_values: Sequence[str] | None = None,
 ) -> Log:
     """Reads who touched which item, and when. Options left at None are found from the source.
 
     Ids are text, as typed. Rows that lack a user, an item or a time are skipped with a warning.
 
     Args:
-        source: A CSV, TSV or Parquet file, or one with a user and their items on each line; a
-            data frame or a dict of columns; a dict of each user's items; a list of histories; or
-            a `Log`, which is returned as it is.
+        source: A CSV, TSV, JSON or Parquet file, which may be compressed; a folder of Parquet; a
+            file with a user and their items on each line; a data frame or a dict of columns; a
+            dict of each user's items; a list of histories; or a `Log`, which is returned as it is.
         user_column: A column's name, or its number from 1.
         item_column: The same.
-        time_column: The same, or False to keep the source's order.
+        time_column: The same, or several as in "date,time", or False to keep the source's order.
         day_first: Whether 01/02/2024 is the first of February.
         layout: "events" if each row is one event, "histories" if it is all of one user's.
         header: Whether a text file's first row names its columns.
         delimiter: What separates a text file's cells. " " stands for any run of blanks.
         encoding: A text file's encoding, such as "gb18030".
+        na_values: The ids that stand for a missing one, in place of NA, null and the like.
 
     Example:
         >>> read_log({"user": ["a", "b", "a"], "item": ["007", "8", "8"], "time": [3, 2, 1]})
@@ -54,28 +58,36 @@ def read_log(
         return source
     delimiter = "\t" if delimiter in {"\\t", "tab"} else delimiter
     options = Options(
-        user_column, item_column, time_column, day_first, layout, header, delimiter, encoding
+        user_column,
+        item_column,
+        time_column,
+        day_first,
+        layout,
+        header,
+        delimiter,
+        encoding,
+        na_values,
     )
     _check(options)
     read = _read_file if isinstance(source, str | os.PathLike) else _frames.read
-    return _assemble(read(source, options), day_first)
+    return _assemble(read(source, options), options)
 
 
 def _read_file(path: PathLike, options: Options) -> Events:
-    name, data = os.fsdecode(path), read_unpacked(path)
-    if not is_parquet(data):
-        return _text.read(name, as_utf8(name, data, options.encoding), options)
-    with parsing_arrow(name):
-        parquet = pq.ParquetFile(pa.BufferReader(data))
-        names = parquet.schema_arrow.names
-        return _frames.from_columns(name, names, lambda i: parquet.read([names[i]])[0], options)
+    name, parts = os.fsdecode(path), read_parts(path)
+    if not all(map(is_parquet, parts.values())):
+        return _text.read(name, as_utf8(name, parts.popitem()[1], options.encoding), options)
+    parquet = Parquet(name, parts)
+    table = Table(name, parquet.names, lambda i: parquet.read([parquet.names[i]])[0])
+    return _frames.from_table(table, options)
 
 
 def _check(options: Options) -> None:
     if options.layout not in {None, "events", "histories"}:
         raise ArgumentError(f"layout (--layout) is {options.layout!r}. Use events or histories.")
-    if options.layout == "histories" and options.names_columns:
-        raise ArgumentError("Histories have no columns. Leave out the layout, or the columns.")
+    words = options.na_values or ()
+    if not isinstance(words, list | tuple | set) or not all(isinstance(w, str) for w in words):
+        raise ArgumentError(f"na_values is {words!r}. Give a list of text, such as ['0', 'NA'].")
     if options.delimiter is not None and set(options.delimiter) <= set('"\r\n\0'):
         raise ArgumentError(f"delimiter (--delimiter) is {options.delimiter!r}. Use another.")
     for role in ("user", "item", "time"):
@@ -88,45 +100,96 @@ def _check(options: Options) -> None:
             )
 
 
-def _assemble(events: Events, day_first: bool | None) -> Log:
-    times = _times.prepare(events.name, events.times) if events.times else None
-    rows = _complete_rows(events, times)
-    users, items = events.users, events.items
+def _assemble(events: Events, options: Options) -> Log:
+    users, no_user = _placeholders.users_of(events, options.na_values)
+    items = _placeholders.encode(events.items)
+    absent = {"user": no_user, "item": _placeholders.missing(items, options.na_values)}
+    rows = _complete_rows(events, absent)
+    times = events.times
     if len(rows) < len(users):
-        users, items = users.take(rows), items.take(rows)
-        times = None if times is None else times.take(rows)
-    users, items = users.dictionary_encode(), items.dictionary_encode()
+        users, items = (
+            _placeholders.encode(ids.take(rows).dictionary_decode()) for ids in (users, items)
+        )
+        times = [dataclasses.replace(column, values=column.values.take(rows)) for column in times]
+    _check_text(events, rows, users, items)
     owners = np.asarray(users.indices)
-    order = _times.order(owners, times, day_first, lambda row: events.place(int(rows[row])))
-    return Log(
+    order = _times.order(
+        events.name, owners, times, options.day_first, lambda row: events.place(int(rows[row]))
+    )
+    log = Log(
         users=users.dictionary.to_pylist(),
         items=items.dictionary.to_pylist(),
         offsets=np.concatenate([[0], np.bincount(owners).cumsum()]).astype(np.int64),
         events=np.asarray(items.indices)[order],
     )
+    return log if events.earlier is None else _with_earlier(log, events, rows[order], options)
 
 
-def _complete_rows(events: Events, times: pa.Array | None) -> np.ndarray:
-    present = {
-        role: np.asarray(pc.binary_length(ids).fill_null(0)) > 0
-        for role, ids in (("user", events.users), ("item", events.items))
-    }
-    if not (identified := present["user"] & present["item"]).any():
+def _complete_rows(events: Events, absent: dict[str, np.ndarray]) -> np.ndarray:
+    if not (identified := ~(absent["user"] | absent["item"])).any():
         raise FormatError(f"{events.name} has no events: no row has both a user and an item.")
-    if times is not None:
-        present["time"] = np.asarray(times.is_valid())
-        if not (present["time"] & identified).any():
-            raise FormatError(f"{events.name} has an empty time column. Pass {FILE_ORDER}.")
-    filled = np.array(list(present.values()))
-    complete = filled.all(axis=0)
-    if len(partial := np.flatnonzero(filled.any(axis=0) & ~complete)):
+    if events.times and events.times[0].role == "main":
+        absent = absent | {"time": np.asarray(events.times[0].values.is_null())}
+        if 2 * (timeless := (absent["time"] & identified).sum()) > identified.sum():
+            raise FormatError(
+                f"{events.name}: the time column {events.times[0].title!r} is empty in "
+                f"{timeless:,} of {identified.sum():,} rows. Name another time_column "
+                f"(--time-column), or pass {FILE_ORDER}."
+            )
+    gaps = np.array(list(absent.values()))
+    if len(partial := np.flatnonzero(gaps.any(axis=0) & ~gaps.all(axis=0))):
         row = int(partial[0])
-        role = next(role for role, there in present.items() if not there[row])
+        role = next(role for role, lacks in absent.items() if lacks[row])
+        advice = f" To keep rows without a time, pass {FILE_ORDER}."
+        if role != "time":
+            word = (events.users if role == "user" else events.items)[row].as_py()
+            advice = f" If {word!r} is an id, pass na_values=[] (--na-value '')." if word else ""
         warnings.warn(
             f"{events.place(row)} has no {role}. Skipped {len(partial):,} incomplete "
-            f"{'row' if len(partial) == 1 else 'rows'}."
-            + (f" To keep rows without a time, pass {FILE_ORDER}." if role == "time" else ""),
+            f"{'row' if len(partial) == 1 else 'rows'}.{advice}",
             JaxfluidWarning,
             stacklevel=4,
         )
-    return np.flatnonzero(complete)
+    return np.flatnonzero(~gaps.any(axis=0))
+
+
+def _check_text(events: Events, rows: np.ndarray, *columns: pa.DictionaryArray) -> None:
+    for ids in columns:
+        if (damaged := np.asarray(pc.match_substring(ids.dictionary, "\0"))).any():
+            row = int(rows[damaged[np.asarray(ids.indices)].argmax()])
+            raise FormatError(
+                f"{events.place(row)} has a NUL character in an id, as after a write that was cut "
+                "short. Correct or remove the row."
+            )
+
+
+def _with_earlier(log: Log, events: Events, rows: np.ndarray, options: Options) -> Log:
+    """Puts the history that each user's first row lists before their events.
+
+    `rows` has the source's row for each of the log's events.
+    """
+    assert events.earlier is not None
+    starts = log.offsets[:-1]
+    own = pa.array(log.items, TEXT).take(log.events)
+    if events.chained:
+        later = np.setdiff1d(np.arange(len(rows)), starts)
+        ends = np.asarray(events.earlier.offsets)[rows[later] + 1]
+        last = events.earlier.values.take(pa.array(ends - 1, mask=ends == 0))
+        if not (follows := np.asarray(pc.equal(last, own.take(later - 1)).fill_null(False))).all():
+            raise FormatError(
+                f"{events.place(int(rows[later[follows.argmin()]]))}: the list in "
+                f"{events.times[0].title!r} does not continue the user's other rows. Pass "
+                f"{FILE_ORDER} if the rows are in order, or name one item_column (--item-column)."
+            )
+    first = events.earlier.take(rows[starts])
+    owners = [
+        np.repeat(np.arange(len(starts)), n)
+        for n in (pc.list_value_length(first), np.diff(log.offsets))
+    ]
+    users = pa.array(log.users, TEXT).take(np.concatenate(owners))
+    items = pa.concat_arrays([first.flatten(), own])
+
+    def where(row: int) -> str:
+        return f"user {users[row].as_py()!r}"
+
+    return _assemble(Events(events.name, users, items, [], where, from_histories=True), options)

@@ -14,6 +14,7 @@ _INTEGER = re.compile(r"-?[0-9]+")
 _ID_NAME = re.compile(r"(.*[\W_])?(id|ID|Id)|.*[a-z](Id|ID)")
 _ID_WORDS = {"item", "itemid", "word", "token", "key", "name", "sku", "asin", "product", "label"}
 _INDEX_NAMES = {"", "index", "unnamed: 0", "__index_level_0__"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean", "合计", "总计"}
 
 
 def names_ids(name: str) -> bool:
@@ -63,9 +64,11 @@ def check_ids(ids: Sequence[str], where: Callable[[int], str]) -> None:
                 f"{where(row)}: the id {item[:40]!r} is also at {where(first)}. Keep one row for "
                 "each item or, if the column holds values, give --no-ids (ids=False)."
             )
-    if ids and ids[-1].lower() in {"total", "grand total", "sum", "average"}:
-        warnings.warn(
-            f"{where(len(ids) - 1)}: {ids[-1]!r} is read as an item. Remove it if it is a summary.",
-            JaxfluidWarning,
-            stacklevel=3,
-        )
+
+
+def ends_in_summary(ids: Sequence[str], vectors: np.ndarray) -> bool:
+    """Whether the last row is a spreadsheet's sum or mean of the others, as its id says."""
+    if len(ids) < 2 or ids[-1].lower().rstrip(":") not in _SUMMARIES:
+        return False
+    total = vectors[:-1].sum(axis=0, dtype=np.float64)
+    return any(np.allclose(vectors[-1], total / n, 0.01, 0.005) for n in (1, len(ids) - 1))

@@ -3,19 +3,20 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm._decoding import parsing_arrow
+from jaxfluid.tdm._parquet import Parquet
 from jaxfluid.tdm.vectors._ids import holds_ids, names_ids
 
 _PANDAS_INDEX = "__index_level_0__"
 
 
-def read_parquet(data: bytes, source: str, ids: bool | None) -> tuple[np.ndarray, list[str] | None]:
+def read_parquet(
+    parts: dict[str, bytes], source: str, ids: bool | None
+) -> tuple[np.ndarray, list[str] | None]:
     """The vectors, with NaN for a missing value, and the ids if there are any."""
-    with parsing_arrow(source):
-        table = pq.ParquetFile(pa.BufferReader(data)).read()
+    parquet = Parquet(source, parts)
+    table = pa.table(parquet.read(parquet.names), parquet.names)
     if not table.num_rows:
         raise FormatError(f"{source} has no rows. Give a row for each item.")
     columns = dict(zip(table.column_names, table.columns, strict=True))

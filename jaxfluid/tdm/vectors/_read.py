@@ -12,8 +12,8 @@ from jaxfluid import atomic
 from jaxfluid._files import as_path, reading
 from jaxfluid._spreadsheet import unprotect
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.tdm._decoding import as_utf8, is_parquet, lines, parsing_npy, read_unpacked
-from jaxfluid.tdm.vectors._ids import check_ids
+from jaxfluid.tdm._decoding import as_utf8, is_parquet, lines, parsing_npy, read_parts
+from jaxfluid.tdm.vectors._ids import check_ids, ends_in_summary
 from jaxfluid.tdm.vectors._parquet import read_parquet
 from jaxfluid.tdm.vectors._text import read_table
 
@@ -31,7 +31,7 @@ def read_vectors(
 
     Args:
         path: A `.npy` or Parquet file, or text: CSV, TSV, spaces, or word2vec's text form. It
-            may be compressed.
+            may be compressed, or a folder of Parquet.
         ids: Whether the first column holds ids.
         header: Whether a text file's first row names its columns.
         encoding: A text file's encoding, such as "gb18030".
@@ -43,10 +43,10 @@ def read_vectors(
     if _is_npy_file(place):  # read straight into the array, which may be large
         with reading(place), place.open("rb") as file:
             vectors, items = _read_npy(file, name, ids), None
-    elif (data := read_unpacked(path)).startswith(_NPY):
+    elif all(map(is_parquet, (parts := read_parts(path)).values())):
+        vectors, items = read_parquet(parts, name, ids)
+    elif (data := parts.popitem()[1]).startswith(_NPY):
         vectors, items = _read_npy(io.BytesIO(data), name, ids), None
-    elif is_parquet(data):
-        vectors, items = read_parquet(data, name, ids)
     else:
         data = as_utf8(name, data, encoding)
         vectors, items, numbers = read_table(lines(data), name, ids, header)
@@ -62,6 +62,8 @@ def read_vectors(
             f"{where(int(finite.argmin()))}: a value is missing, or is not a finite float32. "
             "Correct or remove the row."
         )
+    if items and ends_in_summary(items, vectors):
+        vectors, items = vectors[:-1], items[:-1]
     check_ids(items or (), where)
     return vectors, items
 

@@ -110,7 +110,6 @@ def test_quoted_ids_keep_their_separators(write):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (CLEAN.encode("cp1252"), "line 2 is not UTF-8.*Windows-1252.*--encoding"),
         (CLEAN + "\n,x,1\nNA,,2\n", "line 8 has no user. Skipped 2 incomplete rows"),
         (CLEAN + "NA,x,NULL\n", "line 7 has no time.*--file-order"),
     ],
@@ -147,8 +146,7 @@ def test_columns_named_by_numbers():
 
 def test_file_order(write):
     assert by_user(write(CLEAN), time_column=False)["007"][0] == "é"
-    with pytest.warns(errors.JaxfluidWarning, match="--time-column seen_at"):
-        assert by_user(write(CLEAN.replace("timestamp", "seen_at")))["007"][0] == "é"
+    assert by_user(write(CLEAN.replace("timestamp", "seen_at"))) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -163,8 +161,7 @@ def test_file_order(write):
         ("Title\n" + CLEAN + "\na,b\n", "log.csv, line 9 has 2 cells instead of 3"),
         ('user,item,note\na,b,"open\na,c,x\na,d,y\n', "line 2 opens a quote"),
         (CLEAN + "a,b,soon\n", "line 7: 'soon' is not a number"),
-        (b"PK\3\4\0\0", "save a workbook as CSV"),
-        ('{"user": 1, "item": 2}\n', "is JSON"),
+        (b"PK\3\4\0\0", "damaged or cut short"),
     ],
 )
 def test_refusals(write, data, message):
@@ -175,7 +172,7 @@ def test_refusals(write, data, message):
 def test_bad_arguments(write, tmp_path):
     with pytest.raises(errors.NotFoundError, match="absent.csv does not exist"):
         read_log(tmp_path / "absent.csv")
-    with pytest.raises(errors.StorageError, match="Cannot read"):
+    with pytest.raises(errors.FormatError, match="is a folder"):
         read_log(tmp_path)
     with pytest.raises(errors.FormatError, match="no column 'who'"):
         read_log(write(CLEAN), user_column="who")

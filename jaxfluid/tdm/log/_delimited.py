@@ -1,0 +1,172 @@
+"""Cuts delimited text into columns. pyarrow reads them; Python goes over them to find a line."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from jaxfluid.errors import FormatError
+from jaxfluid.tdm._decoding import lines
+from jaxfluid.tdm.log._dialect import Dialect
+from jaxfluid.tdm.log._source import TEXT, Table, option, sample, share
+
+_BLOCK_BYTES = 1 << 24
+_UNIT_SEPARATOR = "\x1f"  # Stands in for the delimiters that pyarrow cannot split at.
+_SAVETXT = r"^-?\d\.\d{18}e[+-]\d\d$"  # how numpy.savetxt writes whole numbers too
+_QUOTED, _ESCAPED = r'"(?:[^"]|"")*"', r'"(?:[^"\\]|\\.)*"'
+
+
+def table(name: str, data: bytes, dialect: Dialect) -> Table:
+    skip = dialect.skip + dialect.header
+    start = sum(len(line.encode()) for line in itertools.islice(lines(data), skip))
+    body = _Body(name, data[start:], skip, dialect, quoted_header=b'"' in data[:start])
+    columns = body.columns()
+    again = _repeated_header(body.data, columns, dialect.first) if dialect.header else None
+    if again is not None:
+        columns = [pc.if_else(again, "", column) for column in columns]
+
+    def fetch(index: int) -> pa.Array:
+        column = columns[index].combine_chunks()
+        if share(sample(column), _SAVETXT) == 1 and share(column, _SAVETXT) == 1:
+            return column.cast(pa.float64())
+        return column
+
+    return Table(name, dialect.first, fetch, body.where, header=dialect.header, typed=False)
+
+
+def _repeated_header(
+    data: bytes, columns: list[pa.ChunkedArray], names: list[str]
+) -> pa.ChunkedArray | None:
+    """Files that were joined repeat their header, which then counts as a blank row."""
+    last = [(column, name) for column, name in zip(columns, names, strict=True) if name][-2:]
+    if len(last) < 2 or not all(name.encode() in data for _, name in last):
+        return None
+    return pc.and_(*(pc.ends_with(pc.utf8_trim_whitespace(column), name) for column, name in last))
+
+
+class _Body:
+    """A table's rows of data, with its delimiter and quotes as pyarrow takes them."""
+
+    def __init__(
+        self, name: str, data: bytes, lines_above: int, dialect: Dialect, *, quoted_header: bool
+    ) -> None:
+        delimiter = dialect.delimiter
+        if delimiter == " ":
+            data = b"\n".join(
+                b" ".join(re.findall(rb'"[^"]*"|\S+', line) if b'"' in line else line.split())
+                for line in data.splitlines()
+            )
+        elif len(delimiter.encode()) > 1:
+            data = data.replace(delimiter.encode(), _UNIT_SEPARATOR.encode())
+            delimiter = _UNIT_SEPARATOR
+        self.name, self.data, self.lines_above = name, data, lines_above
+        self.delimiter, self.width = delimiter, dialect.width
+        self._mark = rf"\x{ord(delimiter):02x}"
+        self._quotes = b'"' in data
+        # Unlike CSV, these are often written with no thought of quotes.
+        self._may_be_plain = delimiter not in ",;" and not quoted_header and data[:1] != b'"'
+        if self._quotes:
+            self._mend_quotes()
+
+    def columns(self) -> list[pa.ChunkedArray]:
+        names = list(map(str, range(self.width)))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(self.data or b"\n"),
+                pyarrow.csv.ReadOptions(
+                    column_names=names, block_size=_BLOCK_BYTES, use_threads=False
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    quote_char=self._quotes and '"',
+                    newlines_in_values=self._quotes,
+                    invalid_row_handler=self._skip_if_blank,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, TEXT), check_utf8=False
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            self._check_widths()
+            raise FormatError(f"{self.name} cannot be read as a table: {error}") from None
+        return table.columns
+
+    def where(self, row: int) -> str:
+        numbers = (line for line, cells, _ in self._records() if cells == self.width)
+        return f"line {next(itertools.islice(numbers, row, None))}"
+
+    def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if self._is_filled(row.text) else "skip"
+
+    def _is_filled(self, row: str) -> bool:
+        return bool(row.replace(self.delimiter, "").strip(' \t\xa0"\0'))
+
+    def _mend_quotes(self) -> None:
+        mark = self._mark
+        if not self._fits(_QUOTED) and self._fits(_ESCAPED):
+            self.data = re.sub(rb'\\([\\"])', lambda m: m[1] * (1 + (m[1] == b'"')), self.data)
+        if f'{self.delimiter} "'.encode() in self.data:
+            # pyarrow takes a quote for one only at the very start of a cell.
+            self.data = re.sub(rf'("[^"]*")|({mark}) +(?=")'.encode(), rb"\1\2", self.data)
+        fits = self._fits(_QUOTED)
+        if self._may_be_plain and (not fits or self._swallows_rows()):
+            self._quotes = False
+        elif not fits:
+            cell = rf'(?<![^{mark}\r\n])"(?:[^"]++|"")*+(?:"([^{mark}\r\n]*))?'
+            self.data = re.sub(cell.encode(), self._as_typed, self.data)
+
+    def _fits(self, quoted: str) -> bool:
+        """Whether each cell that starts with a quote is whole `quoted` text."""
+        mark = self._mark
+        cell = rf'(?: *{quoted} *| *(?:[^" {mark}\r\n][^{mark}\r\n]*)?)'
+        return self._matches(rf"(?s)^(?:{cell}[{mark}\r\n])*{cell}$")
+
+    def _swallows_rows(self) -> bool:
+        """Whether every line is a whole row, though quotes would join some."""
+        mark = self._mark
+        row = rf"(?:(?:[^{mark}\r\n]*{mark}){{{min(self.width - 1, 1000)}}}[^{mark}\r\n]*)?"
+        single_lines = self._fits(r'"(?:[^"\r\n]|"")*"')
+        return not single_lines and self._matches(rf"^(?:{row}[\r\n])*{row}$")
+
+    def _matches(self, pattern: str) -> bool:
+        offsets = pa.array([0, len(self.data)]).buffers()[1]
+        whole = pa.Array.from_buffers(
+            pa.large_binary(), 1, [None, offsets, pa.py_buffer(self.data)]
+        )
+        return pc.match_substring_regex(whole, pattern)[0].as_py()
+
+    def _as_typed(self, cell: re.Match[bytes]) -> bytes:
+        """Quotes that are only part of a cell, as in `"Heroes" (live)`, stay in it."""
+        if cell[1] is not None and not cell[1].strip():
+            return cell[0]
+        if cell[1] is None or re.search(rb"[\r\n]", cell[0]):
+            line = self.lines_above + len(self.data[: cell.start() + 1].splitlines())
+            raise FormatError(
+                f"{self.name}, line {line} opens a quote that is not closed. Put the whole "
+                "cell in quotes, and double the quotes inside it."
+            )
+        return b'"' + cell[0].replace(b'"', b'""') + b'"'
+
+    def _records(self) -> Iterator[tuple[int, int, str]]:
+        """Each row's first line, its number of cells, and its text outside quotes."""
+        quoted = rf'(?<![^{self._mark}\r\n])"(?:[^"]++|"")*+"' if self._quotes else "(?!)"
+        line = self.lines_above + 1
+        for row in re.finditer(
+            rf'((?:{quoted}|[^"\r\n]++|")*+)(?:\r\n?|\n|\Z)', self.data.decode()
+        ):
+            if row[1]:
+                text = re.sub(quoted, lambda cell: "q" * (len(cell[0]) > 2), row[1])
+                yield line, text.count(self.delimiter) + 1, text
+            line += len(re.findall(r"\r\n?|\n", row[0]))
+
+    def _check_widths(self) -> None:
+        for line, cells, text in self._records():
+            if cells != self.width and self._is_filled(text):
+                raise FormatError(
+                    f"{self.name}, line {line} has {cells} cells instead of {self.width}. "
+                    "Complete or remove the row, and quote any cell that holds the delimiter. "
+                    f"If each row is one user's history, pass {option('layout', 'histories')}."
+                )
