@@ -60,7 +60,7 @@ def load_optimizer(
         model: The model or program that is trained.
         rename: As for `jf.from_state_dict`.
         warm_start: Takes the moments and their step count only. The schedule starts from 0, and
-            another learning rate or epsilon gives no warning.
+            the learning rate, betas and epsilon may differ from the saved run's.
     """
     path, model = _locate(as_path(path)), module_of(model)
     params, state = layout(model).params, read(path).value
@@ -93,7 +93,7 @@ def load_optimizer(
             for beta, slot in _POWERS.items()
             if beta in optimizer.arguments and any(slot in own for own in slots.values())
         }
-        steps, position = progress(state, powers, optimizer.arguments)
+        steps, position = progress(state, powers, optimizer.arguments, warm_start)
         rate = optimizer.arguments["learning_rate"]
         if warm_start:
             schedule = ScheduleState.create(rate, own=True)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.errors import JaxfluidWarning
+from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.optimizer import ScheduleState
 from jaxfluid.optimizer._schedule import PerEpoch
 
@@ -18,7 +18,10 @@ _SMALLEST_POWER = 1e-37  # below this a float32 loses digits, then sticks or bec
 
 
 def progress(
-    state: Mapping[str, Any], powers: Mapping[str, float], arguments: Mapping[str, Any]
+    state: Mapping[str, Any],
+    powers: Mapping[str, float],
+    arguments: Mapping[str, Any],
+    warm_start: bool,
 ) -> tuple[int, int]:
     """The steps taken and the schedule's position, given Adam's `powers` by "beta1" and "beta2"."""
     schedule = arguments["learning_rate"]
@@ -34,12 +37,13 @@ def progress(
             elif count > 0:  # Fluid's Lamb never advances its powers
                 exact.append(count)
     if exact and max(exact) - min(exact) > 1:
-        warnings.warn(
+        message = (
             "The saved powers of beta1 and beta2 do not fit this optimizer's betas. Pass the "
-            "betas that the model was trained with.",
-            JaxfluidWarning,
-            stacklevel=3,
+            "betas that the model was trained with"
         )
+        if not warm_start:
+            raise ArgumentError(f"{message}, or warm_start=True to take only the moments.")
+        warnings.warn(f"{message}.", JaxfluidWarning, stacklevel=3)
         exact = exact if position is None else []
     steps = exact[-1] if exact else max(position or 0, at_least)
     return steps, steps if position is None or steps // period == ticks else position
@@ -54,11 +58,10 @@ def schedule_state(state: Mapping[str, Any], schedule: Any, position: int) -> Sc
             rates = [name for name in state if str(name).startswith("learning_rate_")]
             rate = _number(state, *rates) if len(rates) == 1 else None
         elif position == 0:
-            warnings.warn(
-                "The file has neither a schedule nor a step count, so this optimizer's schedule "
-                "starts from step 0.",
-                JaxfluidWarning,
-                stacklevel=3,
+            raise ArgumentError(
+                "The file has neither a schedule nor a step count, so the schedule's position is "
+                "unknown. Pass warm_start=True to start it from step 0; "
+                "jf.optimizer.with_schedule(opt_state, schedule, position=n) then moves it."
             )
     if (memory := result.plateau) is not None and "num_bad_epochs" in saved:
         fields = {
@@ -76,11 +79,12 @@ def schedule_state(state: Mapping[str, Any], schedule: Any, position: int) -> Sc
         rate = float(result.rate) if rate is None else rate
         return result.replace(rate=jnp.asarray(rate, result.rate.dtype), plateau=memory)
     if rate is not None and not math.isclose(rate, result.rate, rel_tol=1e-3, abs_tol=1e-9):
-        warnings.warn(
+        raise ArgumentError(
             f"The saved learning rate is {rate:g}, but this optimizer's is {float(result.rate):g} "
-            f"at step {position}. Paddle does not save the schedule's arguments: pass the same.",
-            JaxfluidWarning,
-            stacklevel=3,
+            f"at step {position}. To go on as saved, give the optimizer the saved run's rate or "
+            "schedule, whose arguments Paddle does not save. To take this optimizer's, pass "
+            "warm_start=True, which starts it from step 0; jf.optimizer.with_schedule(opt_state, "
+            f"schedule, position={position}) then moves it back."
         )
     return result
 

@@ -119,7 +119,7 @@ def test_a_plateau_keeps_its_rate_and_memory(pdopt):
     path = pdopt({}, LR_Scheduler=saved)
     state = jf.paddle.load_optimizer(path, opt.SGD(opt.lr.ReduceOnPlateau(1.0)), MODEL).schedule
     assert (state.rate, *state.plateau[:3]) == (0.25, 3, 2, 1)
-    with pytest.warns(jf.JaxfluidWarning, match="saved learning rate"):
+    with pytest.raises(jf.JaxfluidError, match="saved learning rate"):
         jf.paddle.load_optimizer(path, opt.SGD(1.0), MODEL)
 
 
@@ -149,10 +149,18 @@ def test_a_state_dict_nested_in_a_checkpoint_is_found(pdopt):
         jf.paddle.load_optimizer(path, momentum, MODEL)
 
 
-def test_a_static_programs_rate_is_checked_and_a_lost_position_warns(pdopt):
+def test_another_rate_or_a_lost_position_needs_a_warm_start(pdopt):
     path = pdopt({"velocity": 2}, learning_rate_0=np.full(1, 0.1, np.float32))
     jf.paddle.load_optimizer(path, opt.Momentum(0.1), MODEL)
-    with pytest.warns(jf.JaxfluidWarning, match="saved learning rate"):
-        jf.paddle.load_optimizer(path, opt.Momentum(0.5), MODEL)
-    with pytest.warns(jf.JaxfluidWarning, match="starts from step 0"):
-        jf.paddle.load_optimizer(path, opt.Momentum(opt.lr.ExponentialDecay(1.0, 0.5)), MODEL)
+    for rate, problem in [(0.5, "rate is 0.1"), (opt.lr.ExponentialDecay(0.5, 0.5), "is unknown")]:
+        with pytest.raises(jf.JaxfluidError, match=f"{problem}.*warm_start=True"):
+            jf.paddle.load_optimizer(path, opt.Momentum(rate), MODEL)
+        state = jf.paddle.load_optimizer(path, opt.Momentum(rate), MODEL, warm_start=True)
+        assert (opt.current_lr(state), jax.tree.leaves(state.moments)[0].item()) == (0.5, 2)
+
+
+def test_betas_that_would_give_a_wrong_step_count_are_refused(pdopt):
+    path = pdopt(ADAM | {"beta1_pow_acc": 0.9**11, "beta2_pow_acc": 0.98**11})
+    assert jf.paddle.load_optimizer(path, opt.Adam(beta2=0.98), MODEL).schedule.count == 10
+    with pytest.raises(jf.JaxfluidError, match="do not fit this optimizer's betas"):
+        jf.paddle.load_optimizer(path, opt.Adam(), MODEL)
