@@ -162,7 +162,8 @@ def _is_traced(value: Any) -> bool:
 
 
 def _error(site: Site, value: Any) -> JaxfluidError:
-    return site.error(site.message.replace("{}", str(value)))
+    beyond = {_INT32.min: " or less", _INT32.max: " or more"}.get(int(value), "")  # it was clipped
+    return site.error(site.message.replace("{}", f"{value}{beyond}"))
 
 
 def _located(site: Site) -> Site:

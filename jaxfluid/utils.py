@@ -16,7 +16,7 @@ __all__ = ["extract_args", "flatten_list", "restore_flatten_list", "to_list", "t
 
 # The `jax.named_scope` by which `F.embedding` marks the lookups that `value_and_grad` keeps sparse.
 SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
-_HOST_NUMBERS = (np.ndarray, np.generic, int)
+_LONG_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 def to_list(value: Any) -> list[Any] | None:
@@ -72,16 +72,14 @@ def _check_list(value: Any, name: str) -> None:
 
 
 def check_integers(tree: Any, name: str = "input") -> None:
-    """Refuse host integers that JAX would wrap when it narrows them to 32 bits.
+    """Refuse integers that JAX would wrap when it narrows them to 32 bits.
 
     Without this check the int64 id `2**32 + 3` reads row 3.
     """
-    leaves = _pytrees.leaves(tree)
-    on_host = any(issubclass(kind, _HOST_NUMBERS) for kind in set(map(type, leaves)))
-    if not (on_host and any(map(_would_wrap, leaves))):
+    if not any(map(_would_wrap, _pytrees.leaves(tree))):
         return
     path, leaf = next(item for item in _pytrees.leaves_with_path(tree) if _would_wrap(item[1]))
-    extreme = max(int(np.min(leaf)), int(np.max(leaf)), key=abs)
+    extreme = max(int(np.min(np.asarray(leaf))), int(np.max(np.asarray(leaf))), key=abs)
     raise ArgumentError(
         f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit in JAX's 32-bit "
         "integers. Number the ids from 0, or turn on jax_enable_x64."
@@ -118,7 +116,11 @@ def _would_wrap(leaf: Any) -> bool:
     if type(leaf) is int:
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
         return not limits.min <= leaf <= limits.max
-    return False
+    # An array that was made under `jax.enable_x64()`, and is used outside it.
+    is_long = getattr(leaf, "dtype", None) in _LONG_INTEGERS and isinstance(leaf, jax.Array)
+    if not is_long or jax.config.jax_enable_x64 or isinstance(leaf, jax.core.Tracer):
+        return False
+    return _would_wrap(np.asarray(leaf))
 
 
 def check_key(key: Any) -> Any:

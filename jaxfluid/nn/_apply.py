@@ -19,7 +19,7 @@ from jaxfluid.nn._variables import StateDict, flatten, layout, nest
 from jaxfluid.nn._walk import walk
 from jaxfluid.sharding import MeshLike, unpad
 from jaxfluid.sharding._layout import as_layout
-from jaxfluid.utils import check_integers, check_key
+from jaxfluid.utils import check_key, checked_inputs
 
 Method = str | Callable[..., Any] | None
 
@@ -55,7 +55,7 @@ def init(
     declared, devices = layout(model), as_layout(mesh)
     open_prefixes = declared.open_prefixes
     check_key(key)
-    check_integers((inputs, kwargs))
+    inputs, kwargs = checked_inputs(model, (inputs, kwargs))
     call = bool(inputs or kwargs or method)
     if open_prefixes and not call:
         name = open_prefixes[0].rstrip(".") or type(model).__name__
@@ -100,8 +100,7 @@ def apply(
         key: the source of the call's random numbers.
         method: a method's name, or a function `(net, *args)`; by default `__call__`.
     """
-    check_integers((args, kwargs))
-    args, kwargs = unpad((args, kwargs))
+    args, kwargs = unpad(checked_inputs(model, (args, kwargs)))
     output, changed = run(
         model, params, buffers, lambda net: _call(net, method, args, kwargs), training, key
     )

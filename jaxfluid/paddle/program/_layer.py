@@ -14,15 +14,17 @@ from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.functional._precision import chosen_precision
 from jaxfluid.jit import InputSpec
-from jaxfluid.jit._input_spec import conform
 from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
 from jaxfluid.paddle.program import _wide
+from jaxfluid.paddle.program._feeds import WideInput, fed
 from jaxfluid.paddle.program._fetch import inner_values
 from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._plan import Plan, count_ops
 from jaxfluid.paddle.program._run import run
-from jaxfluid.paddle.program._values import is_host, on_device
+from jaxfluid.paddle.program._values import on_device
 from jaxfluid.utils import check_integers
+
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -87,8 +89,10 @@ class ImportedLayer(StoredLayer):
         dtypes = [dtype for dtype in dtypes if are_feeds or dtype == np.int64]
 
         def kept(x: Any) -> Any:
-            is_changed = is_host(x) and x.dtype in dtypes and _wide.needs_64_bits(x)
-            return _wide.from_host(x) if is_changed else x
+            is_known = isinstance(x, _ARRAYS) and not isinstance(x, jax.core.Tracer)
+            if is_known and x.dtype in dtypes and _wide.needs_64_bits(np.asarray(x)):
+                return WideInput(_wide.host_words(np.asarray(x)))
+            return x
 
         return _pytrees.tree_map(kept, inputs) if dtypes else inputs
 
@@ -102,7 +106,7 @@ class ImportedLayer(StoredLayer):
         sizes: dict[str, tuple[int, str]] = {}
         feeds = order_feeds(plan.feeds, args, named)
         for name, feed, spec in zip(plan.feeds, feeds, imported.specs, strict=True):
-            values[name] = _fed(self._keep_64_bits(feed, True), spec, sizes)
+            values[name] = fed(self._keep_64_bits(feed, True), spec, sizes)
         # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
         drawn = self.next_key() if self.has_rng("dropout") else None
         key = self.next_key if drawn is None else lambda: drawn
@@ -113,20 +117,6 @@ class ImportedLayer(StoredLayer):
         self._write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
         outputs = tuple(on_device(after[v], f"The output {name!r}") for name, v in plan.fetches)
         return outputs[0] if len(outputs) == 1 else outputs
-
-
-def _fed(feed: Any, spec: InputSpec, sizes: dict[str, tuple[int, str]]) -> Any:
-    """`feed` as the value of the input `spec`."""
-    what = f"The input {spec.name!r}"
-    if isinstance(feed, jax.Array) and _wide.is_narrowed(feed.dtype):
-        feed = _wide.exactly(lambda x: x, feed)
-    narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
-    if not _wide.is_wide(feed):
-        return conform(feed, narrow, what, sizes)
-    if feed.dtype != spec.dtype:
-        return conform(on_device(feed, what), narrow, what, sizes)
-    conform(feed.narrow, narrow, what, sizes)
-    return feed
 
 
 def _restored(value: jax.Array, original: np.ndarray) -> Any:

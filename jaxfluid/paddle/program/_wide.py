@@ -127,12 +127,12 @@ def checked(value: Wide, what: str) -> jax.Array:
 
 def to_words(value: Wide) -> list[jax.Array]:
     """Three 32-bit arrays of its shape, which a branch or a loop can carry."""
+    return [value.narrow, *exactly(_halves, value)]
 
-    def split(exact: jax.Array) -> list[jax.Array]:
-        bits = exact if exact.dtype == np.int64 else exact.view(np.int64)
-        return [(bits >> 32).astype(np.int32), bits.astype(np.uint32)]
 
-    return [value.narrow, *exactly(split, value)]
+def host_words(array: np.ndarray) -> list[np.ndarray]:
+    """`to_words` on the host."""
+    return [_nearest(array, np), *_halves(array)]
 
 
 def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
@@ -141,6 +141,11 @@ def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
         return bits if narrow.dtype == np.int32 else bits.view(np.float64)
 
     return Wide(narrow, exactly(join, high, low).exact)
+
+
+def _halves(exact: Any) -> list[Any]:
+    bits = exact if exact.dtype == np.int64 else exact.view(np.int64)
+    return [(bits >> 32).astype(np.int32), bits.astype(np.uint32)]
 
 
 def _has_64_bits(x: jax.Array) -> bool:

@@ -118,7 +118,7 @@ def test_feeds_are_checked():
         ((ids[0], weight), "'ids' has shape .3.*2 dimensions"),
         ((ids, weight[:, :2]), "'weight' has shape .2, 2."),
         ((weight, weight), "'ids' is float32"),
-        ((ids + 2**32, weight), "does not fit in JAX's 32-bit"),
+        ((ids + 2**32, weight), "op embedding: The id 2147483647 or more is outside"),
         ((ids, np.ones((5, 3))), r"The op multiply cannot make .*float32\[5, 3, 1\]"),
     ]:
         with pytest.raises(jf.JaxfluidError, match=message):

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
+from jaxfluid import functional as F
+from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
 from jaxfluid.paddle.program import ops
 from jaxfluid.paddle.program._read import read_graph
@@ -169,7 +171,22 @@ def test_products_have_full_precision_unless_one_was_chosen(folder, row, chosen,
     program, params, buffers, inputs, _ = load(folder, row)
     run = jax.jit(lambda *state: results(program, *state, "", differentiate=True))
     with jax.default_matmul_precision(chosen):
-        text = run.trace(params, buffers, inputs).lower(lowering_platforms=("tpu",)).as_text()
+        traced = run.trace(params, buffers, inputs)
+    for platform in ("cuda", "tpu"):
+        assert_precision(traced.lower(lowering_platforms=(platform,)).as_text(), wanted)
+
+
+@pytest.mark.parametrize(("chosen", "wanted"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+def test_an_export_has_full_precision_unless_it_was_given_one(folder, tmp_path, chosen, wanted):
+    program, params, buffers, inputs, _ = load(folder, "v33/linear")
+    jf.save_program(program, params, buffers, tmp_path / "export", precision=chosen)
+    exported = jf.load_program(tmp_path / "export")[0]
+    run = jax.jit(lambda *state: results(exported, *state, "", differentiate=True))
+    lowered = run.trace(params, buffers, inputs).lower(lowering_platforms=("cuda",))
+    assert_precision(lowered.as_text(), wanted)
+
+
+def assert_precision(text, wanted):
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert len(products) >= 3 and all(re.search(rf"\b{wanted}\b", line) for line in products)
 
@@ -183,6 +200,11 @@ def test_64_bit_arithmetic_holds_under_vmap_and_in_an_export(folder, tmp_path):
     exported, _, _ = jf.load_program(tmp_path / "export")
     np.testing.assert_equal(jax.device_get(exported({}, {}, ids, table)[0]), wanted)
     assert not jax.config.jax_enable_x64
+    with jax.enable_x64():
+        on_device = jax.device_put(ids + 2**40)
+    for large in (ids + 2**40, on_device):
+        with pytest.raises(ArgumentError, match="does not fit in JAX's 32-bit"):
+            jf.apply(exported.model, {}, {}, large, table)
 
 
 def test_inputs_keep_their_64_bits(folder):
@@ -200,6 +222,46 @@ def test_a_step_trains_on_ids_past_32_bits(folder):
     state = jf.TrainState.create({}, {}, optimizer, jax.random.key(0))
     step = jf.minimize(program, lambda net, ids: net(ids, table)[1].sum(), optimizer)
     np.testing.assert_allclose(step(state, ids)[1], table[(ids * ids + 7) % 5].sum(), rtol=1e-6)
+
+
+class Around(nn.Layer):
+    program: nn.Layer
+
+    def __call__(self, ids, table, before=lambda ids: ids):
+        return self.program(before(ids), table)[0].reshape(len(ids), ids.ndim)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_ids_past_32_bits_reach_a_program_inside_a_model(folder, on_device):
+    program, _, _, (ids, table), _ = load(folder, "v33/hash")
+    ids, model = ids + np.array([2**40, -(2**41), 0, 2**31]), Around(program.model)
+    wanted = (ids * 1000003 % 97)[:, None]
+    with jax.enable_x64():
+        ids = jax.device_put(ids) if on_device else ids
+    state = jf.init(model, jax.random.key(0), ids, table)
+    np.testing.assert_array_equal(jf.apply(model, *state, ids, table)[0], wanted)
+    np.testing.assert_array_equal(jf.to_static(model)(*state, ids, table)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda ids: ids == 0,
+        lambda ids: 1 + ids,
+        lambda ids: ids[1:],
+        lambda ids: ids.astype("int32"),
+        lambda ids: jax.numpy.where(ids, 1, 0),
+        lambda ids: F.embedding(ids, np.eye(2)),
+    ],
+)
+def test_other_code_cannot_compute_with_ids_past_32_bits(folder, before):
+    program, _, _, (ids, table), _ = load(folder, "v33/hash")
+    for call in (
+        jf.to_static(Around(program.model)),
+        functools.partial(jf.apply, Around(program.model)),
+    ):
+        with pytest.raises(ArgumentError, match="only a Paddle program can take"):
+            call({}, {}, ids + 2**40, table, before)
 
 
 def test_an_output_past_32_bits_is_an_error(folder):
