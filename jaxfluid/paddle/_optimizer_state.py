@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxfluid._files import as_path, head
+from jaxfluid._files import as_path, head, watch, whole_version
 from jaxfluid.atomic import PathLike
 from jaxfluid.errors import (
     ArgumentError,
@@ -62,18 +63,9 @@ def load_optimizer(
         warm_start: Takes the moments and their step count only. The schedule starts from 0, and
             the learning rate, betas and epsilon may differ from the saved run's.
     """
-    path, model = _locate(as_path(path)), module_of(model)
-    params, state = layout(model).params, read(path).value
-    if isinstance(state, dict) and (nested := [k for k, v in state.items() if _is_nested(k, v)]):
-        if len(nested) > 1:
-            raise ArgumentError(
-                f"{path} holds several optimizers, under {nested}. Save each optimizer's state "
-                "dict to a file of its own."
-            )
-        state = state[nested[0]]
-    if not isinstance(state, dict) or not isinstance(state.get(SCHEDULER, {}), dict):
-        raise FormatError(f"{path} is not the state dict of an optimizer. Pass a .pdopt file.")
-    weights, table = _weights_beside(path, state)
+    model = module_of(model)
+    params = layout(model).params
+    path, state, weights, table, is_fluid = _read(as_path(path))
     slots = _slots(path, state, {*weights, *table.values(), *params})
     if not slots and getattr(optimizer, "kind", None) != "SGD":
         raise NotFoundError(
@@ -104,15 +96,44 @@ def load_optimizer(
     except (TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"{path} has a damaged step count or schedule: {error}.") from None
     modern_adam = optimizer.kind == "Adam" and not optimizer.arguments["fluid_epsilon"]
-    if modern_adam and not warm_start and _is_fluid(path, state):
+    if modern_adam and not warm_start and is_fluid:
         warnings.warn(
             f"{path} looks like Paddle 1.x's, whose Adam adds epsilon before the bias correction. "
             "To continue with the same steps, pass Adam(..., fluid_epsilon=True).",
             JaxfluidWarning,
             stacklevel=2,
         )
-    moments = _moments(path, optimizer, params, fields, slots, steps)
-    return OptimizerState(schedule, moments, jax.eval_shape(optimizer.init, params).origin)
+    moments, fresh = _moments(path, optimizer, params, fields, slots, steps)
+    origin = jax.eval_shape(optimizer.init, params).origin
+    if fresh and "beta1" in optimizer.arguments:  # whose bias correction starts afresh too
+        origin = origin.replace(thawed={key: jnp.array(moments[0].count) for key in fresh})
+    return OptimizerState(schedule, moments, origin)
+
+
+class _Saved(NamedTuple):
+    """An optimizer's file, its state dict, and the weights and automatic names saved with it."""
+
+    path: Path
+    state: dict[str, Any]
+    weights: dict[str, Any]
+    table: dict[str, str]
+    is_fluid: bool
+
+
+@whole_version
+def _read(path: Path) -> _Saved:
+    path = _locate(path)
+    state = read(path).value
+    if isinstance(state, dict) and (nested := [k for k, v in state.items() if _is_nested(k, v)]):
+        if len(nested) > 1:
+            raise ArgumentError(
+                f"{path} holds several optimizers, under {nested}. Save each optimizer's state "
+                "dict to a file of its own."
+            )
+        state = state[nested[0]]
+    if not isinstance(state, dict) or not isinstance(state.get(SCHEDULER, {}), dict):
+        raise FormatError(f"{path} is not the state dict of an optimizer. Pass a .pdopt file.")
+    return _Saved(path, state, *_weights_beside(path, state), _is_fluid(path, state))
 
 
 def _locate(path: Path) -> Path:
@@ -135,7 +156,8 @@ def _is_nested(key: Any, value: Any) -> bool:
 def _weights_beside(path: Path, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The weights that were saved with the slots, if any, and their automatic names."""
     if path.suffix == ".pdopt":
-        if (sibling := path.with_suffix(".pdparams")).is_file():
+        watch(sibling := path.with_suffix(".pdparams"))
+        if sibling.is_file():
             loaded = read(sibling)
             if isinstance(loaded.value, dict):
                 return weights_in(loaded.value), loaded.automatic_names
@@ -203,7 +225,8 @@ def _by_key(
 
 def _moments(
     path: Path, optimizer: Optimizer, params: Any, fields: dict[str, str], slots: Slots, steps: int
-) -> Any:
+) -> tuple[optax.OptState, set[str]]:
+    """The moments, and the keys for which the file has none."""
     fresh: set[str] = set()
 
     def fill(place: Any, like: Any) -> jax.Array:
@@ -230,7 +253,7 @@ def _moments(
             JaxfluidWarning,
             stacklevel=3,
         )
-    return moments
+    return moments, fresh
 
 
 def _is_fluid(path: Path, state: Mapping[str, Any]) -> bool:

@@ -9,6 +9,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid import optimizer as opt
+from jaxfluid.paddle import _optimizer_state
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -164,3 +165,46 @@ def test_betas_that_would_give_a_wrong_step_count_are_refused(pdopt):
     assert jf.paddle.load_optimizer(path, opt.Adam(beta2=0.98), MODEL).schedule.count == 10
     with pytest.raises(jf.JaxfluidError, match="do not fit this optimizer's betas"):
         jf.paddle.load_optimizer(path, opt.Adam(), MODEL)
+
+
+def test_a_parameter_without_slots_takes_a_first_step_and_the_others_go_on(pdopt):
+    late = ADAM | {"beta1_pow_acc": 0.9**101, "beta2_pow_acc": 0.999**101}
+    adam, model = opt.Adam(0.1), nn.Linear(1, 1)
+    params = {"weight": np.ones((1, 1), "f"), "bias": np.ones(1, "f")}
+    with pytest.warns(jf.JaxfluidWarning, match="no slots"):
+        state = jf.paddle.load_optimizer(path := pdopt(late), adam, model)
+    updates, _ = adam.update(params, state, params)
+    np.testing.assert_allclose(updates["bias"], -0.1, 1e-4)
+    expected = -0.1 * 0.28 / (1 - 0.9**101) / (0.002998 / (1 - 0.999**101)) ** 0.5
+    np.testing.assert_allclose(updates["weight"], expected, 1e-3)
+
+    jf.paddle.save(params, path := path.with_suffix(".pdparams"))
+    data = np.ones((2, 1), "f"), np.ones((2, 1), "f")
+    with pytest.warns(jf.JaxfluidWarning, match="no slots"):
+        state = jf.Trainer(model, loss, adam, data, batch_size=2, warm_start=path, quiet=True).run()
+    assert state.opt_state.moments[0].count == 101
+
+
+def test_a_load_during_a_save_takes_slots_and_names_from_one_version(tmp_path, monkeypatch):
+    def save(first, second, start):
+        names = {"fc1.weight": first, "fc2.weight": second}
+        weights = dict.fromkeys(names, np.ones((1, 1), "f"))
+        slots = {
+            f"{name}_velocity_0": np.full((1, 1), start + i, "f")
+            for i, name in enumerate(names.values())
+        }
+        files = {"pdparams": weights | {"StructuredToParameterName@@": names}, "pdopt": slots}
+        for suffix, value in files.items():
+            (tmp_path / "new").write_bytes(pickle.dumps(value, 4))
+            (tmp_path / "new").replace(tmp_path / f"m.{suffix}")
+
+    def read_then_save(path):
+        monkeypatch.undo()
+        loaded = _optimizer_state.read(path)
+        save("linear_1.w_0", "linear_0.w_0", 10)
+        return loaded
+
+    save("linear_0.w_0", "linear_1.w_0", 1)
+    monkeypatch.setattr(_optimizer_state, "read", read_then_save)
+    state = jf.paddle.load_optimizer(tmp_path / "m", opt.Momentum(frozen="*.bias"), Net((1, 1, 1)))
+    assert [x.item() for x in jax.tree.leaves(state.moments)] == [10, 11]
