@@ -9,7 +9,7 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 
-from jaxfluid._pytrees import pack, tree_map
+from jaxfluid._pytrees import leaves, pack, tree_map
 from jaxfluid.nn._apply import NEEDS_VALUES, Method, bound_method, init, run
 from jaxfluid.nn._matching import module_of
 from jaxfluid.nn._variables import StateDict, layout
@@ -99,7 +99,7 @@ def _with_values(example: Any) -> Any:
 
 
 def _shapes(tree: Any) -> str:
-    return ", ".join(str(list(x.shape)) for x in jax.tree.leaves(tree) if hasattr(x, "shape"))
+    return ", ".join(str(list(x.shape)) for x in leaves(tree) if hasattr(x, "shape"))
 
 
 def _count(tree: Any) -> int:

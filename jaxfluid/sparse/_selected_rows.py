@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._pytrees import tree_map
 from jaxfluid._repr import brief, is_readable
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.utils import check_integers
@@ -97,7 +98,7 @@ def is_selected_rows(value: Any) -> TypeGuard[SelectedRows]:
 
 def densify(tree: Any) -> Any:
     """`tree` with each `SelectedRows` replaced by its whole table, `[height, ...]`."""
-    return jax.tree.map(
+    return tree_map(
         lambda leaf: leaf.to_dense() if is_selected_rows(leaf) else leaf,
         tree,
         is_leaf=is_selected_rows,
@@ -125,7 +126,8 @@ def apply_updates(params: Any, updates: Any) -> Any:
             )
         return _add_rows(param, update)
 
-    return jax.tree.map_with_path(add, params, updates, is_leaf=lambda leaf: leaf is None)
+    sums = jax.tree.map_with_path(add, params, updates, is_leaf=lambda leaf: leaf is None)
+    return tree_map(lambda _, new: new, params, sums)  # whose dicts keep their order
 
 
 def _add_rows(table: jax.Array, update: SelectedRows) -> jax.Array:
@@ -139,8 +141,8 @@ def _checked_rows(selected: SelectedRows) -> jax.Array:
     if not jnp.issubdtype(rows.dtype, jnp.integer):
         raise ArgumentTypeError(
             f"SelectedRows.rows must be integers, not {rows.dtype}. A stock optax transform scales "
-            "row numbers as if they were gradients: use an optimizer of jf.optimizer, or wrap "
-            "the transform in jf.optimizer.lazy."
+            "row numbers as if they were gradients: use an optimizer of jf.optimizer, give it "
+            "jf.sparse.densify(grads), or wrap an element-wise one in jf.optimizer.lazy."
         )
     if rows.shape != jnp.shape(selected.values)[:1]:
         raise ArgumentError(

@@ -245,3 +245,18 @@ def test_a_layer_may_use_paddles_names_and_needs_no_binding_without_arrays():
 def test_misplaced_arguments_are_explained(mistake, message):
     with pytest.raises(jf.JaxfluidError, match=message):
         mistake()
+
+
+def test_dicts_keep_their_order_through_casting_and_summary(capsys):
+    class Join(nn.Layer):
+        def __call__(self, features):
+            (features,) = self.cast(features)
+            return {
+                "z": jnp.concatenate(list(features.values())),
+                "a": next(iter(features.values())),
+            }
+
+    model, x = Join(compute_dtype="bfloat16"), {"z": np.float32([1, 2]), "a": np.float32([3])}
+    assert jf.apply(model, {}, {}, x)[0]["z"].tolist() == [1, 2, 3]
+    jf.summary(model, x)
+    assert "[3], [2]" in capsys.readouterr().out

@@ -91,11 +91,13 @@ def test_weights_under_keys_from_names_load():
     assert jax.tree.all(jax.tree.map(np.array_equal, again, params))
 
 
-def test_a_state_under_keys_from_names_resumes():
+@pytest.mark.parametrize("upgrades", [0, 2])
+def test_a_state_under_keys_from_names_resumes(upgrades):
     state = jf.load(OLD)
     with pytest.raises(jf.JaxfluidError, match="upgrade_keys"):
         jf.apply(Named(), state.params, state.buffers, X)
-    state = nn.upgrade_keys(Named(), nn.upgrade_keys(Named(), state))
+    for _ in range(upgrades):  # or the step does it
+        state = nn.upgrade_keys(Named(), state)
     step = jf.minimize(
         Named(), lambda net, x: ((net(x) - x) ** 2).mean(), jf.optimizer.Momentum(0.1)
     )

@@ -65,3 +65,10 @@ def test_rows_that_do_not_fit_are_rejected(rows, height, message):
         jf.apply_updates(
             jnp.zeros((3, 2)), jf.SelectedRows(np.array(rows), np.ones((1, 2)), height)
         )
+
+
+def test_dicts_keep_their_order():
+    params = {"z": np.zeros(2, "f"), "a": np.zeros(2, "f")}
+    updates = {"z": jf.SelectedRows(np.int32([1]), np.float32([5]), 2), "a": np.ones(2, "f")}
+    for result in (jf.apply_updates(params, updates), jf.sparse.densify(updates)):
+        assert [x.tolist() for x in result.values()] == [[0, 5], [1, 1]]
