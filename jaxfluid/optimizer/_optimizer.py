@@ -15,7 +15,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.optimizer._clip import GradClip
 from jaxfluid.optimizer._frozen import Freezer, Frozen, keys_of
-from jaxfluid.optimizer._lazy import SparseTransformation, lazy
+from jaxfluid.optimizer._lazy import SparseTransformation, update_rows
 from jaxfluid.optimizer._regularizer import L1Decay, L2Decay, WeightDecay
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate
@@ -105,7 +105,7 @@ def optimizer(
     warned = False
     origin = Origin(kind, own := to_spec(schedule))
 
-    def transform(rate: Any, thawed: Any) -> SparseTransformation:
+    def transform(rate: Any, thawed: Any) -> optax.GradientTransformation:
         def update(grads: Any, moments: Any, params: Any = None) -> tuple[Any, Any]:
             grads = grads if clip is None else clip(grads)
             if penalty is not None:
@@ -113,7 +113,7 @@ def optimizer(
             step = optax.with_extra_args_support(rule(rate))
             return step.update(grads, moments, params, thawed=thawed)
 
-        return lazy(optax.GradientTransformation(rule(rate).init, update))
+        return optax.GradientTransformation(rule(rate).init, update)
 
     def init(params: Any) -> OptimizerState:
         freezer.check(params)
@@ -155,8 +155,11 @@ def optimizer(
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)
             live, warned = densify(live), True
         rate, thawed = next_rate(state.schedule, schedule), state.origin and state.origin.thawed
-        updates, moments = transform(rate, thawed).update(
-            live, state.moments, None if params is None else freezer.drop(params)
+        updates, moments = update_rows(
+            transform(rate, thawed),
+            live,
+            state.moments,
+            None if params is None else freezer.drop(params),
         )
         # A float32 rate must not widen bfloat16 moments, or the next step would retrace.
         moments = jax.tree.map(lambda new, old: new.astype(old.dtype), moments, state.moments)

@@ -139,9 +139,10 @@ def adopt_state(
                 "another function. "
                 + advice.format(saved="<the function it was saved with>", given="<the function>")
             )
-        return state._replace(origin=Origin(kind, given, state.origin and state.origin.thawed))
+        thawed = state.origin.thawed if state.origin else None
+        return state._replace(origin=Origin(kind, given, thawed))
 
-    return structure.unflatten(adopt(path, n) if _is_state(n) else n for path, n in nodes)
+    return jax.tree.unflatten(structure, [adopt(at, n) if _is_state(n) else n for at, n in nodes])
 
 
 def another_optimizer(name: str, kind: str | None = None) -> ArgumentError:

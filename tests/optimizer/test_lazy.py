@@ -90,9 +90,80 @@ def test_a_table_of_one_axis_and_a_gradient_of_no_rows(rows):
     assert jax.jit(step)(grad).tolist() == [0.5 if row in rows else 1 for row in range(3)]
 
 
-def test_a_transform_with_statistics_across_rows_is_refused():
-    optimizer, table = O.lazy(optax.adafactor(0.1, min_dim_size_to_factor=2)), jnp.zeros((9, 4))
-    with pytest.raises(jf.JaxfluidError, match="element-wise"):
-        optimizer.update(
-            jf.SelectedRows(jnp.array([1]), jnp.ones((1, 4)), 9), optimizer.init(table), table
-        )
+PARAMS = {"table": np.linspace(1, 2, 36, dtype="f").reshape(9, 4), "w": np.ones((4, 3), "f")}
+GRADS = PARAMS | {"table": jf.SelectedRows(np.int32([1, 7]), PARAMS["table"][:2], 9)}
+WARMUP = optax.warmup_cosine_decay_schedule(0.01, 0.1, 2, 10)
+
+
+def every_third_step():
+    """Gradient accumulation as a user writes it: a float counter, and no remainder."""
+
+    def update(grads, state, params=None):
+        count, sums = state[0] + 1, optax.tree.add(state[1], grads)
+        keep = jnp.where(count >= 3, 0.0, 1.0)
+        return optax.tree.scale(keep - 1, sums), optax.tree.scale(keep, (count, sums))
+
+    return optax.GradientTransformation(lambda p: (jnp.zeros(()), optax.tree.zeros_like(p)), update)
+
+
+def only_on(key, transform):
+    labels = {name: name == key for name in PARAMS}
+    return optax.partition({True: transform, False: optax.sgd(0.1)}, labels)
+
+
+@pytest.mark.parametrize(
+    "stock",
+    [
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(WARMUP)),
+        optax.sgd(optax.piecewise_constant_schedule(0.1, {1: 0.5}), momentum=0.9, nesterov=True),
+        optax.rmsprop(O.lr.CyclicLR(0.01, 0.1, 2), momentum=0.9, centered=True),
+        optax.chain(optax.zero_nans(), optax.adagrad(0.1), optax.ema(0.9)),
+        optax.apply_if_finite(optax.inject_hyperparams(optax.radam)(WARMUP), 3),
+        optax.chain(optax.clip(1.0), O.Ftrl(0.1)),
+        only_on("w", optax.MultiSteps(optax.lamb(0.1), 2).gradient_transformation()),
+    ],
+)
+def test_the_rows_present_get_the_steps_of_the_stock_transform(stock):
+    def run(transform, grads):
+        def step(state, _):
+            updates, state = transform.update(grads, state, PARAMS)
+            return state, jf.sparse.densify(updates)
+
+        return jax.lax.scan(step, transform.init(PARAMS), length=4)[1]
+
+    got, expected = jax.jit(
+        lambda: (run(O.lazy(stock), GRADS), run(stock, jf.sparse.densify(GRADS)))
+    )()
+    np.testing.assert_allclose(got["table"][:, [1, 7]], expected["table"][:, [1, 7]], 1e-5)
+    np.testing.assert_allclose(got["w"], expected["w"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stock", "cause"),
+    [
+        (optax.MultiSteps(optax.sgd(0.1), 2), "accumulates"),
+        (optax.MultiSteps(O.Adam(), lambda step: 10**6), "accumulates"),
+        (optax.apply_if_finite(optax.MultiSteps(optax.adam(0.1), 2), 3), "accumulates"),
+        (only_on("table", optax.apply_every(4)), "accumulates"),
+        (every_third_step(), "accumulates"),
+        (optax.lamb(0.1), "norm"),
+        (optax.lars(0.1), "norm"),
+        (optax.adaptive_grad_clip(0.1), "norm"),
+        (optax.adafactor(0.1, min_dim_size_to_factor=2), "element-wise"),
+        (optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1e9)), "norm"),
+        (optax.clip_by_block_rms(1e9), "number of a table's rows"),
+        (optax.noisy_sgd(0.1, key=0), "whole table"),
+        (optax.stateless_with_tree_map(lambda g, _: g.cumsum(0)), "whole table"),
+        (optax.stateless_with_tree_map(lambda g, _: jax.nn.softmax(g, 0)), "sums over"),
+        (optax.contrib.schedule_free_adamw(0.1), "average of the weights"),
+    ],
+)
+def test_a_transform_that_needs_the_absent_rows_is_refused(stock, cause):
+    optimizer = O.lazy(stock)
+
+    def step(grads):
+        return optimizer.update(grads, optimizer.init(PARAMS), PARAMS)
+
+    with pytest.raises(jf.JaxfluidError, match=f"{cause}.*without lazy"):
+        jax.eval_shape(step, GRADS)
+    assert jax.eval_shape(step, PARAMS)[0]["table"].shape == (9, 4)
