@@ -183,6 +183,8 @@ def as_array(values: Any, label: str) -> pa.Array:
         raise ArgumentError(f"{label} is several columns. Give each a name of its own.")
     if hasattr(values, "to_arrow"):
         values = values.to_arrow()
+    elif str(getattr(values, "dtype", "")).startswith("period["):  # pandas's days or months
+        values = values.array.to_timestamp().to_numpy()
     elif hasattr(values, "__dlpack__") and not isinstance(values, pa.Array):
         values = np.asarray(values)
     if not isinstance(values, pa.Array | pa.ChunkedArray):

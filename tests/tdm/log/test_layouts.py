@@ -113,6 +113,12 @@ def test_typed_times():
     assert by_user(nested) == EXPECTED
 
 
+def test_times_in_pandas():
+    frame = pytest.importorskip("pandas").DataFrame(EVENTS, columns=["user", "item", "x"])
+    assert by_user(frame) == by_user(frame.set_index("x")) == EXPECTED
+    assert by_user(frame.assign(x=frame.x.dt.to_period("h"))) == EXPECTED
+
+
 def test_times_are_found_when_only_the_ids_are_numbered(read):
     text = "\n".join(rows("{u},{t:%FT%T}.277Z,{i},{n}0"))
     assert read(text, user_column=1, item_column=3) == EXPECTED
