@@ -39,7 +39,8 @@ class Declared:
 class Op:
     """One op. `inputs` and `outputs` name the variables in each slot that is not empty.
 
-    PIR has positions in place of slots, so there the slots are "0", "1" and so on.
+    PIR has positions in place of slots, so there the slots are "0", "1" and so on. `stopped` are
+    the outputs whose `stop_gradient` the program sets.
     """
 
     type: str
@@ -47,6 +48,7 @@ class Op:
     outputs: Slots
     attributes: Mapping[str, Any]
     blocks: tuple["Block", ...] = ()
+    stopped: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,7 +30,9 @@ def stored(data: bytes) -> dict[str, Declared]:
 
 def parse(data: bytes) -> Graph:
     root = json.loads(data)
-    top, parser = _top(root), _Parser()
+    top = _top(root)
+    # An export under `no_grad` marks every value, which says nothing about how it is trained.
+    parser = _Parser(any(False in _stops(op) for op in top["ops"] if op["#"] == "1.fetch"))
     block = Block(tuple(parser.ops(top["ops"])))
     flags = {str(op["A"][3]): op.get("OA", [1, 0, 1]) for op in top["ops"] if op["#"] == "p"}
     return Graph(
@@ -55,8 +57,16 @@ def _stored(top: Any) -> dict[str, Declared]:
     return {str(op["A"][3]): _declared(op["O"]["TT"]) for op in parameters}
 
 
+def _stops(desc: Any) -> list[bool]:
+    """The `stop_gradient` of each of an op's results; empty if the file does not say."""
+    flags = (item["AT"] for item in desc.get("OA", ()) if item["N"] == "stop_gradient")
+    return next(map(_attribute, flags), [])
+
+
 class _Parser:
-    def __init__(self) -> None:
+    def __init__(self, has_gradients: bool) -> None:
+        self.has_gradients = has_gradients
+        self.with_gradient: set[int] = set()  # the values whose `stop_gradient` is false
         self.names: dict[int, str] = {}
         self.variables: dict[str, Declared] = {}
         self.feeds: list[str] = []
@@ -67,7 +77,11 @@ class _Parser:
         for desc in descs:
             if desc["#"] == "p":
                 self._define(desc["O"], str(desc["A"][3]))
+                if not desc.get("OA", [1, 0, 1])[1]:
+                    self.with_gradient.add(desc["O"]["%"])
                 continue
+            flagged = zip(desc.get("O", ()), _stops(desc), strict=False)
+            self.with_gradient.update(value["%"] for value, stops in flagged if not stops)
             dialect, _, kind = desc["#"].partition(".")
             kind = _DIALECTS.get(dialect, f"{dialect}.") + kind
             attributes = {str(item["N"]): _attribute(item["AT"]) for item in desc.get("A", ())}
@@ -103,7 +117,15 @@ class _Parser:
             if place is not None and self._are_alike(operands[place], results[0]):
                 del self.variables[results[0]]
                 results[0] = self.names[desc["O"][0]["%"]] = operands[place]
-            yield Op(kind, _positions(operands), _positions(results), attributes)
+            stopped = self._stopped(desc, results)
+            yield Op(kind, _positions(operands), _positions(results), attributes, stopped=stopped)
+
+    def _stopped(self, desc: Any, results: list[str]) -> tuple[str, ...]:
+        """The results that cut off an operand's gradient. Other marks come from the inputs."""
+        operands = (value["%"] for value in desc.get("I", ()))
+        if not self.has_gradients or self.with_gradient.isdisjoint(operands):
+            return ()
+        return tuple(name for name, stops in zip(results, _stops(desc), strict=False) if stops)
 
     def _block(self, block: Any, targets: list[str]) -> Block:
         descs = block["ops"]

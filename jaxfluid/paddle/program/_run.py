@@ -74,6 +74,8 @@ class _Run:
                 f"The op {op.type} cannot make {names(op.outputs)[0]} from {inputs or 'nothing'}: "
                 f"{str(error).strip().removesuffix('.')}.{advice}"
             ) from error
+        for name in self.values.keys() & op.stopped:
+            self.values[name] = _wide.without_gradient(self.values[name])
         self.values.update({name: results[place] for name, place in call.buffers().items()})
         for name in step.frees:
             self.values.pop(name, None)
@@ -159,7 +161,7 @@ class _Run:
         state: Values = {}
         for name, value in found.items():
             dtype = self.graph.variables.get(name, _UNKNOWN).dtype
-            if _wide.is_narrowed(dtype) and not _wide.is_wide(value):
+            if dtype is not None and _wide.is_narrowed(dtype) and not _wide.is_wide(value):
                 is_known = is_host(value) and not is_symbolic(value)
                 value = (
                     _wide.from_host(value.astype(dtype))

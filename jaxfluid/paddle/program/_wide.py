@@ -108,6 +108,15 @@ def with_gradient(value: Any, rough: Any) -> Any:
     return value
 
 
+def without_gradient(value: Any) -> Any:
+    """Any value of a program, as a constant to what differentiates it."""
+    if is_wide(value):
+        return Wide(without_gradient(value.narrow), value.exact)
+    if isinstance(value, list):
+        return list(map(without_gradient, value))
+    return jax.lax.stop_gradient(value) if isinstance(value, jax.core.Tracer) else value
+
+
 def widened(x: jax.Array, dtype: np.dtype) -> Wide:
     return with_gradient(exactly(lambda x: x.astype(dtype), x), x)
 

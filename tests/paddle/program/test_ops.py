@@ -1,6 +1,7 @@
 """Every op against real Paddle, by the rows that `op_rows/generate.py` exported and ran."""
 
 import functools
+import json
 import re
 import tarfile
 from pathlib import Path
@@ -150,6 +151,18 @@ def test_an_index_out_of_range_is_an_error_that_names_the_op(folder, row, place,
     inputs[place].flat[0] = bad
     with pytest.raises(ArgumentError, match=rf"op \w+: The (id|index) {bad} is outside"):
         program(params, buffers, *inputs)
+
+
+def test_an_export_under_no_grad_still_has_gradients(folder, tmp_path):
+    (x,) = load(folder, "v33/stop_gradient")[3]
+    root = json.loads(program_file(folder, "v33/stop_gradient").read_text())
+    for op in root["program"]["regions"][0]["blocks"][0]["ops"][1:]:
+        (flags,) = (item["AT"]["D"] for item in op["OA"] if item["N"] == "stop_gradient")
+        flags[0]["D"] = True  # as Paddle writes for all but the input
+    (tmp_path / "model.json").write_text(json.dumps(root))
+    program = jf.load_program(tmp_path / "model.json")[0]
+    gradient = jax.grad(lambda x: program({}, {}, x)[0].sum())(x)
+    np.testing.assert_allclose(gradient, np.tanh(x) + x / np.cosh(x) ** 2 + 1, atol=1e-5)
 
 
 def test_an_integer_divided_by_zero_is_an_error(folder):

@@ -112,7 +112,7 @@ def arange(
     if step == 0:
         raise ValueError("its step is 0")
     if dtype.kind in "iu":
-        return np.arange(int(start), int(end), int(step), dtype)
+        return np.arange(int(start), int(end), int(step), dtype=dtype)
     first, last, stride = np.array([start, end, step], dtype if dtype.itemsize > 2 else _FLOAT)
     terms = np.full(max(math.ceil((last - first) / stride), 0), stride)
     terms[:1] = first

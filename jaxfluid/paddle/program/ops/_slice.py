@@ -100,10 +100,10 @@ def read_slice(
             if (size := _length(axis, dropped, ctx.outputs[0])) < 0:
                 raise ValueError(f"its length along axis {axis} is not known while it is traced")
             if axis in dropped:
-                start = checked_index(jnp.asarray(start), x.shape[axis])
+                first = checked_index(jnp.asarray(start), x.shape[axis])
             else:
-                start = _first(ctx, x.shape[axis], start, end, step, size)
-            x = jnp.take(on_device(x), start + step * jnp.arange(size), axis, mode="fill")
+                first = _first(ctx, x.shape[axis], start, end, step, size)
+            x = jnp.take(on_device(x), first + step * jnp.arange(size), axis, mode="fill")
         elif axis in dropped and start == -1:  # its end is written as 0
             index[axis] = slice(-1, None)
         else:

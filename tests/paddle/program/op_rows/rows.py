@@ -39,6 +39,11 @@ def hashed_in_a_loop(count, seed):
     return P.static.nn.while_loop(lambda index, _: index < count, step, start)[1] % 1009
 
 
+def stopped(x):
+    x.stop_gradient = True
+    return x
+
+
 def resized(x, mode, *options):
     return [F.interpolate(x, mode=mode, **option) for option in options]
 
@@ -453,6 +458,7 @@ ROWS = {
     ),
     "power_of_a_number": Row(lambda x: 2**x, BATCH),
     "detach": Row(lambda x: x * x.detach() + x, M),
+    "stop_gradient": Row(lambda x: x * stopped(P.tanh(x)) + x, M, since=3),
     "masked_fill": Row(lambda x, m: P.masked_fill(x, m, -9.0), CUBE, flags(3, 4)),
     "diagonal": Row(lambda x: [P.diag(x), P.diag(x[0], 1), P.diagonal(x, 1)], M),
     "embedding": Row(
