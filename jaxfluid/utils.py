@@ -117,10 +117,10 @@ def _would_wrap(leaf: Any) -> bool:
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
         return not limits.min <= leaf <= limits.max
     # An array that was made under `jax.enable_x64()`, and is used outside it.
-    is_long = getattr(leaf, "dtype", None) in _LONG_INTEGERS and isinstance(leaf, jax.Array)
-    if not is_long or jax.config.jax_enable_x64 or isinstance(leaf, jax.core.Tracer):
-        return False
-    return _would_wrap(np.asarray(leaf))
+    if isinstance(leaf, jax.Array) and leaf.dtype in _LONG_INTEGERS:
+        is_readable = not (jax.config.values["jax_enable_x64"] or isinstance(leaf, jax.core.Tracer))
+        return is_readable and _would_wrap(np.asarray(leaf))
+    return False
 
 
 def check_key(key: Any) -> Any:
