@@ -37,6 +37,23 @@ def tree_digest(tree: Any) -> str:
     return combined(sorted((jax.tree_util.keystr(p), _array_digest(leaf)) for p, leaf in leaves))
 
 
+def rows_digest(batch: Any) -> int:
+    """A number whose sum over batches is the same however their samples are shuffled or split."""
+    leaves = sorted(_pytrees.leaves_with_path(batch), key=lambda pair: str(pair[0]))
+    arrays = [narrowed(np.asarray(x)) for _, x in leaves if _has_plain_rows(x)]
+    if len(arrays) < len(leaves) or len({len(array) for array in arrays}) != 1:
+        return int(tree_digest(batch), 16)
+    rows = np.hstack([np.frombuffer(bytes_of(a), np.uint8).reshape(len(a), -1) for a in arrays])
+    return sum(map(xxhash.xxh3_64_intdigest, rows))
+
+
+def _has_plain_rows(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
+        return False
+    is_array = getattr(leaf, "ndim", 0) > 0 and math.prod(leaf.shape) > 0
+    return is_array and getattr(leaf.dtype, "kind", "") not in ("O", "S", "U")
+
+
 def narrowed(array: np.ndarray) -> np.ndarray:
     """`array` in the type that JAX gives it."""
     with np.errstate(over="ignore"):

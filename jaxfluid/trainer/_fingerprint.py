@@ -32,6 +32,7 @@ class Fingerprint(TypedDict, total=False):
 
     train_data: str | None
     batches: list[str]  # a loader's first ones
+    whole_epoch: list[int] | None  # and all of its epoch 0
     eval_data: str | None  # only if it steers the run, as with `monitor`
     monitor: str | None
     start: str  # a key of _STARTS
@@ -83,6 +84,7 @@ class Experiment:
             self._taken = self._take(state)
         if isinstance(data, Loader):
             self._taken["batches"] = list(data.opening)
+            self._taken["whole_epoch"] = data.whole
         return {**self._taken, **self._inherited}
 
     def continue_from(self, saved: Fingerprint) -> None:
@@ -106,6 +108,8 @@ class Experiment:
         data = self.starter.data
         if isinstance(data, Loader) and data.has_changed(saved.get("batches", [])):
             return "the first batches of train_data have changed"
+        if isinstance(data, Loader) and data.has_other_samples(saved.get("whole_epoch")):
+            return "the content of train_data has changed"
         own = self.fingerprint(template)
 
         def differs(key: str) -> bool:

@@ -16,7 +16,7 @@ from jaxfluid._repr import array_type
 from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.trainer._dataset import Dataset
-from jaxfluid.trainer._digests import abstract, tree_digest
+from jaxfluid.trainer._digests import abstract, rows_digest, tree_digest
 from jaxfluid.trainer._settings import Settings
 
 Batch = tuple[Any, ...]  # the arguments of loss_fn after `net`
@@ -147,8 +147,9 @@ class Loader:
     """The user's own batches. It runs on the caller's thread, since it may not be safe off it.
 
     Attributes:
-        keeps_track: Whether to fill in the next two as the batches go by.
+        keeps_track: Whether to fill in the next three as the batches go by.
         opening: The digests of epoch 0's first batches.
+        whole: Once that epoch has ended, its number of batches and the digest of its samples.
         example: The shapes and types of a batch.
     """
 
@@ -156,6 +157,7 @@ class Loader:
     data: Any
     keeps_track: bool = False
     opening: list[str] = field(default_factory=list)
+    whole: list[int] | None = None
     example: Batch | None = None
 
     def __str__(self) -> str:
@@ -193,6 +195,31 @@ class Loader:
         except Exception:  # Epoch 0's files may be gone, and the run does not need them.
             return False
 
+    def has_other_samples(self, whole: list[int] | None) -> bool:
+        """Whether all of epoch 0, in any order, differs from `whole`, and not by chance."""
+        self.whole = whole
+        if not whole or process_count() > 1 or isinstance(self.data, Iterator | list | tuple):
+            return False
+
+        def draw() -> list[int]:
+            digests = [rows_digest(_arguments(x)) for x in islice(self._open(0), whole[0] + 1)]
+            return [len(digests), sum(digests) % 2**64]
+
+        try:
+            found = draw()
+            if found == whole or not found[0]:
+                return False
+            return found == draw()
+        except Exception:  # Epoch 0's files may be gone, and the run does not need them.
+            return False
+
+    def _noting_whole(self, items: Iterator[Any]) -> Iterator[Any]:
+        self.whole, count, total = None, 0, 0
+        for item in items:
+            count, total = count + 1, total + rows_digest(_arguments(item))
+            yield item
+        self.whole = [count, total % 2**64]
+
     def _draw(self, count: int) -> list[str]:
         if isinstance(self.data, Iterator):
             self.data, items = tee(self.data)
@@ -219,6 +246,7 @@ class Loader:
         if self.keeps_track:
             if is_noted := epoch == 0 and process_count() == 1:
                 self.opening, self.example = [], None
+                items = self._noting_whole(items)
             items = self._tracked(items, self.opening if is_noted else None)
         count = sum(1 for _ in islice(items, start))
         if count < start:

@@ -145,6 +145,25 @@ def test_a_loader_counts_by_its_batches(wrap):
         trainer(wrap(np.split(OTHER, 2))).run(resume=True)
 
 
+def shuffled(data, rng=np.random.default_rng(0)):  # noqa: B008
+    return lambda: np.split(rng.permutation(data), 2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (shuffled(X), shuffled(OTHER)),
+        (lambda: [X] * 66, lambda: [X] * 65 + [OTHER]),
+        (lambda: [X] * 66, lambda: [X] * 99),
+    ],
+)
+def test_a_loader_counts_by_its_whole_epoch_in_any_order(before, after):
+    steps = trainer(before).run().step
+    assert trainer(before, epochs=2).run(resume=True).step == 2 * steps
+    with pytest.raises(ArgumentError, match="train_data ha.* changed"):
+        trainer(after, epochs=2).run(resume=True)
+
+
 def test_data_that_is_drawn_at_random_resumes():
     rng = np.random.default_rng(0)
     np.savetxt("data", X)
