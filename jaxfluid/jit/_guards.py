@@ -10,14 +10,17 @@ import contextlib
 import dis
 import enum
 import functools
+import gc
 import numbers
 import operator
 import os
 import sys
 import sysconfig
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Callable, Iterator, Mapping
+from configparser import RawConfigParser, SectionProxy
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import flax.linen as linen
@@ -35,11 +38,13 @@ MOST_GUARDED_ITEMS = 1000
 _KEPT_VERSIONS = 8
 _ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
 _SCALARS = (numbers.Number, np.generic, str, bytes, enum.Enum, range, slice, type(None))
+_WRAPPERS = (UserDict, UserList, ChainMap, RawConfigParser, SectionProxy)
 _ONLY_WRITES = ("append", "extend", "add", "update", "clear")
 # Special methods that tend to read every attribute, and that a model seldom calls.
 _NOT_TRACED = {"repr", "str", "eq", "hash", "getstate", "reduce", "del", "replace"}
 _LISTS_ATTRIBUTES = {"vars", "asdict", "astuple", "__dict__"}
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_SETTINGS_OF_LIBRARIES = {(os, "environ"), (os, "getenv"), (sys, "argv")}
 
 # What follows a load: (".", name) for an attribute, ("[]", key) for a constant key.
 _Steps = tuple[tuple[str, Any], ...]
@@ -87,8 +92,9 @@ class Guards:
             yield shown
         finally:
             changed = before.changed()
-            # A value that was None is being set up on first use.
-            self._own_state |= {at: holder for at, holder, old in changed if old is not None}
+            for at, holder, old in changed:
+                if old is not None and old is not _ABSENT:  # or it is set up on first use
+                    self._own_state[at] = holder
             self._reads = self._search() if changed else before
             shown |= self._reads.shown
 
@@ -178,7 +184,7 @@ class _Reads:
         if value is _ABSENT or kind == "=":
             return
         if kind == "." and isinstance(value, ModuleType):
-            if is_user_module(value.__name__) or (value is os and key == "environ"):
+            if is_user_module(value.__name__) or (value, key) in _SETTINGS_OF_LIBRARIES:
                 self._take(value, key, partial(vars(value).get, key), steps[1:], f"{name}.{key}")
         elif kind == "[]" and value is os.environ:
             self._read_scalar(value, key, partial(value.get, key), f"{name}[{key!r}]")
@@ -188,14 +194,23 @@ class _Reads:
                 read = partial(operator.getitem, value, key)
             self._take(value, key, read, steps[1:], f"{name}[{key!r}]", guarded)
         elif not (key in _ONLY_WRITES and isinstance(value, dict | list | set)):
-            if kind == "." and _computes_attributes(value) and guarded:
-                self._read_scalar(value, key, partial(getattr, value, key), f"{name}.{key}")
+            if _computes_attributes(value) and guarded:
+                self._read_computed(value, steps, name)
             self._visit(value, name, guarded)
 
-    def _read_scalar(self, holder: Any, key: Any, read: Callable[[], Any], name: str) -> None:
-        if isinstance(_read(read), _SCALARS):
+    def _read_computed(self, settings: Any, steps: _Steps, name: str) -> None:
+        """Guards the first number or string that `steps` lead to."""
+        for count, (kind, key) in enumerate(steps, 1):
+            name += f".{key}" if kind == "." else f"[{key!r}]"
+            read = partial(functools.reduce, _step, steps[:count], settings)
+            if kind == "=" or self._read_scalar(settings, steps[:count], read, name):
+                return
+
+    def _read_scalar(self, holder: Any, key: Any, read: Callable[[], Any], name: str) -> bool:
+        if is_scalar := isinstance(_read(read), _SCALARS):
             text = self._guard(holder, (key,), lambda: repr(read()), operator.eq)
             self._note(name, text, str(text))
+        return is_scalar
 
     def _visit(self, value: Any, name: str, guarded: bool) -> None:
         """Takes in all that the code could read of `value`."""
@@ -212,7 +227,13 @@ class _Reads:
             return
         self._seen[id(value), guarded] = value
         inner = [(getattr(value, "__dict__", {}).get("__wrapped__"), name)]
-        if isinstance(value, FunctionType):
+        if value is os.environ or value is os.getenv:
+            # As a whole, and never shown, since it may hold secrets.
+            stored = vars(os.environ)["_data"]
+            self._note(name, self._guard(stored, _ABSENT, stored.copy, operator.eq))
+        elif isinstance(value, MappingProxyType):
+            inner = [(mapping, name) for mapping in gc.get_referents(value)]
+        elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, MethodType):
             inner = [(value.__func__, name), (value.__self__, "self")]
@@ -240,6 +261,8 @@ class _Reads:
             self._objects += [(value, name, True)] * is_user_module(value.__name__)
         else:
             self._visit_items(value, name, guarded)
+            if isinstance(value, _WRAPPERS):
+                self._visit_items(vars(value), name, guarded)
             if is_user_module(type(value).__module__) or "Namespace" in type(value).__name__:
                 self._objects.append((value, name, guarded))
                 self._visit(type(value), type(value).__name__, True)
@@ -279,7 +302,8 @@ class _Reads:
         if code.co_filename.startswith(_INSTALLED) and _top(module) not in self._packages:
             return
         for kind, name, steps in _loads(code):
-            if kind == "global" and name in space:
+            by_name = kind == "string" and "globals" in code.co_names
+            if by_name or (kind == "global" and name in space):
                 self._take(space, name, partial(space.get, name), steps, name)
             elif kind == "free" and name in cells:
                 read = partial(getattr, cells[name], "cell_contents")
@@ -287,7 +311,7 @@ class _Reads:
             elif kind == "import":
                 for full in (name, f"{space.get('__package__')}.{name}".rstrip(".")):
                     self._pending.append((sys.modules.get(full, _ABSENT), (), name, True))
-            elif kind == "string":
+            if kind == "string":
                 self._strings[name] = None
             if kind == "attribute" or name in _LISTS_ATTRIBUTES or name == "getattr":
                 self._attributes[name][steps] = None
@@ -326,6 +350,10 @@ def _read(read: Callable[[], Any]) -> Any:
         return read()
     except (LookupError, ValueError, AttributeError, TypeError):
         return _ABSENT
+
+
+def _step(value: Any, step: tuple[str, Any]) -> Any:
+    return getattr(value, step[1]) if step[0] == "." else value[step[1]]
 
 
 def _scalar_text(value: Any) -> str:

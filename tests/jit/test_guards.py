@@ -1,5 +1,7 @@
 """A program follows the values that it reads from modules and closures."""
 
+import collections
+import configparser
 import dataclasses
 import functools
 import os
@@ -40,7 +42,21 @@ class Settings:
         return helper(x)
 
 
+class Lookup:
+    def __init__(self, find):
+        self.find = find
+
+    def __getattr__(self, name):
+        return self.find(name)
+
+
 SETTINGS = Settings()
+# As in a library's config object, whose stored values no search of the user's code reaches.
+HELD = collections.OrderedDict(scale=2.0)
+NESTED = Lookup({"model": Lookup(HELD.get)}.get)
+LAYERED, VIEW = collections.ChainMap({}, TABLE), types.MappingProxyType(TABLE)
+INI = configparser.ConfigParser()
+INI["model"] = {"scale": "2"}
 
 
 def helper(x):
@@ -52,7 +68,7 @@ def with_default(x, table=TABLE["inner"]):
 
 
 def sets(holder, name, value=5.0):
-    if isinstance(holder, dict | type(os.environ)):
+    if isinstance(holder, collections.abc.Mapping):
         return lambda patch: patch.setitem(holder, name, value)
     return lambda patch: patch.setattr(holder, name, value)
 
@@ -78,6 +94,14 @@ nested = jf.to_static(helper)
         (lambda x, name="scale": x * getattr(SETTINGS, name), sets(SETTINGS, "scale")),
         (lambda x: x * WEIGHTS, sets(THIS, "WEIGHTS", np.float32([5]))),
         (lambda x: x * int(os.environ.get("GAIN", "2")), sets(os.environ, "GAIN", "5")),
+        (lambda x: x * int(os.getenv("GAIN", "2")), sets(os.environ, "GAIN", "5")),
+        (lambda x: x * (5 if "GAIN" in os.environ else 2), sets(os.environ, "GAIN", "")),
+        (lambda x: x * (5 if "-5" in sys.argv else 2), sets(sys, "argv", ["-5"])),
+        (lambda x: x * globals().get("LATE", 2), sets(globals(), "LATE")),
+        (lambda x: x * NESTED.model.scale, sets(HELD, "scale")),
+        (lambda x: x * LAYERED["scale"], sets(TABLE, "scale")),
+        (lambda x: x * VIEW["scale"], sets(TABLE, "scale")),
+        (lambda x: x * INI.getint("model", "scale"), sets(INI["model"], "scale", "5")),
         (SETTINGS.times, sets(SETTINGS, "scale")),
     ],
 )
@@ -89,6 +113,14 @@ def test_a_change_is_followed_and_so_is_its_undoing(function, change):
         assert program(X) == 5
     assert program(X) == 2
     assert program.trace_count == 2
+
+
+def test_an_item_that_its_first_reading_made_is_followed():
+    offsets = collections.defaultdict(float)
+    program = jf.to_static(lambda x: x + offsets["bias"])
+    assert program(X) == 1
+    offsets["bias"] = 4.0
+    assert program(X) == 5
 
 
 def test_closures_defaults_arguments_and_changes_in_place(monkeypatch):
