@@ -18,6 +18,7 @@ from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
 from jax._src.export import shape_poly
 from jax._src.lib import _jax
+from jax._src.numpy import indexing
 from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -100,6 +101,26 @@ def observe_tracing_errors(observer: Callable[[Exception], None]) -> None:
     observe(jax.errors.JAXTypeError)
     observe(jax.errors.JAXIndexError)
     observe(jax.errors.InconclusiveDimensionOperation)
+
+
+def observe_plain_failures(observer: Callable[[], None]) -> None:
+    """Calls `observer` where the lack of a value ends in a plain `IndexError` or `TypeError`."""
+
+    def observe(owner: Any, name: str, fails: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        def method(*args: Any) -> Any:
+            if fails(*args):
+                observer()
+            return original(*args)
+
+        setattr(owner, name, method)
+
+    tracer, is_free = jax.core.Tracer, jax.export.is_symbolic_dim
+    observe(tracer, "__len__", lambda x: any(map(is_free, getattr(x, "shape", ())[:1])))
+    observe(tracer, "__format__", lambda _, spec: spec)
+    bound = "_is_slice_element_none_or_constant_or_symbolic"
+    observe(indexing, bound, lambda x: isinstance(x, tracer))
 
 
 def observe_symbolic_sizes(observer: Callable[..., None]) -> None:

@@ -64,8 +64,16 @@ def matches_the_size(x):
     return -x
 
 
+def hides_a_length(x):
+    try:
+        return x * len(x)
+    except Exception:
+        return x
+
+
 @pytest.mark.parametrize(
-    "function", [changes_the_shape, looks_the_size_up, matches_the_size, jax.jit(centred)]
+    "function",
+    [changes_the_shape, looks_the_size_up, matches_the_size, hides_a_length, jax.jit(centred)],
 )
 def test_a_branch_that_cannot_be_kept_is_refused(exported, function):
     with pytest.raises(jf.errors.CaptureError, match=r"test_export_signature.py:\d+"):

@@ -103,6 +103,7 @@ def _convert_method(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
 @functools.cache
 def _observe() -> None:
     _compat.observe_tracing_errors(lambda error: current().errors.append(error))
+    _compat.observe_plain_failures(lambda: setattr(current(), "needs_conversion", True))
     _compat.observe_symbolic_sizes(_on_size)
 
 

@@ -25,7 +25,10 @@ CONCRETIZATION_ERRORS = (
 _TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
 # How Python's and JAX's plain errors speak of a value that is not known yet.
 _UNHASHABLE = re.compile(r"unhashable type: '\w+Tracer")
-_UNKNOWN_VALUE = re.compile(f"{_UNHASHABLE.pattern}|concrete values|_DimExpr")
+_UNKNOWN_VALUE = re.compile(
+    f"{_UNHASHABLE.pattern}|concrete values|_DimExpr|Tracer.__format__"
+    "|Slice entries must be static|must have static start"
+)
 
 
 def here() -> str:
@@ -51,7 +54,7 @@ def noting_errors() -> Iterator[None]:
     """Goes inside the user's `try` or `with`, to see the plain errors that conversion causes."""
     try:
         yield
-    except (NameError, TypeError, KeyError) as error:
+    except (NameError, TypeError, LookupError) as error:
         context = current()
         keys = jax.tree.leaves(error.args) if isinstance(error, KeyError) else []
         is_unknown = _UNKNOWN_VALUE.search(str(error)) or any(map(jax.export.is_symbolic_dim, keys))

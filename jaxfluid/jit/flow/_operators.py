@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, KeysView
@@ -224,6 +225,10 @@ def _taking_a_function(transform: Any) -> Callable[..., Any]:
     return call
 
 
+def _accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+    return itertools.accumulate(iterable, callee(func or operator.add), initial=initial)
+
+
 _TRANSFORMS = (functools.reduce, jax.vmap, jax.grad, jax.value_and_grad, jax.jit, jax.checkpoint)
 _OVERLOADS: dict[int, Any] = {
     id(range): _sequences.range_,
@@ -232,6 +237,7 @@ _OVERLOADS: dict[int, Any] = {
     id(zip): _iterating(_sequences.zip_),
     id(map): _iterating(_taking_a_function(map)),
     **{id(f): _iterating(f) for f in (list, tuple, dict, iter, filter, collections.OrderedDict)},
+    id(itertools.accumulate): _iterating(_accumulate),
     id(max): _extreme(max, "gt"),
     id(min): _extreme(min, "lt"),
     id(any): _quantifier(operator.or_, False),

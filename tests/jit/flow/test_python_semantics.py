@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 import operator
 
@@ -81,6 +82,7 @@ def counts_bools(x):
     arrays = (x[0] > 0) + (x[1] > 0), jnp.asarray(a) + jnp.asarray(b)
     folded = sum([a, b], False), functools.reduce(operator.add, [a, b]), math.prod([a, b, 3])
     found = any(x > 0) + all(x > -9), (1 in x) + (int(x[0]) in range(1, 9, 2)), max(a, b) + b
+    folded += tuple(itertools.accumulate([a, b, a]))
     return a + b, a - b, -a, ~a, a & b, a is True, counts, arrays, folded, found
 
 
@@ -186,6 +188,20 @@ def hides_a_shape(x):
         return 0.0
 
 
+def hides_a_slice(x):
+    try:
+        return x[: x.argmax() + 1].sum()  # here
+    except Exception:
+        return 0.0
+
+
+def hides_a_format(x):
+    try:
+        return len(f"{x[0]:.2f}")  # here
+    except Exception:
+        return 0
+
+
 def hides_an_unset_variable(x):
     if x[0] > 0:
         y = x
@@ -282,6 +298,8 @@ def chooses_a_large_int(x):
         (hides_a_list_index, "catches"),
         (hides_numpy, "catches"),
         (hides_a_shape, "catches"),
+        (hides_a_slice, "catches"),
+        (hides_a_format, "catches"),
         (hides_an_unset_variable, "y has no value"),
         (writes_through_a_chosen_list, "may or may not be [ab]"),
         (writes_behind_a_chosen_dict, "may or may not be chosen"),
