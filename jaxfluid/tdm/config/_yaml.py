@@ -68,7 +68,7 @@ class _TextLoader(yaml.SafeLoader):
         self._deepest = max(self._deepest, deepest)
         return node
 
-    def _count(self, extent: _Extent, mark: yaml.Mark) -> None:
+    def _count(self, extent: _Extent, mark: Any) -> None:
         self._values += extent.values
         self._characters += extent.characters
         self._deepest = max(self._deepest, self._depth + extent.depth)
