@@ -153,6 +153,10 @@ def test_a_step_that_meets_a_fault_changes_nothing(sparse, optimizer):
         step.check()
     jax.tree.map(np.testing.assert_array_equal, on_host(caught.value.state), before)
 
+    state = caught.value.state
+    with pytest.raises(ArgumentError, match="32-bit") as caught:
+        step(state, np.int64(GOOD) + 2**32, LABELS)
+
     state, value = step(caught.value.state, GOOD, LABELS)
     step.check()
     assert state.step == 2 and np.isfinite(value)

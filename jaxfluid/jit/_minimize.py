@@ -91,6 +91,14 @@ class TrainStep:
                 "This state was donated to an earlier step. Go on from the state that the step "
                 "returned (state, loss = step(state, ...)), or pass donate=False to jf.minimize."
             )
+        try:
+            return self._take(state, batch, named)
+        except JaxfluidError as error:
+            if error.state is None:  # raised before the step ran, so nothing was donated
+                error.state = state
+            raise
+
+    def _take(self, state: TrainState, batch: Any, named: Any) -> tuple[TrainState, Any]:
         batch = checked_inputs(self._model, batch, "batch")
         named = checked_inputs(self._model, named, "batch")
         if state is not self._returned():
@@ -102,12 +110,8 @@ class TrainStep:
             keep_pace(state.step)
         earlier = None if self._unchecked is None else self._unchecked[0]
         arguments = _arguments(state, earlier, batch, named)
-        try:
-            with compiling():
-                new, result, fault = self._compiled(*arguments, self._guards.version())
-        except JaxfluidError as error:  # raised while tracing, so nothing was donated
-            error.state = state
-            raise
+        with compiling():
+            new, result, fault = self._compiled(*arguments, self._guards.version())
         new = new.replace(buffers=state.buffers | new.buffers)
         self._returned = weakref.ref(new)
         if earlier is not None:
