@@ -120,7 +120,12 @@ class TrainedLog:
             starts = theirs.spans(theirs.offsets[:-1], theirs.offsets[:-1] + ours.lengths)
             same_end = (theirs.latest(1) == ours.latest(1))[:, 0]
             grew_before = same_end & (_contents(starts) != _contents(ours))
-            trained[users[whole]], known[users[whole]] = has_last[whole] | grew_before, True
+            # Nor is it if the whole history comes again, as in a log that was appended to itself.
+            ends = theirs.spans(theirs.offsets[1:] - ours.lengths, theirs.offsets[1:])
+            again = same_end & (_contents(ends) == _contents(ours))
+            again &= _is_evidence(again[ours.lengths > 1], self._returning)
+            trained[users[whole]] = has_last[whole] | grew_before | again
+            known[users[whole]] = True
         elif not _is_evidence(alike, _share(alike_by_chance)):
             return trained, known
         # Where a part of the history is gone, the same item may be a new event.
@@ -139,7 +144,8 @@ class TrainedLog:
             if _is_evidence(paired if paired.all() else paired[left], sign.chance):
                 matches = np.isin(sign.theirs[left], sign.ours)
                 trained[sign.users[left]] = _set_apart(matches, sign.chance)
-        if self._are_thinned(given.select(np.flatnonzero(~trained)), suspect=bool(trained.any())):
+        rest = given.select(np.flatnonzero(~trained))
+        if self._are_thinned(rest, suspect=bool(trained.any())) or self._are_padded(rest):
             raise _inseparable()
         return trained
 
@@ -204,6 +210,31 @@ class TrainedLog:
         ends = self.histories.offsets[peers + 1]
         recurs = np.fromiter(holders(self.histories.spans(ends - sizes, ends)), int) > 1
         return _is_evidence(within, max(_share(recurs), self._returning))
+
+    def _are_padded(self, given: Histories) -> bool:
+        """Whether the histories are ours in another order, with new events before the last."""
+        ours, random = self.histories, np.random.default_rng(0)
+        # Each of ours is looked up by its rarest item, which few others have.
+        counts = np.bincount(ours.items)[ours.items]
+        rarest = np.minimum.reduceat(counts << 32 | ours.items, ours.offsets[:-1]) & 0xFFFFFFFF
+        order = np.argsort(rarest)
+        starts = np.searchsorted(rarest[order], np.arange(len(self.items) + 1))
+
+        def sources(histories: Histories) -> Iterator[int]:
+            """For some histories, how many of ours lie within each and make up most of it."""
+            for user in random.permutation(np.flatnonzero(histories.lengths > 2))[:_SAMPLE]:
+                items = histories.items[histories.offsets[user] : histories.offsets[user + 1]]
+                found = np.concatenate([order[starts[i] : starts[i + 1]] for i in set(items)])
+                sizes = ours.lengths[found]
+                near = ours.select(found[(sizes > 2) & (2 * sizes >= len(items))][:_PAIRS])
+                within = near.where(np.isin(near.items, items)).lengths == near.lengths
+                has_last = near.where(near.items == items[-1]).lengths > 0
+                yield np.count_nonzero(within & has_last) if items[-1] not in items[:-1] else 0
+
+        padded = np.fromiter(sources(given), int) > 0
+        if not len(padded) or padded.mean() < 0.25:
+            return False
+        return _is_evidence(padded, _share(np.fromiter(sources(ours), int) > 1))
 
 
 def _is_evidence(matches: np.ndarray, chance: float) -> bool:

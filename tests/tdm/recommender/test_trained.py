@@ -43,6 +43,7 @@ CHANGES = {
     "without the start": lambda old, new: old[-2:],
     "thinned": lambda old, new: old[::2],
     "with earlier events": lambda old, new: new[:2] + old,
+    "appended to itself": lambda old, new: old + old,
     "with every row twice": lambda old, new: [item for item in old for _ in range(2)],
 }
 
@@ -66,6 +67,14 @@ def test_renamed_and_thinned_histories_are_refused():
     old, _ = logs(noise)
     with pytest.raises(jf.JaxfluidError, match="cannot be told from any new ones"):
         trained(old, [history[::2] for history in old[::-1]])
+
+
+@pytest.mark.parametrize("history", [noise, returning])
+def test_renamed_histories_that_grew_and_were_reversed_are_refused(history):
+    old, new = logs(history)
+    grown = [(before + later[:2])[::-1] for before, later in zip(old, new, strict=True)]
+    with pytest.raises(jf.JaxfluidError, match="cannot be told from any new ones"):
+        trained(old, grown[::-1])
 
 
 @pytest.mark.parametrize("history", [noise, returning, walk])
