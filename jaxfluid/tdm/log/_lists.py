@@ -15,8 +15,9 @@ _BRACKETED = r"(?s)^(\[.*\]|\{.*[,'\"].*\}|\(.*,.*\))$"
 _LITERAL = r"""(-?\d+|'[^']*'|"[^"]*")"""
 _PLAIN_LIST = rf"^\[{_LITERAL}(, ?{_LITERAL})+\]$"
 _QUOTED = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-_SEPARATORS = (",", ";", "|", "^", "\x02", "\N{FULLWIDTH COMMA}", "、", " ")
+SEPARATORS = (",", ";", "|", "^", "\x02", "\N{FULLWIDTH COMMA}", "、", " ")
 _ID = r"([A-Za-z_]*\d[\w.-]*|[A-Za-z])"
+_ITEM_AND_NUMBER = r"^([^:]*\d[^:]*|[^:])(:-?[\d.]+)+$"  # 7:4.5, but not movie:7
 _THOUSANDS = r"^\d{1,3}([, ]\d{3})*$"
 
 
@@ -28,10 +29,25 @@ def in_column(table: Table, index: int, users: pa.Array, layout: Layout | None) 
     if layout == "events" or (values.type != TEXT and layout is None):
         return None
     text = table.ids(index) if values.type != TEXT else values
-    if (lists := _bracketed(table, index, text)) is not None:
-        return lists
+    lists = _bracketed(table, index, text)
+    if lists is None:
+        lists = _separated(table, index, text, users, layout)
+    if lists is not None and layout is None:
+        words = sample(lists.flatten())
+        if share(words, _ITEM_AND_NUMBER) > 0.9:
+            raise FormatError(
+                f"{table.label(index)}: {words[0].as_py()!r} and the like seem to be an item with "
+                "a rating or a time. Write an event a row or, if they are ids, pass "
+                f"{option('layout', 'histories')}."
+            )
+    return lists
+
+
+def _separated(
+    table: Table, index: int, text: pa.Array, users: pa.Array, layout: Layout | None
+) -> pa.Array | None:
     cells = _times.filled(sample(text))
-    separator = next((s for s in _SEPARATORS if pc.any(pc.match_substring(cells, s)).as_py()), None)
+    separator = next((s for s in SEPARATORS if pc.any(pc.match_substring(cells, s)).as_py()), None)
     name = table.names[index] if table.header else ""
     if layout is None and not _columns.names_lists(name):
         if separator is None or not _are_lists(table, index, cells, separator, users):
@@ -68,7 +84,8 @@ def _are_lists(table: Table, index: int, cells: pa.Array, separator: str, users:
     pieces = _split(cells.unique(), separator)
     sizes = pc.list_value_length(pieces).unique()
     recur = len(pieces.flatten().unique()) < len(pieces.flatten())
-    like_ids = share(cells, rf"^{_ID}( *{mark} *{_ID})*$") > 0.9
+    word = rf"{_ID}(:-?[\d.]+)*"
+    like_ids = share(cells, rf"^{word}( *{mark} *{word})*$") > 0.9
     like_words = separator != " " and share(cells, r"\s") == 0 and recur
     if not (like_ids or like_words) or (
         share(cells, _THOUSANDS) == 1 and pc.max(sizes).as_py() < 3
@@ -143,7 +160,7 @@ def _parallel(table: Table, index: int, values: pa.Array) -> pa.Array | None:
         return None
     if share(cells, r"^\[[^\[{\\]*\]$") == 1:
         return _bracketed(table, index, values)
-    for separator in _SEPARATORS:
+    for separator in SEPARATORS:
         if pc.any(pc.match_substring(cells, separator)).as_py():
             pieces = _split(cells, separator).flatten()
             return _split(values, separator) if _times.kind(pieces) else None

@@ -10,11 +10,12 @@ from jaxfluid.errors import FormatError
 from jaxfluid.tdm.log._source import TEXT, Events, share
 
 _MARKS = (
-    r"(?i)^(|\\N|#?n/a|#na|#(div/0|ref|value|num|null)!|#name\?"
-    r"|[<(\[](na|null|none|not set)[>)\]]|--?|\?|0{8}(-0{4}){3}-0{12})$"
+    r"(?i)^(|\\N|#?n/a|n\.a\.?|#na|#(div/0|ref|value|num|null)!|#name\?"
+    r"|[<(\[](na|null|none|not set|deleted|removed|unknown|blank|empty)[>)\]]"
+    r"|--?|\?|0{8}(-0{4}){3}-0{12})$"
 )
 _WORDS = (
-    r"(?i)^ *(na[nt]?|null|none|nil|undefined|unknown|missing|anon(ymous)?|guest|-1(\.0)?"
+    r"(?i)^ *(na[nt]?|null|none|nil|undefined|unknown|missing|anon(ymous)?|guest|-(1|99+)(\.0)?"
     "|未知|匿名(用户)?|游客|无|空) *$"
 )
 _GENERATED = r"^(0|[1-9]\d*(\.0)?|\pL[^\d\s]*\d+|\S*\d\S{7,}|\S{7,}\d\S*)$"  # 7, u7, a hash
@@ -68,13 +69,14 @@ def users_of(
 
 def _check_zero(name: str, users: pa.DictionaryArray) -> None:
     """0 is a user where ids count from there, and everybody who did not sign in elsewhere."""
-    zero = pc.index(users.dictionary, "0").as_py()
+    zero = pc.index(pc.match_substring_regex(users.dictionary, r"^0+(\.0)?$"), True).as_py()
     if zero < 0 or len(users.dictionary) < 10:
         return
     counts = np.bincount(users.indices)
     if counts[zero] > 10 * np.delete(counts, zero).max():
+        word = users.dictionary[zero].as_py()
         raise FormatError(
-            f"{name}: user '0' has {counts[zero]:,} events, over ten times as many as any other, "
-            "so it may stand for all who are unknown. If so, pass na_values=['0'] (--na-value 0); "
-            "if it is a user, na_values=[] (--na-value '')."
+            f"{name}: user {word!r} has {counts[zero]:,} events, over ten times as many as any "
+            f"other, so it may stand for all who are unknown. If so, pass na_values=[{word!r}] "
+            f"(--na-value {word}); if it is a user, na_values=[] (--na-value '')."
         )

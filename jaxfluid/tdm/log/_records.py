@@ -12,6 +12,7 @@ from jaxfluid.tdm.log import _columns, _frames
 from jaxfluid.tdm.log._source import Events, Options, Table
 
 _SLOT = re.compile(r"[^\s;]+")
+_SLOT_VALUE = re.compile(r"([^:=]*)[:=](.*)")
 _SAMPLE_LINES = 20
 
 
@@ -71,11 +72,13 @@ def _unwrapped(value: Any, options: Options) -> Any:
 
 def has_slots(data: bytes) -> bool:
     rows = list(itertools.islice(filter(None, map(_SLOT.findall, lines(data))), _SAMPLE_LINES))
-    if not rows or not all(
-        re.match(r"[\w.-]+:[^:]|[\w.-]+:$", word) for row in rows for word in row
-    ):
+    if not rows or not all(re.match(r"[\w.-]+[:=]([^:=]|$)", word) for row in rows for word in row):
         return False
-    names = {word.partition(":")[0] for row in rows for word in row}
+    if not any(":" in word for row in rows for word in row) and all(
+        word.endswith("=") for word in rows[0]
+    ):
+        return False  # ids in Base64
+    names = {_SLOT_VALUE.sub(r"\1", word) for row in rows for word in row}
     return len(names) > 1 and not all(map(str.isdecimal, names)) and max(map(len, rows)) > 1
 
 
@@ -85,13 +88,12 @@ def read_slots(name: str, data: bytes, options: Options) -> Events:
     for number, line in enumerate(lines(data), 1):
         row: dict[str, Any] = {}
         for word in _SLOT.findall(line):
-            slot, colon, value = word.partition(":")
-            if not colon:
+            if not (parts := _SLOT_VALUE.match(word)):
                 raise FormatError(
                     f"{name}, line {number}: {word[:40]!r} is not slot:value, as the first lines "
                     "are. Correct or remove it."
                 )
-            row.setdefault(slot, []).append(value)
+            row.setdefault(parts[1], []).append(parts[2])
         if row:
             numbers.append(number)
             rows.append({slot: v if len(v) > 1 else v[0] for slot, v in row.items()})

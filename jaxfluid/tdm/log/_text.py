@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from jaxfluid._spreadsheet import unprotect
 from jaxfluid.errors import FormatError, JaxfluidWarning
-from jaxfluid.tdm.log import _columns, _delimited, _records, _tables, _times
+from jaxfluid.tdm.log import _columns, _delimited, _lists, _records, _tables, _times
 from jaxfluid.tdm.log._dialect import Dialect, sniff
 from jaxfluid.tdm.log._source import Events, Options, option, sample, share
 
@@ -144,4 +144,8 @@ def _words(rows: pa.Array, delimiter: str) -> pa.Array:
     if pc.any(pc.greater(pc.count_substring(rows, delimiter), 1)).as_py():
         return pc.split_pattern(rows, delimiter)
     # The delimiter only sets the user apart, as in "7<tab>1 2 3".
-    return pc.split_pattern_regex(pc.replace_substring(rows, delimiter, " "), r"[\s,]+")
+    rows = pc.replace_substring(rows, delimiter, " ")
+    words = pc.split_pattern_regex(rows, r"[\s,]+")
+    if pc.max(pc.list_value_length(words)).as_py() > 2:
+        return words
+    return pc.split_pattern_regex(rows, rf"[\s{''.join(_lists.SEPARATORS)}]+")  # "7,1|2|3"

@@ -43,6 +43,11 @@ _OTHER_NUMBER = re.compile(
     r"\b(no|num|number|code|key|hash|ip|tel|ean|upc|sku|isbn|asin|zip|size|bytes|count|views)\b"
     r"|(?<!\bpa)(?<!val)id\b|phone|mobile|amount|price|revenue|budget|gross|session|categ|号|码|金额|价"
 )
+# Times in spellings that are not read: a date's numbers, a week, or Unix time among other things.
+_TIME_LIKE = (
+    r"^\D{0,12}((19|20)\d\d\D{1,2}\d\d?\D{1,2}\d\d?|\d\d?\D{1,14}(\d\d?\D{1,2})?(19|20)\d\d)"
+    r"(\D*\d\d?:\d\d|\D{0,3}$)|^(19|20)\d\d-?[WQ]\d|^(/Date\()?1\d{9}(\d{3})?([.)+-]|$)"
+)
 # The parts of a time that may each have a column, and the most that each reaches within the last.
 _CALENDAR = {"year|yr|年份?": 9999, "month|月份?": 12, "week(no)?": 53, "day(ofmonth)?|日|天": 31}
 _WITHIN_DAY = [
@@ -137,7 +142,7 @@ def _among(table: Table, free: list[int], items: pa.Array) -> list[Times]:
         times = [_as(numbers[0], "main"), *(_as(c, "doubtful") for c in numbers[1:])]
         times += [_as(c, "rival") for c in moments[:1] if not _follows(c, items, 10)]
     else:
-        times = _by_calendar(others, items) or _unreadable(table, named, columns, others)
+        times = _by_calendar(others, items) or _unreadable(table, named, columns, others, items)
     finer = _COUNTERS
     if times and times[0].role == "main":
         if clocks and not moments and clocks[0].title != times[0].title:
@@ -185,7 +190,8 @@ def _candidates(table: Table, indices: list[int], items: pa.Array) -> dict[int, 
             if not len(cells):
                 cells = _times.filled(sample(raw.filter(_times.prepare("", raw).is_valid())))
             kind = _times.kind(cells)
-            if len(raw) == len(items) and (kind or (len(cells) and _is_telling(table, index))):
+            telling = len(cells) and (_is_telling(table, index) or share(cells, _TIME_LIKE) > 0.5)
+            if len(raw) == len(items) and (kind or telling):
                 values = _times.prepare("", raw)
                 plain, title = _columns.plain(name), table.title(index)
                 missing = (used & np.asarray(values.is_null())).sum() / max(used.sum(), 1)
@@ -286,10 +292,21 @@ def _may_count_days(column: _Candidate) -> bool:
     )
 
 
+def _resembles_times(column: _Candidate, items: pa.Array) -> bool:
+    if _OTHER_NUMBER.search(column.words):
+        return False
+    alike = column.kind == "clock" or share(column.cells, _TIME_LIKE) > 0.5
+    return alike and not _follows(column, items, 10)
+
+
 def _unreadable(
-    table: Table, named: list[int], columns: dict[int, _Candidate], others: list[_Candidate]
+    table: Table,
+    named: list[int],
+    columns: dict[int, _Candidate],
+    others: list[_Candidate],
+    items: pa.Array,
 ) -> list[Times]:
-    """Columns named like times that do not plainly hold them. Sorting tells what is amiss."""
+    """Columns that are named or look like times, but not plainly. Sorting tells what is amiss."""
     for index in named:
         if index in columns and _is_listed(columns[index]) and share(columns[index].cells, r"\d"):
             return [_as(columns[index], "main")]
@@ -300,7 +317,7 @@ def _unreadable(
     return [
         _as(column, "doubtful")
         for column in others
-        if (column.rank < _UNNAMED or _may_count_days(column))
+        if (column.rank < _UNNAMED or _may_count_days(column) or _resembles_times(column, items))
         and share(column.cells, r"\d") > 0.5
         and share(column.cells, "^[01]$") < 1
         and not _DURATION.search(column.words)

@@ -302,3 +302,50 @@ def test_a_giant_user_zero():
 )
 def test_quotes(read, text, items):
     assert read(text) == {"1": items}
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "{t:%R}",
+        "{t:%G-W%V}",
+        "{t:%Y. %m. %d.} 오후 3:00",
+        "{t:%d} Dezember {t:%Y}",
+        "/Date({s}000)/",
+        "{t:%F %T} America/New_York",
+    ],
+)
+def test_unreadable_times_under_any_name_do_not_give_file_order(read, time):
+    text = "\n".join(["user,item,x", *rows("{u},{i}," + time)])
+    with pytest.raises(errors.FormatError, match="time_column=False"):
+        read(text)
+
+
+def test_unix_times_among_zeros_do_not_give_file_order(read):
+    with pytest.raises(errors.FormatError, match="time_column='x'"):
+        read("\n".join(["user,item,x", *rows("{u},{i},{s}"), "9,31,0"]))
+
+
+def test_slots_with_equals_signs(read):
+    assert read("\n".join(rows("user={u} item={i} at={t:%FT%T}"))) == EXPECTED
+    assert read("dQ== YWI=\ndg== YWM= YWQ=") == {"dQ==": ["YWI="], "dg==": ["YWM=", "YWQ="]}
+    assert read("dWE= YWI=\ndWI= YWM=") == {"dWE=": ["YWI="], "dWI=": ["YWM="]}
+
+
+@pytest.mark.parametrize("name", ["item", "items"])
+def test_ratings_in_a_list_are_not_part_of_its_ids(read, name):
+    text = f"user,{name}\n1,10:5|11:3\n2,13:1|14:2\n"
+    with pytest.raises(errors.FormatError, match="'10:5' and the like"):
+        read(text)
+    assert read(text, layout="histories")["1"] == ["10:5", "11:3"]
+
+
+@pytest.mark.parametrize("word", ["[deleted]", "N.A.", "-999"])
+def test_more_placeholders(word):
+    with pytest.warns(errors.JaxfluidWarning, match="Skipped 3"):
+        assert by_user({"user": [word] * 3 + ["7"], "item": range(4)}) == {"7": ["3"]}
+
+
+@pytest.mark.parametrize("text", ["user,items\n1,10|11\n2,12", "1\t10;11\n2\t12", "1,10^11\n2,12"])
+def test_histories_whose_delimiter_only_sets_the_user_apart(read, text):
+    assert read(text, layout="histories") == {"1": ["10", "11"], "2": ["12"]}
