@@ -49,7 +49,8 @@ class _TextLoader(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             if node not in self._extents:
-                raise _LimitError(None, None, "an alias is inside its own anchor", event.start_mark)
+                mark: Any = event.start_mark
+                raise _LimitError(None, None, "an alias is inside its own anchor", mark)
             self._count(self._extents[node], event.start_mark)
             return node
         values, characters, deepest = self._values, self._characters, self._deepest

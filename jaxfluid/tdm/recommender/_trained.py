@@ -229,7 +229,7 @@ class TrainedLog:
                 near = ours.select(found[(sizes > 2) & (2 * sizes >= len(items))][:_PAIRS])
                 within = near.where(np.isin(near.items, items)).lengths == near.lengths
                 has_last = near.where(near.items == items[-1]).lengths > 0
-                yield np.count_nonzero(within & has_last) if items[-1] not in items[:-1] else 0
+                yield int((within & has_last).sum()) if items[-1] not in items[:-1] else 0
 
         padded = np.fromiter(sources(given), int) > 0
         if not len(padded) or padded.mean() < 0.25:
