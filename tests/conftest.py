@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -9,6 +10,8 @@ from jax.experimental.compilation_cache import compilation_cache
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # Many tests compile with less optimisation, to save time. This has them compile as users do.
 OPTIMISED = os.environ.get("JAXFLUID_TEST_OPTIMISED") == "1"
+# A shell starts background jobs with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

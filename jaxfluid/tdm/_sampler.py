@@ -79,8 +79,7 @@ def tdm_sampler(
 
     Each layer, top first, gives the node on the item's path (label 1; only if `output_positive`),
     then its count of distinct other nodes of that layer (label 0), drawn uniformly. Layers below
-    an item's leaf are all zeros. An unknown item is an error; if it is only known inside jit, its
-    nodes are -1 and its mask is 0.
+    an item's leaf are all zeros. An unknown item is an error.
     """
     tables = TreeTables.of(tree)
     counts = negative_counts(tables.layer_sizes, neg_sampling_list)
@@ -129,7 +128,7 @@ def negative_counts(layer_sizes: Sequence[int], counts: Sequence[int] | None) ->
 
 
 def item_paths(tables: TreeTables, items: Any) -> jax.Array:
-    """The paths of `items`, `[L, B]`: 0 below a leaf, and -1 for an unknown item."""
+    """The paths of `items`, `[L, B]`: 0 below a leaf."""
     ids = checked_ids(items, len(tables.travel), "item")
     if ids.ndim == 0 or ids.shape[1:] not in ((), (1,)):
         raise ArgumentError(f"items must have shape [batch] or [batch, 1], got {ids.shape}.")

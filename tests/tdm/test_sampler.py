@@ -59,14 +59,15 @@ def test_children_and_leaves_follow_the_paths():
         assert list(is_leaf[node]) == [child in leaves for child in children[node]]
 
 
-def test_unknown_ids_are_errors_or_marked():
+def test_unknown_ids_are_errors():
     tree = Tree.balanced(4)
     with pytest.raises(jf.JaxfluidError, match="item 4294967297 is outside"):
         tdm_sampler(tree, np.array([2**32 + 1]), None, KEY)
     with pytest.raises(jf.JaxfluidError, match="node 7 is outside"):
         tdm_child(tree, [7])
-    nodes, _, mask = jax.jit(lambda i: tdm_sampler(tree, i, None, KEY))(jnp.array([-1, 4]))
-    assert (nodes == -1).all() and not mask.any()
+    sample = jax.jit(lambda items: tdm_sampler(tree, items, None, KEY))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="item 4 is outside"):
+        jax.block_until_ready(sample(jnp.array([1, 4])))
 
 
 @pytest.mark.parametrize("counts", [[2, 1], [1, -1], [1], [1, 1.5]])
