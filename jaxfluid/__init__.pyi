@@ -11,7 +11,6 @@ from . import sharding as sharding
 from . import sparse as sparse
 from . import tdm as tdm
 from . import trainer as trainer
-from . import utils as utils
 from .errors import JaxfluidError as JaxfluidError
 from .errors import JaxfluidWarning as JaxfluidWarning
 from .io import load as load
@@ -22,10 +21,8 @@ from .io import save_persistables as save_persistables
 from .io import save_program as save_program
 from .jit import InputSpec as InputSpec
 from .jit import PartialProgram as PartialProgram
-from .jit import TrainState as TrainState
 from .jit import declarative as declarative
 from .jit import enable_to_static as enable_to_static
-from .jit import minimize as minimize
 from .jit import to_static as to_static
 from .nn import apply as apply
 from .nn import from_state_dict as from_state_dict
@@ -36,3 +33,6 @@ from .sparse import SelectedRows as SelectedRows
 from .sparse import apply_updates as apply_updates
 from .sparse import value_and_grad as value_and_grad
 from .trainer import Trainer as Trainer
+from .training import TrainState as TrainState
+from .training import TrainStep as TrainStep
+from .training import minimize as minimize

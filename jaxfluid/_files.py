@@ -13,7 +13,7 @@ from typing import BinaryIO, ParamSpec, TypeVar
 
 import numpy as np
 
-from jaxfluid.atomic import PathLike, local_path
+from jaxfluid._atomic import PathLike, local_path
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
 
 P = ParamSpec("P")

@@ -5,6 +5,9 @@ from typing import Any
 
 from jax.extend import core, source_info_util
 
+# The `jax.named_scope` by which `F.embedding` marks the lookups that `value_and_grad` keeps sparse.
+SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
+
 
 def interpret(
     jaxpr: Any, args: Sequence[Any], rule: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]

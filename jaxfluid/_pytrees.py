@@ -3,12 +3,14 @@
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from flax.core import FrozenDict
 from jax.tree_util import DictKey, PyTreeDef
 
+# Arrays in any nest of dicts, tuples and registered classes, which no static type can describe.
+PyTree: TypeAlias = Any
 IsLeaf = Callable[[Any], bool] | None
 
 _SORTED_BY_JAX = frozenset((dict, collections.defaultdict, FrozenDict))

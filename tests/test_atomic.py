@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, StorageError
 
 
@@ -14,13 +14,13 @@ def allow(folder):
 
 
 def put(path, text):
-    with atomic.replace_directory(path, check=allow) as folder:
+    with _atomic.replace_directory(path, check=allow) as folder:
         (folder / "sub").mkdir()
         (folder / "sub" / "data").write_text(text)
 
 
 def get(path):
-    return (atomic.locate(path) / "sub" / "data").read_text()
+    return (_atomic.locate(path) / "sub" / "data").read_text()
 
 
 def names(folder):
@@ -30,7 +30,7 @@ def names(folder):
 @pytest.fixture(params=["exchange", "two renames"])
 def either_swap(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(_atomic, "_exchange", lambda first, second: False)
 
 
 def test_a_folder_is_replaced_and_keeps_its_mode(tmp_path, either_swap):
@@ -45,9 +45,9 @@ def test_a_folder_is_replaced_and_keeps_its_mode(tmp_path, either_swap):
 
 def test_a_file_is_replaced_only_if_the_block_ends(tmp_path):
     path = tmp_path / "file"
-    with atomic.replace_file(path) as staging:
+    with _atomic.replace_file(path) as staging:
         staging.write_text("old")
-    with pytest.raises(KeyboardInterrupt), atomic.replace_file(path) as staging:
+    with pytest.raises(KeyboardInterrupt), _atomic.replace_file(path) as staging:
         staging.write_text("new")
         raise KeyboardInterrupt
     assert path.read_text() == "old"
@@ -85,7 +85,7 @@ def test_a_file_that_appears_during_the_write_is_checked(tmp_path):
 
     path = tmp_path / "target"
     path.mkdir()
-    with pytest.raises(StorageError), atomic.replace_directory(path, check=only_empty):
+    with pytest.raises(StorageError), _atomic.replace_directory(path, check=only_empty):
         (path / "notes").touch()
     assert names(path) == ["notes"]
 
@@ -96,7 +96,7 @@ def test_the_wrong_kind_of_target_is_refused(tmp_path, monkeypatch):
         put(tmp_path / "file", "new")
     with pytest.raises(StorageError, match="Not a directory"):
         put(tmp_path / "file" / "below", "new")
-    with pytest.raises(StorageError, match="it is a folder"), atomic.replace_file(tmp_path):
+    with pytest.raises(StorageError, match="it is a folder"), _atomic.replace_file(tmp_path):
         pass
     monkeypatch.chdir(tmp_path)
     with pytest.raises(StorageError, match="current folder"):
@@ -119,7 +119,7 @@ def test_writers_of_one_path_take_turns(tmp_path, either_swap, monkeypatch):
 
     def count():
         for _ in range(10):
-            with atomic.replace_directory(path, check=allow) as folder:
+            with _atomic.replace_directory(path, check=allow) as folder:
                 (folder / "sub").mkdir()
                 (folder / "sub" / "data").write_text(str(int(get(path)) + 1))
 
@@ -137,9 +137,9 @@ def test_clean_recovers_from_dead_writers_and_spares_live_ones(tmp_path):
     (tmp_path / "moved").rename(tmp_path / ".moved.jaxfluid-previous")
     (tmp_path / ".dead.jaxfluid-0123abcd").mkdir()
     (tmp_path / ".mine").touch()
-    assert [child.name for child in atomic.children(tmp_path)] == [".mine", "moved"]
-    with atomic.replace_directory(tmp_path / "live", check=allow):
-        atomic.clean(tmp_path)
+    assert [child.name for child in _atomic.children(tmp_path)] == [".mine", "moved"]
+    with _atomic.replace_directory(tmp_path / "live", check=allow):
+        _atomic.clean(tmp_path)
     assert names(tmp_path) == [".mine", "live", "moved"]
     assert get(tmp_path / "moved") == "old"
 
@@ -148,7 +148,7 @@ def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
     def unsupported(file, operation):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(atomic.fcntl, "flock", unsupported)
+    monkeypatch.setattr(_atomic.fcntl, "flock", unsupported)
     put(tmp_path / "target", "new")
     assert get(tmp_path / "target") == "new"
 
@@ -156,9 +156,9 @@ def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", ["", "scheme://bucket/x", Path("scheme://bucket/x"), "a\0b"])
 def test_only_local_paths_are_accepted(path):
     with pytest.raises(ArgumentError, match="not a local path"):
-        atomic.local_path(path)
+        _atomic.local_path(path)
 
 
 def test_swapped_arguments_are_pointed_out():
     with pytest.raises(ArgumentTypeError, match="order of the arguments"):
-        atomic.local_path({"w": 1})
+        _atomic.local_path({"w": 1})

@@ -8,9 +8,11 @@ from typing import Any
 # The only modules that a file can have imported. Not all of JAX and flax, because some of their
 # modules import TensorFlow or parse the command line; nor all of ours, for pyarrow and pydantic.
 _IMPORTABLE = re.compile(
-    r"jaxfluid\.(jit|nn|optimizer|sparse)(\.(?!__)\w+)*|optax(\.contrib)?"
+    r"jaxfluid\.(nn|optimizer|sparse|training)(\.(?!__)\w+)*|optax(\.contrib)?"
     r"|flax\.(linen|training\.(train_state|dynamic_scale))"
 )
+# Names in stored checkpoints, and where those classes are now.
+_MOVED = {"jaxfluid.jit:TrainState": "jaxfluid.training:TrainState"}
 
 
 def name_of(cls: type) -> str:
@@ -27,7 +29,7 @@ def name_of(cls: type) -> str:
 
 def find(name: str) -> type | None:
     """The class that `name_of` named, if its module is imported or is one of the trusted few."""
-    module, _, qualname = name.partition(":")
+    module, _, qualname = _MOVED.get(name, name).partition(":")
     trusted = "optax" if module.startswith("optax.") else module  # It imports all its modules.
     if _IMPORTABLE.fullmatch(trusted):
         try:

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.checkpoint import _files, _folders, _load, _manifest
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 
 
@@ -38,7 +38,7 @@ class Listing:
         self._directory = directory
         self._known: dict[str, tuple[_Stamp, CheckpointEntry | None]] = {}
 
-    def scan_together(self, team: Team, ignore: Collection[str]) -> Found:
+    def scan_together(self, team: ProcessGroup, ignore: Collection[str]) -> Found:
         """What `scan` finds in the first process, so that all try the same ones in turn."""
         entries, failures = self.scan(ignore) if team.leads else ([], [])
         records = [{k: v for k, v in vars(entry).items() if k != "path"} for entry in entries]
@@ -48,7 +48,7 @@ class Listing:
     def scan(self, ignore: Collection[str] = ()) -> Found:
         """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
         try:
-            paths = atomic.children(self._directory)
+            paths = _atomic.children(self._directory)
         except FileNotFoundError:
             return [], []
         except OSError as error:
@@ -81,7 +81,7 @@ def stamp(path: Path) -> _Stamp:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def try_to_read(path: Path, like: Any, team: Team) -> tuple[Any, str | None]:
+def try_to_read(path: Path, like: Any, team: ProcessGroup) -> tuple[Any, str | None]:
     """The tree, or the damage that any process found in the shards that it read."""
     tree = damage = None
     with team.sharing_failure():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.checkpoint import _files, _manifest, _orbax, _zarr
 from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 
@@ -17,25 +17,25 @@ _PLAIN = "checkpoint"
 _LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
 
-def is_checkpoint(path: atomic.PathLike) -> bool:
+def is_checkpoint(path: _atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint that jaxfluid wrote, sound or not."""
-    folder = atomic.locate(path)
+    folder = _atomic.locate(path)
     return _manifest.is_in(folder) or _orbax.has_our_index(folder)
 
 
-def can_load(path: atomic.PathLike) -> bool:
+def can_load(path: _atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint of ours or of stock Orbax, sound or not."""
-    folder = atomic.locate(path)
+    folder = _atomic.locate(path)
     try:
         return folder.is_dir() and (is_checkpoint(folder) or _orbax.find(folder) is not None)
     except OSError:
         return False
 
 
-def holds_checkpoints(path: atomic.PathLike) -> bool:
+def holds_checkpoints(path: _atomic.PathLike) -> bool:
     """Whether `path` is a folder with checkpoints in it, which `load` refuses by naming them."""
     try:
-        return any(map(can_load, atomic.children(atomic.locate(path))))
+        return any(map(can_load, _atomic.children(_atomic.locate(path))))
     except OSError:
         return False
 
@@ -71,7 +71,7 @@ def kind_of(metadata: Mapping[str, Any], attachment: Any) -> str:
 def check_same_kind(path: Path, kind: str) -> None:
     """Raises `StorageError` if `path` is a sound checkpoint of another kind."""
     try:
-        manifest = _manifest.read(atomic.locate(path))
+        manifest = _manifest.read(_atomic.locate(path))
     except JaxfluidError:
         return
     if (old := kind_of(manifest.metadata, manifest.attachment)) != kind:
@@ -84,7 +84,7 @@ def check_same_kind(path: Path, kind: str) -> None:
 def not_a_checkpoint(folder: Path) -> JaxfluidError:
     """The error that says what `folder` is instead."""
     try:
-        inside = [child for child in atomic.children(folder) if is_checkpoint(child)]
+        inside = [child for child in _atomic.children(folder) if is_checkpoint(child)]
     except FileNotFoundError:
         return NotFoundError(f"There is no checkpoint at {folder}. Check the path.")
     except NotADirectoryError:

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.checkpoint import _boxes, _encode, _files, _manifest, _nodes, _orbax, _zarr
 from jaxfluid.checkpoint._arrays import Source
 from jaxfluid.checkpoint._decode import Decoder
 from jaxfluid.checkpoint._folders import is_checkpoint, not_a_checkpoint
 from jaxfluid.checkpoint._manifest import Manifest
 from jaxfluid.checkpoint._nodes import KeyPath, Node
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.errors import ArgumentTypeError, FormatError, JaxfluidError, NotFoundError
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _ATTEMPTS = 100
 
 
-def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
+def load(path: _atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None = None) -> Any:
     """Returns the tree that was saved at `path`, checking every byte that it reads.
 
     A checkpoint of stock Orbax opens too, as NumPy arrays; it has no checksums to check.
@@ -37,10 +37,10 @@ def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None 
         keys: Reads only these parts, and returns them in nested dicts. Each is a top-level key,
             field name or index, or a tuple of them: `["step", ("params", "fc.weight")]`.
     """
-    team = Team.holding(like)
+    team = ProcessGroup.holding(like)
     with team.sharing_failure():
         wanted = _key_paths(keys)
-        folder = atomic.locate(path)
+        folder = _atomic.locate(path)
         if not is_checkpoint(path) and (plain := _orbax.find(folder)):
             tree = _read_stock_orbax(plain, like, wanted)
         else:
@@ -49,7 +49,7 @@ def load(path: atomic.PathLike, *, like: Any = None, keys: Iterable[Any] | None 
     return tree
 
 
-def read_shapes(path: atomic.PathLike, *, keys: Iterable[Any] | None = None) -> Any:
+def read_shapes(path: _atomic.PathLike, *, keys: Iterable[Any] | None = None) -> Any:
     """What `load` returns, with a `jax.ShapeDtypeStruct` for each array. No array is read.
 
     Give the leaves shardings, and it is a `like` that restores a tree too large for one device.
@@ -58,7 +58,7 @@ def read_shapes(path: atomic.PathLike, *, keys: Iterable[Any] | None = None) -> 
     return reading(path, read)
 
 
-def load_with_attachment(path: atomic.PathLike) -> tuple[Any, Any]:
+def load_with_attachment(path: _atomic.PathLike) -> tuple[Any, Any]:
     """The tree at `path` and the second one of `save_with_attachment`, or None."""
 
     def read(folder: Path, manifest: Manifest) -> tuple[Any, Any]:
@@ -68,12 +68,12 @@ def load_with_attachment(path: atomic.PathLike) -> tuple[Any, Any]:
     return reading(path, read)
 
 
-def read_metadata(path: atomic.PathLike) -> dict[str, Any]:
+def read_metadata(path: _atomic.PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with, or `{}`. No array is read."""
     return reading(path, lambda _, manifest: manifest.metadata)
 
 
-def verify(path: atomic.PathLike) -> None:
+def verify(path: _atomic.PathLike) -> None:
     """Checks every file of a checkpoint in little memory; a `FormatError` names a damaged one."""
 
     def check(folder: Path, manifest: Manifest) -> None:
@@ -85,11 +85,11 @@ def verify(path: atomic.PathLike) -> None:
     reading(path, check)
 
 
-def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
+def reading(path: _atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
     """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
     attempts = 0
     while True:
-        folder = atomic.locate(path)
+        folder = _atomic.locate(path)
         before = _identity(folder)
         try:
             if not is_checkpoint(folder):
@@ -97,7 +97,7 @@ def reading(path: atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
             return read(folder, _manifest.read(folder))
         except (FormatError, NotFoundError):
             attempts += 1
-            if attempts == _ATTEMPTS or _identity(atomic.locate(path)) == before:
+            if attempts == _ATTEMPTS or _identity(_atomic.locate(path)) == before:
                 raise
 
 

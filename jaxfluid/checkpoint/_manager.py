@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from jaxfluid import _compat, atomic
+from jaxfluid import _atomic, _compat
 from jaxfluid._repr import keywords
 from jaxfluid.checkpoint import _entries, _folders, _save
 from jaxfluid.checkpoint._entries import CheckpointEntry
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -42,7 +42,7 @@ class CheckpointManager:
 
     def __init__(
         self,
-        directory: atomic.PathLike,
+        directory: _atomic.PathLike,
         *,
         keep_last: int | None = None,
         keep_best: int | None = None,
@@ -55,7 +55,7 @@ class CheckpointManager:
                 raise ArgumentError(f"{option} is {count}. Pass 1 or more, or None.")
         if mode not in ("min", "max"):
             raise ArgumentError(f"mode is {mode!r}. Pass 'min' or 'max'.")
-        self.directory = atomic.local_path(directory)
+        self.directory = _atomic.local_path(directory)
         self.keep_last = keep_last
         self.keep_best = keep_best
         self.mode = mode
@@ -85,7 +85,7 @@ class CheckpointManager:
             metric: A scalar, by which `keep_best` ranks the checkpoints.
             metadata: A small JSON dict, which the checkpoint's entry gives back.
         """
-        team = Team(together=True)
+        team = ProcessGroup(together=True)
         with team.sharing_failure():
             step = _integer("step", step)
             path = self.directory / _folder_name(str(step) if name is None else name)
@@ -130,7 +130,7 @@ class CheckpointManager:
         Args:
             like: As for `jf.load`: a tree with the saved keys, shapes and dtypes.
         """
-        team = Team(together=True)
+        team = ProcessGroup(together=True)
         with team.sharing_failure():
             self.wait()
             entries, failures = self._listing.scan_together(team, self.ignore)
@@ -162,7 +162,7 @@ class CheckpointManager:
         self.wait()
 
     def _write(
-        self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: Team
+        self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: ProcessGroup
     ) -> None:
         with team.sharing_failure():
             sequence = self._next_sequence() if team.leads else 0
@@ -177,7 +177,7 @@ class CheckpointManager:
         if self._last_save and self._last_save[0] == _entries.stamp(self.directory):
             return self._last_save[1] + 1
         if self.directory.is_dir():
-            atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
+            _atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
         entries = self._listing.scan()[0]
         return entries[-1].sequence + 1 if entries else 0
 
@@ -193,7 +193,7 @@ class CheckpointManager:
         for entry in entries:
             if entry.name not in kept:
                 try:
-                    atomic.remove_directory(entry.path, check=_folders.check_replaceable)
+                    _atomic.remove_directory(entry.path, check=_folders.check_replaceable)
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)

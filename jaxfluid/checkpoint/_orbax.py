@@ -18,7 +18,7 @@ import numpy as np
 from jaxfluid._files import check_size, watch, whole_version
 from jaxfluid.checkpoint import _files, _shards, _zarr
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.checkpoint._writer import Writer
 from jaxfluid.errors import FormatError, JaxfluidError
 
@@ -32,7 +32,7 @@ _MISREAD = re.compile(r"\\|\.__lock|[\ud800-\udfff]")
 _turn = threading.Lock()
 
 
-def write(folder: Path, arrays: Arrays, team: Team) -> dict[str, _zarr.StoredArray]:
+def write(folder: Path, arrays: Arrays, team: ProcessGroup) -> dict[str, _zarr.StoredArray]:
     """Makes `folder` an Orbax checkpoint of the flat dict, and returns where the bytes went."""
     arrays = _shards.hand_over(arrays, folder, team)
     tree = {name: array for name, array in arrays.items() if _supports(array)}
@@ -49,7 +49,7 @@ def index_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _save(folder: Path, arrays: Arrays, writer: Writer, team: Team) -> None:
+def _save(folder: Path, arrays: Arrays, writer: Writer, team: ProcessGroup) -> None:
     # Orbax needs only the shape and dtype of a sharded array, as the handler does the writing.
     tree = {
         name: np.broadcast_to(np.zeros((), a.dtype), a.shape) if isinstance(a, Shards) else a

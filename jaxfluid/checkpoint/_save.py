@@ -13,19 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._files import check_size
 from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax
 from jaxfluid.checkpoint._folders import check_replaceable, check_same_kind, kind_of
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, StorageError
 
 _OTHER_FORMATS = (".pdparams", ".pdiparams", ".pdopt", ".safetensors", ".npz")
 
 
-def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(tree: Any, path: _atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Saves a pytree as the folder `path`, atomically and durably.
 
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
@@ -52,7 +52,7 @@ def save(tree: Any, path: atomic.PathLike, *, metadata: Mapping[str, Any] | None
 def save_with_attachment(
     tree: Any,
     attachment: Any,
-    path: atomic.PathLike,
+    path: _atomic.PathLike,
     *,
     metadata: Mapping[str, Any] | None,
     any_kind: bool = False,
@@ -61,10 +61,10 @@ def save_with_attachment(
 
     With `any_kind`, it replaces a checkpoint, an export or a recommender alike.
     """
-    team = Team.holding(tree, attachment)
+    team = ProcessGroup.holding(tree, attachment)
     with team.sharing_failure():
         contents = prepare(tree, metadata, attachment)
-        write(atomic.local_path(path), contents, team, any_kind=any_kind)
+        write(_atomic.local_path(path), contents, team, any_kind=any_kind)
         team.exchange()  # Nobody returns before the checkpoint is in place.
 
 
@@ -94,7 +94,7 @@ def prepare(
 def write(
     path: Path,
     contents: Contents,
-    team: Team,
+    team: ProcessGroup,
     entry: dict[str, Any] | None = None,
     *,
     any_kind: bool = False,
@@ -121,20 +121,20 @@ def write(
 
 
 @contextlib.contextmanager
-def _staging(path: Path, team: Team) -> Iterator[Path]:
+def _staging(path: Path, team: ProcessGroup) -> Iterator[Path]:
     """The folder that all processes fill, and that replaces `path` if none of them fails."""
     if team.leads:
         with (
-            atomic.replace_directory(path, check=check_replaceable) as folder,
+            _atomic.replace_directory(path, check=check_replaceable) as folder,
             team.sharing_failure(),
-            atomic.explaining_failure(path),
+            _atomic.explaining_failure(path),
         ):
             team.exchange(folder.name)
             yield folder
         return
     # By name, because each machine may mount the shared disk at a place of its own.
     folder = path.parent / team.exchange()[0]
-    with atomic.explaining_failure(path):
+    with _atomic.explaining_failure(path):
         if not folder.is_dir():
             raise StorageError(
                 f"Cannot write {path}: it is not the place where process 0 writes. Give every "
@@ -153,7 +153,7 @@ def _check_room(path: Path, arrays: Arrays) -> None:
         )
 
 
-def _check_agreement(path: Path, arrays: Arrays, team: Team) -> None:
+def _check_agreement(path: Path, arrays: Arrays, team: ProcessGroup) -> None:
     shared = [
         (n, a.shape, str(a.dtype), a.boxes) for n, a in arrays.items() if isinstance(a, Shards)
     ]

@@ -15,7 +15,7 @@ import numpy as np
 from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _boxes, _files, _zarr
 from jaxfluid.checkpoint._boxes import Box
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Shards:
 Arrays = Mapping[str, np.ndarray | Shards]
 
 
-def hand_over(arrays: Arrays, folder: Path, team: Team) -> Arrays:
+def hand_over(arrays: Arrays, folder: Path, team: ProcessGroup) -> Arrays:
     """Passes parts between the processes, so that each can read all the chunks that it writes."""
     if team.size == 1:
         return arrays

@@ -23,7 +23,7 @@ _POLL_MS = 1000  # Python handles Ctrl-C only between two waits.
 _teams = itertools.count()  # The same in every process, as all make the same calls in order.
 
 
-class Team:
+class ProcessGroup:
     """This process alone, or with `together` all processes, for one operation."""
 
     def __init__(self, *, together: bool = False) -> None:
@@ -35,7 +35,7 @@ class Team:
         self._failed = False
 
     @classmethod
-    def holding(cls, *trees: Any) -> "Team":
+    def holding(cls, *trees: Any) -> "ProcessGroup":
         """All processes if an array or a template in `trees` spans several, or else this one."""
         distributed = _compat.cluster.client is not None
         return cls(together=distributed and any(map(_spans_processes, trees)))

@@ -13,7 +13,7 @@ import numpy as np
 from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _files, _zarr
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.checkpoint._zarr import Chunk, StoredArray
 
 _COPYING_THREADS = 2  # Each holds up to two copies of a chunk.
@@ -26,7 +26,7 @@ _Blocks = dict[str, tuple[np.ndarray | Shards, Any, int]]
 class Writer:
     """Writes this process's share of one folder. No thread outlives its `with` block."""
 
-    def __init__(self, folder: Path, team: Team) -> None:
+    def __init__(self, folder: Path, team: ProcessGroup) -> None:
         from jaxfluid.checkpoint._store import Store  # Loading needs no TensorStore.
 
         self._folder = folder

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import jaxfluid as jf
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._checks import check_writable
 from jaxfluid.errors import FormatError, StorageError
 
@@ -19,21 +19,20 @@ def check_recommendations(path: str, *others: str | Path | None, force: bool) ->
 
 def check_tree(folder: Path, source: Path, *, force: bool) -> None:
     """Refuses a folder in which the new tree would take the place of `source` or a foreign file."""
-    from jaxfluid.tdm._tree_files import NAMES, WRITER  # here, or --help would load JAX
-    from jaxfluid.tdm._tree_ids import IDS
+    from jaxfluid.tdm import IDS, NAMES, WRITER
 
-    place = atomic.local_path(folder)
+    place = _atomic.local_path(folder)
     check_writable(place, str(folder))
     for name in (*NAMES, IDS):
         _writable(str(place / name), (source,))
         if name != IDS and not force:
-            atomic.check_own(place / name, WRITER)
+            _atomic.check_own(place / name, WRITER)
 
 
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
-        from jaxfluid.checkpoint._folders import check_same_kind  # or --help would load JAX
+        from jaxfluid.checkpoint import check_same_kind
 
         _check_replaceable(place)
         check_same_kind(place, "recommender")
@@ -46,10 +45,10 @@ def check_model(path: str) -> None:
 
 def progress_folder(model: str, *, resume: bool) -> Path:
     """Where the fit of `model` keeps what `--resume` needs."""
-    folder = atomic.local_path(f"{atomic.local_path(model)}.fitting")
+    folder = _atomic.local_path(f"{_atomic.local_path(model)}.fitting")
     if folder.exists() and not folder.is_dir():
         raise StorageError(f"{folder} is a file, where the fit would keep its progress. Move it.")
-    if not resume and folder.is_dir() and atomic.children(folder):
+    if not resume and folder.is_dir() and _atomic.children(folder):
         raise StorageError(
             f"{folder} is left from an unfinished fit. Continue it with --resume, "
             "or delete the folder to start again."
@@ -62,9 +61,9 @@ def clear_progress(folder: Path) -> None:
     with contextlib.suppress(OSError, FormatError):  # The model is saved, so this must not fail.
         if jf.checkpoint.is_checkpoint(folder):
             if folder.name.isdigit() or _was_saved_by_a_manager(folder):
-                atomic.remove_directory(folder, check=_check_replaceable)
+                _atomic.remove_directory(folder, check=_check_replaceable)
             return
-        atomic.clean(folder)
+        _atomic.clean(folder)
         for child in folder.iterdir():
             if child.is_dir() and not child.is_symlink():
                 clear_progress(child)
@@ -74,21 +73,21 @@ def clear_progress(folder: Path) -> None:
 
 
 def _was_saved_by_a_manager(folder: Path) -> bool:
-    from jaxfluid.checkpoint._load import reading  # here, or --help would load JAX
+    from jaxfluid.checkpoint import reading
 
     return reading(folder, lambda _, manifest: manifest.entry is not None)
 
 
 def _check_replaceable(folder: Path) -> None:
-    from jaxfluid.checkpoint._folders import check_replaceable  # here, or --help would load JAX
+    from jaxfluid.checkpoint import check_replaceable
 
     check_replaceable(folder)
 
 
 def _writable(path: str, others: tuple[str | Path | None, ...]) -> Path:
-    place = atomic.local_path(path)
+    place = _atomic.local_path(path)
     for other in filter(None, others):
-        if place.is_relative_to(atomic.local_path(other)):
+        if place.is_relative_to(_atomic.local_path(other)):
             raise StorageError(f"Writing {path} would change {other}. Use another path.")
     check_writable(place.parent, path)
     return place

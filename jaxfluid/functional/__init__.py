@@ -1,6 +1,7 @@
 """Array functions with Paddle's semantics, shared by layers and imported programs."""
 
 from jaxfluid.functional._activation import (
+    activation,
     elu,
     gelu,
     hardsigmoid,
@@ -23,21 +24,26 @@ from jaxfluid.functional._activation import (
     tanh,
 )
 from jaxfluid.functional._adaptive_pool import (
+    OutputSize,
+    adaptive_avg_pool,
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
+    adaptive_max_pool,
     adaptive_max_pool1d,
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
 from jaxfluid.functional._attention import attention_weights
 from jaxfluid.functional._conv import (
+    conv,
     conv1d,
     conv1d_transpose,
     conv2d,
     conv2d_transpose,
     conv3d,
     conv3d_transpose,
+    conv_transpose,
 )
 from jaxfluid.functional._cross_entropy import (
     accuracy,
@@ -46,8 +52,9 @@ from jaxfluid.functional._cross_entropy import (
     softmax_with_cross_entropy,
 )
 from jaxfluid.functional._dropout import dropout
-from jaxfluid.functional._embedding import embedding
-from jaxfluid.functional._interpolate import interpolate
+from jaxfluid.functional._embedding import check_padding_idx, checked_ids, embedding, take_rows
+from jaxfluid.functional._fusion import stored
+from jaxfluid.functional._interpolate import interpolate, resize
 from jaxfluid.functional._linear import linear
 from jaxfluid.functional._loss import (
     binary_cross_entropy,
@@ -61,17 +68,21 @@ from jaxfluid.functional._loss import (
 )
 from jaxfluid.functional._norm import batch_norm, group_norm, instance_norm, layer_norm
 from jaxfluid.functional._pool import (
+    avg_pool,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
+    max_pool,
     max_pool1d,
     max_pool2d,
     max_pool3d,
     pool2d,
 )
+from jaxfluid.functional._precision import chosen_precision
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
-from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample
+from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample, sample
 from jaxfluid.functional._shape import concat, flatten, pad
+from jaxfluid.functional._spatial import Padding, Sizes, is_static, per_axis
 
 __all__ = [
     "accuracy",

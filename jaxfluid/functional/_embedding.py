@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid import _faults
+from jaxfluid._jaxprs import SPARSE_LOOKUP_SCOPE
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sharding import is_row_sharded
-from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
 
 
 def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = None) -> jax.Array:

@@ -4,7 +4,7 @@ from jaxfluid.checkpoint import save
 from jaxfluid.io._convert import convert
 from jaxfluid.io._inspect import Entry, Inspection, inspect
 from jaxfluid.io._persistables import load_persistables, save_persistables
-from jaxfluid.io._programs import load_program, save_program
+from jaxfluid.io._programs import load_program, save_program, write_program
 from jaxfluid.io._trees import load
 
 __all__ = [

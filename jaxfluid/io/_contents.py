@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from jaxfluid import checkpoint
+from jaxfluid._atomic import PathLike, local_path
 from jaxfluid._files import watch, watched_files, whole_version
-from jaxfluid.atomic import PathLike, local_path
-from jaxfluid.checkpoint import _manifest
-from jaxfluid.checkpoint._load import load_with_attachment
+from jaxfluid.checkpoint import MANIFEST_NAME, load_with_attachment
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
 from jaxfluid.io._trees import is_paddles
-from jaxfluid.paddle import _decays, _load
+from jaxfluid.paddle.formats import load_decays
+from jaxfluid.paddle.formats import read as read_paddle
 from jaxfluid.sparse import SelectedRows
 
 
@@ -39,9 +39,9 @@ class Contents:
 @whole_version
 def read(path: PathLike, names: Collection[str] | None) -> Contents:
     if is_paddles(path):
-        loaded = _load.read(path, names=names)
+        loaded = read_paddle(path, names=names)
         tree = loaded.value
-        if loaded.format == "Paddle uncombined folder" and (decays := _decays.load_decays(path)):
+        if loaded.format == "Paddle uncombined folder" and (decays := load_decays(path)):
             tree = {"state_dict": tree, "optimizers": decays}
         return Contents(
             loaded.format,
@@ -56,7 +56,7 @@ def read(path: PathLike, names: Collection[str] | None) -> Contents:
         return Contents("NumPy .npz", _npz.read(path), has_checksums=True)
     if not checkpoint.is_checkpoint(path):
         return Contents("Orbax checkpoint", checkpoint.load(path))
-    watch(local_path(path) / _manifest.NAME)
+    watch(local_path(path) / MANIFEST_NAME)
     tree, attachment = load_with_attachment(path)
     metadata = checkpoint.read_metadata(path)
     kind = "jaxfluid program" if "program_version" in metadata else "jaxfluid checkpoint"

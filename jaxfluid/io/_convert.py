@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxfluid import atomic, jit, paddle
-from jaxfluid.checkpoint._save import save_with_attachment
+from jaxfluid import _atomic, paddle
+from jaxfluid.checkpoint import save_with_attachment
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.io import _contents, _npz
 from jaxfluid.io._persistables import as_persistables
-from jaxfluid.paddle import _safetensors
-from jaxfluid.paddle._save import renamed
+from jaxfluid.paddle.formats import renamed
+from jaxfluid.paddle.formats import write as write_safetensors
+from jaxfluid.training import TrainState
 
 _FILE_FORMATS = ("pdparams", "pdiparams", "safetensors", "npz")
 _FORMATS = ("jaxfluid", "uncombined", *_FILE_FORMATS)
@@ -22,8 +23,8 @@ _OTHER_SUFFIXES = ("bin", "h5", "json", "npy", "onnx", "pdmodel", "pdopt", "pkl"
 
 
 def convert(
-    source: atomic.PathLike,
-    destination: atomic.PathLike,
+    source: _atomic.PathLike,
+    destination: _atomic.PathLike,
     *,
     overwrite: bool = False,
     to: str | None = None,
@@ -44,16 +45,16 @@ def convert(
             `"pdiparams"`, `"safetensors"` or `"npz"`.
         names: For a combined Paddle file with no program beside it, its variables' names.
     """
-    target = atomic.local_path(destination)
+    target = _atomic.local_path(destination)
     to = _format(Path(destination), to)
-    _check_apart(atomic.local_path(source), target)
+    _check_apart(_atomic.local_path(source), target)
     contents = _contents.read(source, names)
     for file in contents.files:  # which a prefix or a folder may have stood for
         _check_apart(file, target)
-    writer = f"a conversion of {atomic.local_path(source)}"
+    writer = f"a conversion of {_atomic.local_path(source)}"
     if not overwrite:
         for file in _files_of(target):
-            atomic.check_own(file, writer)
+            _atomic.check_own(file, writer)
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
     if to == "jaxfluid":
         save_with_attachment(
@@ -68,7 +69,7 @@ def convert(
         left_out += rest + ["the names (a combined file has none)"] * (to == "pdiparams")
     for file in _files_of(target):
         if not file.is_symlink():
-            atomic.sign(file, writer)
+            _atomic.sign(file, writer)
     if left_out:
         message = f"{destination} has the weights of {source}, without {', '.join(left_out)}."
         warnings.warn(message, JaxfluidWarning, stacklevel=2)
@@ -82,8 +83,8 @@ def _check_apart(source: Path, target: Path) -> None:
 
 
 def _files_of(target: Path) -> Iterator[Path]:
-    target = atomic.locate(target)
-    with atomic.explaining_failure(target):
+    target = _atomic.locate(target)
+    with _atomic.explaining_failure(target):
         paths = target.rglob("*") if target.is_dir() else [target]
         yield from (path for path in paths if not path.is_dir())
 
@@ -110,7 +111,7 @@ def _weights(contents: _contents.Contents) -> tuple[Any, list[str]]:
     """The part that a flat format takes, and the other parts in words."""
     tree, rest = contents.tree, []
     if (parts := as_persistables(tree)) is not None:
-        is_state = isinstance(tree, jit.TrainState)
+        is_state = isinstance(tree, TrainState)
         left_out = (
             "the optimizer state, step and random key" if is_state else "the optimizer states"
         )
@@ -138,6 +139,6 @@ _WRITERS: dict[str, Callable[[Mapping[str, Any], Path], None]] = {
     "uncombined": functools.partial(paddle.save_params, overwrite=True),
     "pdparams": functools.partial(paddle.save, overwrite=True),
     "pdiparams": functools.partial(paddle.save, overwrite=True),
-    "safetensors": _safetensors.write,
+    "safetensors": write_safetensors,
     "npz": _npz.write,
 }

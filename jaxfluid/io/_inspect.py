@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxfluid import checkpoint
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
+from jaxfluid.export import Export, ExportedLayer
 from jaxfluid.io import _contents
 from jaxfluid.io._programs import VERSION
-from jaxfluid.jit._exported import Export, ExportedLayer
-from jaxfluid.jit._stored_layer import StoredState, describe_stored
+from jaxfluid.jit import StoredState, describe_stored
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 

@@ -13,10 +13,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._files import check_size, head, opened, reading, whole_version
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.paddle._values import host_arrays
+from jaxfluid.paddle.formats import host_arrays
 
 _RECORDS = {
     dtype: np.dtype([(dtype.name, f"<u{dtype.itemsize}")])
@@ -26,17 +26,17 @@ _FROM_RECORDS = {record: dtype for dtype, record in _RECORDS.items()}
 _DTYPES = [*map(np.dtype, "?bhiqBHIQefdFD"), *_RECORDS]
 
 
-def is_npz(path: atomic.PathLike) -> bool:
-    file = atomic.local_path(path)
+def is_npz(path: _atomic.PathLike) -> bool:
+    file = _atomic.local_path(path)
     with reading(file):
         start = head(file) if file.is_file() else b""
     return start[:4] in (b"PK\3\4", b"PK\5\6") and start[8:9] != b"{"
 
 
 @whole_version
-def read(path: atomic.PathLike) -> dict[str, np.ndarray]:
+def read(path: _atomic.PathLike) -> dict[str, np.ndarray]:
     """The arrays by name. Each is checked against the archive's CRC."""
-    with opened(atomic.local_path(path)) as (file, size):
+    with opened(_atomic.local_path(path)) as (file, size):
         try:
             with zipfile.ZipFile(file) as archive:
                 check_size(path, sum(entry.file_size for entry in archive.infolist()), size)
@@ -61,7 +61,7 @@ def write(state_dict: Mapping[str, Any], path: Path) -> None:
                 f"The key {key!r} cannot name an entry of an .npz file. Rename it, or write "
                 "safetensors."
             )
-    with atomic.replace_file(path) as staging, zipfile.ZipFile(staging, "w") as archive:
+    with _atomic.replace_file(path) as staging, zipfile.ZipFile(staging, "w") as archive:
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 stored = array.view(_RECORDS.get(array.dtype, array.dtype))

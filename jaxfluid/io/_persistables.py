@@ -7,15 +7,16 @@ import jax
 import numpy as np
 import optax
 
-from jaxfluid import checkpoint, jit
+from jaxfluid import checkpoint
+from jaxfluid._atomic import PathLike
 from jaxfluid._files import whole_version
-from jaxfluid.atomic import PathLike
-from jaxfluid.checkpoint._folders import can_load
+from jaxfluid.checkpoint import can_load
 from jaxfluid.errors import ArgumentTypeError, FormatError
 from jaxfluid.io._trees import load
-from jaxfluid.paddle._decays import load_decays
+from jaxfluid.paddle.formats import load_decays
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
+from jaxfluid.training import TrainState
 
 _TENSORS = (jax.Array, np.ndarray, np.generic, SelectedRows, RowSharded)
 
@@ -83,7 +84,7 @@ def _with_decays(path: PathLike, like: Any) -> tuple[Any, dict[str, Any]]:
 
 def as_persistables(tree: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """The state dict and the optimizers' states, if `tree` is a `TrainState` or persistables."""
-    if isinstance(tree, jit.TrainState):
+    if isinstance(tree, TrainState):
         return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
     is_pair = isinstance(tree, Mapping) and tree.keys() == {"state_dict", "optimizers"}
     if is_pair and all(isinstance(part, Mapping) for part in tree.values()):

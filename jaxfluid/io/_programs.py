@@ -7,18 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import checkpoint, nn
-from jaxfluid.atomic import PathLike
-from jaxfluid.checkpoint._load import load_with_attachment
-from jaxfluid.checkpoint._save import save_with_attachment
+from jaxfluid._atomic import PathLike
+from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
+from jaxfluid.export import Export, ExportedLayer, Record, export_program
 from jaxfluid.io._persistables import load_persistables
 from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
-from jaxfluid.jit import InputSpec, PartialProgram
-from jaxfluid.jit._export import export_program
-from jaxfluid.jit._exported import Export, ExportedLayer, Record
-from jaxfluid.jit._program import loaded_program
-from jaxfluid.jit._stored_layer import StoredLayer, StoredState
-from jaxfluid.paddle._inference import import_program
+from jaxfluid.jit import InputSpec, PartialProgram, StoredLayer, StoredState, loaded_program
+from jaxfluid.paddle import import_program
 
 VERSION = 2
 _VERSION_KEY = "program_version"

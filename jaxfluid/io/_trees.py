@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from jaxfluid import checkpoint, paddle
-from jaxfluid.atomic import PathLike
-from jaxfluid.checkpoint._folders import can_load, holds_checkpoints
+from jaxfluid._atomic import PathLike
+from jaxfluid.checkpoint import can_load, holds_checkpoints
 from jaxfluid.errors import ArgumentError
 from jaxfluid.io import _npz
-from jaxfluid.paddle._folder import holds_weights
+from jaxfluid.paddle.formats import holds_weights
 
 
 def load(

@@ -1,18 +1,27 @@
-"""Compiled programs and training steps."""
+"""Capture: a model or a function as a compiled program."""
 
-from jaxfluid.jit._eager import enable_to_static
-from jaxfluid.jit._input_spec import InputSpec
-from jaxfluid.jit._minimize import TrainStep, minimize
-from jaxfluid.jit._program import PartialProgram, declarative, to_static
-from jaxfluid.jit._state import TrainState
+from jaxfluid.jit import _nesting as nesting
+from jaxfluid.jit._eager import compiling, enable_to_static, is_tracing_for_jit
+from jaxfluid.jit._guards import Guards
+from jaxfluid.jit._input_spec import InputSpec, conform
+from jaxfluid.jit._nesting import Nesting
+from jaxfluid.jit._program import (
+    PartialProgram,
+    argument_names,
+    as_model,
+    declarative,
+    inlined,
+    loaded_program,
+    stored_layer,
+    to_static,
+    trains_in_train_mode,
+)
+from jaxfluid.jit._stored_layer import StoredLayer, StoredState, describe_stored, order_feeds
 
 __all__ = [
     "InputSpec",
     "PartialProgram",
-    "TrainState",
-    "TrainStep",
     "declarative",
     "enable_to_static",
-    "minimize",
     "to_static",
 ]

@@ -31,7 +31,7 @@ from jaxfluid._repr import array_type
 from jaxfluid.jit._eager import is_tracing_for_jit
 from jaxfluid.jit._signature import Identity, slot_descriptors
 from jaxfluid.jit.flow import is_user_module, nested_code
-from jaxfluid.nn._containers import Children
+from jaxfluid.nn import Children
 
 # In a larger container, only the length and the items that the code names are guarded.
 MOST_GUARDED_ITEMS = 1000

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._inputs import check_integers
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.utils import check_integers
 
 Size = int | str | None
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, overload
@@ -12,6 +13,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxfluid import _compat, _faults, _pytrees
 from jaxfluid._checks import optional_number
+from jaxfluid._inputs import checked_inputs
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
 from jaxfluid.jit import flow
@@ -20,13 +22,8 @@ from jaxfluid.jit._guards import Guards
 from jaxfluid.jit._signature import join, split
 from jaxfluid.jit._stored_layer import StoredLayer, describe_stored
 from jaxfluid.jit._traces import TraceLog
-from jaxfluid.nn._apply import Method, bound_method, run
-from jaxfluid.nn._layer import training_mode
-from jaxfluid.nn._variables import layout
-from jaxfluid.sharding import unpad
-from jaxfluid.sharding._pace import keep_pace
-from jaxfluid.sharding._traced import mesh_of, settle, share_batch
-from jaxfluid.utils import checked_inputs, extract_args
+from jaxfluid.nn import Method, bound_method, layout, run, training_mode
+from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of, share_batch, unpad
 
 
 class PartialProgram:
@@ -148,7 +145,7 @@ class PartialProgram:
                 output, changed, fault = self._compiled(*arguments)
         else:
             output, changed, fault = self._compiled(*arguments)
-        keep_pace(output)
+        block_on_cpu_devices(output)
         if fault is not None:
             output = _faults.report(fault, output, here=nested)
         return join(*output) if self.model is None else (join(*output), {**args[1], **changed})
@@ -190,7 +187,9 @@ class PartialProgram:
                 return convert(bound_method(net, self.method))(*args, **kwargs)
 
             params, buffers, key = state
-            return settle(run(self.model, unpad(params), buffers, call, training, key), mesh)
+            return constrain_sharding(
+                run(self.model, unpad(params), buffers, call, training, key), mesh
+            )
 
         with self._guards.tracing(*(inputs[1].statics if inputs[1] else ())) as read:
             captured, fault = _faults.collect(lambda: flow.capture(body, self.max_loop_steps))
@@ -199,7 +198,7 @@ class PartialProgram:
             args, kwargs = join(*inputs)
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named, read)
-        return split(output, is_result=True), changed, settle(fault, mesh)
+        return split(output, is_result=True), changed, constrain_sharding(fault, mesh)
 
 
 def loaded_program(layer: StoredLayer, max_loop_steps: int | None) -> PartialProgram:
@@ -243,9 +242,10 @@ def argument_names(program: PartialProgram) -> Sequence[str]:
     if (stored := stored_layer(program)) is not None:
         return stored.feed_names
     try:
-        names = extract_args(program._function)
-    except ArgumentTypeError:
+        parameters = inspect.signature(program._function).parameters.values()
+    except (TypeError, ValueError):
         return ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     is_bound = isinstance(getattr(program._function, "__self__", None), linen.Module)
     return names if program.model is None or is_bound else names[1:]
 

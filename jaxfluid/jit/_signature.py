@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxfluid import _pytrees
+from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentTypeError, CaptureError
-from jaxfluid.utils import check_integers
 
 _ARRAYS = (jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct)
 _PLAIN = (int, str, bytes, type, FunctionType, ModuleType, enum.Enum)

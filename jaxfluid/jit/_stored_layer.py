@@ -13,8 +13,7 @@ from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit._input_spec import InputSpec
 from jaxfluid.jit._nesting import children
-from jaxfluid.nn._layer import BUFFERS, Layer
-from jaxfluid.nn._variables import StateDict
+from jaxfluid.nn import BUFFERS, Layer, StateDict
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

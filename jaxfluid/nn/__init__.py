@@ -23,8 +23,8 @@ from jaxfluid.nn._activation import (
     Swish,
     Tanh,
 )
-from jaxfluid.nn._apply import apply, init
-from jaxfluid.nn._containers import LayerList, ParameterList, Sequential
+from jaxfluid.nn._apply import NEEDS_VALUES, Method, apply, bound_method, init, run
+from jaxfluid.nn._containers import Children, LayerList, ParameterList, Sequential
 from jaxfluid.nn._conv import (
     Conv1D,
     Conv1DTranspose,
@@ -35,7 +35,7 @@ from jaxfluid.nn._conv import (
 )
 from jaxfluid.nn._dropout import Dropout
 from jaxfluid.nn._embedding import Embedding
-from jaxfluid.nn._layer import Layer, is_training
+from jaxfluid.nn._layer import BUFFERS, Layer, is_training, training_mode
 from jaxfluid.nn._linear import Linear
 from jaxfluid.nn._loss import (
     BCELoss,
@@ -48,6 +48,7 @@ from jaxfluid.nn._loss import (
     NLLLoss,
     SmoothL1Loss,
 )
+from jaxfluid.nn._matching import Rename, match, module_of
 from jaxfluid.nn._names import automatic_names
 from jaxfluid.nn._norm import (
     BatchNorm,
@@ -78,9 +79,12 @@ from jaxfluid.nn._pool import (
 )
 from jaxfluid.nn._resize import Flatten, Upsample
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
-from jaxfluid.nn._state_dict import from_state_dict, upgrade_keys
+from jaxfluid.nn._slots import MASTER, as_slot, weights_in
+from jaxfluid.nn._state_dict import from_state_dict, key_upgrades, rename_keys, upgrade_keys
 from jaxfluid.nn._summary import summary
 from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
+from jaxfluid.nn._variables import StateDict, layout
+from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 
 __all__ = [
     "ELU",

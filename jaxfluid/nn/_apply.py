@@ -12,14 +12,13 @@ import flax.errors
 import flax.linen as linen
 import jax
 
+from jaxfluid._inputs import check_key, checked_inputs
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import training_mode
 from jaxfluid.nn._tables import splitting
 from jaxfluid.nn._variables import StateDict, flatten, layout, nest
 from jaxfluid.nn._walk import walk
-from jaxfluid.sharding import MeshLike, unpad
-from jaxfluid.sharding._layout import as_layout
-from jaxfluid.utils import check_key, checked_inputs
+from jaxfluid.sharding import MeshLike, as_layout, unpad
 
 Method = str | Callable[..., Any] | None
 

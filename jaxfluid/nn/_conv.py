@@ -8,9 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._activation import activation
-from jaxfluid.functional._conv import conv, conv_transpose
-from jaxfluid.functional._spatial import Padding, Sizes, per_axis
+from jaxfluid.functional import Padding, Sizes, activation, conv, conv_transpose, per_axis
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn.initializer import Normal
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.sharding._rows import AXIS, by_row, padded_height
+from jaxfluid.sharding import AXIS, by_row, padded_height
 
 _BLOCK = 2**20
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._embedding import check_padding_idx
+from jaxfluid.functional import check_padding_idx
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn._tables import WithZeroRow
 from jaxfluid.nn.initializer import XavierUniform

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.functional._activation import activation
+from jaxfluid.functional import activation
 from jaxfluid.nn._layer import Attr, Layer
 
 

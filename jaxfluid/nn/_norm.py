@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._activation import activation
-from jaxfluid.functional._spatial import per_axis
+from jaxfluid.functional import activation, per_axis
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn.initializer import Constant
 

@@ -7,9 +7,15 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.functional._adaptive_pool import OutputSize, adaptive_avg_pool, adaptive_max_pool
-from jaxfluid.functional._pool import avg_pool, max_pool
-from jaxfluid.functional._spatial import Padding, Sizes
+from jaxfluid.functional import (
+    OutputSize,
+    Padding,
+    Sizes,
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    max_pool,
+)
 from jaxfluid.nn._layer import Layer
 
 

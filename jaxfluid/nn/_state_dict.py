@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.nn._apply import Method, init
 from jaxfluid.nn._matching import Rename, match, module_of, shape_of
 from jaxfluid.nn._slots import weights_in
 from jaxfluid.nn._variables import StateDict, how_to_get_state_dict, layout, trace_names
-from jaxfluid.utils import check_integers
 
 _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
 

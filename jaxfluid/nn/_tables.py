@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from jaxfluid.nn._draw import drawing_over
 from jaxfluid.nn.initializer import Assign, Initializer
-from jaxfluid.sharding import RowSharded
-from jaxfluid.sharding._rows import by_row, pad_rows, padded_height, shard_rows
+from jaxfluid.sharding import RowSharded, by_row, pad_rows, padded_height, shard_rows
 
 # While `jf.init` runs: the mesh, and the keys of the parameters to split over it.
 splitting = jax.make_user_context(default_value=(None, frozenset()))

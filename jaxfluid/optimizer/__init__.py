@@ -8,8 +8,15 @@ from jaxfluid.optimizer._lazy import SparseTransformation, lazy
 from jaxfluid.optimizer._optimizer import Optimizer
 from jaxfluid.optimizer._plateau import PlateauState
 from jaxfluid.optimizer._regularizer import L1Decay, L2Decay
-from jaxfluid.optimizer._schedule import Schedule
-from jaxfluid.optimizer._schedule_state import ScheduleState, current_lr, report_metric
+from jaxfluid.optimizer._schedule import PerEpoch, Schedule
+from jaxfluid.optimizer._schedule_state import (
+    ScheduleState,
+    current_lr,
+    is_schedule,
+    map_schedules,
+    report_metric,
+    schedules_in,
+)
 from jaxfluid.optimizer._sgd import SGD, Momentum
 from jaxfluid.optimizer._state import OptimizerState, Origin, adopt_state, with_schedule
 
@@ -25,19 +32,14 @@ __all__ = [
     "ClipGradByValue",
     "DecayedAdagrad",
     "Ftrl",
-    "FtrlState",
     "L1Decay",
     "L2Decay",
     "Lamb",
     "Momentum",
     "Optimizer",
     "OptimizerState",
-    "Origin",
-    "PlateauState",
     "RMSProp",
     "Schedule",
-    "ScheduleState",
-    "SparseTransformation",
     "adopt_state",
     "current_lr",
     "decay",

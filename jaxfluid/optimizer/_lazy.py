@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfluid.functional._embedding import take_rows
-from jaxfluid.functional._fusion import stored
+from jaxfluid.functional import stored, take_rows
 from jaxfluid.optimizer._row_wise import check_row_wise, refusal
 from jaxfluid.optimizer._state import adopt_state
 from jaxfluid.sparse import SelectedRows, is_selected_rows

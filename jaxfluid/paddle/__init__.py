@@ -1,9 +1,13 @@
 """Paddle's files, read and written without Paddle."""
 
-from jaxfluid.paddle._folder import uncombined_weight_to_state_dict
-from jaxfluid.paddle._load import load
-from jaxfluid.paddle._optimizer_state import load_optimizer
-from jaxfluid.paddle._save import save, save_params
+from jaxfluid.paddle._inference import import_program
+from jaxfluid.paddle.formats import (
+    load,
+    load_optimizer,
+    save,
+    save_params,
+    uncombined_weight_to_state_dict,
+)
 from jaxfluid.paddle.program import (
     ImportedLayer,
     OpContext,

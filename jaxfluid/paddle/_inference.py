@@ -7,15 +7,19 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, reading, whole_version
-from jaxfluid.atomic import PathLike
 from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.jit import InputSpec
-from jaxfluid.paddle._combined import check_fit, read_info
-from jaxfluid.paddle._folder import refuse_lfs_pointer
-from jaxfluid.paddle._load import Loaded, find_program, read_for_program
-from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph
-from jaxfluid.paddle.program._layer import state_keys
+from jaxfluid.paddle.formats import (
+    Loaded,
+    check_fit,
+    find_program,
+    read_for_program,
+    read_info,
+    refuse_lfs_pointer,
+)
+from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph, state_keys
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 _NARROWED = {"int64": "int32", "float64": "float32", "complex128": "complex64"}

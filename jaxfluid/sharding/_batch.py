@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxfluid import _pytrees
+from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding._layout import Layout, MeshLike, as_layout
 from jaxfluid.sharding._rows import (
@@ -18,7 +19,6 @@ from jaxfluid.sharding._rows import (
     padded_height,
     shard_rows,
 )
-from jaxfluid.utils import check_integers
 
 
 def place_batch(batch: Any, mesh: MeshLike = None) -> Any:

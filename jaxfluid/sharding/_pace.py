@@ -8,7 +8,7 @@ import jax
 from jaxfluid import _pytrees
 
 
-def keep_pace(tree: Any) -> None:
+def block_on_cpu_devices(tree: Any) -> None:
     """Waits for the arrays of `tree` if JAX runs on several CPU devices, and else does nothing.
 
     Those share a few threads. With dozens of calls queued, the waiting calls can take all the

@@ -30,13 +30,13 @@ def share_batch(batch: Any, mesh: Any) -> Any:
             return leaf
         elif leaf.shape[0] % mesh.size:
             # Otherwise XLA asks for a host array on a part of the axis, which JAX cannot express.
-            leaf = settle(leaf, mesh)
+            leaf = constrain_sharding(leaf, mesh)
         return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
 
     return _pytrees.tree_map(share, batch, is_leaf=is_row_sharded)
 
 
-def settle(tree: Any, mesh: Any) -> Any:
+def constrain_sharding(tree: Any, mesh: Any) -> Any:
     """`tree` with each `RowSharded` split by row, and all its other arrays on every device."""
     if mesh is None:
         return tree

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.sparse._loss_scaling import computes_in_float16, with_scaled_loss
 from jaxfluid.sparse._replay import Densified, RowSum, replay, to_array
 from jaxfluid.sparse._selected_rows import SelectedRows
-from jaxfluid.utils import check_integers
 
 
 def value_and_grad(

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxfluid._jaxprs import bind, interpret
+from jaxfluid._jaxprs import SPARSE_LOOKUP_SCOPE, bind, interpret
 from jaxfluid.sparse._selected_rows import SelectedRows
-from jaxfluid.utils import SPARSE_LOOKUP_SCOPE
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import tree_map
 from jaxfluid._repr import brief, is_readable
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.utils import check_integers
 
 _MOST_ROWS_SHOWN = 16
 _GOLDEN = np.uint32(2654435761)  # 2**32 / the golden ratio, which spreads neighbours far apart

@@ -11,6 +11,8 @@ from jaxfluid.tdm._sampler import TreeTables, tdm_child, tdm_sampler
 from jaxfluid.tdm._search import beam_path, search
 from jaxfluid.tdm._trainer import TdmTrainer
 from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm._tree_files import NAMES, WRITER
+from jaxfluid.tdm._tree_ids import IDS
 from jaxfluid.tdm.config import load_config
 from jaxfluid.tdm.log import Log, read_log, write_recommendations
 from jaxfluid.tdm.recommender import Evaluation, Quality, RebuildReport, Recommender

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxfluid.functional._embedding import take_rows
+from jaxfluid.functional import take_rows
 from jaxfluid.tdm._sampler import TreeTables
 from jaxfluid.tdm._tree_checks import CHILDREN, ITEM
 

@@ -27,7 +27,7 @@ def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree
         leaf's vector, and for each inner node the mean of the items below it.
 
     Example:
-        >>> tree = build_tree([[0.0], [9.0], [1.0], [8.0]])
+        >>> tree = jf.tdm.build_tree([[0.0], [9.0], [1.0], [8.0]])
         >>> sorted(tree.embeddings[tree.layers[0], 0].tolist())
         [0.5, 8.5]
     """

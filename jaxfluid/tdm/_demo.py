@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
 from jaxfluid.errors import StorageError
 from jaxfluid.tdm._jobs import infer
 from jaxfluid.tdm._trainer import TdmTrainer

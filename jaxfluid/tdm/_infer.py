@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import jax
 import numpy as np
 
-from jaxfluid import atomic, distributed
+from jaxfluid import _atomic, distributed
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm import _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
@@ -109,5 +109,5 @@ def _open_output(run: InferRun, stream: TextIO | None) -> Iterator[TextIO | None
     if run.output is None or not distributed.is_first():
         yield stream if distributed.is_first() else None
         return
-    with atomic.replace_file(run.output.path) as path, path.open("w", encoding="utf-8") as file:
+    with _atomic.replace_file(run.output.path) as path, path.open("w", encoding="utf-8") as file:
         yield file

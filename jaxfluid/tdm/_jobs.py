@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from jaxfluid import distributed
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
 from jaxfluid.tdm import _infer, _setup
 from jaxfluid.tdm._infer import SearchReport
 from jaxfluid.tdm._outputs import check_outputs

@@ -13,8 +13,7 @@ from jaxfluid import nn
 from jaxfluid._checks import whole_number
 from jaxfluid._repr import keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.functional._activation import activation
-from jaxfluid.functional._embedding import checked_ids, take_rows
+from jaxfluid.functional import activation, checked_ids, take_rows
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._scoring import Scorer, score_samples
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree

@@ -4,13 +4,13 @@ import functools
 import re
 from pathlib import Path
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._checks import check_writable
 from jaxfluid._files import opened
 from jaxfluid.errors import StorageError
 from jaxfluid.tdm._setup import blaming
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
-from jaxfluid.trainer._history import open_outputs
+from jaxfluid.trainer import open_outputs
 
 _RESULT = re.compile(rb'\{"items": \[[-\d, ]*\], "scores": \[[-+.\w, ]*\]\}\n')
 _LONGEST_LINE = 1 << 26
@@ -28,7 +28,7 @@ def check_outputs(config: TdmConfig, run: TrainRun | InferRun, overwrite: bool) 
             with blaming(config, events.key):
                 open_outputs(None, events.path)
     elif output := run.output:
-        path = atomic.local_path(output.path)
+        path = _atomic.local_path(output.path)
         if path.exists() and not path.is_file():
             raise StorageError(
                 f"{output.key} is {output.path}, where a file cannot be written. "
@@ -55,7 +55,7 @@ def _check_apart(config: TdmConfig, output: Place, model: Place | None = None) -
     places = [tree.layer, tree.travel, tree.info, tree.emb, model]
     places += [place for run in config.runs for place in run.data.places]
     for source in (config.path, *(place.path for place in places if place)):
-        if atomic.local_path(output.path).is_relative_to(source.resolve()):
+        if _atomic.local_path(output.path).is_relative_to(source.resolve()):
             raise StorageError(
                 f"{output.key} is {output.path}, which would change the input {source}. "
                 "Use another path."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfluid import atomic, nn
+from jaxfluid import _atomic, nn
 from jaxfluid._files import as_path
 from jaxfluid.errors import FormatError, JaxfluidError
 from jaxfluid.tdm import _weights
@@ -12,7 +12,7 @@ from jaxfluid.tdm._tree import Tree
 
 
 def from_paddle(
-    path: atomic.PathLike,
+    path: _atomic.PathLike,
     *,
     neg_sampling_list: Sequence[int] | None = None,
     output_positive: bool | None = None,

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfluid._inputs import check_key
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._embedding import checked_ids, take_rows
+from jaxfluid.functional import checked_ids, take_rows
 from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 from jaxfluid.tdm._tree_checks import CHILDREN
-from jaxfluid.utils import check_key
 
 
 @jax.tree_util.register_dataclass

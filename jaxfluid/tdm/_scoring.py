@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.functional._embedding import take_rows
+from jaxfluid.functional import take_rows
 from jaxfluid.tdm._sampler import TreeTables, draw_negatives
 
 

@@ -13,10 +13,15 @@ from jax.typing import ArrayLike
 from jaxfluid import nn
 from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._embedding import take_rows
-from jaxfluid.sharding import is_row_sharded, unpad
-from jaxfluid.sharding._pace import keep_pace
-from jaxfluid.sharding._traced import mesh_of, settle, share_batch
+from jaxfluid.functional import take_rows
+from jaxfluid.sharding import (
+    block_on_cpu_devices,
+    constrain_sharding,
+    is_row_sharded,
+    mesh_of,
+    share_batch,
+    unpad,
+)
 from jaxfluid.tdm._beam import Score, best_leaves, descend, kept_nodes
 from jaxfluid.tdm._model import TDM, scorer_for
 
@@ -44,7 +49,7 @@ def search(
     if beam < k:
         raise ArgumentError(f"A search needs k <= beam, but k is {k} and beam is {beam}.")
     found = _search(model, params, buffers, _as_array(queries), k, beam)
-    keep_pace(found)
+    block_on_cpu_devices(found)
     return found
 
 
@@ -62,7 +67,7 @@ def beam_path(
     An item is lost on the first layer that lacks its node in `model.tree.travel[item]`.
     """
     found = _beam_path(model, params, buffers, _as_array(queries), whole_number("beam", beam))
-    keep_pace(found)
+    block_on_cpu_devices(found)
     return found
 
 
@@ -77,7 +82,9 @@ def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: i
 
     def search_block(block: jax.Array) -> Any:
         block = share_batch(block, mesh)
-        return settle(nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0], mesh)
+        return constrain_sharding(
+            nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0], mesh
+        )
 
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
         return search_block(queries)
@@ -94,7 +101,7 @@ def _beam_path(model: TDM, params: Any, buffers: Any, queries: Any, beam: int) -
 
     mesh = mesh_of(params)
     queries = share_batch(unpad(queries), mesh)
-    return settle(nn.apply(model, params, buffers, queries, method=path)[0], mesh)
+    return constrain_sharding(nn.apply(model, params, buffers, queries, method=path)[0], mesh)
 
 
 def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:

@@ -19,8 +19,7 @@ from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm._tree_files import surviving
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
-from jaxfluid.trainer import Dataset, Field, Fields
-from jaxfluid.trainer._shares import shared_layout
+from jaxfluid.trainer import Dataset, Field, Fields, shared_layout
 
 
 @contextlib.contextmanager

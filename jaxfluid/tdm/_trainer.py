@@ -9,17 +9,16 @@ from typing import Any, Self
 
 import jax
 
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
-from jaxfluid.jit import InputSpec, TrainState, to_static
+from jaxfluid.jit import InputSpec, to_static
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._search import beam_search
 from jaxfluid.tdm.config import InferRun, TdmConfig, TrainRun, load_config
-from jaxfluid.trainer import Context, Dataset, Inference, Trainer, auc
-from jaxfluid.trainer._folders import numbered_in
-from jaxfluid.trainer._saves import began_afresh
+from jaxfluid.trainer import Context, Dataset, Inference, Trainer, auc, began_afresh, numbered_in
+from jaxfluid.training import TrainState
 
 _OUTPUTS = ("items", "scores")
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
 from jaxfluid._files import as_path, whole_version
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
@@ -16,7 +16,7 @@ from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as
 from jaxfluid.tdm._tree_ids import id_table, replacing_ids
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
-_Paths = tuple[atomic.PathLike, atomic.PathLike, atomic.PathLike, atomic.PathLike | None]
+_Paths = tuple[_atomic.PathLike, _atomic.PathLike, _atomic.PathLike, _atomic.PathLike | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +35,7 @@ class Tree:
         embeddings: `[N, E]` starting embeddings, or None. An array that is passed is not copied.
 
     Example:
-        >>> Tree.balanced(5)
+        >>> jf.tdm.Tree.balanced(5)
         Tree(n_items=5, n_nodes=12, n_layers=3, branching=2)
     """
 
@@ -94,7 +94,7 @@ class Tree:
         )
 
     @classmethod
-    def load(cls, path: atomic.PathLike) -> Self:
+    def load(cls, path: _atomic.PathLike) -> Self:
         """Reads a folder with PaddleRec's four tree files.
 
         They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
@@ -105,10 +105,10 @@ class Tree:
     @classmethod
     def from_files(
         cls,
-        layer_path: atomic.PathLike,
-        travel_path: atomic.PathLike,
-        info_path: atomic.PathLike,
-        emb_path: atomic.PathLike | None = None,
+        layer_path: _atomic.PathLike,
+        travel_path: _atomic.PathLike,
+        info_path: _atomic.PathLike,
+        emb_path: _atomic.PathLike | None = None,
     ) -> Self:
         """Like `load`, for files with other names or in different folders."""
         return cls._read(lambda: (layer_path, travel_path, info_path, emb_path))
@@ -136,7 +136,7 @@ class Tree:
 
     def save(
         self,
-        path: atomic.PathLike,
+        path: _atomic.PathLike,
         ids: Iterable[str | int] | None = None,
         *,
         overwrite: bool = False,
@@ -153,7 +153,7 @@ class Tree:
         After a failure or a kill, `load` gives the whole old tree or the whole new one, and
         `item_ids.csv` is that tree's or is missing.
         """
-        folder = atomic.local_path(path)
+        folder = _atomic.local_path(path)
         listed = None if ids is None else id_table(ids, self.n_items)
         tables = self.travel, self.info, self.layers, self.embeddings
         with files.saving(folder), replacing_ids(folder, listed, overwrite):

@@ -10,10 +10,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._files import opened, reading, watch
+from jaxfluid.data.tables import parsing_npy
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
-from jaxfluid.tdm._decoding import parsing_npy
 
 LAYERS, TRAVEL, INFO, EMBEDDINGS = (
     "layer_list.txt",
@@ -50,13 +50,13 @@ def surviving(path: Path) -> Path:
 
 def saving(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Saves to one folder take turns."""
-    return atomic.taking_turns(folder / _LOCK)
+    return _atomic.taking_turns(folder / _LOCK)
 
 
 def save_died(layer_path: Path) -> bool:
     """Whether a save stopped between its renames, as opposed to being there now."""
     is_torn = surviving(layer_path) != layer_path
-    return is_torn and not atomic.is_being_written(layer_path.with_name(_LOCK))
+    return is_torn and not _atomic.is_being_written(layer_path.with_name(_LOCK))
 
 
 def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
@@ -105,13 +105,13 @@ def write_tree(
         @contextlib.contextmanager
         def staged(name: str) -> Iterator[BinaryIO]:
             # Checked here, since a refusal between the renames would be too late.
-            replacement = atomic.replace_file(folder / name, writer=WRITER, overwrite=True)
+            replacement = _atomic.replace_file(folder / name, writer=WRITER, overwrite=True)
             with (staging := replacements.enter_context(replacement)).open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # A full disk must show while the old tree is still whole.
             if not overwrite:
-                atomic.check_own(folder / name, WRITER, staging)
+                _atomic.check_own(folder / name, WRITER, staging)
 
         with staged(LAYERS) as file:
             file.write(text.encode())
@@ -120,14 +120,14 @@ def write_tree(
                 with staged(name) as file:
                     np.save(file, table if name == EMBEDDINGS else table.astype(np.int64))
             elif not overwrite:
-                atomic.check_own(folder / name, WRITER)
+                _atomic.check_own(folder / name, WRITER)
         # Four renames are not one atomic step. The layer list goes now and returns last, and while
         # it is missing, readers take the whole old tree from its copy.
         _keep_previous(folder)
-        atomic.local_path(folder / LAYERS).unlink(missing_ok=True)
+        _atomic.local_path(folder / LAYERS).unlink(missing_ok=True)
         if embeddings is None:
             (folder / EMBEDDINGS).unlink(missing_ok=True)
-    atomic.remove_directory(folder / _PREVIOUS, check=_ours)
+    _atomic.remove_directory(folder / _PREVIOUS, check=_ours)
 
 
 def _watch_saves(layer_path: Path) -> None:
@@ -143,9 +143,9 @@ def _torn(folder: Path) -> bool:
 def _keep_previous(folder: Path) -> None:
     if not (folder / LAYERS).exists():  # no tree yet, or its copy is there already
         return
-    with atomic.replace_directory(folder / _PREVIOUS, check=_ours) as copy:
+    with _atomic.replace_directory(folder / _PREVIOUS, check=_ours) as copy:
         for name in NAMES:
-            if (old := atomic.local_path(folder / name)).exists():
+            if (old := _atomic.local_path(folder / name)).exists():
                 try:
                     (copy / name).hardlink_to(old)
                 except OSError:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from jaxfluid import atomic
-from jaxfluid._spreadsheet import protect
+from jaxfluid import _atomic
+from jaxfluid.data.tables import protect
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.tdm._tree_files import LAYERS, WRITER
 
@@ -22,15 +22,15 @@ _HEADER = codecs.BOM_UTF8 + b"item,id"
 def replacing_ids(folder: Path, table: pa.Table | None, overwrite: bool) -> Iterator[None]:
     """Around the writing of a tree: the old list goes before it, and the new one comes after."""
     listed, previous = folder / IDS, folder / _PREVIOUS
-    with atomic.explaining_failure(listed):
+    with _atomic.explaining_failure(listed):
         if table is not None:
-            with atomic.replace_file(listed, writer=WRITER, overwrite=True) as staging:
+            with _atomic.replace_file(listed, writer=WRITER, overwrite=True) as staging:
                 _write(table, staging)
                 if not overwrite:
-                    atomic.check_own(listed, WRITER, staging)
+                    _atomic.check_own(listed, WRITER, staging)
                 with _set_aside(listed, previous, overwrite) as moved:
                     yield
-            if moved or atomic.is_signed(previous, WRITER):
+            if moved or _atomic.is_signed(previous, WRITER):
                 previous.unlink()
             return
         with _set_aside(listed, previous, overwrite) as moved:
@@ -76,7 +76,7 @@ def _set_aside(listed: Path, previous: Path, overwrite: bool) -> Iterator[bool]:
     old_tree = _inode(layers)
     if moved := _is_list(listed):
         if not overwrite:
-            atomic.check_own(previous, WRITER)
+            _atomic.check_own(previous, WRITER)
         listed.replace(previous)
     try:
         yield moved

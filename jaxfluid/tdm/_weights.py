@@ -9,14 +9,12 @@ import jax
 import numpy as np
 
 from jaxfluid import checkpoint, io
-from jaxfluid.checkpoint._folders import can_load
+from jaxfluid.checkpoint import can_load
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
-from jaxfluid.nn._slots import weights_in
+from jaxfluid.nn import weights_in
 from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
 from jaxfluid.tdm._model import TABLE_KEY, TDM
-from jaxfluid.trainer._folders import metadata_of
-from jaxfluid.trainer._reading import split_template
-from jaxfluid.trainer._saves import save_order
+from jaxfluid.trainer import metadata_of, save_order, split_template
 
 _CHUNK_VALUES = 1 << 21
 

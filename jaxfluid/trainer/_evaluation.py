@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxfluid.jit import PartialProgram, TrainState, flow, to_static
-from jaxfluid.jit._minimize import running
-from jaxfluid.jit._program import as_model, trains_in_train_mode
+from jaxfluid.jit import PartialProgram, as_model, flow, to_static, trains_in_train_mode
 from jaxfluid.trainer._metrics import Meter
 from jaxfluid.trainer._shares import Feed
+from jaxfluid.training import TrainState, running
 
 
 def loss_program(model: Any, loss_fn: Callable[..., Any], bound: int | None) -> PartialProgram:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxfluid.io._programs import write_program
-from jaxfluid.jit import PartialProgram, TrainState
-from jaxfluid.jit._export import export_program
+from jaxfluid.export import export_program
+from jaxfluid.io import write_program
+from jaxfluid.jit import PartialProgram
 from jaxfluid.trainer._folders import RunFolder, metadata_of, numbered_in
+from jaxfluid.training import TrainState
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,22 @@ import jax.numpy as jnp
 import optax
 
 from jaxfluid import _pytrees
-from jaxfluid.checkpoint._folders import holds_checkpoints
+from jaxfluid.checkpoint import holds_checkpoints
+from jaxfluid.data import (
+    abstract,
+    combined,
+    computation_digest,
+    tracer_version,
+    tree_digest,
+    weights_digest,
+)
 from jaxfluid.errors import JaxfluidError
-from jaxfluid.jit import PartialProgram, TrainState
-from jaxfluid.optimizer._optimizer import Optimizer
-from jaxfluid.optimizer._schedule_state import schedules_in
-from jaxfluid.trainer import _digests
-from jaxfluid.trainer._digests import abstract, computation_digest
+from jaxfluid.jit import PartialProgram
+from jaxfluid.optimizer import Optimizer, schedules_in
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.trainer._sources import Batch, Loader, Source
 from jaxfluid.trainer._start import Starter
+from jaxfluid.training import TrainState
 
 _LONGEST_SETTING = 400  # characters
 
@@ -158,7 +164,7 @@ class Experiment:
             "monitor": f"{settings.monitor!r}, {settings.mode or 'min'!r}" if steers else None,
             "start": start,
             "weights": weights,
-            "tracer": _digests.combined(_digests.tracer_version(), inputs),
+            "tracer": combined(tracer_version(), inputs),
             "loss": computation_digest(self._loss, params, buffers, batch),
             "optimizer": computation_digest(self._update, params, params),
             "optimizer_text": repr(optimizer) if is_ours else None,
@@ -175,10 +181,10 @@ class Experiment:
         if (source := self.settings.warm_start) is not None:
             with contextlib.suppress(JaxfluidError):  # A resume does not need it to be there.
                 if not holds_checkpoints(source):
-                    return "warm", _digests.weights_digest(source)
+                    return "warm", weights_digest(source)
             return "warm", None
         if self.starter.given is not None:
-            return "given", _digests.tree_digest(self.starter.given)
+            return "given", tree_digest(self.starter.given)
         return "cold", computation_digest(self.starter.weights, batch)
 
     def _loss(self, params: Any, buffers: Any, batch: Batch) -> Any:

@@ -6,16 +6,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxfluid import atomic, checkpoint
+from jaxfluid import _atomic, checkpoint
 from jaxfluid._checks import check_writable
 from jaxfluid._files import first_unused
-from jaxfluid.checkpoint._folders import check_replaceable
-from jaxfluid.checkpoint._team import Team
+from jaxfluid.checkpoint import ProcessGroup, check_replaceable
+from jaxfluid.data import tree_digest
 from jaxfluid.distributed import is_first
 from jaxfluid.errors import JaxfluidError, StorageError
-from jaxfluid.jit import TrainState
-from jaxfluid.trainer._digests import tree_digest
 from jaxfluid.trainer._settings import Settings
+from jaxfluid.training import TrainState
 
 _NUMBERED = re.compile(r"(step_)?\d+(_new)?")
 
@@ -27,11 +26,11 @@ def locked(settings: Settings) -> Iterator[None]:
     locks: dict[Path, str] = {}
     for name in (*folders, "history_csv"):
         if (path := getattr(settings, name)) is not None:
-            place = atomic.local_path(path)
+            place = _atomic.local_path(path)
             lock = place / "trainer" if name in folders else Path(f"{place}.trainer")
             locks.setdefault(lock, f"{name} {path}")
     with contextlib.ExitStack() as stack:
-        team = Team(together=True)
+        team = ProcessGroup(together=True)
         with team.sharing_failure():
             for lock, what in locks.items() if team.leads else ():
                 _acquire(lock, what, stack)
@@ -41,13 +40,13 @@ def locked(settings: Settings) -> Iterator[None]:
 
 def _acquire(lock: Path, what: str, stack: contextlib.ExitStack) -> None:
     check_writable(lock.parent, what)
-    with atomic.explaining_failure(lock.parent):
+    with _atomic.explaining_failure(lock.parent):
         for folder in reversed(lock.parents):
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)
         try:
-            stack.enter_context(atomic.lock(lock, wait=False))
+            stack.enter_context(_atomic.lock(lock, wait=False))
         except BlockingIOError:
             raise StorageError(
                 f"Another trainer is running with {what}, and they would replace each other's "
@@ -62,7 +61,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 def numbered_in(folder: Path) -> list[Path]:
     """The checkpoints and exports in `folder` with names such as a run gives its own."""
-    paths = atomic.children(folder) if folder.is_dir() else []
+    paths = _atomic.children(folder) if folder.is_dir() else []
     return [p for p in paths if _NUMBERED.fullmatch(p.name) and checkpoint.is_checkpoint(p)]
 
 
@@ -88,8 +87,8 @@ class RunFolder:
     def set_aside(self) -> None:
         while self.to_move:
             child = self.to_move.pop(0)
-            if is_first() and atomic.locate(child).exists():
-                atomic.move_directory(child, self.aside)
+            if is_first() and _atomic.locate(child).exists():
+                _atomic.move_directory(child, self.aside)
 
     def name_for(self, name: str) -> str:
         """`name`, unless the warm start has it."""
@@ -105,7 +104,7 @@ def save_initial(
     """
     weights = state.params | state.buffers
     metadata = {"model": model, "initial_model": tree_digest(weights)}
-    team, kept, saves = Team(together=True), None, True
+    team, kept, saves = ProcessGroup(together=True), None, True
     with team.sharing_failure():
         if team.leads and not overwrite and folder.is_dir() and any(folder.iterdir()):
             earlier = metadata_of(folder)
@@ -117,9 +116,9 @@ def save_initial(
                         "initial model. Use another path, or pass overwrite=True (--force)."
                     )
             elif earlier != metadata:
-                place = atomic.local_path(folder)
+                place = _atomic.local_path(folder)
                 check_replaceable(place)
-                with atomic.explaining_failure(place):
+                with _atomic.explaining_failure(place):
                     kept = place.rename(first_unused(lambda n: Path(f"{place}.{n}")))
         saves = team.exchange(saves)[0]
     if saves:

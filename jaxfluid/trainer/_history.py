@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from jaxfluid import atomic, distributed
+from jaxfluid import _atomic, distributed
 from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
 from jaxfluid.trainer._history_csv import CsvFile
 from jaxfluid.trainer._position import Position, Record
@@ -59,7 +59,7 @@ class HistoryFiles:
         self._failed: set[Output] = set()
         position.stamp()
         for output in outputs:
-            with atomic.explaining_failure(output.path):
+            with _atomic.explaining_failure(output.path):
                 is_ours = position.history and output.starts_with(
                     position.history, position.times[0]
                 )
@@ -81,6 +81,6 @@ class HistoryFiles:
     def _write(self, output: Output) -> None:
         history = self._position.history
         done, self._done[output] = self._done[output], 0  # a failure may leave half a record
-        with atomic.explaining_failure(output.path):
+        with _atomic.explaining_failure(output.path):
             output.write(history, self._position.times, done)
         self._done[output] = len(history)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._checks import check_writable
 from jaxfluid._files import first_unused
-from jaxfluid._spreadsheet import protect
+from jaxfluid.data.tables import protect
 from jaxfluid.errors import StorageError
 from jaxfluid.trainer._position import KEYS, Record
 
@@ -24,7 +24,7 @@ class CsvFile:
     def __init__(self, path: Path) -> None:
         self.path, self._columns = path, dict.fromkeys(KEYS)
         check_writable(path.parent, str(path))
-        with atomic.explaining_failure(path):
+        with _atomic.explaining_failure(path):
             if path.exists() and not (path.is_file() and _is_history(path)):
                 raise StorageError(
                     f"history_csv is {path}, which exists and is not a trainer's history. "
@@ -52,7 +52,7 @@ class CsvFile:
         if not (self.path.exists() and self.path.stat().st_size):
             return None
         kept = first_unused(lambda n: self.path.with_stem(f"{self.path.stem}.{n}"))
-        return atomic.local_path(self.path).rename(kept)
+        return _atomic.local_path(self.path).rename(kept)
 
     def write(self, records: Sequence[Record], times: Sequence[float], done: int) -> None:
         known = len(self._columns)
@@ -63,7 +63,7 @@ class CsvFile:
         elif size and done and len(self._columns) == known:
             self._append(self.path, records[done:], header=False)
         else:
-            with atomic.replace_file(self.path) as new:
+            with _atomic.replace_file(self.path) as new:
                 self._append(new, records, header=True)
 
     def _append(self, path: Path, records: Sequence[Record], *, header: bool) -> None:

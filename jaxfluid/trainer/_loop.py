@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from jaxfluid.errors import ArgumentError, JaxfluidError
-from jaxfluid.jit import TrainState
-from jaxfluid.jit._minimize import TrainStep
-from jaxfluid.optimizer import current_lr, report_metric
-from jaxfluid.optimizer._schedule_state import schedules_in
+from jaxfluid.optimizer import current_lr, report_metric, schedules_in
 from jaxfluid.trainer._exports import Exports
 from jaxfluid.trainer._position import Position, Record
 from jaxfluid.trainer._report import Reporter
@@ -17,6 +14,7 @@ from jaxfluid.trainer._saves import Checkpoints
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.trainer._shares import Feed
 from jaxfluid.trainer._stopping import Stopping
+from jaxfluid.training import TrainState, TrainStep
 
 
 @dataclass

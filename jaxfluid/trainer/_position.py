@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.distributed import is_first
 from jaxfluid.trainer._metrics import Meter
 
@@ -55,7 +55,7 @@ class HistoryLog:
         position.stamp()
         older = max(len(position.history) - _RECENT, 0)
         if older and is_first():
-            with atomic.explaining_failure(self.path):
+            with _atomic.explaining_failure(self.path):
                 self._write(position, older)
         # As strings, since a record may hold NaN.
         return {

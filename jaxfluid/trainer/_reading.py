@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from jaxfluid import checkpoint
-from jaxfluid.sharding import Layout
-from jaxfluid.sharding._rows import shard_rows
+from jaxfluid.sharding import Layout, shard_rows
 
 
 def split_template(

@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import atomic
-from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, read_shapes, verify
-from jaxfluid.checkpoint._team import Team
+from jaxfluid import _atomic
+from jaxfluid.checkpoint import (
+    CheckpointEntry,
+    CheckpointManager,
+    ProcessGroup,
+    read_shapes,
+    verify,
+)
 from jaxfluid.distributed import is_first, process_count
 from jaxfluid.errors import (
     ArgumentError,
@@ -20,15 +25,15 @@ from jaxfluid.errors import (
     JaxfluidWarning,
     TrainingError,
 )
-from jaxfluid.jit import TrainState
-from jaxfluid.nn._state_dict import rename_keys
-from jaxfluid.optimizer._schedule_state import schedules_in
+from jaxfluid.nn import rename_keys
+from jaxfluid.optimizer import schedules_in
 from jaxfluid.sharding import unpad
 from jaxfluid.trainer._fingerprint import Experiment
 from jaxfluid.trainer._folders import RunFolder, name_within, numbered_in
 from jaxfluid.trainer._position import HistoryLog, Position
 from jaxfluid.trainer._shapes import first_difference, shapes
 from jaxfluid.trainer._sources import Files
+from jaxfluid.training import TrainState
 
 # This file says that the latest run in its folder began afresh, and has saved nothing.
 _FRESH = ".jaxfluid-fresh"
@@ -114,7 +119,7 @@ class Checkpoints:
                     stacklevel=2,
                 )
             if listed and is_first():
-                with atomic.explaining_failure(place):
+                with _atomic.explaining_failure(place):
                     (place / _FRESH).touch()
 
     def _claim(self, place: Path, foreign: list[Path], own: set[Path]) -> RunFolder:
@@ -184,7 +189,7 @@ class Checkpoints:
                 f"(--allow-changes) to go on from it. {_AFRESH}."
             )
         # Only the first process knows the loader that the checkpoint describes.
-        problem, superseded = Team(together=True).exchange([problem, superseded])[0]
+        problem, superseded = ProcessGroup(together=True).exchange([problem, superseded])[0]
         if problem and not superseded:
             raise ArgumentError(f"{refusal}: {problem}")
         return not problem

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from jaxfluid._atomic import PathLike, local_path
 from jaxfluid._checks import optional_number, whole_number
-from jaxfluid.atomic import PathLike, local_path
 from jaxfluid.errors import ArgumentError, JaxfluidError
 
 

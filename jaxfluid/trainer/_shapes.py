@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxfluid.optimizer._state import Origin
+from jaxfluid.optimizer import Origin
 from jaxfluid.sharding import is_row_sharded
 
 

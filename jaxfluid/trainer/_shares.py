@@ -13,9 +13,7 @@ import numpy as np
 
 from jaxfluid import _pytrees, distributed
 from jaxfluid.errors import ArgumentError
-from jaxfluid.sharding import Layout, MeshLike, join_batch
-from jaxfluid.sharding._layout import as_layout
-from jaxfluid.sharding._rows import padded_height
+from jaxfluid.sharding import Layout, MeshLike, as_layout, join_batch, padded_height
 from jaxfluid.trainer._sources import Arrays, Batch, Files, Loader, Source, rows_in
 
 Counted = Generator[tuple[Batch, int], None, None]  # with the rows of the global batch

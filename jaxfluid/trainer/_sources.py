@@ -13,10 +13,9 @@ import numpy as np
 
 from jaxfluid import _pytrees
 from jaxfluid._repr import array_type
+from jaxfluid.data import Dataset, abstract, rows_digest, tree_digest
 from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.trainer._dataset import Dataset
-from jaxfluid.trainer._digests import abstract, rows_digest, tree_digest
 from jaxfluid.trainer._settings import Settings
 
 Batch = tuple[Any, ...]  # the arguments of loss_fn after `net`

@@ -11,24 +11,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import nn, paddle
-from jaxfluid.checkpoint._folders import can_load
+from jaxfluid._inputs import check_integers
+from jaxfluid.checkpoint import can_load
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
-from jaxfluid.jit import TrainState
-from jaxfluid.jit._loss_fn import explaining_arguments
-from jaxfluid.jit._minimize import running
-from jaxfluid.nn import _variables
-from jaxfluid.nn._apply import NEEDS_VALUES, Method
-from jaxfluid.nn._state_dict import key_upgrades, rename_keys
-from jaxfluid.optimizer import adopt_state
-from jaxfluid.optimizer._schedule_state import is_schedule, map_schedules, schedules_in
-from jaxfluid.optimizer._state import Origin
+from jaxfluid.nn import NEEDS_VALUES, Method, key_upgrades, rename_keys
+from jaxfluid.nn import layout as model_layout
+from jaxfluid.optimizer import Origin, adopt_state, is_schedule, map_schedules, schedules_in
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._folders import metadata_of
 from jaxfluid.trainer._reading import split_template
 from jaxfluid.trainer._shapes import first_difference, shapes
 from jaxfluid.trainer._sources import Batch, Source
-from jaxfluid.utils import check_integers
+from jaxfluid.training import TrainState, explaining_arguments, running
 
 Weights = tuple[dict[str, Any], dict[str, Any]]  # params, buffers
 
@@ -69,7 +64,7 @@ class Starter:
     def renames(self, saved: Any, *, certain: bool = False) -> dict[str, str]:
         """The model's key for each of those in `saved` that a layer's `name=` made."""
         inputs, method = self.example_inputs or (), self.method
-        if not _variables.layout(self.model).open_prefixes:
+        if not model_layout(self.model).open_prefixes:
             inputs, method = (), None
         elif self.example_inputs is None:
             inputs, method = self.data.first(), self._loss
@@ -198,7 +193,7 @@ class Starter:
 
     @property
     def _tables(self) -> Collection[str]:
-        return _variables.layout(self.model).sparse_tables
+        return model_layout(self.model).sparse_tables
 
     def _take(self, array: Any) -> Any:
         """On the device, if there is only one. Otherwise the layout places it later, by shard."""

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 
 from jaxfluid import distributed
-from jaxfluid.distributed._agree import Vote
+from jaxfluid.distributed import Vote
 
 _NO_SIGNAL = 1  # SIGHUP's number, which a trainer does not handle
 

@@ -11,12 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxfluid import distributed
-from jaxfluid.atomic import PathLike
-from jaxfluid.distributed._signals import deferred_signals, pass_on
+from jaxfluid._atomic import PathLike
+from jaxfluid.distributed import deferred_signals, pass_on
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
-from jaxfluid.jit import PartialProgram, TrainState, minimize, to_static
-from jaxfluid.jit._exported import ExportedLayer
-from jaxfluid.jit._program import as_model
+from jaxfluid.export import ExportedLayer
+from jaxfluid.jit import PartialProgram, as_model, to_static
 from jaxfluid.sharding import MeshLike
 from jaxfluid.trainer._evaluation import evaluate, loss_program
 from jaxfluid.trainer._exports import Exports, Inference, export_folder
@@ -33,6 +32,7 @@ from jaxfluid.trainer._sources import as_sources
 from jaxfluid.trainer._stages import STAGES, Context, Handler, run_stages
 from jaxfluid.trainer._start import Starter, Weights
 from jaxfluid.trainer._stopping import Stopping
+from jaxfluid.training import TrainState, minimize
 
 
 class Trainer:

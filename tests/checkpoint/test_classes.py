@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import struct
 
-from jaxfluid import checkpoint, jit
+from jaxfluid import checkpoint, training
 from jaxfluid.checkpoint import _classes, _manifest
 from jaxfluid.errors import ArgumentError, FormatError
 
@@ -39,7 +39,7 @@ def rewrite(folder, change):
 @pytest.mark.parametrize(
     ("cls", "name"),
     [
-        (jit.TrainState, "jaxfluid.jit:TrainState"),
+        (training.TrainState, "jaxfluid.training:TrainState"),
         (optax.ScaleByAdamState, "optax:ScaleByAdamState"),
         (optax.MaskedNode, "optax:MaskedNode"),
         (optax.contrib.ReduceLROnPlateauState, "optax.contrib:ReduceLROnPlateauState"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxfluid import atomic, checkpoint, distributed
+from jaxfluid import _atomic, checkpoint, distributed
 from jaxfluid.checkpoint import _files, _store, _team
 from jaxfluid.errors import JaxfluidError
 from tests.checkpoint.sharded_trees import check_placed, placed, use_small_chunks
@@ -61,7 +61,7 @@ def main(address, rank):
     for name, owner, function, failing in [
         ("full-0", _store.Store, "write", 0),
         ("full-1", _store.Store, "write", 1),
-        ("commit", atomic, "_sync_tree", 0),
+        ("commit", _atomic, "_sync_tree", 0),
     ]:
         undo = spying(owner, function, full_in(failing))
         attempt(name, checkpoint.save, other, "saved")

@@ -49,7 +49,7 @@ def test_a_program(run, monkeypatch):
     assert re.search(r"^feed: x float32\[2\]\nfetch: \w+ float32\[2\]\nname", out, re.MULTILINE)
     assert jf.load_program("b")[0]({}, {}, ONE)[0].tolist() == [2, 2]
     assert "without the program" in run("convert", "a", "b.pdparams")[2]
-    monkeypatch.setattr("jaxfluid.jit._stablehlo.deserialize", lambda _: 1 / 0)
+    monkeypatch.setattr("jaxfluid.export._stablehlo.deserialize", lambda _: 1 / 0)
     assert "unsupported: JAX" in run("inspect", "b")[1]
 
 

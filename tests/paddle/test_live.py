@@ -10,7 +10,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import nn
-from jaxfluid.paddle import _write_pickle
+from jaxfluid.paddle.formats import _write_pickle
 from tests.paddle.kinds import KINDS
 
 PYTHONS = list(filter(None, os.environ.get("JAXFLUID_PADDLE_PYTHONS", "").split(os.pathsep)))

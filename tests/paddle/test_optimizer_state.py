@@ -9,7 +9,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid import optimizer as opt
-from jaxfluid.paddle import _optimizer_state
+from jaxfluid.paddle.formats import _optimizer_state
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

@@ -13,8 +13,8 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
-from jaxfluid.paddle._load import read
-from jaxfluid.paddle._tensor import header
+from jaxfluid.paddle.formats._load import read
+from jaxfluid.paddle.formats._tensor import header
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WEIGHT = np.arange(6, dtype="float32").reshape(2, 3) / 4

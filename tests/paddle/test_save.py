@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.paddle import _folder, _save, _unpickle, _write_pickle
+from jaxfluid.paddle.formats import _folder, _save, _unpickle, _write_pickle
 from tests.paddle.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")

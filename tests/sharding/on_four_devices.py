@@ -100,7 +100,7 @@ def test_programs_and_apply_read_a_sharded_table_but_not_its_padding():
 def test_a_sharded_table_is_written_for_paddle_without_its_padding(tmp_path):
     jf.paddle.save(trained_net(HALVES)[0].params, tmp_path / "net.pdparams")
     assert_close(dict(jf.paddle.load(tmp_path / "net.pdparams")), trained_net(1)[0].params)
-    assert jf.utils.to_numpy(trained_net(HALVES)[0].params["embed.weight"]).shape == (13, 4)
+    assert np.asarray(trained_net(HALVES)[0].params["embed.weight"]).shape == (13, 4)
 
 
 def test_steps_do_not_queue_up_on_cpu_devices():

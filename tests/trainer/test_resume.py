@@ -13,9 +13,10 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import nn
+from jaxfluid.data import _digests
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, StorageError
 from jaxfluid.optimizer import SGD, Adam, Adamax
-from jaxfluid.trainer import Dataset, Field, Fields, _digests
+from jaxfluid.trainer import Dataset, Field, Fields
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 

@@ -5,9 +5,9 @@ entry of `_table`, which the modules in `ops` fill. `_run` traces that `Plan`, f
 `_layer`.
 """
 
-from jaxfluid.paddle.program import _structure, ops  # noqa: F401 (they register their entries)
+from jaxfluid.paddle.program import _structure, ops
 from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._layer import ImportedLayer, make_layer
+from jaxfluid.paddle.program._layer import ImportedLayer, make_layer, state_keys
 from jaxfluid.paddle.program._planner import make_plan
 from jaxfluid.paddle.program._read import read_graph, starts_as_program, stored_variables
 from jaxfluid.paddle.program._summary import ProgramSummary, summarize

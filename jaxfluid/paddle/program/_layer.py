@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _pytrees
+from jaxfluid._inputs import check_integers
 from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
-from jaxfluid.functional._precision import chosen_precision
-from jaxfluid.jit import InputSpec
-from jaxfluid.jit._stored_layer import StoredLayer, StoredState, order_feeds
+from jaxfluid.functional import chosen_precision
+from jaxfluid.jit import InputSpec, StoredLayer, StoredState, order_feeds
 from jaxfluid.paddle.program import _wide
 from jaxfluid.paddle.program._feeds import WideInput, fed
 from jaxfluid.paddle.program._fetch import inner_values
@@ -22,7 +22,6 @@ from jaxfluid.paddle.program._graph import Declared
 from jaxfluid.paddle.program._plan import Plan, count_ops
 from jaxfluid.paddle.program._run import run
 from jaxfluid.paddle.program._values import on_device
-from jaxfluid.utils import check_integers
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 

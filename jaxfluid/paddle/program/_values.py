@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
+from jaxfluid._inputs import check_integers
 from jaxfluid.paddle.program import _wide
-from jaxfluid.utils import check_integers
 
 
 def is_host(value: Any) -> bool:

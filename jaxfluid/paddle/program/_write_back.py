@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
+from jaxfluid.nn import key_prefix, visit_abstractly, walk
 from jaxfluid.paddle.program._layer import Imported, ImportedLayer
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.tdm.config._fleetrec import FleetRec
 from jaxfluid.tdm.config._paddlerec import PaddleRec

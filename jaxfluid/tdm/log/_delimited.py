@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from jaxfluid.data.tables import lines
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm._decoding import lines
 from jaxfluid.tdm.log._dialect import Dialect
 from jaxfluid.tdm.log._source import TEXT, Table, option, sample, share
 

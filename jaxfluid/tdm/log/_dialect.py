@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 
-from jaxfluid.tdm._decoding import lines
+from jaxfluid.data.tables import lines
 from jaxfluid.tdm.log._columns import roles_named
 from jaxfluid.tdm.log._source import Options
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid._spreadsheet import unprotect
+from jaxfluid.data.tables import unprotect
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm.log import _columns, _times
 from jaxfluid.tdm.log._source import TEXT, Layout, Table, is_list, option, sample, share

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid.atomic import PathLike
+from jaxfluid._atomic import PathLike
+from jaxfluid.data.tables import Parquet, as_utf8, is_parquet, read_parts
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
-from jaxfluid.tdm._decoding import as_utf8, is_parquet, read_parts
-from jaxfluid.tdm._parquet import Parquet
 from jaxfluid.tdm.log import _frames, _placeholders, _text, _times
 from jaxfluid.tdm.log._log import Log
 from jaxfluid.tdm.log._source import FILE_ORDER, TEXT, Column, Events, Layout, Options, Table
@@ -51,7 +50,7 @@ def read_log(
         na_values: The ids that stand for a missing one, in place of NA, null and the like.
 
     Example:
-        >>> read_log({"user": ["a", "b", "a"], "item": ["007", "8", "8"], "time": [3, 2, 1]})
+        >>> jf.tdm.read_log({"user": ["a", "b", "a"], "item": ["007", "8", "8"], "time": [3, 2, 1]})
         Log(2 users, 2 items, 3 events)
     """
     if isinstance(source, Log):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxfluid.data.tables import lines
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-from jaxfluid.tdm._decoding import lines
 from jaxfluid.tdm.log import _columns, _frames
 from jaxfluid.tdm.log._source import Events, Options, Table
 

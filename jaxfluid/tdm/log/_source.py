@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid._spreadsheet import unprotect
+from jaxfluid.data.tables import unprotect
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 
 Column = str | int

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid._spreadsheet import unprotect
+from jaxfluid.data.tables import unprotect
 from jaxfluid.errors import FormatError, JaxfluidWarning
 from jaxfluid.tdm.log import _columns, _delimited, _lists, _records, _tables, _times
 from jaxfluid.tdm.log._dialect import Dialect, sniff

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid._spreadsheet import unprotect
+from jaxfluid.data.tables import unprotect
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm.log import _dates
 from jaxfluid.tdm.log._source import FILE_ORDER, TEXT, Times, option, share

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from jaxfluid import atomic
-from jaxfluid._spreadsheet import protect
+from jaxfluid import _atomic
+from jaxfluid.data.tables import protect
 from jaxfluid.errors import ArgumentError
 
 Scored = Sequence[Sequence[tuple[str, float]]]
@@ -23,7 +23,7 @@ _SCHEMA = pa.schema(
 
 
 def write_recommendations(
-    path: atomic.PathLike, users: Sequence[str], scored: Scored, *, overwrite: bool = False
+    path: _atomic.PathLike, users: Sequence[str], scored: Scored, *, overwrite: bool = False
 ) -> None:
     """Writes the .csv, .jsonl or .parquet file `path` in one step.
 
@@ -40,19 +40,19 @@ def write_recommendations(
     write = _WRITERS[recommendations_format(path)]
     if len(users) != len(scored):
         raise ArgumentError(f"There are {len(users)} users but {len(scored)} lists of items.")
-    replacement = atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
+    replacement = _atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
     with replacement as staging, staging.open("wb") as file:
         write(file, users, scored)
 
 
-def check_recommendations(path: atomic.PathLike, *, overwrite: bool) -> None:
+def check_recommendations(path: _atomic.PathLike, *, overwrite: bool) -> None:
     """Refuses, before the work is done, a name or a file that the writing would refuse."""
     recommendations_format(path)
     if not overwrite:
-        atomic.check_own(atomic.local_path(path), _SIGNER)
+        _atomic.check_own(_atomic.local_path(path), _SIGNER)
 
 
-def recommendations_format(path: atomic.PathLike) -> str:
+def recommendations_format(path: _atomic.PathLike) -> str:
     """The suffix of `path`, if it is one that `write_recommendations` knows."""
     if (suffix := Path(path).suffix.lower()) not in _WRITERS:
         raise ArgumentError(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.log import Log
 from jaxfluid.tdm.recommender._events import Histories
@@ -30,13 +30,13 @@ def log_digests(log: Log, histories: Histories) -> Iterator[str]:
         yield digest((log.items[i] for i in order), events)
 
 
-def progress_prefix(save_dir: atomic.PathLike | None, recipe: str, resume: bool) -> Path | None:
+def progress_prefix(save_dir: _atomic.PathLike | None, recipe: str, resume: bool) -> Path | None:
     """The start of the passes' folder names. It is a digest, so that two fits never mix."""
     if save_dir is None:
         if resume:
             raise ArgumentError("There is nowhere to resume from: save_dir is None. Give it.")
         return None
-    prefix = atomic.local_path(save_dir) / xxhash.xxh32_hexdigest(recipe.encode())
+    prefix = _atomic.local_path(save_dir) / xxhash.xxh32_hexdigest(recipe.encode())
     earlier = list(prefix.parent.glob("????????-*")) if resume else []
     if earlier and not any(path.name.startswith(prefix.name) for path in earlier):
         raise ArgumentError(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import nn
-from jaxfluid.functional._embedding import take_rows
+from jaxfluid.functional import take_rows
 from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._beam import Level, Score, descend
 from jaxfluid.tdm._model import TABLE_KEY, TDM, declare_tables, scorer_for

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.tdm._tree import Tree
@@ -80,7 +80,7 @@ class Recommender:
         *,
         hold_out_last: bool = False,
         rebuild: bool = True,
-        save_dir: atomic.PathLike | None = None,
+        save_dir: _atomic.PathLike | None = None,
         resume: bool = False,
         quiet: bool = False,
         **options: Any,
@@ -119,12 +119,12 @@ class Recommender:
         fitted = job.fit(histories, len(catalog.ids), rebuild)
         return cls(Parts(fitted, catalog, (trained_on,)))
 
-    def save(self, path: atomic.PathLike) -> None:
+    def save(self, path: _atomic.PathLike) -> None:
         """Writes one atomic checkpoint. `jf.load` opens it too, as a state dict."""
         _stored.save(self._parts, path)
 
     @classmethod
-    def load(cls, path: atomic.PathLike) -> Self:
+    def load(cls, path: _atomic.PathLike) -> Self:
         """Opens what `save` wrote."""
         return cls(_stored.load(path))
 

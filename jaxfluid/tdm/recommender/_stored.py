@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import checkpoint
-from jaxfluid.atomic import PathLike
-from jaxfluid.checkpoint._load import load_with_attachment
-from jaxfluid.checkpoint._save import save_with_attachment
+from jaxfluid._atomic import PathLike
+from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm.recommender._catalog import Catalog
 from jaxfluid.tdm.recommender._events import Histories

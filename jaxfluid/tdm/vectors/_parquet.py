@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxfluid.data.tables import Parquet
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm._parquet import Parquet
 from jaxfluid.tdm.vectors._ids import holds_ids, names_ids
 
 _PANDAS_INDEX = "__index_level_0__"

@@ -8,11 +8,10 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from jaxfluid import atomic
+from jaxfluid import _atomic
 from jaxfluid._files import as_path, reading
-from jaxfluid._spreadsheet import unprotect
+from jaxfluid.data.tables import as_utf8, is_parquet, lines, parsing_npy, read_parts, unprotect
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.tdm._decoding import as_utf8, is_parquet, lines, parsing_npy, read_parts
 from jaxfluid.tdm.vectors._ids import check_ids, ends_in_summary
 from jaxfluid.tdm.vectors._parquet import read_parquet
 from jaxfluid.tdm.vectors._text import read_table
@@ -21,7 +20,7 @@ _NPY = np.lib.format.MAGIC_PREFIX
 
 
 def read_vectors(
-    path: atomic.PathLike,
+    path: _atomic.PathLike,
     *,
     ids: bool | None = None,
     header: bool | None = None,

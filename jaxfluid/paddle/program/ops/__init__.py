@@ -1,6 +1,6 @@
 """The entries of the op table; importing a module here registers its ops."""
 
-from jaxfluid.paddle.program.ops import (  # noqa: F401
+from jaxfluid.paddle.program.ops import (
     _activation,
     _constants,
     _conv,

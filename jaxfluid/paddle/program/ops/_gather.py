@@ -14,8 +14,7 @@ import numpy as np
 from jaxfluid import _faults
 from jaxfluid import functional as F
 from jaxfluid.errors import CaptureError
-from jaxfluid.functional._embedding import checked_ids
-from jaxfluid.functional._spatial import is_static
+from jaxfluid.functional import checked_ids, is_static
 from jaxfluid.paddle.program._table import op
 from jaxfluid.paddle.program._values import astype, checked_index
 from jaxfluid.paddle.program.ops._common import DType, Tensor, selecting

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.functional._interpolate import resize
-from jaxfluid.functional._sampling import sample
+from jaxfluid.functional import resize, sample
 from jaxfluid.paddle.program._table import OpContext, op
 from jaxfluid.paddle.program.ops._common import (
     Ints,

@@ -1,0 +1,74 @@
+"""Checks of a model's inputs: integers that JAX would wrap, and random keys."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid import _pytrees
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+
+_LONG_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
+
+
+def check_integers(tree: Any, name: str = "input") -> None:
+    """Refuse integers that JAX would wrap when it narrows them to 32 bits.
+
+    Without this check the int64 id `2**32 + 3` reads row 3.
+    """
+    if not any(map(_would_wrap, _pytrees.leaves(tree))):
+        return
+    path, leaf = next(item for item in _pytrees.leaves_with_path(tree) if _would_wrap(item[1]))
+    extreme = max(int(np.min(np.asarray(leaf))), int(np.max(np.asarray(leaf))), key=abs)
+    raise ArgumentError(
+        f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit in JAX's 32-bit "
+        "integers. Number the ids from 0, or turn on jax_enable_x64."
+    )
+
+
+def checked_inputs(model: Any, inputs: Any, name: str = "input") -> Any:
+    """`inputs`, after `check_integers`; but a Paddle program in `model` takes all 64 bits."""
+    try:
+        check_integers(inputs, name)
+    except ArgumentError:
+        for layer in _layers(model):
+            if hasattr(type(layer), "_keep_64_bits"):
+                inputs = layer._keep_64_bits(inputs, are_feeds=False)
+        check_integers(inputs, name)
+    return inputs
+
+
+def _layers(model: Any) -> Iterator[Any]:
+    """`model` if it is a linen module, and those that it was given as fields, at any depth."""
+    if dataclasses.is_dataclass(model) and hasattr(model, "scope"):
+        yield model
+        names = [field.name for field in dataclasses.fields(model) if field.name != "parent"]
+        for child in jax.tree.leaves([vars(model).get(name) for name in names]):
+            yield from _layers(child)
+
+
+def _would_wrap(leaf: Any) -> bool:
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        if leaf.dtype.kind not in "iu" or leaf.dtype.itemsize < 8 or leaf.size == 0:
+            return False
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return bool(leaf.min() < limits.min or leaf.max() > limits.max)
+    if type(leaf) is int:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
+        return not limits.min <= leaf <= limits.max
+    # An array that was made under `jax.enable_x64()`, and is used outside it.
+    if isinstance(leaf, jax.Array) and leaf.dtype in _LONG_INTEGERS:
+        is_readable = not (jax.config.values["jax_enable_x64"] or isinstance(leaf, jax.core.Tracer))
+        return is_readable and _would_wrap(np.asarray(leaf))
+    return False
+
+
+def check_key(key: Any) -> Any:
+    """Return `key` if it is one JAX random key, typed or raw."""
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not ((typed and key.ndim == 0) or (not typed and dtype == np.uint32 and key.ndim == 1)):
+        raise ArgumentTypeError(f"key must be one key, such as jax.random.key(0), not {key!r}.")
+    return key

@@ -1,0 +1,282 @@
+"""Traces a program into an export: both modes and their gradients, with free sizes."""
+
+import contextlib
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import export
+
+from jaxfluid import _faults, _pytrees
+from jaxfluid._inputs import check_integers
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
+from jaxfluid.export import _stablehlo
+from jaxfluid.export._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
+from jaxfluid.export._free_sizes import symbolic_inputs
+from jaxfluid.export._opaque import floating
+from jaxfluid.jit import (
+    InputSpec,
+    PartialProgram,
+    argument_names,
+    inlined,
+    stored_layer,
+    to_static,
+)
+from jaxfluid.jit import nesting as _nesting
+from jaxfluid.nn import layout
+
+_FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+# A program that traces the same with its dicts reversed and rotated does not use their order.
+_Reordering = Callable[[list[Any]], list[Any]]
+_REORDERINGS: tuple[_Reordering, ...] = (lambda keys: keys[::-1], lambda keys: keys[1:] + keys[:1])
+
+
+def export_program(
+    program: Any,
+    params: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+    input_spec: Sequence[Any] | None,
+    fetch_names: Sequence[str] | None = None,
+    gradient: bool = True,
+    precision: str | None = None,
+) -> Record:
+    """The record of `program`, for any weights with the shapes of `params` and `buffers`."""
+    program = program if isinstance(program, PartialProgram) else to_static(program)
+    model = program.model
+    if precision not in (None, *_PRECISIONS):
+        raise ArgumentError(f"precision is {precision!r}. Use one of {', '.join(_PRECISIONS)}.")
+    if precision is not None and isinstance(model, ExportedLayer):
+        raise ArgumentError(
+            "The precision of a loaded export is fixed. Leave precision out, or export its source."
+        )
+    if model is not None:
+        layout(model).check(params, buffers)
+    elif params or buffers:
+        raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
+    if (stored := stored_layer(program)) is not None:
+        is_unchanged = input_spec is None and fetch_names is None and gradient
+        if isinstance(stored, ExportedLayer) and is_unchanged:
+            return stored.export.record
+        input_spec = stored.input_spec if input_spec is None else input_spec
+        fetch_names = stored.fetch_names if fetch_names is None else fetch_names
+    tracer = _Tracer(program, params, buffers, input_spec)
+    with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
+        evaluate, train = tracer.modes()
+        names = _fetch_names(evaluate.mode["outputs"], fetch_names)
+        same = not isinstance(train, str) and _equal(evaluate.mode, train.mode)
+        kept = [evaluate] if same or isinstance(train, str) else [evaluate, train]
+        feeds = {name: _nesting.ordered(nesting) for name, nesting in tracer.feeds.items()}
+        if feeds != tracer.feeds and all(traced.ignores_order() for traced in kept):
+            feeds = tracer.feeds
+        for traced in kept if gradient else ():
+            traced.mode["backward"] = traced.gradient()
+    return Record(
+        jax_version=jax.__version__,
+        params=list(params),
+        buffers=list(buffers),
+        feeds=feeds,
+        fetch_names=names,
+        eval=evaluate.mode,
+        train=None if same else train if isinstance(train, str) else train.mode,
+    )
+
+
+class _Traced(NamedTuple):
+    """A mode without its gradient, and functions that trace it again."""
+
+    mode: Mode
+    gradient: Callable[[], np.ndarray | str]
+    ignores_order: Callable[[], bool]
+
+
+class _Tracer:
+    def __init__(
+        self,
+        program: PartialProgram,
+        params: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        input_spec: Sequence[Any] | None,
+    ) -> None:
+        if not isinstance(input_spec, list | tuple | None):
+            raise ArgumentTypeError(
+                f"input_spec is {input_spec!r}. Pass a list with a jf.InputSpec for each input."
+            )
+        self.program, self.params, self.buffers = program, list(params), list(buffers)
+        self.weights = [_weight(key, value) for key, value in (*params.items(), *buffers.items())]
+        self.arguments: list[_nesting.Nesting] = []
+        self.feeds: dict[str, _nesting.Nesting] = {}
+        self.specs: list[InputSpec] = []
+        defaults = argument_names(program)
+        for i, item in enumerate(input_spec or ()):
+            leaves: list[Any] = []
+            self.arguments.append(_nesting.describe(item, f"input_spec[{i}]", leaves))
+            self.specs += [
+                x if isinstance(x, InputSpec) else InputSpec(x.shape, x.dtype) for x in leaves
+            ]
+            if not leaves:  # a static argument, which becomes part of the program
+                continue
+            name = item.name if isinstance(item, InputSpec) else None
+            name = name or (defaults[i] if i < len(defaults) else f"x{i}")
+            if name in self.feeds:
+                raise ArgumentError(f"Two inputs are named {name!r}. Rename one in input_spec.")
+            self.feeds[name] = self.arguments[-1]
+
+    def modes(self) -> tuple[_Traced, _Traced | str]:
+        """Eval, and train or why it failed, under the loosest naming of sizes that works."""
+        eval_only, failure = None, None
+        for inputs in symbolic_inputs(self.specs):
+            evaluate = None
+            try:
+                evaluate = self._trace(self.program.eval(), inputs)
+                return evaluate, self._trace(self.program.train(), inputs)
+            except Exception as error:  # the user's code may raise anything
+                failure = error
+                if evaluate is not None and eval_only is None:
+                    eval_only = evaluate, _reason(error)
+        if eval_only is not None:
+            message = f"Only eval mode is exported, because train mode failed: {eval_only[1]}."
+            warnings.warn(message, JaxfluidWarning, stacklevel=4)
+            return eval_only
+        assert failure is not None
+        advice = "Check that input_spec has an entry of the right shape for each input."
+        if any(not isinstance(size, int) for spec in self.specs for size in spec.shape):
+            advice += (
+                " A None size is symbolic: write x.shape[0], not len(x), and do not loop "
+                "over it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
+            )
+        raise CaptureError(
+            f"Cannot export the program for [{', '.join(map(str, self.specs))}]: "
+            f"{_reason(failure)}. {advice}"
+        ) from failure
+
+    def _trace(
+        self,
+        program: PartialProgram,
+        inputs: list[jax.ShapeDtypeStruct],
+        reorder: _Reordering = list,
+    ) -> _Traced:
+        found: dict[str, Any] = {}
+
+        def forward(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            results, fault = _faults.collect(lambda: unchecked(*arrays))
+            sites = fault.sites if fault else ()
+            found["faults"] = [(site.error.__name__, site.message) for site in sites]
+            return (*results, fault.code, fault.value) if fault else results
+
+        def unchecked(key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+            rest = iter(arrays)
+            params = {name: next(rest) for name in self.params}
+            buffers = {name: next(rest) for name in self.buffers}
+            args = _reordered(
+                [_nesting.build(nesting, rest) for nesting in self.arguments], reorder
+            )
+            call: Any = program
+            if program.model is None:
+                output, after = call(*args), {}
+            else:
+                key = jax.random.wrap_key_data(key, impl=KEY_IMPL)
+                output, after = call(params, buffers, *args, key=key)
+            results: list[jax.Array] = []
+            output = tuple(output) if isinstance(output, list) else output
+            found["outputs"] = _nesting.describe(output, "The output", results)
+            found["changed"] = [name for name in buffers if after[name] is not buffers[name]]
+            return (*results, *(after[name] for name in found["changed"]))
+
+        arguments = [KEY, *self.weights, *inputs]
+        exported, reads = _stablehlo.lower(forward, arguments)
+        mode = Mode(
+            forward=_as_array(exported),
+            backward="it was exported without one",
+            outputs=found["outputs"],
+            changed=found["changed"],
+            draws=reads[0],
+            faults=found["faults"],
+        )
+
+        def ignores_order() -> bool:
+            twin = inlined(program)
+            try:
+                first = self._trace(twin, inputs).mode
+                return all(_equal(first, self._trace(twin, inputs, r).mode) for r in _REORDERINGS)
+            except Exception:  # the user's code may raise anything
+                return False
+
+        return _Traced(
+            mode, lambda: _gradient(forward, arguments, exported.out_avals), ignores_order
+        )
+
+
+def _reordered(tree: Any, reorder: _Reordering) -> Any:
+    def visit(node: Any) -> Any:
+        if not _pytrees.is_reordered(node):
+            return node
+        return {key: _reordered(node[key], reorder) for key in reorder(list(node))}
+
+    return jax.tree.map(visit, tree, is_leaf=_pytrees.is_reordered)
+
+
+def _gradient(
+    forward: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any]
+) -> np.ndarray | str:
+    """The serialised gradient, in the form that `Opaque` takes, or why there is none."""
+    sources, targets = floating(arguments), floating(results)
+    if not (sources and targets):
+        return "no floating-point output depends on a floating-point input"
+
+    def backward(*arrays: jax.Array) -> Any:
+        def of_floats(*floats: jax.Array) -> list[jax.Array]:
+            given = dict(zip(sources, floats, strict=True))
+            outputs = forward(*(given.get(i, arrays[i]) for i in range(len(arguments))))
+            return [outputs[i] for i in targets]
+
+        _, pullback = jax.vjp(of_floats, *(arrays[i] for i in sources))
+        return pullback(list(arrays[len(arguments) :]))
+
+    cotangents = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in targets]
+    try:
+        return _as_array(_stablehlo.lower(backward, [*arguments, *cotangents])[0])
+    except Exception as error:  # reported if the loaded program is ever differentiated
+        return _reason(error)
+
+
+def _as_array(exported: export.Exported) -> np.ndarray:
+    return np.frombuffer(_stablehlo.serialize(exported), np.uint8)
+
+
+def _equal(a: Mode, b: Mode) -> bool:
+    # By repr, since the static outputs 1, 1.0 and True are equal.
+    first, second = (repr((mode["outputs"], mode["changed"], mode["faults"])) for mode in (a, b))
+    return first == second and np.array_equal(a["forward"], b["forward"])
+
+
+def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:
+    if not isinstance(getattr(value, "dtype", None), np.dtype):
+        raise ArgumentTypeError(
+            f"{key!r} is a {type(value).__name__}, which an export cannot take as a weight. Keep "
+            "plain arrays of numbers in params and buffers."
+        )
+    check_integers(value, repr(key))
+    return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+
+
+def _fetch_names(outputs: _nesting.Nesting, given: Sequence[str] | None) -> list[str]:
+    keys = list(_nesting.parts(outputs))
+    if given is None:
+        return [key if isinstance(key, str) else f"output{key}" for key in keys]
+    names = [given] if isinstance(given, str) else list(map(str, given))
+    if not len(keys) == len(names) == len(set(names)):
+        raise ArgumentError(
+            f"fetch_names is {names}, but the program has {len(keys)} outputs. Give each one name."
+        )
+    return names
+
+
+def _reason(error: Exception) -> str:
+    """The gist of `error`, with any file's folder left out, since it may be stored."""
+    text = _FOLDER.sub("", str(error).strip().partition("\n\n")[0]) or type(error).__name__
+    return textwrap.shorten(text, 600).rstrip(".")

@@ -1,0 +1,173 @@
+"""An export as data, and the layer that runs one."""
+
+import dataclasses
+import functools
+from typing import Any, NotRequired, TypedDict
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid import _compat, _faults, errors
+from jaxfluid._repr import array_type, counted
+from jaxfluid.errors import CaptureError
+from jaxfluid.export import _stablehlo
+from jaxfluid.export._opaque import Opaque
+from jaxfluid.jit import InputSpec, Nesting, StoredLayer, conform, order_feeds
+from jaxfluid.jit import nesting as _nesting
+
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+KEY_IMPL = "threefry2x32"
+
+
+class Mode(TypedDict):
+    """Train or eval: `(key data, *params, *buffers, *inputs)` to `(*outputs, *changed buffers)`.
+
+    If it has `faults`, a fault's code and value follow.
+    """
+
+    forward: np.ndarray  # the bytes of a `jax.export.Exported`
+    backward: np.ndarray | str  # the same for its gradient, or why there is none
+    outputs: Nesting
+    changed: list[str]
+    draws: bool  # whether it reads the key
+    faults: NotRequired[list[tuple[str, str]]]  # each site's error and message; not in version 1
+
+
+class Record(TypedDict):
+    """All of an export but its weights, in types that a checkpoint holds."""
+
+    jax_version: str
+    params: list[str]
+    buffers: list[str]
+    feeds: dict[str, Nesting]
+    fetch_names: list[str]
+    eval: Mode
+    train: Mode | str | None  # why there is none, or None if it is the same as eval
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Export:
+    """A record, and its functions by the value of `training`."""
+
+    record: Record
+    functions: dict[bool, tuple[Mode, Opaque] | str]
+
+    @classmethod
+    def open(cls, record: Record) -> "Export":
+        """Parses and checks every function; nothing is compiled yet."""
+        evaluate, train = _open(record["eval"]), record["train"]
+        training = evaluate if train is None else train if isinstance(train, str) else _open(train)
+        return cls(record, {False: evaluate, True: training})
+
+    def __repr__(self) -> str:
+        return f"Export({list(self.record['feeds'])} -> {self.record['fetch_names']})"
+
+    @property
+    def forward(self) -> jax.export.Exported:
+        """The function of eval mode, which every export has."""
+        found = self.functions[False]
+        assert not isinstance(found, str)
+        return found[1].exported
+
+    @functools.cached_property
+    def specs(self) -> list[InputSpec]:
+        """Those of the params, the buffers and then the inputs."""
+        return list(map(_spec, self.forward.in_avals[1:]))
+
+
+def _spec(aval: Any) -> InputSpec:
+    return InputSpec([d if isinstance(d, int) else str(d) for d in aval.shape], aval.dtype)
+
+
+def _sites(mode: Mode) -> tuple[_faults.Site, ...]:
+    kinds = {name: getattr(errors, name) for name in errors.__all__}
+    return tuple(_faults.Site(kinds[name], message) for name, message in mode.get("faults", ()))
+
+
+def _open(mode: Mode) -> tuple[Mode, Opaque]:
+    _sites(mode)
+    forward, backward = _stablehlo.deserialize(mode["forward"].tobytes()), mode["backward"]
+    if isinstance(backward, str):
+        return mode, Opaque(forward, backward)
+    return mode, Opaque(forward, Opaque(_stablehlo.deserialize(backward.tobytes())))
+
+
+class ExportedLayer(StoredLayer):
+    """The model of a loaded program. It can be the child of another layer."""
+
+    export: Export
+
+    @property
+    def feed_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        return tuple(self.export.record["feeds"])
+
+    @property
+    def fetch_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
+        return tuple(self.export.record["fetch_names"])
+
+    @property
+    def input_spec(self) -> list[Any]:
+        """An `InputSpec` for each input, or a nest of them. Free sizes have names."""
+        record = self.export.record
+        specs = iter(self.export.specs[len(record["params"]) + len(record["buffers"]) :])
+        feeds = {name: _nesting.build(nest, specs) for name, nest in record["feeds"].items()}
+        return [
+            InputSpec(feed.shape, feed.dtype, name) if isinstance(feed, InputSpec) else feed
+            for name, feed in feeds.items()
+        ]
+
+    @linen.nowrap
+    def _output_types(self) -> list[Any]:
+        types = map(array_type, self.export.forward.out_avals)
+        outputs = _nesting.parts(self.export.record["eval"]["outputs"])
+        return [_nesting.build(nest, types) for nest in outputs.values()]
+
+    @linen.nowrap
+    def _count_ops(self) -> str:
+        return counted(_stablehlo.count_ops(self.export.forward), "StableHLO op")
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
+        record, found = self.export.record, self.export.functions[self.training]
+        if isinstance(found, str):
+            raise CaptureError(
+                f"The loaded program has no train mode: {found}. Run it in eval mode, or change "
+                "its source and export it again."
+            )
+        mode, function = found
+        params, buffers = self._read_state()
+        values = [(repr(key), params[key]) for key in record["params"]]
+        values += [(repr(key), buffers[key]) for key in record["buffers"]]
+        feeds = order_feeds(self.feed_names, args, named)
+        for (name, nesting), feed in zip(record["feeds"].items(), feeds, strict=True):
+            values += _nesting.match(nesting, feed, f"The input {name!r}")
+        sizes: dict[str, tuple[int, str]] = {}
+        arrays = [
+            conform(value, spec, what, sizes)
+            for (what, value), spec in zip(values, self.export.specs, strict=True)
+        ]
+        key = self._key_data() if mode["draws"] else jnp.zeros(KEY.shape, KEY.dtype)
+        returned = function(key, *arrays)
+        if sites := _sites(mode):
+            *returned, code, value = returned
+            fault = _faults.Fault(code, value, sites)
+            returned = _faults.report(fault, returned, here=bool(self.path))
+        results = iter(returned)
+        output = _nesting.build(mode["outputs"], results)
+        self._write_buffers(dict(zip(mode["changed"], results, strict=True)))
+        return output
+
+    @linen.nowrap
+    def _key_data(self) -> jax.Array:
+        key, scope = self.next_key(), self.scope
+        if jax.random.key_data(key).shape != KEY.shape:
+            return jax.random.bits(key, KEY.shape, KEY.dtype)
+        if self.path or scope is None:
+            return jax.random.key_data(key)
+        # The first draw is the call's own key, which gives the numbers that the source gives.
+        own = jax.random.key_data(_compat.stream_key(scope, "params"))
+        return jnp.where(_compat.draw_counts(scope)["dropout"] == 1, own, jax.random.key_data(key))
