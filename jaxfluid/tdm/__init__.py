@@ -1,7 +1,5 @@
 """Tree-based retrieval (TDM): the tree, its sampler, the network, beam search and the trainer."""
 
-from jaxfluid.tdm._cluster import build_tree
-from jaxfluid.tdm._cooccurrence import vectors_from_log
 from jaxfluid.tdm._demo import DemoResult, demo
 from jaxfluid.tdm._infer import SearchReport
 from jaxfluid.tdm._jobs import infer, train
@@ -10,12 +8,10 @@ from jaxfluid.tdm._paddle import from_paddle
 from jaxfluid.tdm._sampler import TreeTables, tdm_child, tdm_sampler
 from jaxfluid.tdm._search import beam_path, search
 from jaxfluid.tdm._trainer import TdmTrainer
-from jaxfluid.tdm._tree import Tree
-from jaxfluid.tdm._tree_files import NAMES, WRITER
-from jaxfluid.tdm._tree_ids import IDS
 from jaxfluid.tdm.config import load_config
 from jaxfluid.tdm.log import Log, read_log, write_recommendations
 from jaxfluid.tdm.recommender import Evaluation, Quality, RebuildReport, Recommender
+from jaxfluid.tdm.tree import IDS, NAMES, WRITER, Tree, build_tree, vectors_from_log
 from jaxfluid.tdm.vectors import read_vectors
 
 __all__ = [

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxfluid.functional import take_rows
 from jaxfluid.tdm._sampler import TreeTables
-from jaxfluid.tdm._tree_checks import CHILDREN, ITEM
+from jaxfluid.tdm.tree import CHILDREN, ITEM
 
 # From a layer's number and nodes of it, `[B or 1, n]`, to their logits `[B, n]`.
 Score = Callable[[int, jax.Array], jax.Array]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxfluid import nn
-from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
+from jaxfluid.tdm.tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 
 M = TypeVar("M", bound=nn.Layer)
 

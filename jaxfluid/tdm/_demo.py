@@ -11,7 +11,7 @@ from jaxfluid._atomic import PathLike
 from jaxfluid.errors import StorageError
 from jaxfluid.tdm._jobs import infer
 from jaxfluid.tdm._trainer import TdmTrainer
-from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm.tree import Tree
 
 _ITEMS, _BRANCHING, _WIDTH, _NOISE = 1024, 4, 32, 1.5
 _TRAIN_LINES, _TEST_LINES, _EPOCHS, _K = 25_600, 2_000, 4, 10

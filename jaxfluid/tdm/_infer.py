@@ -15,8 +15,8 @@ from jaxfluid.tdm import _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm._outputs import check_outputs
 from jaxfluid.tdm._search import search
-from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
 from jaxfluid.tdm.config import InferRun, TdmConfig
+from jaxfluid.tdm.tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
 from jaxfluid.trainer import Dataset
 
 

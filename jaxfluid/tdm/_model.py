@@ -16,8 +16,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional import activation, checked_ids, take_rows
 from jaxfluid.tdm._sampler import TreeTables, item_paths, negative_counts
 from jaxfluid.tdm._scoring import Scorer, score_samples
-from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
-from jaxfluid.tdm._tree_checks import LAYER
+from jaxfluid.tdm.tree import INFO_KEY, LAYER, LAYER_KEY, TRAVEL_KEY, Tree
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
 _FIELDS = ("tree", "input_emb_size", "node_emb_size", "neg_sampling_list", "output_positive", "act")

@@ -8,7 +8,7 @@ from jaxfluid._files import as_path
 from jaxfluid.errors import FormatError, JaxfluidError
 from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
-from jaxfluid.tdm._tree import Tree
+from jaxfluid.tdm.tree import Tree
 
 
 def from_paddle(

@@ -13,8 +13,7 @@ from jax.typing import ArrayLike
 from jaxfluid._inputs import check_key
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import checked_ids, take_rows
-from jaxfluid.tdm._tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
-from jaxfluid.tdm._tree_checks import CHILDREN
+from jaxfluid.tdm.tree import CHILDREN, INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
 
 
 @jax.tree_util.register_dataclass

@@ -16,9 +16,8 @@ from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning, NotFo
 from jaxfluid.sharding import Layout
 from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
-from jaxfluid.tdm._tree import Tree
-from jaxfluid.tdm._tree_files import surviving
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
+from jaxfluid.tdm.tree import Tree, surviving
 from jaxfluid.trainer import Dataset, Field, Fields, shared_layout
 
 

@@ -6,7 +6,8 @@ import yaml
 
 from jaxfluid.cli import main
 from jaxfluid.errors import JaxfluidError, JaxfluidWarning, StorageError
-from jaxfluid.tdm import TdmTrainer, Tree, _tree_files
+from jaxfluid.tdm import TdmTrainer, Tree
+from jaxfluid.tdm.tree import _files as _tree_files
 from tests.tdm.project import N_ITEMS, document, write_config, write_project
 
 

@@ -6,11 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.tdm._cluster import build_tree
-from jaxfluid.tdm._tree_checks import CHILDREN, PARENT
-from jaxfluid.tdm._tree_edits import add_leaves, remove_leaves
 from jaxfluid.tdm.recommender._model import INPUTS_KEY, NODES_KEY
 from jaxfluid.tdm.recommender._retrieve import Fitted
+from jaxfluid.tdm.tree import CHILDREN, PARENT, add_leaves, build_tree, remove_leaves
 
 
 def with_items(fitted: Fitted, similar: Sequence[Sequence[int]]) -> Fitted:

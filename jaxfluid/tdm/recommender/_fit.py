@@ -11,9 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import optimizer
-from jaxfluid.tdm._cluster import build_tree
-from jaxfluid.tdm._cooccurrence import item_vectors
-from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._edits import reclustered
 from jaxfluid.tdm.recommender._events import Histories, packed
 from jaxfluid.tdm.recommender._loss import layer_losses
@@ -21,6 +18,7 @@ from jaxfluid.tdm.recommender._model import NODES_KEY, Network, network_for, tre
 from jaxfluid.tdm.recommender._retrieve import Fitted, search
 from jaxfluid.tdm.recommender._settings import Settings
 from jaxfluid.tdm.recommender._split import K, Split, recall_and_ndcg
+from jaxfluid.tdm.tree import Tree, build_tree, item_vectors
 from jaxfluid.trainer import Trainer
 
 _LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance

@@ -14,8 +14,8 @@ from jaxfluid.functional import take_rows
 from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._beam import Level, Score, descend
 from jaxfluid.tdm._model import TABLE_KEY, TDM, declare_tables, scorer_for
-from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.tree import Tree
 
 _SCORER = "scorer."  # starts the keys of `Network.scorer`
 # The state dict's keys for the two tables: a row for each node, and one for each item.

@@ -10,7 +10,6 @@ import numpy as np
 from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.log import read_log
 from jaxfluid.tdm.recommender import _stored
 from jaxfluid.tdm.recommender._catalog import renumbered, some
@@ -23,6 +22,7 @@ from jaxfluid.tdm.recommender._parts import Parts
 from jaxfluid.tdm.recommender._settings import Settings
 from jaxfluid.tdm.recommender._split import Split
 from jaxfluid.tdm.recommender._trained import TrainedLog
+from jaxfluid.tdm.tree import Tree
 
 Id = str | int
 

@@ -10,10 +10,10 @@ import numpy as np
 from jaxfluid import _faults, nn
 from jaxfluid.tdm._beam import best_leaves
 from jaxfluid.tdm._compiled import compiled, outlined
-from jaxfluid.tdm._tree import Tree
 from jaxfluid.tdm.recommender._events import Histories, queries
 from jaxfluid.tdm.recommender._model import NODES_KEY, Network, buffers_of, network_for
 from jaxfluid.tdm.recommender._settings import Settings
+from jaxfluid.tdm.tree import Tree
 
 _MOST_ELEMENTS = 2**22  # of a block's temporaries, which page-fault on every call above 32 MB
 

@@ -11,9 +11,9 @@ from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
 from jaxfluid._files import as_path, whole_version
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
-from jaxfluid.tdm import _tree_files as files
-from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
-from jaxfluid.tdm._tree_ids import id_table, replacing_ids
+from jaxfluid.tdm.tree import _files as files
+from jaxfluid.tdm.tree._checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
+from jaxfluid.tdm.tree._ids import id_table, replacing_ids
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
 _Paths = tuple[_atomic.PathLike, _atomic.PathLike, _atomic.PathLike, _atomic.PathLike | None]

@@ -12,7 +12,7 @@ import pyarrow.csv
 from jaxfluid import _atomic
 from jaxfluid.data.tables import protect
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
-from jaxfluid.tdm._tree_files import LAYERS, WRITER
+from jaxfluid.tdm.tree._files import LAYERS, WRITER
 
 IDS, _PREVIOUS = "item_ids.csv", "item_ids.previous.csv"
 _HEADER = codecs.BOM_UTF8 + b"item,id"

@@ -5,7 +5,7 @@ import pytest
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm import Tree
-from jaxfluid.tdm._tree_edits import add_leaves, remove_leaves
+from jaxfluid.tdm.tree import add_leaves, remove_leaves
 from tests.tdm.trees import ragged_tree
 
 

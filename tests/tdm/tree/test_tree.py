@@ -12,7 +12,8 @@ from jaxfluid.errors import (
     NotFoundError,
     StorageError,
 )
-from jaxfluid.tdm import Tree, _tree_files
+from jaxfluid.tdm import Tree
+from jaxfluid.tdm.tree import _files as _tree_files
 from tests.tdm.project import EMBEDDINGS, INFO, LAYERS, TRAVEL, uneven_tree
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm._tree import Tree
-from jaxfluid.tdm._tree_checks import CHILDREN, ITEM, LAYER, PARENT
+from jaxfluid.tdm.tree._checks import CHILDREN, ITEM, LAYER, PARENT
+from jaxfluid.tdm.tree._tree import Tree
 
 
 def add_leaves(tree: Tree, parents: ArrayLike) -> Tree:

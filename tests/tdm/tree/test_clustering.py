@@ -5,7 +5,7 @@ import pytest
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm import Tree, build_tree
-from jaxfluid.tdm._cooccurrence import item_vectors
+from jaxfluid.tdm.tree import item_vectors
 
 
 def normal(*shape, seed=0):
