@@ -140,7 +140,7 @@ def draw_negatives(
     """For each node of `paths` (`[L, B]`), that layer's count of distinct other nodes."""
     starts = np.array(tables.layer_starts[:-1])[:, None, None]
     last = np.array(tables.layer_sizes)[:, None, None] - 1
-    position = np.arange(max(counts))[:, None]
+    position = np.arange(max(counts))[None, :, None]
 
     # Floyd's algorithm over all slots but the last: draw i may repeat an earlier one, and then
     # takes the top of its own range, which no earlier draw could reach.

@@ -63,13 +63,13 @@ class Encoder(nn.Layer):
 
         Query t reads at most `depths[b, t]` vectors.
         """
-        steps_back = np.arange(self.window - 1, vectors.shape[1])[:, None] - np.arange(
-            vectors.shape[1]
-        )
+        places = np.arange(vectors.shape[1])
+        steps_back = places[None, self.window - 1 :, None] - places
         reads = (steps_back >= 0) & (steps_back < jnp.minimum(depths, self.window)[..., None])
         weights = jnp.exp(3 * self.recency)[steps_back.clip(0, self.window - 1)]
         pooled = jnp.where(reads, weights, 0) @ self.drop(_direction(vectors))
-        return (_direction(pooled) * self.gain + 0.1 * self.bias) * jnp.exp(self.log_length)
+        gain, bias = self.gain[None, None], self.bias[None, None]
+        return (_direction(pooled) * gain + 0.1 * bias) * jnp.exp(self.log_length)
 
 
 class Network(nn.Layer):

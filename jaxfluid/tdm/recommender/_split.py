@@ -54,5 +54,5 @@ class Split:
 def recall_and_ndcg(found: Any, answers: Any) -> tuple[Any, Any]:
     """Of items `[U, k]`, in NumPy or JAX. An answer of -1, an item that is not known, is a miss."""
     hits = (found == answers[:, None]) & (found >= 0)
-    gains = hits / np.log2(np.arange(2, found.shape[1] + 2))
+    gains = hits / np.log2(np.arange(2, found.shape[1] + 2))[None]
     return hits.sum(1).mean(), gains.sum(1).mean()
