@@ -75,7 +75,7 @@ test-paddle: $(VENV)/.installed-test
 	$(if $(PYTHON_PADDLE33),,@echo "Leaving out Paddle 3.3.1, which needs Python 3.9 to 3.13.")
 	$(MAKE) $(PADDLES:=/.installed)
 	JAXFLUID_PADDLE_PYTHONS="$$(printf '%s/bin/python:' $(PADDLES))" \
-		$(BIN)/python -m pytest -q tests/paddle/test_live.py \
+		$(BIN)/python -m pytest -q tests/paddle/formats/test_live.py \
 		tests/paddle/program/test_live_weights.py tests/paddle/program/test_vision.py
 
 # make bench [ONLY="tdm storage"] [ROUNDS=1] [RECORD=1]; see docs/benchmarks.md.

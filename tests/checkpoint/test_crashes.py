@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks after imp
 PRELUDE = """
 import errno, importlib.metadata, itertools, os, resource, shutil, signal, sys, time, traceback
 import numpy as np, orbax.checkpoint
-from jaxfluid import atomic, checkpoint
+from jaxfluid import _atomic, checkpoint
 from jaxfluid.errors import StorageError
 
 os.fsync = lambda descriptor: None  # It is slow, and matters only when the power fails.
@@ -56,9 +56,9 @@ def trial(path, n, fault):
     return 0 if next(steps) <= n else 4
 
 assert finish(start(save, "old/c", 1)) == 0
-exchange_paths = atomic._exchange
+exchange_paths = _atomic._exchange
 for fault, exchange in FAULTS:
-    atomic._exchange = exchange_paths if exchange else lambda first, second: False
+    _atomic._exchange = exchange_paths if exchange else lambda first, second: False
     for n in itertools.count():
         folder = shutil.copytree("old", f"{fault}-{exchange}/{n}")
         status = finish(start(trial, f"{folder}/c", n, fault))

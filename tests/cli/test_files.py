@@ -13,7 +13,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.io._convert import _FORMATS
-from tests.paddle.kinds import KINDS, assert_same
+from tests.paddle.formats.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
 

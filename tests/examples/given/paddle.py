@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-FIXTURES = Path(__file__).resolve().parents[2] / "paddle" / "fixtures"
+FIXTURES = Path(__file__).resolve().parents[2] / "paddle" / "formats" / "fixtures"
 
 shutil.copy(FIXTURES / "v33/state.pdparams", "model.pdparams")
 shutil.copy(FIXTURES / "v33/state.pdopt", "model.pdopt")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
+from tests.paddle.formats.test_live import PYTHONS
 from tests.paddle.program.whole_models import MODELS, as_tuple, assert_close, expected
-from tests.paddle.test_live import PYTHONS
 
 pytestmark = pytest.mark.skipif(not PYTHONS, reason="needs Paddle: run `make test-paddle`")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from tests.paddle.test_live import PYTHONS
+from tests.paddle.formats.test_live import PYTHONS
 
 pytestmark = pytest.mark.skipif(not PYTHONS, reason="needs Paddle: run `make test-paddle`")
 

@@ -9,7 +9,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.paddle.formats import _folder, _save, _unpickle, _write_pickle
-from tests.paddle.kinds import KINDS, assert_same
+from tests.paddle.formats.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
 

@@ -11,7 +11,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.paddle.formats import _write_pickle
-from tests.paddle.kinds import KINDS
+from tests.paddle.formats.kinds import KINDS
 
 PYTHONS = list(filter(None, os.environ.get("JAXFLUID_PADDLE_PYTHONS", "").split(os.pathsep)))
 pytestmark = pytest.mark.skipif(not PYTHONS, reason="needs Paddle: run `make test-paddle`")
