@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxfluid import _compat
-from jaxfluid.distributed import _launch, _watchdog
+from jaxfluid.distributed import _coordination, _launch
 from jaxfluid.errors import ArgumentError, JaxfluidWarning, TrainingError
 
 
@@ -89,19 +89,9 @@ def initialize(
         initialization_timeout=join_timeout,
         heartbeat_timeout_seconds=2 * timeout + 10,  # behind the watchdog, whose error says more
     )
-    _watchdog.start(timeout)
+    _coordination.start_watchdog(timeout)
     # Only now, since a cluster may not know process 0's name before that has started.
     _compat.bind_cpu_collectives(_own_host(host, port))
-
-
-def process_count() -> int:
-    """How many processes the job has. Unlike `jax.process_count`, it starts no backend."""
-    return _compat.cluster.num_processes
-
-
-def is_first() -> bool:
-    """Whether this is the process that prints, as a lone process is."""
-    return _compat.cluster.process_id == 0
 
 
 def _number(name: str, value: object, variable: str, least: int) -> int | None:

@@ -1,14 +1,30 @@
 """Paddle's optimizers as optax transforms whose state holds the learning-rate schedule."""
 
 from jaxfluid.optimizer import decay, lr
-from jaxfluid.optimizer._adam import Adam, Adamax, AdamW, Lamb
-from jaxfluid.optimizer._adaptive import Adadelta, Adagrad, DecayedAdagrad, Ftrl, FtrlState, RMSProp
-from jaxfluid.optimizer._clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from jaxfluid.optimizer._algorithms import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    DecayedAdagrad,
+    Ftrl,
+    FtrlState,
+    Lamb,
+    Momentum,
+    RMSProp,
+)
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
 from jaxfluid.optimizer._optimizer import Optimizer
-from jaxfluid.optimizer._plateau import PlateauState
-from jaxfluid.optimizer._regularizer import L1Decay, L2Decay
-from jaxfluid.optimizer._schedule import PerEpoch, Schedule
+from jaxfluid.optimizer._options import (
+    ClipGradByGlobalNorm,
+    ClipGradByNorm,
+    ClipGradByValue,
+    L1Decay,
+    L2Decay,
+)
+from jaxfluid.optimizer._schedule import PerEpoch, PlateauState, Schedule
 from jaxfluid.optimizer._schedule_state import (
     ScheduleState,
     current_lr,
@@ -17,7 +33,6 @@ from jaxfluid.optimizer._schedule_state import (
     report_metric,
     schedules_in,
 )
-from jaxfluid.optimizer._sgd import SGD, Momentum
 from jaxfluid.optimizer._state import OptimizerState, Origin, adopt_state, with_schedule
 
 __all__ = [

@@ -1,15 +1,17 @@
 """Running an element-wise optax transform on only the rows that a gradient names."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxfluid._jaxprs import interpret
+from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.functional import stored, take_rows
-from jaxfluid.optimizer._row_wise import check_row_wise, refusal
 from jaxfluid.optimizer._state import adopt_state
 from jaxfluid.sparse import SelectedRows, is_selected_rows
 
@@ -129,3 +131,149 @@ def _scatter(table: Any, grad: SelectedRows | None, rows: Any) -> Any:
 
 def _like(update: Any, grad: Any) -> Any:
     return dataclasses.replace(grad, values=update) if is_selected_rows(grad) else update
+
+
+# A moment's own mark is its index in the state, and (_SWITCH, index) once a switch has acted on it.
+Marks = frozenset[str | int | tuple[str, int]]
+_GRADIENT, _WEIGHTS = "a gradient", "a table's weights"
+_EVERY_ROW = "need not be zero in the rows that a batch lacks"
+_COUNTER, _SWITCH = "a scalar of the state", "a test of such a scalar"
+
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "rem"}
+_MOVES_ZERO = {"exp", "exp2", "log", "cos", "cosh", "logistic", "rsqrt"}
+_SUMS = {"reduce_sum", "reduce_max", "reduce_min", "dot_general"}
+_ROW_WISE = {
+    *_COMPARISONS,
+    *_MOVES_ZERO,
+    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("pow", "integer_pow", "square", "sqrt", "cbrt", "log1p", "expm1", "erf"),
+    *("sin", "tan", "sinh", "tanh", "atan", "atan2", "asinh", "floor", "ceil", "round"),
+    *("and", "or", "xor", "not", "is_finite", "select_n", "real", "imag", "conj", "complex"),
+    *("convert_element_type", "reduce_precision", "copy", "stop_gradient", "sharding_constraint"),
+    *("broadcast_in_dim", "reshape", "squeeze", "reduce_and", "reduce_or"),
+}
+
+
+def refusal(cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"jf.optimizer.lazy needs an element-wise transform, but this one {cause}. Use it without "
+        "lazy: jf.minimize then gives it dense gradients, as does jf.sparse.densify."
+    )
+
+
+def check_row_wise(
+    transform: optax.GradientTransformationExtraArgs, grads: optax.Updates, extra: dict[str, Any]
+) -> None:
+    """Refuses `transform` unless leaving out the rows that `grads` lacks only pauses them."""
+    height = 2 + max(map(jnp.size, jax.tree.leaves(grads)))  # so that it divides no other axis
+    one, other = (_Reader(height + more).check(transform, grads, extra) for more in (0, 1))
+    if one != other:
+        raise refusal("uses the number of a table's rows, as a mean does")
+
+
+class _Reader:
+    """Follows the marks through one trace, in which each table has `height` rows."""
+
+    def __init__(self, height: int) -> None:
+        self.height = height
+        self.constants: list[str] = []
+
+    def check(
+        self,
+        transform: optax.GradientTransformationExtraArgs,
+        grads: optax.Updates,
+        extra: dict[str, Any],
+    ) -> list[str]:
+        """The constants that `transform` computes with, unless it is refused."""
+
+        def outline(grad: Any) -> jax.ShapeDtypeStruct:
+            if is_selected_rows(grad):
+                return jax.ShapeDtypeStruct((self.height, *grad.shape[1:]), grad.dtype)
+            return jax.ShapeDtypeStruct(jnp.shape(grad), jnp.result_type(grad))
+
+        params = jax.tree.map(outline, grads, is_leaf=is_selected_rows)
+        try:
+            init, state = jax.make_jaxpr(transform.init, return_shape=True)(params)
+            step = jax.make_jaxpr(lambda *xs: transform.update(*xs, **extra))(params, state, params)
+        except JaxfluidError:
+            raise
+        except (TypeError, ValueError, AttributeError) as error:
+            raise refusal(f"fails on a table of another height ({error})") from error
+
+        weights = [
+            frozenset({_WEIGHTS, _EVERY_ROW} if self.has_rows(x) else ()) for x in init.in_avals
+        ]
+        held = [self.held(i, *pair) for i, pair in enumerate(jax.tree.leaves_with_path(state))]
+        started = self.follow(init, weights)
+        results = self.follow(step, [frozenset({_GRADIENT})] * len(weights) + held + weights)
+        updates, stored = _union(results[: -len(held)]), results[-len(held) :]
+        for i in (i for i, marks in enumerate(held) if i in marks):
+            if (_SWITCH, i) in stored[i]:
+                raise refusal(
+                    "clears or holds its state on some steps, as one that accumulates gradients "
+                    "does, and would pass over the rows absent just then"
+                )
+            if _WEIGHTS in started[i] or (_WEIGHTS in stored[i] and i not in updates):
+                raise refusal("keeps a copy or an average of the weights")
+        return self.constants
+
+    def held(self, index: int, path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> Marks:
+        """The marks of a leaf of the state."""
+        if self.has_rows(leaf):
+            return frozenset({index, _EVERY_ROW})
+        if leaf.shape or path[-1:] == (jax.tree_util.GetAttrKey("rate"),):  # Ftrl tests its rate
+            return frozenset()
+        return frozenset({_SWITCH if leaf.dtype == bool else _COUNTER})
+
+    def has_rows(self, array: Any) -> bool:
+        return any(size and size % self.height == 0 for size in getattr(array, "shape", ()))
+
+    def follow(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Marks]:
+        return [_union([result]) for result in interpret(jaxpr, inputs, self.rule)]
+
+    def rule(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Marks]:
+        """The marks of the results of `eqn`. Each input is marks, or a constant."""
+        name, inner = eqn.primitive.name, _bodies(eqn)
+        if name == "cond":
+            branches = zip(*(self.follow(branch, inputs[1:]) for branch in inner), strict=True)
+            return [
+                _switched(_union([inputs[0], *marks]), self.has_rows(result.aval))
+                for result, marks in zip(eqn.outvars, branches, strict=True)
+            ]
+        if len(inner) == 1 and name != "scan" and len(inner[0].invars) == len(inputs):
+            closed = (value for value in eqn.params.values() if hasattr(value, "consts"))
+            return self.follow(next(closed, inner[0]), inputs)
+
+        constants = [x for x in inputs if not isinstance(x, frozenset)]
+        self.constants += [str(x) for x in constants if not isinstance(x, jax.core.Tracer)]
+        marks = _union(inputs)
+        reads = any(self.has_rows(x.aval) for x in eqn.invars)
+        writes = any(self.has_rows(x.aval) for x in eqn.outvars)
+        if reads and name in _SUMS and not (writes and name == "dot_general"):
+            if not writes and _EVERY_ROW in marks:
+                raise refusal("sums over all of a table's weights or moments, as for their norm")
+        elif (reads or writes) and name not in _ROW_WISE:
+            raise refusal(f"applies {name} to a whole table")
+        shifts = name in ("add", "sub") and not all(self.has_rows(x.aval) for x in eqn.invars)
+        if writes and (shifts or name in _MOVES_ZERO):
+            marks |= {_EVERY_ROW}
+        # optax compares each counter with the largest int32, to keep it from overflowing.
+        saturates = any(str(x) == str(2**31 - 1) for x in constants)
+        if name in _COMPARISONS and _COUNTER in marks and not (_GRADIENT in marks or saturates):
+            marks |= {_SWITCH}
+        return [_switched(marks, writes)] * len(eqn.outvars)
+
+
+def _bodies(eqn: JaxprEqn) -> list[Any]:
+    return list(eqn.params.get("branches") or jaxprs_in_params(eqn.params))
+
+
+def _switched(marks: Marks, has_rows: bool) -> Marks:
+    """`marks`, where a switch that meets a table's values is spent on the moments among them."""
+    if not (has_rows and _SWITCH in marks and marks & {_GRADIENT, _EVERY_ROW}):
+        return marks
+    return marks - {_SWITCH} | {(_SWITCH, mark) for mark in marks if isinstance(mark, int)}
+
+
+def _union(values: Sequence[Any]) -> Marks:
+    return frozenset().union(*(value for value in values if isinstance(value, frozenset)))

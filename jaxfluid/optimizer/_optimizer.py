@@ -13,13 +13,18 @@ import optax
 from jaxfluid._repr import brief, keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer._checks import check_arguments
-from jaxfluid.optimizer._clip import GradClip
-from jaxfluid.optimizer._frozen import Freezer, Frozen, keys_of
 from jaxfluid.optimizer._lazy import SparseTransformation, update_rows
-from jaxfluid.optimizer._regularizer import L1Decay, L2Decay, WeightDecay
+from jaxfluid.optimizer._options import (
+    Freezer,
+    Frozen,
+    GradClip,
+    L1Decay,
+    L2Decay,
+    WeightDecay,
+    keys_of,
+)
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
-from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate
-from jaxfluid.optimizer._spec import to_spec
+from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate, to_spec
 from jaxfluid.optimizer._state import (
     OptimizerState,
     Origin,

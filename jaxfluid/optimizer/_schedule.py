@@ -1,8 +1,9 @@
 """The base class of schedules, and those that wrap a number, a function or another schedule."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, dataclass_transform
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid._repr import brief, field_keywords
 from jaxfluid.errors import ArgumentError
-from jaxfluid.optimizer._checks import check_arguments, plain
+from jaxfluid.optimizer._checks import check_arguments, check_choice, plain
 
 # By the name under which a state stores them, such as "lr.NoamDecay".
 KINDS: dict[str, type["Schedule"]] = {}
@@ -171,3 +172,159 @@ def call_user_function(
             return jax.pure_callback(on_host, result, step, vmap_method="sequential")
 
     return jnp.vectorize(one)(n)
+
+
+def passed(n: jax.Array, boundaries: Sequence[float]) -> jax.Array:
+    """How many of `boundaries` are at most n."""
+    return sum((n >= boundary for boundary in boundaries), jnp.zeros(n.shape, jnp.int32))
+
+
+def piecewise(n: jax.Array, boundaries: Sequence[float], values: Sequence[float]) -> jax.Array:
+    return jnp.asarray(values)[passed(n, boundaries)]
+
+
+def power(base: float, exponent: Any) -> jax.Array:
+    # The logarithm is taken in float64: 0.99999 in float32 is 0.1% off after 100,000 steps.
+    return jnp.exp(exponent * math.log(base)) if base else jnp.where(exponent == 0, 1.0, 0.0)
+
+
+def polynomial(
+    n: jax.Array, start: float, end: float, steps: float, exponent: float, cycle: bool
+) -> jax.Array:
+    span = steps * jnp.maximum(1, -(-n // steps)) if cycle else steps
+    return end + (start - end) * (jnp.maximum(span - n, 0) / span) ** exponent
+
+
+def noam(n: jax.Array, d_model: float, warmup_steps: float, scale: float) -> jax.Array:
+    return scale * d_model**-0.5 * jnp.minimum(jnp.maximum(n, 1) ** -0.5, n * warmup_steps**-1.5)
+
+
+def line(fraction: Any, start: float, end: float) -> jax.Array:
+    # Rounding can take a fraction past 1, and so a rate that should end at 0 below it.
+    return jnp.clip(start * (1 - fraction) + end * fraction, min(start, end), max(start, end))
+
+
+def cosine(fraction: Any, start: Any, end: Any) -> jax.Array:
+    # cos(x / 2)^2 is (1 + cos x) / 2, without the cancellation near the end.
+    return end + (start - end) * jnp.cos(jnp.pi / 2 * fraction) ** 2
+
+
+class Piecewise(Schedule):
+    """`values[i]`, where i counts the boundaries that n has reached."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.values) <= len(self.boundaries):
+            raise ArgumentError(
+                f"PiecewiseDecay: {len(self.boundaries)} boundaries need "
+                f"{len(self.boundaries) + 1} values, got {len(self.values)}."
+            )
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return piecewise(n, self.boundaries, self.values)
+
+
+class Warmup(Schedule):
+    """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`."""
+
+    learning_rate: float | Schedule
+    warmup_steps: int
+    start_lr: float
+    end_lr: float
+
+    def _unchecked(self) -> tuple[str, ...]:
+        return ("learning_rate",) if callable(self.learning_rate) else ()
+
+    def _later_step(self, n: jax.Array) -> jax.Array:
+        """The step that a schedule given as `learning_rate` has reached."""
+        raise NotImplementedError
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        warming = line(n / self.warmup_steps, self.start_lr, self.end_lr)
+        later = as_schedule(self.learning_rate)(self._later_step(n))
+        return jnp.where(n < self.warmup_steps, warming, later)
+
+
+class PlateauState(NamedTuple):
+    """The scalars that a plateau schedule remembers; `total` and `seen` are for `per_epoch`."""
+
+    best: jax.Array
+    bad_count: jax.Array
+    cooldown: jax.Array
+    total: jax.Array
+    seen: jax.Array
+
+
+class Plateau(Schedule):
+    """A rate that depends on a metric, not on the step. Subclasses declare the fields."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self, "mode", "min", "max")
+        check_choice(self, "threshold_mode", "rel", "abs")
+        if (factor := self._cut()[0]) >= 1:
+            raise ArgumentError(f"{self.kind} must cut by a factor below 1, got {factor}.")
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        raise ArgumentError(
+            f"{self.kind} follows a metric, not the step. Give it directly to an optimizer of "
+            "jf.optimizer; with stock optax use optax.contrib.reduce_on_plateau."
+        )
+
+    def _cut(self) -> tuple[float, float]:
+        """The factor of a cut, and the smallest change worth making."""
+        raise NotImplementedError
+
+
+def plateau_of(schedule: Schedule) -> tuple[Any, int]:
+    """The plateau schedule that `schedule` is, or None, and how many metrics it averages."""
+    inner, steps = (
+        (schedule.schedule, schedule.steps) if isinstance(schedule, PerEpoch) else (schedule, 1)
+    )
+    return (inner if isinstance(inner, Plateau) else None), steps
+
+
+def start_plateau(plateau: Any) -> PlateauState:
+    real = jnp.result_type(float)
+    return PlateauState(
+        jnp.asarray(jnp.inf if plateau.mode == "min" else -jnp.inf, real),
+        jnp.zeros((), jnp.int32),
+        jnp.zeros((), jnp.int32),
+        jnp.zeros((), real),
+        jnp.zeros((), jnp.int32),
+    )
+
+
+def observe(
+    plateau: Any, rate: jax.Array, state: PlateauState, value: ArrayLike, period: int
+) -> tuple[jax.Array, PlateauState]:
+    """The rate and state after one more metric; the mean of every `period` of them is judged."""
+    total = state.total + jnp.asarray(value, state.total.dtype).reshape(())
+    waiting = rate, state._replace(total=total, seen=state.seen + 1)
+    judged = _judge(plateau, rate, state, total / (state.seen + 1))
+    return jax.tree.map(lambda a, b: jnp.where(state.seen + 1 < period, a, b), waiting, judged)
+
+
+def _judge(
+    plateau: Any, rate: jax.Array, state: PlateauState, value: jax.Array
+) -> tuple[jax.Array, PlateauState]:
+    factor, smallest_change = plateau._cut()
+    sign = 1 if plateau.mode == "min" else -1
+    margin = plateau.threshold * (jnp.abs(state.best) if plateau.threshold_mode == "rel" else 1)
+    improved = jnp.where(
+        jnp.isinf(state.best), jnp.isfinite(value), sign * value < sign * state.best - margin
+    )
+    cooling = state.cooldown > 0  # during which metrics are ignored entirely
+    bad_count = jnp.where(cooling, state.bad_count, jnp.where(improved, 0, state.bad_count + 1))
+    exhausted = bad_count > plateau.patience
+    lower = jnp.maximum(rate * factor, plateau.min_lr)
+    return jnp.where(exhausted & (rate - lower > smallest_change), lower, rate), PlateauState(
+        jnp.where(improved & ~cooling, value, state.best),
+        jnp.where(exhausted, 0, bad_count),
+        jnp.where(exhausted, int(plateau.cooldown), jnp.maximum(state.cooldown - 1, 0)),
+        jnp.zeros_like(state.total),
+        jnp.zeros_like(state.seen),
+    )

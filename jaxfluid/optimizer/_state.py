@@ -10,15 +10,19 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.optimizer._frozen import dotted
+from jaxfluid.optimizer._options import dotted
 from jaxfluid.optimizer._schedule import Constant, Schedule, as_schedule
 from jaxfluid.optimizer._schedule_state import (
     ScheduleState,
+    Spec,
+    describe,
+    from_spec,
+    has_function,
     map_schedules,
     only_schedule,
     schedules_in,
+    to_spec,
 )
-from jaxfluid.optimizer._spec import Spec, describe, from_spec, has_function, to_spec
 from jaxfluid.sharding import is_row_sharded
 
 _TAKE_EITHER = (

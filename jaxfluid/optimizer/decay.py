@@ -11,10 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxfluid.optimizer import _formulas
-from jaxfluid.optimizer._families import Piecewise, Warmup
-from jaxfluid.optimizer._plateau import Plateau
-from jaxfluid.optimizer._schedule import Schedule, call_user_function, compatibility
+from jaxfluid.optimizer._schedule import (
+    Piecewise,
+    Plateau,
+    Schedule,
+    Warmup,
+    call_user_function,
+    compatibility,
+    cosine,
+    noam,
+    passed,
+    polynomial,
+    power,
+)
 
 __all__ = [
     "CosineDecay",
@@ -69,7 +78,7 @@ class ExponentialDecay(_RateDecay):
     """`learning_rate * decay_rate ** q`."""
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * _formulas.power(self.decay_rate, self._q(n))
+        return self.learning_rate * power(self.decay_rate, self._q(n))
 
 
 class InverseTimeDecay(_RateDecay):
@@ -94,7 +103,7 @@ class PolynomialDecay(_Counted):
     step: int = 1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.polynomial(
+        return polynomial(
             n, self.learning_rate, self.end_learning_rate, self.decay_steps, self.power, self.cycle
         )
 
@@ -109,7 +118,7 @@ class CosineDecay(_Counted):
     step: int = 1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.cosine(n // self.step_each_epoch / self.epochs, self.learning_rate, 0)
+        return cosine(n // self.step_each_epoch / self.epochs, self.learning_rate, 0)
 
 
 class NoamDecay(Schedule):
@@ -125,7 +134,7 @@ class NoamDecay(Schedule):
     _counter = _Counted._counter
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.noam(n, self.d_model, self.warmup_steps, self.learning_rate)
+        return noam(n, self.d_model, self.warmup_steps, self.learning_rate)
 
 
 class LinearLrWarmup(Warmup, _Counted):
@@ -153,7 +162,7 @@ class StepDecay(_EpochDecay):
     decay_rate: float = 0.1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * _formulas.power(self.decay_rate, n // self.step_size)
+        return self.learning_rate * power(self.decay_rate, n // self.step_size)
 
 
 class MultiStepDecay(_EpochDecay):
@@ -163,8 +172,8 @@ class MultiStepDecay(_EpochDecay):
     decay_rate: float = 0.1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        cuts = _formulas.passed(n, self.milestones)
-        return self.learning_rate * _formulas.power(self.decay_rate, cuts)
+        cuts = passed(n, self.milestones)
+        return self.learning_rate * power(self.decay_rate, cuts)
 
 
 class LambdaDecay(_EpochDecay):

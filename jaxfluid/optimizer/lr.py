@@ -14,11 +14,22 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.optimizer import _formulas
 from jaxfluid.optimizer._checks import check_choice
-from jaxfluid.optimizer._families import Piecewise, Warmup
-from jaxfluid.optimizer._plateau import Plateau
-from jaxfluid.optimizer._schedule import Schedule, call_user_function, compatibility
+from jaxfluid.optimizer._schedule import (
+    Piecewise,
+    Plateau,
+    Schedule,
+    Warmup,
+    call_user_function,
+    compatibility,
+    cosine,
+    line,
+    noam,
+    passed,
+    piecewise,
+    polynomial,
+    power,
+)
 
 __all__ = [
     "CosineAnnealingDecay",
@@ -66,7 +77,7 @@ class PolynomialDecay(_Scheduler):
     cycle: bool = False
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.polynomial(
+        return polynomial(
             n, self.learning_rate, self.end_lr, self.decay_steps, self.power, self.cycle
         )
 
@@ -79,7 +90,7 @@ class NoamDecay(_Scheduler):
     learning_rate: float = 1.0
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.noam(n, self.d_model, self.warmup_steps, self.learning_rate)
+        return noam(n, self.d_model, self.warmup_steps, self.learning_rate)
 
 
 class _GammaDecay(_Scheduler):
@@ -98,7 +109,7 @@ class ExponentialDecay(_GammaDecay):
     """`learning_rate * gamma ** n`."""
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * _formulas.power(self.gamma, n)
+        return self.learning_rate * power(self.gamma, n)
 
 
 class InverseTimeDecay(_GammaDecay):
@@ -116,7 +127,7 @@ class StepDecay(_Scheduler):
     gamma: float = 0.1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * _formulas.power(self.gamma, n // self.step_size)
+        return self.learning_rate * power(self.gamma, n // self.step_size)
 
 
 class MultiStepDecay(_Scheduler):
@@ -127,8 +138,8 @@ class MultiStepDecay(_Scheduler):
     gamma: float = 0.1
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        cuts = _formulas.passed(n, self.milestones)
-        return self.learning_rate * _formulas.power(self.gamma, cuts)
+        cuts = passed(n, self.milestones)
+        return self.learning_rate * power(self.gamma, cuts)
 
 
 class LambdaDecay(_Scheduler):
@@ -185,7 +196,7 @@ class CosineAnnealingDecay(_Scheduler):
     eta_min: float = 0
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return _formulas.cosine(n % (2 * self.T_max) / self.T_max, self.learning_rate, self.eta_min)
+        return cosine(n % (2 * self.T_max) / self.T_max, self.learning_rate, self.eta_min)
 
 
 class CosineAnnealingWarmRestarts(_Scheduler):
@@ -198,14 +209,14 @@ class CosineAnnealingWarmRestarts(_Scheduler):
 
     def rate(self, n: jax.Array) -> ArrayLike:
         if self.T_mult == 1:
-            return _formulas.cosine(n % self.T_0 / self.T_0, self.learning_rate, self.eta_min)
+            return cosine(n % self.T_0 / self.T_0, self.learning_rate, self.eta_min)
         starts, periods = [0], [float(self.T_0)]
         while (start := starts[-1] + int(periods[-1])) < 2**31:
             starts.append(start)
             periods.append(periods[-1] * self.T_mult)
-        elapsed = n - _formulas.piecewise(n, starts[1:], starts)
-        fraction = elapsed / _formulas.piecewise(n, starts[1:], periods)
-        return _formulas.cosine(fraction, self.learning_rate, self.eta_min)
+        elapsed = n - piecewise(n, starts[1:], starts)
+        fraction = elapsed / piecewise(n, starts[1:], periods)
+        return cosine(fraction, self.learning_rate, self.eta_min)
 
 
 class LinearLR(_Scheduler):
@@ -218,7 +229,7 @@ class LinearLR(_Scheduler):
 
     def rate(self, n: jax.Array) -> ArrayLike:
         fraction = jnp.where(n < self.total_steps, n / self.total_steps, 1)
-        return self.learning_rate * _formulas.line(fraction, self.start_factor, self.end_factor)
+        return self.learning_rate * line(fraction, self.start_factor, self.end_factor)
 
 
 class OneCycleLR(_Scheduler):
@@ -250,7 +261,7 @@ class OneCycleLR(_Scheduler):
         corners = [(0.0, low), (peak, self.max_learning_rate)]
         corners += [(2 * peak, low)] if self.three_phase else []
         corners += [(self.total_steps - 1, self.end_learning_rate)]
-        curve = _formulas.cosine if self.anneal_strategy == "cos" else _formulas.line
+        curve = cosine if self.anneal_strategy == "cos" else line
         rate: ArrayLike = self.end_learning_rate
         for (begin, start), (finish, end) in reversed(list(pairwise(corners))):
             if finish > begin:
@@ -294,9 +305,9 @@ class CyclicLR(_Scheduler):
                 self.scale_fn, cycles + 1 if self.scale_mode == "cycle" else n
             )
         elif self.mode == "triangular2":
-            height *= _formulas.power(0.5, cycles)
+            height *= power(0.5, cycles)
         elif self.mode == "exp_range":
-            height *= _formulas.power(self.exp_gamma, n)
+            height *= power(self.exp_gamma, n)
         return self.base_learning_rate + (self.max_learning_rate - self.base_learning_rate) * height
 
 

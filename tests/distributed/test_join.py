@@ -5,7 +5,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import _compat
-from jaxfluid.distributed import _watchdog
+from jaxfluid.distributed import _coordination
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def joined(monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     monkeypatch.setattr(_compat, "has_computed", lambda: False)
     monkeypatch.setattr(_compat, "bind_cpu_collectives", lambda host: told.update(gloo=host))
-    monkeypatch.setattr(_watchdog, "start", lambda _: None)
+    monkeypatch.setattr(_coordination, "start_watchdog", lambda _: None)
     monkeypatch.setattr("os.environ", {"JAX_COORDINATOR_BIND_ADDRESS": "[::]:1"})
     return told
 

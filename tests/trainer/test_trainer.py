@@ -18,7 +18,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.checkpoint._manifest import NAME as MANIFEST
-from jaxfluid.distributed import _signals
+from jaxfluid.distributed import _launch
 from jaxfluid.errors import ArgumentError, FormatError, StorageError, TrainingError
 from jaxfluid.trainer import Dataset, Field, Fields, auc
 
@@ -528,6 +528,6 @@ with runpy.run_path(sys.argv[1])["deferred_signals"](print):
     worker.join()
 print(worker.exitcode)
 """
-    command = [sys.executable, "-c", code, _signals.__file__]  # by path, which skips JAX's import
+    command = [sys.executable, "-c", code, _launch.__file__]  # by path, which skips JAX's import
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "-15\n"

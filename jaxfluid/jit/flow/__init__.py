@@ -6,12 +6,10 @@
 `_expressions` sends arithmetic to `_numbers`, and writes to containers past `_copies`.
 """
 
-from jaxfluid.jit.flow._branch import branch
+from jaxfluid.jit.flow._blocks import branch, loop
 from jaxfluid.jit.flow._capture import capture, capture_inline
-from jaxfluid.jit.flow._convert import converted_source
-from jaxfluid.jit.flow._loop import loop
+from jaxfluid.jit.flow._convert import converted_source, is_user_module, nested_code
 from jaxfluid.jit.flow._operators import truth
-from jaxfluid.jit.flow._source import is_user_module, nested_code
 
 __all__ = [
     "branch",

@@ -11,18 +11,21 @@ import flax.linen as linen
 
 from jaxfluid import _compat
 from jaxfluid.errors import CaptureError
-from jaxfluid.jit.flow._context import Context, current, entered, is_capturing
-from jaxfluid.jit.flow._copies import check_order
-from jaxfluid.jit.flow._errors import (
+from jaxfluid.jit.flow._context import (
     CONCRETIZATION_ERRORS,
+    Context,
+    current,
+    entered,
     explained,
+    is_capturing,
     may_have_hidden,
     raise_hidden,
     refusal,
 )
+from jaxfluid.jit.flow._convert import is_user_module
+from jaxfluid.jit.flow._copies import check_order
 from jaxfluid.jit.flow._numbers import is_undecided
 from jaxfluid.jit.flow._operators import callee
-from jaxfluid.jit.flow._source import is_user_module
 
 # Gets a function through which to pass each of the user's callables before calling it.
 Body = Callable[[Callable[[Any], Any]], Any]

@@ -3,8 +3,19 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
+
+import jax
+
+from jaxfluid.errors import CaptureError, JaxfluidError
+from jaxfluid.jit.flow._convert import is_user_module, lacks_source
 
 
 class Copy(NamedTuple):
@@ -62,3 +73,148 @@ def entered(context: Context) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+CONCRETIZATION_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.InconclusiveDimensionOperation,
+)
+# Code that names one of JAX's errors is written to be traced, and may handle it.
+_TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
+# How Python's and JAX's plain errors speak of a value that is not known yet.
+_UNHASHABLE = re.compile(r"unhashable type: '\w+Tracer")
+_UNKNOWN_VALUE = re.compile(
+    f"{_UNHASHABLE.pattern}|concrete values|_DimExpr|Tracer.__format__"
+    "|Slice entries must be static|must have static start"
+)
+
+
+def here() -> str:
+    """The file and line of the user's code that is running."""
+    return _place(_user_frame(traceback.walk_stack(sys._getframe())))
+
+
+def file_and_line() -> str:
+    """`here`, without the folder and the source, for a message that an export may store."""
+    if (found := _user_frame(traceback.walk_stack(sys._getframe()))) is None:
+        return "an unknown line"
+    file, line = found[0].f_code.co_filename, found[1]
+    return _cell(file, line) or f"{Path(file).name}:{line}"
+
+
+def refusal(problem: str) -> CaptureError:
+    current().errors.append(error := CaptureError(f"{here()}\n{problem}"))
+    return error
+
+
+@contextlib.contextmanager
+def noting_errors() -> Iterator[None]:
+    """Goes inside the user's `try` or `with`, to see the plain errors that conversion causes."""
+    try:
+        yield
+    except (NameError, TypeError, LookupError) as error:
+        context = current()
+        keys = jax.tree.leaves(error.args) if isinstance(error, KeyError) else []
+        is_unknown = _UNKNOWN_VALUE.search(str(error)) or any(map(jax.export.is_symbolic_dim, keys))
+        if is_unknown or _unbound_name(error, context):
+            context.errors.append(error)
+        raise
+
+
+def may_have_hidden(context: Context) -> bool:
+    """Whether unconverted code may have swallowed an error that eager execution does not raise."""
+    # JAX turns the one about integers into a plain TypeError, which cannot be followed.
+    return any(
+        _is_hidden(error) or isinstance(error, jax.errors.TracerIntegerConversionError)
+        for error in context.errors
+    )
+
+
+def raise_hidden(context: Context, start: int = 0) -> None:
+    """Refuses the first of the errors from `start` on that the user's code has swallowed."""
+    for error in filter(_is_hidden, context.errors[start:]):
+        if not isinstance(explanation := explained(error, context, False), CaptureError):
+            explanation = CaptureError(f"{_place(_raiser(error))}\n{_needs_value(None)}")
+        raise CaptureError(
+            f"{explanation}\nThe code catches this error, which eager execution does not raise, so "
+            "the program would take another path."
+        ) from error
+
+
+def _is_hidden(error: Exception) -> bool:
+    if error.__traceback__ is None:
+        return False
+    catcher = error.__traceback__.tb_frame
+    is_meant = any(map(_TRACING_ERROR.fullmatch, catcher.f_code.co_names))
+    return is_user_module(catcher.f_globals.get("__name__")) and not is_meant
+
+
+def _raiser(error: Exception) -> tuple[FrameType, int] | None:
+    return _user_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _unbound_name(error: Exception, context: Context) -> str | None:
+    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    return name[1] if name and name[1] in context.unbound else None
+
+
+def explained(error: Exception, context: Context, in_block: bool) -> Exception:
+    """`error` as a `CaptureError` if conversion is its cause, else as it is."""
+    frame = _raiser(error)
+    if isinstance(error, JaxfluidError):
+        return error
+    if name := _unbound_name(error, context):
+        problem = f"{name} has no value here, because of {context.unbound[name]}"
+    elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
+        problem = str(error)
+    elif isinstance(error, CONCRETIZATION_ERRORS) or _UNHASHABLE.match(str(error)):
+        problem = _needs_value(frame)
+    elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):
+        problem = (
+            "NumPy needs the value of a traced array here. Use jax.numpy, and pass a table through "
+            "jnp.asarray before indexing it with a traced number."
+        )
+    elif in_block:
+        problem = (
+            f"{type(error).__name__}: {error}\nThis was raised under a traced condition. Such code "
+            "is traced whatever the condition's value, so it must work on every path. In place of "
+            "a raise or an assert, return a flag."
+        )
+    else:
+        return error
+    explanation = CaptureError(f"{_place(frame)}\n{problem}")
+    explanation.__cause__ = error
+    return explanation
+
+
+def _needs_value(found: tuple[FrameType, int] | None) -> str:
+    if found and lacks_source(found[0].f_code):
+        return (
+            f"{found[0].f_code.co_name} branches on a traced value, but its source cannot be read "
+            "or has changed since it was imported. Define it in a file or a notebook cell."
+        )
+    return (
+        "Python needs the value of a traced array here. if, while, for, and, or and not are "
+        "converted; assert, match, a comprehension's filter, a list index, a dict key and a shape "
+        "are not. Use jnp.where, make the value a static argument, or put @jf.to_static on a "
+        "callback."
+    )
+
+
+def _user_frame(frames: Iterable[tuple[FrameType, int]]) -> tuple[FrameType, int] | None:
+    return next((f for f in frames if is_user_module(f[0].f_globals.get("__name__"))), None)
+
+
+def _place(found: tuple[FrameType, int] | None) -> str:
+    if found is None:
+        return "In the captured function:"
+    file, line = found[0].f_code.co_filename, found[1]
+    return f"{_cell(file, line) or f'{file}:{line}'}: {linecache.getline(file, line).strip()}"
+
+
+def _cell(file: str, line: int) -> str | None:
+    """A place in a notebook as its tracebacks name it, since a cell's file does not exist."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return f"{' '.join(name)}, line {line}" if name else None

@@ -1,18 +1,104 @@
-"""From a user's function to its converted twin, which shares its globals and closure."""
+"""Finding the syntax tree of a running function."""
 
 import __future__
 
 import ast
+import dis
 import functools
 import inspect
+import linecache
+import sys
 import weakref
+from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from jaxfluid.jit.flow import _source
-from jaxfluid.jit.flow._expressions import rewrite_expressions
-from jaxfluid.jit.flow._rewrite import rewrite
-from jaxfluid.jit.flow._syntax import PREFIX, template
+from jaxfluid.jit.flow._rewrite import PREFIX, rewrite, rewrite_expressions, template
+
+Function = ast.FunctionDef | ast.Lambda
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("jax", "jaxlib", "flax", "optax", "orbax", "jaxfluid", "numpy", "scipy", "ml_dtypes"),
+    *("IPython", "ipykernel", "rich", "pytest", "_pytest"),
+}
+_TELLING = ("BINARY_OP", "COMPARE_OP", "LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT")
+
+
+def is_user_module(name: Any) -> bool:
+    """Whether code from this module may branch on traced values, and so gets converted."""
+    return str(name).partition(".")[0] not in _LIBRARIES
+
+
+def _find_definition(
+    code: CodeType, module_globals: dict[str, Any]
+) -> tuple[Function, str | None] | None:
+    """The definition of `code` and the name of the class around it, if its source is at hand.
+
+    Notebook cells are found too, because IPython puts them in `linecache`.
+    """
+    source = "".join(linecache.getlines(code.co_filename, module_globals))
+    try:
+        module = ast.parse(source)
+    except SyntaxError:
+        return None
+    if not any(_same(code, other) for other in _compiled(source)):
+        return None  # the file has been edited since it was imported
+    found = [item for item in _definitions(module, None) if _defines(item[0], code)]
+    return found[-1] if found else None  # the innermost, for lambdas within lambdas
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code` and all that is defined within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str) -> list[CodeType]:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return list(nested_code(compile(source, "<source>", "exec", flags, dont_inherit=True)))
+
+
+def _same(running: CodeType, read: CodeType) -> bool:
+    def gist(code: CodeType) -> Any:
+        steps = (step for step in dis.get_instructions(code) if step.opname in _TELLING)
+        values = [step.argval for step in steps if not isinstance(step.argval, CodeType)]
+        return code.co_names, code.co_varnames, values
+
+    if (running.co_name, running.co_firstlineno) != (read.co_name, read.co_firstlineno):
+        return False
+    # pytest rewrites asserts as it imports a module.
+    return "@pytest_ar" in running.co_names or gist(running) == gist(read)
+
+
+def _definitions(node: ast.AST, owner: str | None) -> Iterator[tuple[Function, str | None]]:
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        yield node, owner
+    for child in ast.iter_child_nodes(node):
+        yield from _definitions(child, node.name if isinstance(node, ast.ClassDef) else owner)
+
+
+def _defines(node: Function, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        return (node.name, first) == (code.co_name, code.co_firstlineno)
+    if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
+        return False
+    # Lambdas on one line differ only in their columns.
+    body: Any = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans: Any = [
+        step.positions
+        for step in dis.get_instructions(code)
+        if step.opname != "RETURN_VALUE" and step.positions and step.positions.end_col_offset
+    ]
+    return bool(spans) and all(
+        start <= (span.lineno, span.col_offset) and (span.end_lineno, span.end_col_offset) <= end
+        for span in spans
+    )
+
 
 _NAME = f"{PREFIX}_function"
 _converted: weakref.WeakKeyDictionary[CodeType, CodeType | None] = weakref.WeakKeyDictionary()
@@ -55,7 +141,7 @@ def converted_source(function: Any) -> str | None:
     if not isinstance(function, FunctionType):
         call = _call_method(function)
         return converted_source(call) if isinstance(call, FunctionType) else None
-    if (found := _source.find(function.__code__, function.__globals__)) is None:
+    if (found := _find_definition(function.__code__, function.__globals__)) is None:
         return None
     definition = _definition(found[0], getattr(found[0], "name", "lambda_"))
     if is_user_function(function):
@@ -69,7 +155,7 @@ def lacks_source(code: CodeType) -> bool:
 
 
 def is_user_function(function: Any) -> bool:
-    return isinstance(function, FunctionType) and _source.is_user_module(
+    return isinstance(function, FunctionType) and is_user_module(
         function.__globals__.get("__name__")
     )
 
@@ -79,7 +165,7 @@ def _call_method(value: Any) -> Any:
     return next((space["__call__"] for space in spaces if "__call__" in space), None)
 
 
-def _definition(node: _source.Function, name: str) -> ast.FunctionDef:
+def _definition(node: Function, name: str) -> ast.FunctionDef:
     """A function or a lambda as a `def` with no decorators."""
     body = template("return X", node, X=node.body) if isinstance(node, ast.Lambda) else node.body
     (function,) = template(f"def {name}(): BODY", node, BODY=body)
@@ -88,7 +174,7 @@ def _definition(node: _source.Function, name: str) -> ast.FunctionDef:
 
 
 def _convert_code(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
-    if (found := _source.find(code, module_globals)) is None:
+    if (found := _find_definition(code, module_globals)) is None:
         return None
     node, owner = found
     function = rewrite_expressions(rewrite(_definition(node, _NAME)))
@@ -102,5 +188,5 @@ def _convert_code(code: CodeType, module_globals: dict[str, Any]) -> CodeType | 
     compiled = compile(
         ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True
     )
-    inner = next(c for c in _source.nested_code(compiled) if c.co_name == _NAME)
+    inner = next(c for c in nested_code(compiled) if c.co_name == _NAME)
     return inner.replace(co_name=code.co_name, co_qualname=code.co_qualname)

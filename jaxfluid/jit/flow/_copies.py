@@ -13,11 +13,10 @@ import jax
 import numpy as np
 
 from jaxfluid import _pytrees
-from jaxfluid.jit.flow._context import Copy, current
-from jaxfluid.jit.flow._errors import here, refusal
-from jaxfluid.jit.flow._slots import Watch, state_of
-from jaxfluid.jit.flow._source import is_user_module, nested_code
-from jaxfluid.jit.flow._syntax import PREFIX
+from jaxfluid.jit.flow._context import Copy, current, here, refusal
+from jaxfluid.jit.flow._convert import is_user_module, nested_code
+from jaxfluid.jit.flow._rewrite import PREFIX
+from jaxfluid.jit.flow._writes import WriteTracker, state_of
 
 
 def parts_of(node: Any) -> tuple[list[Any], Any]:
@@ -153,4 +152,4 @@ def _reachable() -> dict[int, tuple[Any, str]]:
         if is_user_module(space.get("__name__")):
             roots += [(v, k) for k, v in frame.f_locals.items() if not k.startswith(PREFIX)]
             roots += [(space.get(k), k) for inner in nested_code(code) for k in inner.co_names]
-    return Watch(named=roots).seen
+    return WriteTracker(named=roots).seen

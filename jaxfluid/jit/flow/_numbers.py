@@ -18,9 +18,8 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jaxfluid import _compat, _faults
-from jaxfluid.jit.flow._context import current
+from jaxfluid.jit.flow._context import current, file_and_line, refusal
 from jaxfluid.jit.flow._copies import update_in_place
-from jaxfluid.jit.flow._errors import file_and_line, refusal
 
 _marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # Bools that are Python's on one path and arrays on another.

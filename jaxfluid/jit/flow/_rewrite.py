@@ -1,16 +1,179 @@
-"""Rewriting a function so that `_operators` carries out its control flow.
-
-Each block becomes a closure that declares what it assigns `nonlocal`. The nodes keep their places,
-so tracebacks and debuggers show the user's own file and line.
-"""
+"""Building and querying syntax trees."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from jaxfluid.jit.flow._jumps import Unless, lower_jumps
-from jaxfluid.jit.flow._syntax import PREFIX, assigned, contains, expression, in_scope, template
+# The names that converted code adds all start with this; alone, it is `_operators`.
+PREFIX = "_jf"
+RETURNED, RESULT, SKIP, STOP = (
+    f"{PREFIX}_{name}" for name in ("returned", "result", "skip", "stop")
+)
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+
+
+def template(code: str, at: Any, **parts: Any) -> list[Any]:
+    """The statements of `code`, placed at the user's node `at`, with `parts` put in by name."""
+
+    class Fill(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> Any:
+            return parts.get(node.id, node)
+
+        def visit_Expr(self, node: ast.Expr) -> Any:
+            part = parts.get(getattr(node.value, "id", ""))
+            return (part or ast.Pass()) if isinstance(part, list) else self.generic_visit(node)
+
+    module = ast.parse(code)
+    for node in ast.walk(module):
+        if hasattr(node, "lineno"):
+            # One line, so that a traceback shows the head of a statement and not all its body.
+            vars(node).update(lineno=at.lineno, end_lineno=at.lineno)
+            vars(node).update(col_offset=at.col_offset, end_col_offset=at.col_offset)
+    return Fill().visit(module).body
+
+
+def expression(code: str, at: Any, **parts: Any) -> Any:
+    return template(f"({code},)", at, **parts)[0].value.elts[0]
+
+
+def in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """`nodes` and their descendants, without the insides of functions and classes."""
+    for node in nodes:
+        yield node
+        if isinstance(node, ast.comprehension):  # its target is its own
+            yield from in_scope([node.iter, *node.ifs])
+        elif not isinstance(node, _SCOPES):
+            yield from in_scope(list(ast.iter_child_nodes(node)))
+
+
+def contains(nodes: Sequence[ast.AST], *kinds: type) -> bool:
+    return any(isinstance(node, kinds) for node in in_scope(nodes))
+
+
+def assigned(nodes: Sequence[ast.AST]) -> set[str]:
+    """The names that `nodes` bind or delete."""
+    names: set[Any] = set()
+    for node in in_scope(nodes):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        else:  # definitions, `except ... as`, and the captures of `match`
+            names.update((getattr(node, "name", None), getattr(node, "rest", None)))
+    return names - {None}
+
+
+_LOOPS = (ast.For, ast.While)
+
+
+class Unless(ast.If):
+    """Statements to skip once a jump has set the flag in `test`."""
+
+
+def lower_jumps(function: ast.FunctionDef) -> list[Any]:
+    """The body of `function` without jumps. Each loop gets `stop`, the name of its flag."""
+    body, numbers = function.body, count()
+    early = contains([s for s in body if not isinstance(s, ast.Return)], ast.Return)
+
+    def block(statements: Sequence[Any], loops: tuple[int, ...]) -> list[Any]:
+        lowered: list[Any] = []
+        for position, node in enumerate(statements):
+            if isinstance(node, ast.Return | ast.Break | ast.Continue):
+                return lowered + jump(node, loops)
+            jumps = _may_jump([node])
+            lowered += statement(node, loops)
+            if jumps:
+                return lowered + unless(flag(loops), statements[position + 1 :], loops)
+        return lowered
+
+    def flag(loops: tuple[int, ...]) -> str:
+        return f"{SKIP}{loops[-1]}" if loops else RETURNED
+
+    def unless(name: str, statements: Sequence[Any], loops: tuple[int, ...]) -> list[Any]:
+        if not statements:
+            return []
+        (node,) = template(f"if {name}: BODY", statements[0], BODY=block(statements, loops))
+        return [ast.copy_location(Unless(node.test, node.body, []), node)]
+
+    def jump(node: Any, loops: tuple[int, ...]) -> list[Any]:
+        if isinstance(node, ast.Continue):
+            return template(f"{flag(loops)} = True", node)
+        if isinstance(node, ast.Break):
+            return template(f"{flag(loops)} = {STOP}{loops[-1]} = True", node)
+        if not early:
+            return [node]
+        flags = "".join(f"{SKIP}{loop} = {STOP}{loop} = " for loop in loops)
+        value = node.value or ast.Constant(None)
+        return template(f"{RESULT} = VALUE; {flags}{RETURNED} = True", node, VALUE=value)
+
+    def statement(node: Any, loops: tuple[int, ...]) -> list[Any]:
+        if isinstance(node, _LOOPS):
+            loop, otherwise = next(numbers), node.orelse
+            vars(node)["stop"] = stop = f"{STOP}{loop}"
+            node.body = template(f"{SKIP}{loop} = False", node) + block(node.body, (*loops, loop))
+            node.orelse = []
+            start = template(f"{SKIP}{loop} = {stop} = False", node)
+            return [*start, node, *unless(stop, otherwise, loops)]
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            return [node]
+        skips_else = isinstance(node, ast.Try | ast.TryStar) and _may_jump(node.body)
+        for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+            for name in ("body", "orelse", "finalbody"):
+                if statements := getattr(part, name, None):
+                    guarded = skips_else and name == "orelse"
+                    new = unless(flag(loops), statements, loops) if guarded else None
+                    setattr(part, name, new or block(statements, loops))
+        return [node]
+
+    if not early:
+        return block(body, ())
+    if not _always_leaves(body):
+        body = body + template("return None", body[-1])
+    return template(f"{RETURNED} = False\nBODY\nreturn {RESULT}", function, BODY=block(body, ()))
+
+
+def _may_jump(statements: Sequence[ast.AST]) -> bool:
+    return contains(statements, ast.Return) or _leaves_loop(statements, (ast.Break, ast.Continue))
+
+
+def _leaves_loop(nodes: Sequence[ast.AST], kinds: Any) -> bool:
+    """Whether `nodes` hold a jump of these kinds that belongs to the loop around them."""
+    return any(
+        isinstance(node, kinds)
+        or _leaves_loop(
+            node.orelse if isinstance(node, _LOOPS) else list(ast.iter_child_nodes(node)), kinds
+        )
+        for node in nodes
+    )
+
+
+def _always_leaves(statements: Sequence[Any]) -> bool:
+    """Whether the end of `statements` is plainly never reached."""
+
+    def leaves(node: Any) -> bool:
+        if isinstance(node, ast.If):
+            return _always_leaves(node.body) and _always_leaves(node.orelse)
+        if isinstance(node, _LOOPS):
+            endless = isinstance(node, ast.While) and getattr(node.test, "value", 0) in (1, True)
+            return (endless or _always_leaves(node.orelse)) and not _leaves_loop(
+                node.body, ast.Break
+            )
+        if isinstance(node, ast.Try):
+            parts = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
+            return all(map(_always_leaves, parts))
+        if isinstance(node, ast.Match):
+            last = node.cases[-1]
+            catches_all = isinstance(last.pattern, ast.MatchAs) and not last.pattern.pattern
+            return (
+                catches_all and not last.guard and all(_always_leaves(c.body) for c in node.cases)
+            )
+        if isinstance(node, ast.With):
+            return _always_leaves(node.body)
+        return isinstance(node, ast.Return | ast.Raise)
+
+    return any(map(leaves, statements))
 
 
 def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
@@ -27,7 +190,7 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     body = lower_jumps(function)
     local = assigned(body) - outer.keys()
     positional = [*function.args.posonlyargs, *function.args.args]
-    rewriter = _Rewriter(outer, positional[0].arg if positional else None)
+    rewriter = _ControlFlowRewriter(outer, positional[0].arg if positional else None)
     body = rewriter.statements(body)
     arguments = {n.arg for n in ast.iter_child_nodes(function.args) if isinstance(n, ast.arg)}
     header = [f"{kind} {name}" for name, kind in outer.items()]
@@ -37,7 +200,7 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     return function
 
 
-class _Rewriter(ast.NodeTransformer):
+class _ControlFlowRewriter(ast.NodeTransformer):
     def __init__(self, outer: dict[str, str], first_argument: str | None) -> None:
         self._outer, self._first_argument, self._numbers = outer, first_argument, count()
 
@@ -155,3 +318,109 @@ class _Rewriter(ast.NodeTransformer):
 def _binds(*nodes: ast.AST) -> bool:
     """Whether moving `nodes` into a lambda would change where `:=` assigns."""
     return contains(nodes, ast.NamedExpr)
+
+
+# By their names in the module `operator`.
+_OPERATORS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
+    **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.MatMult: "matmul"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq", ast.NotEq: "ne"},
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+}
+
+
+def rewrite_expressions(function: ast.FunctionDef) -> ast.FunctionDef:
+    """Sends the operators, writes and handlers of `function` through `_operators`, in place."""
+    function.body = _ExpressionRewriter().visit(ast.Module(function.body, [])).body
+    return function
+
+
+def _call(name: str, at: Any, *arguments: Any) -> Any:
+    call = expression(f"{PREFIX}.{name}()", at)
+    call.args = list(arguments)
+    return ast.copy_location(call, at)
+
+
+class _ExpressionRewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._numbers = count()
+
+    def _operate(self, name: str, at: Any, *operands: Any) -> Any:
+        return _call("operate", at, ast.Constant(name), *map(self.visit, operands))
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        return self._operate(_OPERATORS[type(node.op)], node, node.left, node.right)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not) or isinstance(node.operand, ast.Constant):
+            return self.generic_visit(node)
+        return self._operate(_OPERATORS[type(node.op)], node, node.operand)
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        kind, operands = type(node.ops[0]), (node.left, *node.comparators)
+        if len(operands) > 2 or kind in (ast.In, ast.NotIn):
+            return self.generic_visit(node)
+        if kind in _OPERATORS:
+            return self._operate(_OPERATORS[kind], node, *operands)
+        same = _call("is_", node, *map(self.visit, operands))
+        return same if kind is ast.Is else _call("not_", node, same)
+
+    def visit_AugAssign(self, node: Any) -> Any:
+        target, before = node.target, []
+        if any(isinstance(part, ast.Slice) for part in ast.walk(getattr(target, "slice", node.op))):
+            return self._writing(node)
+        for field in ("value", "slice"):  # evaluated once, though the target is now written twice
+            if not isinstance(part := getattr(target, field, None), ast.Name | ast.Constant | None):
+                name = f"{PREFIX}_target{next(self._numbers)}"
+                before += template(f"{name} = PART", node, PART=self.visit(part))
+                setattr(target, field, expression(name, node))
+        old = type(target)(**dict(ast.iter_fields(target)) | {"ctx": ast.Load()})
+        name = f"i{_OPERATORS[type(node.op)].rstrip('_')}"
+        new = self._operate(name, node, ast.copy_location(old, target), node.value)
+        return before + template(f"T = NEW; {PREFIX}.check_writes()", node, T=target, NEW=new)
+
+    def _writing(self, node: Any) -> Any:
+        may_write = contains([node], ast.Call, ast.Subscript, ast.Attribute)
+        return [self.generic_visit(node), *template(f"{PREFIX}.check_writes()" * may_write, node)]
+
+    visit_Assign = visit_Delete = visit_Expr = _writing
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        if node.value is not None:
+            node.value = _call("check_writes", node, self.visit(node.value))
+        return node
+
+    def _handling(self, node: Any) -> Any:
+        self.generic_visit(node)
+        node.body = template(f"with {PREFIX}.noting_errors(): BODY", node, BODY=node.body)
+        return node
+
+    visit_Try = visit_TryStar = visit_With = _handling
+
+    def _in_order(self, node: Any) -> Any:
+        return _call("in_order", node, node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> Any:
+        self.generic_visit(node)
+        node.iter = self._in_order(node.iter)
+        return node
+
+    def _unpacking(self, node: Any) -> Any:
+        self.generic_visit(node)
+        if not getattr(node, "arg", None) and not isinstance(getattr(node, "ctx", None), ast.Store):
+            node.value = self._in_order(node.value)
+        return node
+
+    visit_Starred = visit_keyword = _unpacking
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        self.generic_visit(node)
+        pairs = zip(node.keys, node.values, strict=True)
+        node.values = [value if key else self._in_order(value) for key, value in pairs]
+        return node
+
+    def _unchanged(self, node: Any) -> Any:
+        return node
+
+    visit_ClassDef = visit_AsyncFunctionDef = visit_MatchValue = visit_MatchMapping = _unchanged

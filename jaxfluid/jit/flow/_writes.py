@@ -2,7 +2,7 @@
 
 A block is a closure, so all that it can touch hangs off it: variables, globals, the items of lists
 and dicts, attributes, and a layer's buffers and key counters. Tracing the block and comparing these
-slots finds its effects, wherever in the calls below they happened.
+locations finds its effects, wherever in the calls below they happened.
 """
 
 import collections
@@ -19,9 +19,8 @@ import numpy as np
 
 from jaxfluid import _compat
 from jaxfluid.jit._signature import slot_descriptors
-from jaxfluid.jit.flow._convert import is_user_function
-from jaxfluid.jit.flow._errors import refusal
-from jaxfluid.jit.flow._source import is_user_module, nested_code
+from jaxfluid.jit.flow._context import refusal
+from jaxfluid.jit.flow._convert import is_user_function, is_user_module, nested_code
 from jaxfluid.nn import Layer
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "no value"})()
@@ -29,7 +28,7 @@ _NAMESPACES = ("SimpleNamespace", "Namespace")
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class Location:
     """A variable's cell, or one entry of a list or dict."""
 
     key: Any
@@ -60,7 +59,7 @@ class Slot:
             self.holder[self.key] = value
 
 
-class _ClassAttribute(Slot):
+class _ClassAttribute(Location):
     def get(self) -> Any:
         return vars(self.holder).get(self.key, UNSET)
 
@@ -68,7 +67,7 @@ class _ClassAttribute(Slot):
         setattr(self.holder, self.key, value)
 
 
-class _Member(Slot):
+class _Member(Location):
     """One of an object's `__slots__`; the key is its descriptor."""
 
     def get(self) -> Any:
@@ -91,7 +90,7 @@ class _Keys(str):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Order(Slot):
+class _Order(Location):
     last: list[_Keys] = dataclasses.field(default_factory=list, compare=False)
 
     def get(self) -> Any:
@@ -107,16 +106,16 @@ class _Order(Slot):
         self.last[:] = [value]
 
 
-class Watch:
-    """The slots that can be reached from `roots`, with the values that they have now.
+class WriteTracker:
+    """The locations that can be reached from `roots`, with the values that they have now.
 
     Attributes:
-        layers: the ids of the layers whose key counters are among the slots.
+        layers: the ids of the layers whose key counters are among the locations.
         seen: by id, each object that was reached, with its name.
     """
 
     def __init__(self, *roots: Any, named: Iterable[tuple[Any, str]] = ()) -> None:
-        self.before: dict[Slot, Any] = {}
+        self.before: dict[Location, Any] = {}
         self.layers: set[int] = set()
         self._dicts: list[tuple[dict[Any, Any], str]] = []
         self._lists: list[tuple[list[Any], list[Any], str]] = []
@@ -136,8 +135,8 @@ class Watch:
         ]
         self._add(self._orders)
 
-    def changes(self) -> dict[Slot, Any]:
-        """The slots that hold something else by now. A change that JAX cannot carry is refused."""
+    def changes(self) -> dict[Location, Any]:
+        """The locations that hold something else now. A change that JAX cannot carry is refused."""
         changed = [name for items, old, name in self._lists if len(items) != len(old)]
         changed += [name for read, old, name in self._fixed if read() != old]
         if changed:
@@ -146,26 +145,26 @@ class Watch:
                 "but shapes are fixed when a program is traced. Make a JAX array of the final size "
                 "first, and fill it with x = x.at[i].set(...)."
             )
-        now = {slot: slot.get() for slot in self._all_slots()}
-        return {slot: value for slot, value in now.items() if value is not self.original(slot)}
+        now = {loc: loc.get() for loc in self._all_locations()}
+        return {loc: value for loc, value in now.items() if value is not self.original(loc)}
 
-    def original(self, slot: Slot) -> Any:
-        return self.before.get(slot, UNSET)
+    def original(self, loc: Location) -> Any:
+        return self.before.get(loc, UNSET)
 
     def restore(self) -> None:
         for items, old, _ in self._lists:
             items[:] = old
-        for slot in self._all_slots():
-            if slot.get() is not self.original(slot):
-                slot.set(self.original(slot))
+        for loc in self._all_locations():
+            if loc.get() is not self.original(loc):
+                loc.set(self.original(loc))
 
-    def _all_slots(self) -> list[Slot]:
+    def _all_locations(self) -> list[Location]:
         entries = (_entry(items, key, name) for items, name in self._dicts for key in items)
-        old = (slot for slot in self.before if not isinstance(slot, _Order))
-        return [*old, *(slot for slot in entries if slot not in self.before), *self._orders]
+        old = (loc for loc in self.before if not isinstance(loc, _Order))
+        return [*old, *(loc for loc in entries if loc not in self.before), *self._orders]
 
-    def _add(self, slots: Iterable[Slot]) -> list[tuple[Any, str]]:
-        return [(self.before.setdefault(slot, slot.get()), slot.name) for slot in slots]
+    def _add(self, locations: Iterable[Location]) -> list[tuple[Any, str]]:
+        return [(self.before.setdefault(loc, loc.get()), loc.name) for loc in locations]
 
     def _visit(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
         if isinstance(value, dict):
@@ -213,7 +212,7 @@ class Watch:
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if is_user_function(function) or function.__globals__.get("__package__") == __package__:
-            yield from self._add(Slot(None, id(cell), cell, name) for name, cell in cells)
+            yield from self._add(Location(None, id(cell), cell, name) for name, cell in cells)
         if is_user_function(function):
             defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
             yield defaults, f"a default argument of {function.__name__}"
@@ -225,7 +224,7 @@ class Watch:
                 vars(m) for m in modules if isinstance(m, ModuleType) and is_user_module(m.__name__)
             ]
             for space in (function.__globals__, *spaces):
-                yield from self._add(Slot(name, id(space), space, name) for name in names)
+                yield from self._add(Location(name, id(space), space, name) for name in names)
 
     def _visit_module(self, module: Any, name: str) -> Iterator[tuple[Any, str]]:
         yield type(module), name
@@ -240,12 +239,12 @@ class Watch:
             self._add(_entry(counts, stream, "keys") for stream in _compat.stream_names(scope))
 
 
-def _entry(holder: Any, key: Any, name: str) -> Slot:
-    return Slot(key, id(holder), holder, f"{name}[{key!r}]")
+def _entry(holder: Any, key: Any, name: str) -> Location:
+    return Location(key, id(holder), holder, f"{name}[{key!r}]")
 
 
 def state_of(value: Any) -> Any:
-    """A summary of something mutable that has no slots, by which to tell that it has changed."""
+    """A summary of something mutable without locations, which tells whether it has changed."""
     if isinstance(value, set | collections.deque | bytearray):
         return list(map(id, value))
     if isinstance(value, np.ndarray) and value.flags.writeable:

@@ -1,5 +1,6 @@
-"""Choosing parameters by their keys, and leaving the frozen ones out."""
+"""Gradient clipping. An optimizer merges a table's repeated rows before it clips them."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,8 +9,84 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.sharding import is_row_sharded
 from jaxfluid.sparse import SelectedRows, is_selected_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipGradByValue:
+    """Limits each element to `[min, max]`; `min` defaults to `-max`. Shapes are kept."""
+
+    max: float
+    min: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.min is None:
+            object.__setattr__(self, "min", -self.max)
+        if not self.min <= self.max:  # type: ignore[operator]
+            raise ArgumentError(f"ClipGradByValue: min {self.min} is above max {self.max}.")
+
+    def __call__(self, grads: Any) -> Any:
+        return jax.tree.map(lambda grad: jnp.clip(grad, self.min, self.max), grads)
+
+
+@dataclasses.dataclass(frozen=True)
+class _NormClip:
+    clip_norm: float
+
+    def __post_init__(self) -> None:
+        check_arguments(type(self).__name__, vars(self))
+
+    def _scale_together(self, grads: Any) -> Any:
+        # In float32 at least, since squares overflow float16.
+        wide = (g.astype(jnp.promote_types(g.dtype, jnp.float32)) for g in jax.tree.leaves(grads))
+        norm = jnp.sqrt(sum(jnp.square(grad).sum() for grad in wide))
+        scale = self.clip_norm / jnp.maximum(norm, self.clip_norm)
+        return jax.tree.map(lambda grad: (grad * scale).astype(grad.dtype), grads)
+
+
+class ClipGradByNorm(_NormClip):
+    """Scales each parameter's gradient down to an L2 norm of at most `clip_norm`; shapes stay."""
+
+    def __call__(self, grads: Any) -> Any:
+        return jax.tree.map(self._scale_together, grads)
+
+
+class ClipGradByGlobalNorm(_NormClip):
+    """Scales all gradients down together to a joint L2 norm of at most `clip_norm`; shapes stay."""
+
+    def __call__(self, grads: Any) -> Any:
+        return self._scale_together(grads)
+
+
+GradClip = ClipGradByValue | ClipGradByNorm | ClipGradByGlobalNorm | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decay:
+    coeff: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_arguments(f"weight_decay {type(self).__name__}", vars(self))
+
+
+class L1Decay(_Decay):
+    """Adds `coeff * sign(weight)`, of the weight's shape, to the gradient."""
+
+    def __call__(self, weight: jax.Array) -> jax.Array:
+        return self.coeff * jnp.sign(weight)
+
+
+class L2Decay(_Decay):
+    """Adds `coeff * weight`, of the weight's shape, to the gradient; so does a plain number."""
+
+    def __call__(self, weight: jax.Array) -> jax.Array:
+        return self.coeff * weight
+
+
+WeightDecay = float | L1Decay | L2Decay | None
+
 
 Frozen = str | Iterable[str] | Callable[[str], bool] | None
 

@@ -1,21 +1,92 @@
-"""Ends this process when another has died, even while the main thread is stuck in a collective.
-
-Each process keeps a note in the coordinator's key-value store: a count that rises while it works,
-then how it ended. JAX's own heartbeats miss a process that has raised and waits to shut down.
-"""
+"""Small exchanges that keep the processes in step. In a lone process they cost nothing."""
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import sys
 import threading
 import time
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfluid._compat import cluster
+from jaxfluid.errors import JaxfluidError, TrainingError
+
+
+def process_count() -> int:
+    """How many processes the job has. Unlike `jax.process_count`, it starts no backend."""
+    return cluster.num_processes
+
+
+def is_first() -> bool:
+    """Whether this is the process that prints, as a lone process is."""
+    return cluster.process_id == 0
+
+
+def gather(array: Any) -> np.ndarray:
+    """Every process's `array`, which has the same shape in all, stacked: `[processes, ...]`."""
+    if process_count() == 1:
+        return np.asarray(array)[None]
+    return np.asarray(_start_gather(array))
+
+
+def barrier() -> None:
+    """Waits until every process has come here."""
+    gather(np.int32(0))
+
+
+class Vote:
+    """Lets any process raise a number, such as a signal's, that all then see at the same call."""
+
+    def __init__(self) -> None:
+        self._pending: jax.Array | None = None
+
+    def cast(self, number: int) -> int:
+        """The largest `number` of the previous call, which has had a step's time to arrive."""
+        previous, self._pending = self._pending, _start_gather(np.int32(number))
+        return 0 if previous is None else int(np.asarray(previous).max())
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Work that needs every process. They leave it together, and if one exits the others do."""
+    if process_count() == 1:
+        yield
+        return
+    joint_work.append(object())
+    try:
+        yield
+        barrier()
+    except (RuntimeError, ValueError) as error:
+        text = str(error).lower()
+        if isinstance(error, JaxfluidError) or not ("gloo" in text or "nccl" in text):
+            raise
+        raise TrainingError(
+            f"Process {jax.process_index()} lost its connection to another process, which has "
+            f"probably died. {ADVICE}"
+        ) from error
+    finally:
+        joint_work.pop()
+
+
+def _start_gather(array: Any) -> jax.Array:
+    split, replicate = _exchange()
+    return replicate(jax.make_array_from_process_local_data(split, np.asarray(array)[None]))
+
+
+@functools.cache
+def _exchange() -> tuple[NamedSharding, Any]:
+    firsts = [jax.local_devices(process)[0] for process in range(process_count())]
+    mesh = Mesh(np.array(firsts), "processes")
+    replicate = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("processes")), replicate
+
 
 ADVICE = "See its output for the cause, then resume from the last whole checkpoint (--resume)."
 _FOLDER = "jaxfluid/processes/"
@@ -27,7 +98,7 @@ _GRACE = 5.0
 joint_work: list[object] = []  # not empty while this process counts on all the others
 
 
-def start(timeout: float) -> None:
+def start_watchdog(timeout: float) -> None:
     """Watches the other processes until all have left."""
     watchdog = _Watchdog(timeout)
     watchdog.start()
