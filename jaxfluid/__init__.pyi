@@ -25,9 +25,9 @@ from .jit import declarative as declarative
 from .jit import enable_to_static as enable_to_static
 from .jit import to_static as to_static
 from .nn import apply as apply
-from .nn import from_state_dict as from_state_dict
 from .nn import init as init
 from .nn import summary as summary
+from .paddle import from_state_dict as from_state_dict
 from .paddle import uncombined_weight_to_state_dict as uncombined_weight_to_state_dict
 from .sparse import SelectedRows as SelectedRows
 from .sparse import apply_updates as apply_updates

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint, nn
+from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
 from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
@@ -14,7 +14,7 @@ from jaxfluid.export import Export, ExportedLayer, Record, export_program
 from jaxfluid.io._persistables import load_persistables
 from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
 from jaxfluid.jit import InputSpec, PartialProgram, StoredLayer, StoredState, loaded_program
-from jaxfluid.paddle import import_program
+from jaxfluid.paddle import from_state_dict, import_program
 
 VERSION = 2
 _VERSION_KEY = "program_version"
@@ -116,7 +116,7 @@ def load_program(
 def _fitted(layer: StoredLayer, weights: PathLike) -> StoredState:
     state_dict, _ = load_persistables(weights)
     try:
-        return StoredState(*nn.from_state_dict(layer, state_dict))
+        return StoredState(*from_state_dict(layer, state_dict))
     except ArgumentError as error:
         raise ArgumentError(
             f"The weights at {weights} are not this program's. For more control, load it without "

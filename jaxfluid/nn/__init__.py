@@ -48,8 +48,16 @@ from jaxfluid.nn._loss import (
     NLLLoss,
     SmoothL1Loss,
 )
-from jaxfluid.nn._matching import Rename, match, module_of
-from jaxfluid.nn._names import automatic_names
+from jaxfluid.nn._names import (
+    BUFFER_KIND,
+    Unit,
+    automatic_names,
+    key_upgrades,
+    module_of,
+    naming,
+    rename_keys,
+    upgrade_keys,
+)
 from jaxfluid.nn._norm import (
     BatchNorm,
     BatchNorm1D,
@@ -79,11 +87,9 @@ from jaxfluid.nn._pool import (
 )
 from jaxfluid.nn._resize import Flatten, Upsample
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
-from jaxfluid.nn._slots import MASTER, as_slot, weights_in
-from jaxfluid.nn._state_dict import from_state_dict, key_upgrades, rename_keys, upgrade_keys
 from jaxfluid.nn._summary import summary
 from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
-from jaxfluid.nn._variables import StateDict, layout
+from jaxfluid.nn._variables import StateDict, how_to_get_state_dict, layout
 from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 
 __all__ = [
@@ -163,7 +169,6 @@ __all__ = [
     "Upsample",
     "apply",
     "automatic_names",
-    "from_state_dict",
     "init",
     "initializer",
     "is_training",

@@ -1,17 +1,21 @@
-"""The names that Paddle gives to the arrays of a model."""
+"""Other names for a model's arrays: Paddle's automatic ones, and the keys of older saves."""
 
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import flax.linen as linen
+import jax
 
 from jaxfluid import _compat
+from jaxfluid._pytrees import PyTree
 from jaxfluid.nn._activation import PReLU
+from jaxfluid.nn._apply import Method, init
 from jaxfluid.nn._layer import Layer, construction_order
 from jaxfluid.nn._rnn import GRU, LSTM
-from jaxfluid.nn._variables import layout
+from jaxfluid.nn._variables import layout, trace_names
 from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 
 # Paddle numbers a plain buffer as a tensor of its own, not as part of its layer.
@@ -135,3 +139,47 @@ def _spellings(kind: type, keys: list[str]) -> Iterator[tuple[str, str]]:
             one_way = not any(other.endswith("_reverse") for other in keys)
             cell = "cell" if one_way else "cell_bw" if reverse else "cell_fw"
             yield f"{depth}.{cell}.{array}", key
+
+
+def upgrade_keys(model: Any, tree: PyTree, *inputs: PyTree, method: Method = None) -> PyTree:
+    """`tree` under the keys of `model`, if it was saved when a layer's `name=` made its keys.
+
+    Args:
+        tree: a state dict, a `TrainState`, an optimizer's state, or any tree that holds them.
+        inputs, method: as for `jf.init`; needed only to reach layers that a call makes.
+    """
+    return rename_keys(tree, key_upgrades(model, tree, *inputs, method=method))
+
+
+def key_upgrades(
+    model: Any, tree: PyTree, *inputs: PyTree, method: Method = None, certain: bool = False
+) -> dict[str, str]:
+    """What `upgrade_keys` renames. `certain` is for a tree known to be that old."""
+    model = module_of(model)
+    layers = layout(model)
+    if layers.open_prefixes and (inputs or method):
+        _, named = trace_names(lambda: init(model, jax.random.key(0), *inputs, method=method))
+        layers = dataclasses.replace(layers, named=named)
+    if not layers.named:
+        return {}
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    keys = {entry.key for path in paths for entry in path if hasattr(entry, "key")}
+    return layers.upgrades(keys, certain=certain)
+
+
+def rename_keys(tree: PyTree, renames: Mapping[str, str]) -> PyTree:
+    """`tree` with those keys of its dicts, at any depth, replaced."""
+
+    def rename(node: PyTree) -> PyTree:
+        if not isinstance(node, dict):
+            return node
+        return {renames.get(key, key): rename_keys(value, renames) for key, value in node.items()}
+
+    if not renames:
+        return tree
+    return jax.tree.map(rename, tree, is_leaf=lambda node: isinstance(node, dict))
+
+
+def module_of(model: Any) -> Any:
+    """`model`, or the module of a program."""
+    return model if isinstance(model, linen.Module) else getattr(model, "model", None) or model

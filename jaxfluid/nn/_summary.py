@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxfluid._pytrees import leaves, pack, tree_map
 from jaxfluid.nn._apply import NEEDS_VALUES, Method, bound_method, init, run
-from jaxfluid.nn._matching import module_of
+from jaxfluid.nn._names import module_of
 from jaxfluid.nn._variables import StateDict, layout
 from jaxfluid.nn._walk import walk
 from jaxfluid.sharding import unpad

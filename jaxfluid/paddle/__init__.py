@@ -2,6 +2,7 @@
 
 from jaxfluid.paddle._inference import import_program
 from jaxfluid.paddle.formats import (
+    from_state_dict,
     load,
     load_optimizer,
     save,

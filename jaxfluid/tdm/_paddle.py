@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfluid import _atomic, nn
+from jaxfluid import _atomic
 from jaxfluid._files import as_path
 from jaxfluid.errors import FormatError, JaxfluidError
+from jaxfluid.paddle import from_state_dict
 from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm.tree import Tree
@@ -38,4 +39,4 @@ def from_paddle(
     if output_positive is None:
         output_positive = recorded.get("output_positive", TDM.output_positive)
     model = TDM(tree, *widths, neg_sampling_list, output_positive, _weights.act_of(folder, act))
-    return model, *nn.from_state_dict(model, weights)
+    return model, *from_state_dict(model, weights)

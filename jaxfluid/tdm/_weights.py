@@ -11,7 +11,7 @@ import numpy as np
 from jaxfluid import checkpoint, io
 from jaxfluid.checkpoint import can_load
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
-from jaxfluid.nn import weights_in
+from jaxfluid.paddle.formats import weights_in
 from jaxfluid.sharding import Layout, RowSharded, is_row_sharded
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.trainer import metadata_of, save_order, split_template

@@ -18,6 +18,7 @@ from jaxfluid.io import load_persistables
 from jaxfluid.nn import NEEDS_VALUES, Method, key_upgrades, rename_keys
 from jaxfluid.nn import layout as model_layout
 from jaxfluid.optimizer import Origin, adopt_state, is_schedule, map_schedules, schedules_in
+from jaxfluid.paddle import from_state_dict
 from jaxfluid.sharding import Layout, is_row_sharded
 from jaxfluid.trainer._folders import metadata_of
 from jaxfluid.trainer._reading import split_template
@@ -148,7 +149,7 @@ class Starter:
 
     def _warm_from_paddle(self, path: Path) -> TrainState:
         try:
-            params, buffers = nn.from_state_dict(self.model, load_persistables(path)[0])
+            params, buffers = from_state_dict(self.model, load_persistables(path)[0])
         except ArgumentError as error:
             raise ArgumentError(
                 f"Cannot warm start from {path}; for more control, give the trainer params= and "

@@ -20,9 +20,10 @@ from jaxfluid.errors import (
     JaxfluidWarning,
     NotFoundError,
 )
-from jaxfluid.nn import MASTER, Rename, as_slot, layout, match, module_of, weights_in
+from jaxfluid.nn import layout, module_of
 from jaxfluid.optimizer import Optimizer, OptimizerState, ScheduleState
 from jaxfluid.paddle.formats._load import read
+from jaxfluid.paddle.formats._matching import MASTER, Rename, as_slot, match, weights_in
 from jaxfluid.paddle.formats._progress import COUNTER, SCHEDULER, progress, schedule_state
 
 Slots = dict[str, dict[str, Any]]  # by parameter, then by Paddle's name for the slot

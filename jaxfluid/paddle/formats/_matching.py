@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as linen
@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.nn._names import BUFFER_KIND, Unit, naming
-from jaxfluid.nn._variables import layout
+from jaxfluid.nn import BUFFER_KIND, Unit, layout, naming
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -47,11 +46,6 @@ class _Side(NamedTuple):
 
     unit: Unit
     shape: tuple[int, ...]
-
-
-def module_of(model: Any) -> Any:
-    """`model`, or the module of a program."""
-    return model if isinstance(model, linen.Module) else getattr(model, "model", None) or model
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -157,3 +151,50 @@ def _pairs(
                     [next(iter(s.unit.keys.values())) for s in x] for x in (left, right)
                 )
                 ambiguities.append(f"ambiguous: {sources} could go to {keys} in several ways")
+
+
+MASTER = "fp32_master"
+
+_SLOT = re.compile(
+    r"(.+?)_(velocity|moment[12]?|moment2_max|beta[12]_pow_acc|inf_norm|momentum|mean_square"
+    rf"|mean_grad|_avg_squared_grad|_avg_squared_update|squared|linear|{MASTER})_(\d{{1,9}})"
+)
+_PARAMETER = re.compile(r".+_\d+\.[wb]_\d+(_deepcopy_\d+)*")
+_BOOKKEEPING = re.compile(
+    r"learning_rate_\d+|@LR_DECAY_COUNTER@|LR_Scheduler|global_step|master_weights"
+    r"|StructuredToParameterName@@"
+)
+
+
+class Slot(NamedTuple):
+    """One array of an optimizer, such as the "moment1" of the parameter `owner`.
+
+    `serial` is 1 for a second optimizer on the same parameter.
+    """
+
+    owner: str
+    kind: str
+    serial: int
+
+
+def as_slot(name: Any, weights: Container[str]) -> Slot | None:
+    """The slot called `name`, if it is that of one of `weights` or of an automatic name."""
+    found = _SLOT.fullmatch(name) if isinstance(name, str) else None
+    if found is None:
+        return None
+    owner = found[1]
+    # "_fp32_master_0" and an optimizer's own name come between the owner and the slot.
+    while owner and (
+        owner.endswith(f"_{MASTER}_0") or not (owner in weights or _PARAMETER.fullmatch(owner))
+    ):
+        owner = owner.rpartition("_")[0]
+    return Slot(owner, found[2], int(found[3])) if owner else None
+
+
+def weights_in(state: Mapping[str, Any], keep: Container[str] = ()) -> dict[str, Any]:
+    """`state` without slots, learning rates and step counters, except for the names in `keep`."""
+    return {
+        name: value
+        for name, value in state.items()
+        if name in keep or not (as_slot(name, state) or _BOOKKEEPING.fullmatch(str(name)))
+    }

@@ -1,6 +1,5 @@
 """From saved weights to the `params` and `buffers` of a model."""
 
-import dataclasses
 import difflib
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,10 +11,8 @@ import numpy as np
 
 from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
-from jaxfluid.nn._apply import Method, init
-from jaxfluid.nn._matching import Rename, match, module_of, shape_of
-from jaxfluid.nn._slots import weights_in
-from jaxfluid.nn._variables import StateDict, how_to_get_state_dict, layout, trace_names
+from jaxfluid.nn import StateDict, how_to_get_state_dict, init, layout, module_of
+from jaxfluid.paddle.formats._matching import Rename, match, shape_of, weights_in
 
 _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
 
@@ -86,45 +83,6 @@ def from_state_dict(
             is_buffer = own in layers.buffers if own in declared else _is_linen_state(own)
             (buffers if is_buffer else params)[own] = _converted(values[own], declared.get(own))
     return params, buffers
-
-
-def upgrade_keys(model: Any, tree: Any, *inputs: Any, method: Method = None) -> Any:
-    """`tree` under the keys of `model`, if it was saved when a layer's `name=` made its keys.
-
-    Args:
-        tree: a state dict, a `TrainState`, an optimizer's state, or any tree that holds them.
-        inputs, method: as for `jf.init`; needed only to reach layers that a call makes.
-    """
-    return rename_keys(tree, key_upgrades(model, tree, *inputs, method=method))
-
-
-def key_upgrades(
-    model: Any, tree: Any, *inputs: Any, method: Method = None, certain: bool = False
-) -> dict[str, str]:
-    """What `upgrade_keys` renames. `certain` is for a tree known to be that old."""
-    model = module_of(model)
-    layers = layout(model)
-    if layers.open_prefixes and (inputs or method):
-        _, named = trace_names(lambda: init(model, jax.random.key(0), *inputs, method=method))
-        layers = dataclasses.replace(layers, named=named)
-    if not layers.named:
-        return {}
-    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
-    keys = {entry.key for path in paths for entry in path if hasattr(entry, "key")}
-    return layers.upgrades(keys, certain=certain)
-
-
-def rename_keys(tree: Any, renames: Mapping[str, str]) -> Any:
-    """`tree` with those keys of its dicts, at any depth, replaced."""
-
-    def rename(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        return {renames.get(key, key): rename_keys(value, renames) for key, value in node.items()}
-
-    if not renames:
-        return tree
-    return jax.tree.map(rename, tree, is_leaf=lambda node: isinstance(node, dict))
 
 
 def _masters(
