@@ -19,7 +19,7 @@ def check_recommendations(path: str, *others: str | Path | None, force: bool) ->
 
 def check_tree(folder: Path, source: Path, *, force: bool) -> None:
     """Refuses a folder in which the new tree would take the place of `source` or a foreign file."""
-    from jaxfluid.tdm import IDS, NAMES, WRITER
+    from jaxfluid.tdm.tree import IDS, NAMES, WRITER
 
     place = _atomic.local_path(folder)
     check_writable(place, str(folder))

@@ -11,7 +11,7 @@ from jaxfluid.tdm._trainer import TdmTrainer
 from jaxfluid.tdm.config import load_config
 from jaxfluid.tdm.log import Log, read_log, write_recommendations
 from jaxfluid.tdm.recommender import Evaluation, Quality, RebuildReport, Recommender
-from jaxfluid.tdm.tree import IDS, NAMES, WRITER, Tree, build_tree, vectors_from_log
+from jaxfluid.tdm.tree import Tree, build_tree, vectors_from_log
 from jaxfluid.tdm.vectors import read_vectors
 
 __all__ = [
