@@ -1,17 +1,18 @@
-"""Durable replacement of a file or a folder: after any crash, the old or the new one is whole.
+"""The commit protocol for all that jaxfluid saves: after any crash, the old or the new is whole.
 
-New contents are written to a hidden sibling, flushed to the disk, and swapped in. Writers of one
-path take turns, and each clears what a killed one left behind. Readers need no lock.
+New contents are written to a hidden sibling, flushed to the disk, and swapped in. `replace_file`
+does that for a file, `replace_directory` for a folder, and `FileSet` for several files among
+others. Writers of one path take turns, and each clears what a killed one left behind. Readers need
+no lock: `locate` says where the whole version is.
 
 A writer that must spare other people's files signs its own. Paddle's formats have no room for a
 mark, and Paddle fails on a stray file in a folder, so the signature is the last six digits of the
 modification time in nanoseconds. It moves with the file, and any edit removes it.
-
-This module is for the other packages, and is not public.
 """
 
 import contextlib
 import ctypes
+import dataclasses
 import errno
 import fcntl
 import filecmp
@@ -22,9 +23,10 @@ import shutil
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, StorageError
 
@@ -73,18 +75,12 @@ def replace_file(
     A `writer` signs the file and, without `overwrite`, replaces only one that passes `check_own`.
     """
     path = local_path(path)
-    with _writing(path) as staging:
-        if path.is_dir():
-            raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
+    with _writing_file(path) as staging:
         yield staging
-        if writer is not None:
-            if not overwrite:
-                check_own(path, writer, staging)
-            sign(staging, writer)
-        _sync(staging)
-        _keep_mode(path, staging)
-        staging.replace(path)
-        _sync(path.parent)
+        if writer is not None and not overwrite:
+            check_own(path, writer, staging)
+        _seal(staging, path, writer)
+        _swap(staging, path)
 
 
 @contextlib.contextmanager
@@ -112,6 +108,103 @@ def replace_directory(path: PathLike, *, check: Callable[[Path], None]) -> Itera
         _sync(path.parent)
 
 
+@dataclasses.dataclass(frozen=True)
+class FileSet:
+    """Files that are replaced together, in a folder that may hold other people's too.
+
+    Several renames are not one atomic step. So the first file goes before any other changes and
+    returns after them, and while it is missing, readers take the whole old set from a copy.
+
+    Attributes:
+        kind: What the files make up, such as "tree". It names the hidden copy and the lock.
+        names: The files. Every version has the first, and may lack the others.
+        writer: Signs them.
+    """
+
+    kind: str
+    names: tuple[str, ...]
+    writer: str
+
+    def locate(self, path: Path) -> Path:
+        """Where to read `path`: itself, or its old copy while a save is between its renames."""
+        is_aside = path.name in self.names and self._is_torn(path.parent)
+        return self._previous(path.parent) / path.name if is_aside else path
+
+    def save_died(self, path: Path) -> bool:
+        """Whether a save of `path` stopped between its renames, as opposed to being there now."""
+        return self.locate(path) != path and not _is_locked(self._whole(path.parent))
+
+    @contextlib.contextmanager
+    def stage(
+        self, folder: Path, contents: Mapping[str, Callable[[BinaryIO], object]], *, overwrite: bool
+    ) -> Iterator[Callable[[], None]]:
+        """Writes a new version aside, and yields the function that swaps it in.
+
+        A refusal or a full disk shows before the block, while the old version is untouched.
+
+        Args:
+            folder: Holds the files. Saves to one folder take turns, for the whole block.
+            contents: For each file, a function that writes it. Those of `names` that it lacks are
+                deleted. Any that are not among `names` are swapped in after the set.
+            overwrite: Also replaces and deletes files that fail `check_own`.
+        """
+        first = self.names[0]
+        dropped = [folder / name for name in self.names if name not in contents]
+        with _writing(self._whole(folder)), contextlib.ExitStack() as stack:
+            staged = {}
+            for name, write in contents.items():
+                path = local_path(folder / name)
+                staging = stack.enter_context(_writing_file(path))
+                with staging.open("wb") as file:
+                    write(file)
+                if not overwrite:
+                    check_own(folder / name, self.writer, staging)
+                _seal(staging, path, self.writer)
+                staged[name] = staging, path
+            for path in () if overwrite else dropped:
+                check_own(path, self.writer)
+
+            def commit() -> None:
+                for path in (staged[first][1], *dropped):
+                    path.unlink(missing_ok=True)
+                for name in sorted(staged, key=lambda n: (n not in self.names, n == first)):
+                    _swap(*staged[name])
+
+            self._keep_previous(folder)
+            try:
+                yield commit
+            finally:
+                if not self._is_torn(folder):
+                    remove_directory(self._previous(folder), check=self._check_copy)
+
+    def _whole(self, folder: Path) -> Path:
+        return folder / f"whole-{self.kind}"
+
+    def _previous(self, folder: Path) -> Path:
+        return folder / f".previous-{self.kind}"
+
+    def _is_torn(self, folder: Path) -> bool:
+        first, copy = folder / self.names[0], self._previous(folder) / self.names[0]
+        return not os.path.exists(first) and os.path.exists(copy)  # noqa: PTH110 (never raises)
+
+    def _keep_previous(self, folder: Path) -> None:
+        if not (folder / self.names[0]).exists():  # no version yet, or its copy is there already
+            return
+        with replace_directory(self._previous(folder), check=self._check_copy) as copy:
+            for name in self.names:
+                if (old := local_path(folder / name)).exists():
+                    try:
+                        (copy / name).hardlink_to(old)
+                    except OSError:
+                        shutil.copyfile(old, copy / name)
+
+    def _check_copy(self, copy: Path) -> None:
+        if strays := {path.name for path in copy.iterdir()}.difference(self.names):
+            raise StorageError(
+                f"{copy} holds {min(strays)}, which is no {self.kind} file. Move it away."
+            )
+
+
 def remove_directory(path: PathLike, *, check: Callable[[Path], None]) -> None:
     """Deletes a folder that passes `check`. A crash leaves it whole or gone, never in part."""
     path = local_path(path)
@@ -137,6 +230,25 @@ def clean(directory: Path) -> None:
     for name in names:
         with contextlib.suppress(BlockingIOError), lock(directory / name, wait=False):
             _tidy(directory / name)
+
+
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `StorageError` about writing `path`."""
+    try:
+        yield
+    except JaxfluidError:
+        raise
+    except OSError as error:
+        failure = StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Nothing saved earlier is damaged. "
+            "Check the free space and the permissions, or use another path."
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
+# Signatures
 
 
 def sign(path: Path, writer: str) -> None:
@@ -170,11 +282,22 @@ def check_own(path: Path, writer: str, new: Path | None = None) -> None:
     )
 
 
+def _signed_time(status: os.stat_result, writer: str) -> int:
+    milliseconds = status.st_mtime_ns // _NS_PER_MS
+    digest = zlib.crc32(os.fsencode(f"{writer} {status.st_size} {milliseconds}"))
+    # Odd, so that the round times of a coarse clock never pass for a signature.
+    return milliseconds * _NS_PER_MS + (digest % _NS_PER_MS | 1)
+
+
+# Locks
+
+
 @contextlib.contextmanager
 def lock(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Holds the lock of `path`, which the kernel drops when its holder dies, so it is never stale.
 
-    Without `wait`, a lock that is held is a `BlockingIOError`.
+    Without `wait`, a lock that is held is a `BlockingIOError`. Unlike the `filelock` package, this
+    removes its file, which would be a stray one in a folder that Paddle reads.
     """
     name = _sibling(path, "lock")
     while True:
@@ -198,14 +321,7 @@ def lock(path: Path, *, wait: bool = True) -> Iterator[None]:
             return
 
 
-@contextlib.contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Holds the lock of `path`, for a save that replaces several files."""
-    with _writing(path):
-        yield
-
-
-def is_being_written(path: Path) -> bool:
+def _is_locked(path: Path) -> bool:
     """Whether a live writer holds the lock of `path`."""
     try:
         with _sibling(path, "lock").open("rb") as file:
@@ -215,36 +331,7 @@ def is_being_written(path: Path) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def explaining_failure(path: Path) -> Iterator[None]:
-    """Turns an `OSError` in the block into a `StorageError` about writing `path`."""
-    try:
-        yield
-    except JaxfluidError:
-        raise
-    except OSError as error:
-        failure = StorageError(
-            f"Cannot write {path}: {error.strerror or error}. Nothing saved earlier is damaged. "
-            "Check the free space and the permissions, or use another path."
-        )
-        failure.errno = error.errno
-        raise failure from error
-
-
-def _signed_time(status: os.stat_result, writer: str) -> int:
-    milliseconds = status.st_mtime_ns // _NS_PER_MS
-    digest = zlib.crc32(os.fsencode(f"{writer} {status.st_size} {milliseconds}"))
-    # Odd, so that the round times of a coarse clock never pass for a signature.
-    return milliseconds * _NS_PER_MS + (digest % _NS_PER_MS | 1)
-
-
-def _sibling(path: Path, role: str) -> Path:
-    return path.parent / f".{path.name}.jaxfluid-{role}"
-
-
-def _owner(name: str) -> str:
-    match = _LEFTOVER.fullmatch(name)
-    return match[1] if match else name
+# The steps of a commit
 
 
 @contextlib.contextmanager
@@ -261,6 +348,36 @@ def _writing(path: Path) -> Iterator[Path]:
                 # The next writer tries again, and an error here would hide the real outcome.
                 with contextlib.suppress(OSError):
                     _discard(path, [staging])
+
+
+@contextlib.contextmanager
+def _writing_file(path: Path) -> Iterator[Path]:
+    with _writing(path) as staging:
+        if path.is_dir():
+            raise StorageError(f"Cannot write the file {path}: it is a folder. Use another path.")
+        yield staging
+
+
+def _seal(staging: Path, path: Path, writer: str | None) -> None:
+    """Makes a written file ready to take the place of `path`."""
+    if writer is not None:
+        sign(staging, writer)
+    _sync(staging)
+    _keep_mode(path, staging)
+
+
+def _swap(staging: Path, path: Path) -> None:
+    staging.replace(path)
+    _sync(path.parent)
+
+
+def _sibling(path: Path, role: str) -> Path:
+    return path.parent / f".{path.name}.jaxfluid-{role}"
+
+
+def _owner(name: str) -> str:
+    match = _LEFTOVER.fullmatch(name)
+    return match[1] if match else name
 
 
 def _tidy(path: Path) -> None:

@@ -19,14 +19,14 @@ def check_recommendations(path: str, *others: str | Path | None, force: bool) ->
 
 def check_tree(folder: Path, source: Path, *, force: bool) -> None:
     """Refuses a folder in which the new tree would take the place of `source` or a foreign file."""
-    from jaxfluid.tdm.tree import IDS, NAMES, WRITER
+    from jaxfluid.tdm.tree import ID_LIST, TREE_FILES
 
     place = _atomic.local_path(folder)
     check_writable(place, str(folder))
-    for name in (*NAMES, IDS):
+    for name in (*TREE_FILES.names, ID_LIST):
         _writable(str(place / name), (source,))
-        if name != IDS and not force:
-            _atomic.check_own(place / name, WRITER)
+        if name != ID_LIST and not force:
+            _atomic.check_own(place / name, TREE_FILES.writer)
 
 
 def check_model(path: str) -> None:

@@ -17,7 +17,7 @@ from jaxfluid.sharding import Layout
 from jaxfluid.tdm import _weights
 from jaxfluid.tdm._model import INPUT_KEY, TABLE_KEY, TDM
 from jaxfluid.tdm.config import InferRun, Place, TdmConfig, TrainRun
-from jaxfluid.tdm.tree import Tree, surviving
+from jaxfluid.tdm.tree import TREE_FILES, Tree
 from jaxfluid.trainer import Dataset, Field, Fields, shared_layout
 
 
@@ -55,7 +55,7 @@ def model_from_files(config: TdmConfig) -> TDM:
     if files.emb:
         places.append(files.emb)
     for place in places:
-        require(config, dataclasses.replace(place, path=surviving(place.path)))
+        require(config, dataclasses.replace(place, path=TREE_FILES.locate(place.path)))
     paths = [place.path for place in places]
     tree = Tree.from_files(*paths)
     widths = {} if tree.embeddings is None else {"node_emb_size": tree.embeddings.shape[1]}

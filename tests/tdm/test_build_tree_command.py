@@ -5,9 +5,7 @@ import pytest
 import yaml
 
 from jaxfluid.cli import main
-from jaxfluid.errors import JaxfluidError, JaxfluidWarning, StorageError
 from jaxfluid.tdm import TdmTrainer, Tree
-from jaxfluid.tdm.tree import _files as _tree_files
 from tests.tdm.project import N_ITEMS, document, write_config, write_project
 
 
@@ -54,65 +52,6 @@ def test_the_list_of_ids_is_safe_in_a_spreadsheet_and_never_stale(tmp_path, caps
     assert run("tdm", "build-tree", "v.csv", "tree") == 1
     assert "Move it away" in capsys.readouterr().err
     assert Tree.load("tree").n_items == 4
-
-
-def test_a_save_that_breaks_off_leaves_no_list_of_another_tree(tmp_path, monkeypatch):
-    folder, save = tmp_path / "tree", _tree_files.write_tree
-    Tree.balanced(2).save(folder, ["a", "b"])
-
-    def full_disk(*_):
-        raise StorageError("The disk is full.")
-
-    def killed_after(*arguments):
-        save(*arguments)
-        assert not (folder / "item_ids.csv").exists()
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(_tree_files, "write_tree", full_disk)
-        with pytest.raises(StorageError):
-            Tree.balanced(3).save(folder, ["x", "y", "z"])
-        with pytest.raises(StorageError):
-            Tree.balanced(3).save(folder)
-        assert listed(folder) == {0: "a", 1: "b"}
-        patch.setattr(_tree_files, "write_tree", killed_after)
-        with pytest.raises(KeyboardInterrupt):
-            Tree.balanced(3).save(folder, ["x", "y", "z"])
-    assert [path.name for path in folder.glob("item_ids*")] == ["item_ids.previous.csv"]
-    Tree.balanced(3).save(folder, ["x", "y", "z"])
-    assert [path.name for path in folder.glob("item_ids*")] == ["item_ids.csv"]
-
-
-@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
-def test_saves_without_ids_keep_the_earlier_list_aside(tmp_path, line_end):
-    path = tmp_path / "item_ids.csv"
-    Tree.balanced(2).save(tmp_path, ["a", 7])
-    path.write_bytes(earlier := path.read_bytes().replace(b"\n", line_end))
-    with pytest.warns(JaxfluidWarning, match=r"item_ids\.previous\.csv") as caught:
-        Tree.load(tmp_path).save(tmp_path)
-    assert caught[0].filename == __file__
-    Tree.balanced(3).save(tmp_path)
-    assert not path.exists()
-    assert (tmp_path / "item_ids.previous.csv").read_bytes() == earlier
-
-
-@pytest.mark.parametrize("name", ["item_ids.csv", "item_ids.previous.csv"])
-def test_a_foreign_file_is_never_changed(tmp_path, name):
-    (tmp_path / name).write_text("mine")
-    tree = Tree.balanced(2)
-    tree.save(tmp_path)
-    if "previous" in name:
-        tree.save(tmp_path, ["a", "b"])
-    with pytest.raises(StorageError, match="Move it away"):
-        tree.save(tmp_path, ["c", "d"])
-    assert (tmp_path / name).read_text() == "mine"
-
-
-@pytest.mark.parametrize("ids", ["ab", {"a", "b"}, True, ["a"]])
-def test_ids_are_a_list_with_one_for_each_item(tmp_path, ids):
-    with pytest.raises(JaxfluidError, match="ids"):
-        Tree.balanced(2).save(tmp_path / "tree", ids)
-    assert not (tmp_path / "tree").exists()
 
 
 @pytest.mark.parametrize("log", ["u,a\nv,b\n", "user,item,time\n1,5,10\n2,5,11\n", "1 5 6\n2 5\n"])

@@ -1,4 +1,10 @@
-"""Builds a balanced tree in which similar items are near each other."""
+"""`build_tree`: a balanced tree in which similar items are near each other.
+
+It runs k-means with fixed cluster sizes, on all the nodes of a layer at once. Two clusters of fixed
+sizes are at their best when their rows are sorted along the line between the two centres and cut at
+the size. So a round pairs the clusters off and cuts each pair anew, and every pair meets once
+before the centres move. The sizes are exact throughout, and the variance never grows.
+"""
 
 from collections.abc import Iterator
 
@@ -7,12 +13,16 @@ from numpy.typing import ArrayLike
 
 from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.tree._checks import CHILDREN, ITEM
+from jaxfluid.tdm.tree._tables import CHILDREN, ITEM
 from jaxfluid.tdm.tree._tree import Tree
 
 _SWEEPS = 12
 _ROUGH_SWEEPS = 2  # for halves that k-means then starts from
 _SIBLINGS_AT_ONCE = 64  # k-means costs time and memory in proportion to k
+_VALUES_AT_ONCE = 1 << 19  # small groups are done to the end while they are in cache
+_AXIS_SAMPLE = 2048
+_AXIS_STEPS = 6
+_TOLERANCE = 1e-3  # stop once a sweep adds less than this share to the variance between clusters
 
 
 def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree:
@@ -46,43 +56,6 @@ def build_tree(vectors: ArrayLike, branching: int = 2, *, seed: int = 0) -> Tree
     return Tree(travel, info, shape.layers, _node_means(vectors, travel, info, shape.layers))
 
 
-def _share(
-    vectors: np.ndarray,
-    order: np.ndarray,
-    bounds: np.ndarray,
-    rng: np.random.Generator,
-    rough: bool = False,
-) -> None:
-    """Shares each parent's items among its k children: by halving, and then by k-means."""
-    k = bounds.shape[1] - 1
-    if k < 2:
-        return
-    refine = 2 < k <= _SIBLINGS_AT_ONCE and not rough
-    rough = rough or refine
-    regroup(vectors, order, bounds[:, [0, k // 2, k]], _ROUGH_SWEEPS if rough else _SWEEPS, rng)
-    for half in (bounds[:, : k // 2 + 1], bounds[:, k // 2 :]):
-        _share(vectors, order, half, rng, rough)
-    if refine:
-        regroup(vectors, order, bounds, _SWEEPS)
-
-
-def _node_means(
-    vectors: np.ndarray, travel: np.ndarray, info: np.ndarray, layers: tuple[np.ndarray, ...]
-) -> np.ndarray:
-    means = np.zeros((len(info), vectors.shape[1]), np.float32)
-    means[travel[:, -1]] = vectors
-    counts = np.zeros(len(info), np.int64)
-    counts[layers[-1]] = 1
-    for layer in (*layers[-2::-1], np.zeros(1, np.int32)):
-        for nodes in np.array_split(layer, len(layer) // 4096 + 1):
-            children = info[nodes, CHILDREN:]  # padding is the root, whose count comes last
-            below = counts[children]
-            counts[nodes] = below.sum(axis=1)
-            weights = (below / counts[nodes, None]).astype(np.float32)
-            means[nodes] = (weights[:, None] @ means[children])[:, 0]
-    return means
-
-
 def _checked(vectors: ArrayLike) -> np.ndarray:
     try:
         given = np.asarray(vectors)
@@ -106,13 +79,47 @@ def _checked(vectors: ArrayLike) -> np.ndarray:
     return narrow
 
 
-_VALUES_AT_ONCE = 1 << 19  # small groups are done to the end while they are in cache
-_AXIS_SAMPLE = 2048
-_AXIS_STEPS = 6
-_TOLERANCE = 1e-3  # stop once a sweep adds less than this share to the variance between clusters
+def _share(
+    vectors: np.ndarray,
+    order: np.ndarray,
+    bounds: np.ndarray,
+    rng: np.random.Generator,
+    rough: bool = False,
+) -> None:
+    """Shares each parent's items among its k children: by halving, and then by k-means."""
+    k = bounds.shape[1] - 1
+    if k < 2:
+        return
+    refine = 2 < k <= _SIBLINGS_AT_ONCE and not rough
+    rough = rough or refine
+    _regroup(vectors, order, bounds[:, [0, k // 2, k]], _ROUGH_SWEEPS if rough else _SWEEPS, rng)
+    for half in (bounds[:, : k // 2 + 1], bounds[:, k // 2 :]):
+        _share(vectors, order, half, rng, rough)
+    if refine:
+        _regroup(vectors, order, bounds, _SWEEPS)
 
 
-def regroup(
+def _node_means(
+    vectors: np.ndarray, travel: np.ndarray, info: np.ndarray, layers: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    means = np.zeros((len(info), vectors.shape[1]), np.float32)
+    means[travel[:, -1]] = vectors
+    counts = np.zeros(len(info), np.int64)
+    counts[layers[-1]] = 1
+    for layer in (*layers[-2::-1], np.zeros(1, np.int32)):
+        for nodes in np.array_split(layer, len(layer) // 4096 + 1):
+            children = info[nodes, CHILDREN:]  # padding is the root, whose count comes last
+            below = counts[children]
+            counts[nodes] = below.sum(axis=1)
+            weights = (below / counts[nodes, None]).astype(np.float32)
+            means[nodes] = (weights[:, None] @ means[children])[:, 0]
+    return means
+
+
+# k-means with fixed sizes
+
+
+def _regroup(
     vectors: np.ndarray,
     order: np.ndarray,
     bounds: np.ndarray,

@@ -1,70 +1,122 @@
-"""Reads and writes PaddleRec's four tree files."""
+"""A tree's folder: PaddleRec's four files, and the list that gives each item's own id."""
 
-import contextlib
+import codecs
+import functools
 import os
 import re
-import shutil
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from jaxfluid import _atomic
-from jaxfluid._files import opened, reading, watch
-from jaxfluid.data.tables import parsing_npy
-from jaxfluid.errors import FormatError, NotFoundError, StorageError
-
-LAYERS, TRAVEL, INFO, EMBEDDINGS = (
-    "layer_list.txt",
-    "travel_list.npy",
-    "tree_info.npy",
-    "tree_emb.npy",
+from jaxfluid._atomic import PathLike
+from jaxfluid._files import as_path, opened, reading, watch, whole_version
+from jaxfluid.data.tables import parsing_npy, protect
+from jaxfluid.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FormatError,
+    JaxfluidWarning,
+    NotFoundError,
 )
+from jaxfluid.tdm.tree._tables import Sources, Tables
 
-NAMES = (LAYERS, TRAVEL, INFO, EMBEDDINGS)
-WRITER = "Tree.save"
+_LAYERS, _TRAVEL, _INFO = "layer_list.txt", "travel_list.npy", "tree_info.npy"
+_EMBEDDINGS = "tree_emb.npy"
+TREE_FILES = _atomic.FileSet("tree", (_LAYERS, _TRAVEL, _INFO, _EMBEDDINGS), writer="Tree.save")
+ID_LIST, _PREVIOUS_ID_LIST = "item_ids.csv", "item_ids.previous.csv"
 
-_PREVIOUS, _LOCK = ".previous-tree", "whole-tree"
+_ID_HEADER = codecs.BOM_UTF8 + b"item,id"
 _NODE_ID = re.compile(r"[0-9]{1,10}")
 
 
-def locate(folder: Path) -> tuple[Path, Path, Path, Path | None]:
-    """The paths of the layer, travel, info and, if there is one, embedding file."""
+class Saved(NamedTuple):
+    """A tree as it was read. If its last `save_died`, the tables are those from before it."""
+
+    tables: Tables
+    sources: Sources
+    save_died: bool
+
+
+@whole_version
+def read_folder(folder: Path) -> Saved:
     if not folder.is_dir():
         raise NotFoundError(
-            f"{folder} is not a folder. Give the folder that holds {LAYERS}, {TRAVEL} and {INFO}."
+            f"{folder} is not a folder. Give the folder that holds {_LAYERS}, {_TRAVEL} and "
+            f"{_INFO}."
         )
-    embeddings = folder / EMBEDDINGS
-    _watch_saves(folder / LAYERS)
+    _watch_saves(folder / _LAYERS)
     # A broken link is reported when it is read, rather than taken for "no embeddings".
-    present = os.path.lexists(surviving(embeddings))
-    return folder / LAYERS, folder / TRAVEL, folder / INFO, embeddings if present else None
+    has_embeddings = os.path.lexists(TREE_FILES.locate(folder / _EMBEDDINGS))
+    embeddings = folder / _EMBEDDINGS if has_embeddings else None
+    return read_files(folder / _LAYERS, folder / _TRAVEL, folder / _INFO, embeddings)
 
 
-def surviving(path: Path) -> Path:
-    """Where to read a tree file: `path`, or its old copy if a save died between its renames."""
-    is_aside = path.name in NAMES and _torn(path.parent)
-    return path.parent / _PREVIOUS / path.name if is_aside else path
+@whole_version
+def read_files(
+    layers: PathLike, travel: PathLike, info: PathLike, embeddings: PathLike | None
+) -> Saved:
+    _watch_saves(layer_path := as_path(layers))
+    nodes, lines = _read_layers(layer_path)
+    tables = Tables(
+        _read_array(as_path(travel)),
+        _read_array(as_path(info)),
+        nodes,
+        None if embeddings is None else _read_array(as_path(embeddings)),
+    )
+    sources = Sources(str(travel), str(info), str(layers), str(embeddings), lines)
+    return Saved(tables, sources, TREE_FILES.save_died(layer_path))
 
 
-def saving(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """Saves to one folder take turns."""
-    return _atomic.taking_turns(folder / _LOCK)
+def write_folder(
+    folder: Path, tables: Tables, ids: Iterable[str | int] | None, overwrite: bool
+) -> None:
+    """Replaces the tree. The old list of ids goes before it, and the new one comes after."""
+    text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in tables.layers)
+    contents: dict[str, Callable[[BinaryIO], object]] = {
+        _LAYERS: lambda file: file.write(text.encode()),
+        _TRAVEL: lambda file: np.save(file, tables.travel.astype(np.int64)),
+        _INFO: lambda file: np.save(file, tables.info.astype(np.int64)),
+    }
+    if (embeddings := tables.embeddings) is not None:
+        contents[_EMBEDDINGS] = lambda file: np.save(file, embeddings)
+    if ids is not None:
+        contents[ID_LIST] = functools.partial(_write_ids, _id_table(ids, len(tables.travel)))
+
+    listed, previous = folder / ID_LIST, folder / _PREVIOUS_ID_LIST
+    with TREE_FILES.stage(folder, contents, overwrite=overwrite) as commit:
+        if moved := _is_id_list(listed):
+            if not overwrite:
+                _atomic.check_own(previous, TREE_FILES.writer)
+            listed.replace(previous)
+        commit()
+        if ids is not None and (moved or _atomic.is_signed(previous, TREE_FILES.writer)):
+            previous.unlink()
+    if moved and ids is None:
+        warnings.warn(
+            f"The tree in {folder} was saved without ids, so the earlier tree's {ID_LIST} is now "
+            f"{_PREVIOUS_ID_LIST}. If the items are numbered as before, rename it back.",
+            JaxfluidWarning,
+            stacklevel=3,
+        )
 
 
-def save_died(layer_path: Path) -> bool:
-    """Whether a save stopped between its renames, as opposed to being there now."""
-    is_torn = surviving(layer_path) != layer_path
-    return is_torn and not _atomic.is_being_written(layer_path.with_name(_LOCK))
+def _watch_saves(layer_path: Path) -> None:
+    """A save changes no table before it has changed one of these two."""
+    watch(layer_path)
+    watch(TREE_FILES.locate(layer_path))
 
 
-def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
+def _read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
     """Each layer's node ids, and the line that it is on."""
-    _watch_saves(path)
     try:
         with reading(path):
-            text = surviving(path).read_text(encoding="utf-8-sig")
+            text = TREE_FILES.locate(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     layers, lines = [], []
@@ -81,77 +133,32 @@ def read_layers(path: Path) -> tuple[tuple[np.ndarray, ...], tuple[int, ...]]:
     return tuple(layers), tuple(lines)
 
 
-def read_array(path: Path) -> np.ndarray:
+def _read_array(path: Path) -> np.ndarray:
     """Reads a `.npy` file into memory. Pickles, which can run code, are never opened."""
-    source = surviving(path)
+    source = TREE_FILES.locate(path)
     with opened(source) as (file, _), parsing_npy(path):
         np.lib.format.open_memmap(source, mode="r")  # refuses a shape that the file cannot fill
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def write_tree(
-    folder: Path,
-    travel: np.ndarray,
-    info: np.ndarray,
-    layers: Sequence[np.ndarray],
-    embeddings: np.ndarray | None,
-    overwrite: bool,
-) -> None:
-    """Writes every file aside, then moves them in."""
-    text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in layers)
-    tables = {TRAVEL: travel, INFO: info, EMBEDDINGS: embeddings}
-    with contextlib.ExitStack() as replacements:
-
-        @contextlib.contextmanager
-        def staged(name: str) -> Iterator[BinaryIO]:
-            # Checked here, since a refusal between the renames would be too late.
-            replacement = _atomic.replace_file(folder / name, writer=WRITER, overwrite=True)
-            with (staging := replacements.enter_context(replacement)).open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())  # A full disk must show while the old tree is still whole.
-            if not overwrite:
-                _atomic.check_own(folder / name, WRITER, staging)
-
-        with staged(LAYERS) as file:
-            file.write(text.encode())
-        for name, table in tables.items():
-            if table is not None:
-                with staged(name) as file:
-                    np.save(file, table if name == EMBEDDINGS else table.astype(np.int64))
-            elif not overwrite:
-                _atomic.check_own(folder / name, WRITER)
-        # Four renames are not one atomic step. The layer list goes now and returns last, and while
-        # it is missing, readers take the whole old tree from its copy.
-        _keep_previous(folder)
-        _atomic.local_path(folder / LAYERS).unlink(missing_ok=True)
-        if embeddings is None:
-            (folder / EMBEDDINGS).unlink(missing_ok=True)
-    _atomic.remove_directory(folder / _PREVIOUS, check=_ours)
+def _id_table(ids: Iterable[str | int], n_items: int) -> pa.Table:
+    if isinstance(ids, str | bytes | Mapping | Set) or not isinstance(ids, Iterable):
+        raise ArgumentTypeError(f"ids is {ids!r:.40}. Pass a list with item i's id at index i.")
+    texts = pa.array(map(str, ids), pa.string())
+    if len(texts) != n_items:
+        raise ArgumentError(
+            f"The tree has {n_items} items, but there are {len(texts)} ids. Give one for each item."
+        )
+    return pa.table({"item": range(n_items), "id": protect(texts)})
 
 
-def _watch_saves(layer_path: Path) -> None:
-    """A save changes no table before it has changed one of these two."""
-    watch(layer_path)
-    watch(surviving(layer_path))
+def _write_ids(table: pa.Table, file: BinaryIO) -> None:
+    file.write(_ID_HEADER + b"\n")
+    pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
 
 
-def _torn(folder: Path) -> bool:
-    return not os.path.exists(folder / LAYERS) and os.path.exists(folder / _PREVIOUS / LAYERS)  # noqa: PTH110 (never raises)
-
-
-def _keep_previous(folder: Path) -> None:
-    if not (folder / LAYERS).exists():  # no tree yet, or its copy is there already
-        return
-    with _atomic.replace_directory(folder / _PREVIOUS, check=_ours) as copy:
-        for name in NAMES:
-            if (old := _atomic.local_path(folder / name)).exists():
-                try:
-                    (copy / name).hardlink_to(old)
-                except OSError:
-                    shutil.copyfile(old, copy / name)
-
-
-def _ours(previous: Path) -> None:
-    if strays := sorted(path.name for path in previous.iterdir() if path.name not in NAMES):
-        raise StorageError(f"{previous} holds {strays[0]}, which is no tree file. Move it away.")
+def _is_id_list(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.readline(len(_ID_HEADER) + 2).rstrip(b"\r\n") == _ID_HEADER

@@ -1,22 +1,30 @@
-"""The tree whose leaves are the items to retrieve."""
+"""`Tree`, whose leaves are the items to retrieve, and adding and removing those leaves."""
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxfluid import _atomic
+from jaxfluid._atomic import PathLike, local_path
 from jaxfluid._checks import whole_number
-from jaxfluid._files import as_path, whole_version
+from jaxfluid._files import as_path
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
-from jaxfluid.tdm.tree import _files as files
-from jaxfluid.tdm.tree._checks import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
-from jaxfluid.tdm.tree._ids import id_table, replacing_ids
+from jaxfluid.tdm.tree import _files
+from jaxfluid.tdm.tree._tables import (
+    CHILDREN,
+    ITEM,
+    LAYER,
+    PARENT,
+    Sources,
+    Tables,
+    as_ids,
+    check_tree,
+)
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
-_Paths = tuple[_atomic.PathLike, _atomic.PathLike, _atomic.PathLike, _atomic.PathLike | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +43,11 @@ class Tree:
         embeddings: `[N, E]` starting embeddings, or None. An array that is passed is not copied.
 
     Example:
-        >>> jf.tdm.Tree.balanced(5)
+        >>> tree = jf.tdm.Tree.balanced(5)
+        >>> tree.travel[4].tolist()
+        [2, 6, 11]
+        >>> tree.save("tree")
+        >>> jf.tdm.Tree.load("tree")
         Tree(n_items=5, n_nodes=12, n_layers=3, branching=2)
     """
 
@@ -59,7 +71,10 @@ class Tree:
 
     def validate(self) -> None:
         """Raises a `FormatError`, naming the file and row, unless the tables describe one tree."""
-        check_tree(self.travel, self.info, self.layers, self.embeddings, self._sources)
+        check_tree(self._tables(), self._sources)
+
+    def _tables(self) -> Tables:
+        return Tables(self.travel, self.info, self.layers, self.embeddings)
 
     @property
     def n_items(self) -> int:
@@ -94,70 +109,53 @@ class Tree:
         )
 
     @classmethod
-    def load(cls, path: _atomic.PathLike) -> Self:
+    def load(cls, path: PathLike) -> Self:
         """Reads a folder with PaddleRec's four tree files.
 
         They are `layer_list.txt`, `travel_list.npy`, `tree_info.npy` and, optionally,
         `tree_emb.npy`. They are read whole, and during a save all come from one version.
         """
-        return cls._read(lambda: files.locate(as_path(path)))
+        return cls._from_saved(_files.read_folder(as_path(path)))
 
     @classmethod
     def from_files(
         cls,
-        layer_path: _atomic.PathLike,
-        travel_path: _atomic.PathLike,
-        info_path: _atomic.PathLike,
-        emb_path: _atomic.PathLike | None = None,
+        layer_path: PathLike,
+        travel_path: PathLike,
+        info_path: PathLike,
+        emb_path: PathLike | None = None,
     ) -> Self:
         """Like `load`, for files with other names or in different folders."""
-        return cls._read(lambda: (layer_path, travel_path, info_path, emb_path))
+        return cls._from_saved(_files.read_files(layer_path, travel_path, info_path, emb_path))
 
     @classmethod
-    def _read(cls, locate: Callable[[], _Paths]) -> Self:
-        @whole_version
-        def read() -> tuple[list[Any], Sources, bool]:
-            layer, travel, info, emb = locate()
-            layers, lines = files.read_layers(as_path(layer))
-            tables = [files.read_array(as_path(path)) for path in (travel, info)]
-            embeddings = None if emb is None else files.read_array(as_path(emb))
-            sources = Sources(str(travel), str(info), str(layer), str(emb), lines)
-            return [*tables, layers, embeddings], sources, files.save_died(as_path(layer))
-
-        fields, sources, save_died = read()
-        if save_died:
+    def _from_saved(cls, saved: _files.Saved) -> Self:
+        if saved.save_died:
             warnings.warn(
-                f"A save of {sources.layers} did not finish, so the tree from before it is used. "
-                "Save the tree again.",
+                f"A save of {saved.sources.layers} did not finish, so the tree from before it is "
+                "used. Save the tree again.",
                 JaxfluidWarning,
                 stacklevel=3,
             )
-        return cls(*fields, _sources=sources)
+        return cls(*saved.tables, _sources=saved.sources)
 
     def save(
-        self,
-        path: _atomic.PathLike,
-        ids: Iterable[str | int] | None = None,
-        *,
-        overwrite: bool = False,
+        self, path: PathLike, ids: Iterable[str | int] | None = None, *, overwrite: bool = False
     ) -> None:
         """Writes the files that `load` and PaddleRec read into the folder `path`.
 
-        It replaces a tree that it wrote. Files of those names from elsewhere, such as PaddleRec's
-        or a `tree_emb.npy` of your own, are replaced or deleted only with `overwrite`.
-
-        With `ids`, `item_ids.csv` says that item i is `ids[i]`; an apostrophe precedes those that a
-        spreadsheet would run or rewrite. Without, an earlier tree's list is renamed
-        `item_ids.previous.csv`, with a warning. Other files in the folder are left alone.
-
         After a failure or a kill, `load` gives the whole old tree or the whole new one, and
-        `item_ids.csv` is that tree's or is missing.
+        `item_ids.csv` is that tree's or is missing. Other files in the folder are left alone.
+
+        Args:
+            path: A new folder, or one with a tree that this method wrote.
+            ids: Each item's own id, for `item_ids.csv`; an apostrophe precedes those that a
+                spreadsheet would run or rewrite. Without them, an earlier tree's list is renamed
+                `item_ids.previous.csv`, with a warning.
+            overwrite: Also replaces or deletes tree files from elsewhere, such as PaddleRec's or a
+                `tree_emb.npy` of your own.
         """
-        folder = _atomic.local_path(path)
-        listed = None if ids is None else id_table(ids, self.n_items)
-        tables = self.travel, self.info, self.layers, self.embeddings
-        with files.saving(folder), replacing_ids(folder, listed, overwrite):
-            files.write_tree(folder, *tables, overwrite)
+        _files.write_folder(local_path(path), self._tables(), ids, overwrite)
 
     def buffers(self) -> dict[str, np.ndarray]:
         """The tables under the names that they have in a state dict.
@@ -221,3 +219,80 @@ class Tree:
         for depth in range(len(layers) - 1, 0, -1):
             paths[depth - 1] = info[paths[depth], PARENT]
         return cls(paths.T, info, tuple(layers))
+
+
+def add_leaves(tree: Tree, parents: ArrayLike) -> Tree:
+    """A tree in which item `n_items + j` is node `n_nodes + j`, a child of node `parents[j]`.
+
+    Existing ids stay, and the branching grows if a parent is full. If the tree has embeddings, a
+    new leaf starts with its parent's.
+    """
+    parents = _ids(parents, "node", tree.n_nodes)
+    taken = np.count_nonzero(tree.info[parents, CHILDREN:], axis=1)
+    if not taken.all():
+        raise ArgumentError(
+            f"Node {parents[taken.argmin()]} is a leaf, so it cannot have children. "
+            "Add the item under that node's parent."
+        )
+    if not len(parents):
+        return tree
+    new = np.arange(len(parents))
+    nodes, depths = tree.n_nodes + new, tree.info[parents, LAYER] + 1
+    by_parent = np.argsort(parents, kind="stable")
+    taken[by_parent] += new - np.searchsorted(parents[by_parent], parents[by_parent])
+
+    info = np.pad(tree.info, ((0, len(new)), (0, max(0, taken.max() + 1 - tree.branching))))
+    info[nodes, ITEM], info[nodes, LAYER], info[nodes, PARENT] = tree.n_items + new, depths, parents
+    info[parents, CHILDREN + taken] = nodes
+
+    paths, above = np.zeros((len(new), tree.n_layers), np.int32), nodes.copy()
+    for depth in range(tree.n_layers, 0, -1):
+        deep = depths >= depth
+        paths[deep, depth - 1] = above[deep]
+        above[deep] = info[above[deep], PARENT]
+    layers = tuple(np.append(ids, nodes[depths == i]) for i, ids in enumerate(tree.layers, 1))
+    embeddings = tree.embeddings
+    if embeddings is not None:
+        embeddings = np.concatenate([embeddings, embeddings[parents]])
+    return Tree(np.concatenate([tree.travel, paths]), info, layers, embeddings)
+
+
+def remove_leaves(tree: Tree, items: ArrayLike) -> tuple[Tree, np.ndarray]:
+    """A tree without `items` and the nodes above only them, and each of its nodes' old id.
+
+    The remaining items and nodes are numbered anew, in their old order. The branching stays; a
+    layer goes if no node is left on it.
+    """
+    stays = np.ones(tree.n_items, bool)
+    stays[_ids(items, "item", tree.n_items)] = False
+    if not stays.any():
+        raise ArgumentError(f"Cannot remove all {tree.n_items} items: a tree needs at least one.")
+    travel = tree.travel[stays]
+    alive = np.zeros(tree.n_nodes, bool)
+    alive[0] = alive[travel] = True
+    old_ids = np.flatnonzero(alive)
+    new_ids = np.where(alive, np.cumsum(alive, dtype=np.int32) - 1, 0)
+
+    info = tree.info[old_ids]
+    info[:, PARENT:] = new_ids[info[:, PARENT:]]
+    children = info[:, CHILDREN:]
+    children[...] = np.take_along_axis(children, np.argsort(children == 0, kind="stable"), axis=1)
+    leaves = children[:, 0] == 0
+    info[leaves, ITEM] = (np.cumsum(stays) - 1)[info[leaves, ITEM]]
+    layers = tuple(new_ids[ids[alive[ids]]] for ids in tree.layers if alive[ids].any())
+    embeddings = None if tree.embeddings is None else tree.embeddings[old_ids]
+    return Tree(new_ids[travel[:, : len(layers)]], info, layers, embeddings), old_ids
+
+
+def _ids(values: ArrayLike, kind: str, count: int) -> np.ndarray:
+    ids = np.asarray(values)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ArgumentError(
+            f"Expected a list of {kind} ids, not {ids.dtype} of shape {list(ids.shape)}."
+        )
+    ids = ids.astype(np.int64)
+    if (outside := (ids < 0) | (ids >= count)).any():
+        raise ArgumentError(
+            f"The tree has no {kind} {ids[outside.argmax()]}: its {kind}s are 0 to {count - 1}."
+        )
+    return ids

@@ -13,7 +13,7 @@ from jaxfluid.errors import (
     StorageError,
 )
 from jaxfluid.tdm import Tree
-from jaxfluid.tdm.tree import _files as _tree_files
+from jaxfluid.tdm.tree import _files
 from tests.tdm.project import EMBEDDINGS, INFO, LAYERS, TRAVEL, uneven_tree
 
 
@@ -137,7 +137,7 @@ def test_a_loaded_tree_does_not_follow_its_files(folder):
 
 @pytest.mark.parametrize("moment", ["travel_list.npy", "tree_info.npy", "tree_emb.npy"])
 def test_a_load_that_a_save_overtakes_gives_the_new_tree(folder, monkeypatch, moment):
-    read, new = _tree_files.read_array, Tree.balanced(9)
+    read, new = _files._read_array, Tree.balanced(9)
 
     def save_then_read(path):
         if path.name == moment:
@@ -145,7 +145,7 @@ def test_a_load_that_a_save_overtakes_gives_the_new_tree(folder, monkeypatch, mo
             new.save(folder)
         return read(path)
 
-    monkeypatch.setattr(_tree_files, "read_array", save_then_read)
+    monkeypatch.setattr(_files, "_read_array", save_then_read)
     tree = Tree.load(folder)
     assert tables(tree) == tables(new) and tree.embeddings is None
 

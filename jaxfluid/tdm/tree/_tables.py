@@ -1,10 +1,11 @@
-"""Checks that a tree's tables agree with each other, and says where they do not."""
+"""A tree's tables, and the checks that say where they disagree with each other."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxfluid.errors import FormatError
 
@@ -13,6 +14,15 @@ ITEM, LAYER, PARENT, CHILDREN = range(4)
 
 _ADVICE = "The tables must describe one tree: correct this one, or build them all again together."
 _PATHS_AT_ONCE = 1 << 15  # keeps the temporaries in cache, and small beside the table
+
+
+class Tables(NamedTuple):
+    """The fields of a `Tree`."""
+
+    travel: np.ndarray
+    info: np.ndarray
+    layers: tuple[np.ndarray, ...]
+    embeddings: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Sources:
         return f"{self.layers}, layer {index + 1}"
 
 
-def as_ids(values: Any, source: str, *, ndim: int) -> np.ndarray:
+def as_ids(values: ArrayLike, source: str, *, ndim: int) -> np.ndarray:
     """A read-only int32 copy of `values`, range-checked before it is narrowed."""
     try:
         array = np.asarray(values)
@@ -60,14 +70,9 @@ def as_ids(values: Any, source: str, *, ndim: int) -> np.ndarray:
     return ids
 
 
-def check_tree(
-    travel: np.ndarray,
-    info: np.ndarray,
-    layers: Sequence[np.ndarray],
-    embeddings: np.ndarray | None,
-    sources: Sources,
-) -> None:
+def check_tree(tables: Tables, sources: Sources) -> None:
     """Raises at the first inconsistency. Each check relies on the ones before it."""
+    travel, info, layers, embeddings = tables
     _check_shapes(travel, info, layers, sources)
     _check_layers(info, layers, sources)
     _check_links(info, sources)
