@@ -1,13 +1,6 @@
 """Datasets and batching. `tables` reads the files that people save or type."""
 
-from jaxfluid.data._dataset import Dataset
-from jaxfluid.data._digests import (
-    abstract,
-    combined,
-    computation_digest,
-    rows_digest,
-    tracer_version,
-    tree_digest,
-    weights_digest,
-)
+from jaxfluid.data._dataset import Dataset, list_files
+from jaxfluid.data._digests import abstract, combined, stable_repr, tree_digest
 from jaxfluid.data._fields import Field, Fields
+from jaxfluid.data._loader import Batch, Data, Loader, Position, Seen, make_loader

@@ -1,14 +1,23 @@
-"""Samples streamed from text files."""
+"""`Dataset`: samples streamed from text files, checked once and then read in any order.
 
+The first use cuts the files into blocks, checks each, and keeps an index of them. A pass reads
+blocks by that index into a shuffle buffer, and parses its lines on a thread. A block is a fixed
+number of rows rather than of bytes, so line endings, blank lines and padding cannot change which
+rows are shuffled together. Saved positions refer to that order, so it must stay as it is.
+"""
+
+import codecs
 import contextlib
+import io
 import os
 import re
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import accumulate, chain, islice, pairwise
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, chain, islice, pairwise, repeat
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,17 +26,38 @@ import xxhash
 from jaxfluid import _pytrees
 from jaxfluid._atomic import PathLike
 from jaxfluid._checks import whole_number
-from jaxfluid._files import bytes_of
-from jaxfluid.data import _blocks
-from jaxfluid.data._blocks import Block, Rows
+from jaxfluid._files import bytes_of, reading
+from jaxfluid._pytrees import PyTree
 from jaxfluid.data._digests import combined, narrowed, tree_digest
 from jaxfluid.data._fields import Fields
-from jaxfluid.data._threads import map_ahead, prefetch
-from jaxfluid.errors import ArgumentTypeError, FormatError
+from jaxfluid.errors import ArgumentTypeError, FormatError, NotFoundError
 
-# Rows parsed in one go: enough to hide the cost of a call, whatever the batch size.
-_PARSE_ROWS = 1024
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_BLOCK_ROWS = 256
+_PARSE_ROWS = 1024  # parsed in one go: enough to hide the cost of a call, whatever the batch size
+_BLANK = b" \t\r\n,;"  # with the separators that make up a spreadsheet's empty row
 _WORD = re.compile(r"[^\W\deE]")  # a letter that no number holds
+
+
+class _Block(NamedTuple):
+    """Where a block lies, and a digest that shows whether it has changed since."""
+
+    file: int
+    offset: int
+    size: int
+    rows: int
+    digest: int
+
+
+class _Rows(NamedTuple):
+    """Non-blank lines of one file, with their line numbers. `top`: none precedes them."""
+
+    path: Path
+    lines: list[bytes]
+    numbers: list[int]
+    top: bool = False
 
 
 class Dataset:
@@ -46,15 +76,18 @@ class Dataset:
             data, in runs of 256.
 
     Example:
-        dataset = Dataset("data/train", Fields(Field("x", 128), Field("y", dtype="int32")))
-        for x, y in dataset.batches(256):
-            ...
+        >>> from pathlib import Path
+        >>> from jaxfluid.trainer import Dataset, Field, Fields
+        >>> _ = Path("train.txt").write_text("0.5 1\\t3\\n0 -1\\t7\\n2 2\\t4\\n")
+        >>> dataset = Dataset("train.txt", Fields(Field("x", 2), Field("y", dtype="int32")))
+        >>> [(x.shape, y.tolist()) for x, y in dataset.batches(2)]
+        [((2, 2), [3, 7]), ((1, 2), [4])]
     """
 
     def __init__(
         self,
         paths: PathLike | Sequence[PathLike],
-        parser: Fields | Callable[[str], Any],
+        parser: Fields | Callable[[str], PyTree],
         *,
         header: bool = False,
         shuffle_buffer: int = 16384,
@@ -73,7 +106,7 @@ class Dataset:
         self.header = header
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
         self._files: list[Path] = []
-        self._index: np.ndarray | None = None  # one `Block` per row
+        self._index: np.ndarray | None = None  # one `_Block` per row
         self._stamps: list[tuple[Path, int, int]] = []
         self._digests = "", ""  # of the samples, and of the lines
 
@@ -100,10 +133,8 @@ class Dataset:
         epoch: int = 0,
         start: int = 0,
         share: Callable[[int], slice] | None = None,
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[PyTree, None, None]:
         """One pass over the data, prepared on a thread.
-
-        A batch is a sample's structure of NumPy arrays `[batch_size, ...]`. The last may be short.
 
         Args:
             batch_size: Samples per batch.
@@ -111,6 +142,10 @@ class Dataset:
             epoch: Which pass this is.
             start: Batches to leave out at the beginning. They are not read.
             share: From a batch's size to the rows of it to keep. The others are not parsed.
+
+        Returns:
+            Batches with a sample's structure, of NumPy arrays `[batch_size, ...]`. The last may
+            be short.
         """
         batch_size = whole_number("batch_size", batch_size)
         skip = whole_number("start", start, 0) * batch_size
@@ -123,18 +158,20 @@ class Dataset:
 
     def _batches(
         self, lines: Iterator[bytes], batch_size: int, share: Callable[[int], slice]
-    ) -> Generator[Any, None, None]:
-        def parse(chunk: list[bytes]) -> tuple[Any, list[int]]:
+    ) -> Generator[PyTree, None, None]:
+        size = max(1, _PARSE_ROWS // batch_size) * batch_size
+
+        def parse_next(lines: Iterator[bytes]) -> tuple[PyTree, list[int]] | None:
+            if not (chunk := list(islice(lines, size))):
+                return None
             whole = (chunk[i : i + batch_size] for i in range(0, len(chunk), batch_size))
             kept = [batch[share(len(batch))] for batch in whole]
             # Batches with no rows still need their shapes, which one line gives.
             parsed = self._parse(list(chain.from_iterable(kept)) or chunk[:1])
             return parsed, [0, *accumulate(map(len, kept))]
 
-        size = max(1, _PARSE_ROWS // batch_size) * batch_size
-        chunks = iter(lambda: list(islice(lines, size)), [])
-        with contextlib.closing(prefetch(map(parse, chunks), depth=3)) as parsed:
-            for chunk, edges in parsed:
+        with contextlib.closing(_map_ahead(parse_next, repeat(lines), threads=1, depth=3)) as ahead:
+            for chunk, edges in iter(ahead.__next__, None):
                 columns, structure = _pytrees.flatten(chunk)
                 for low, high in pairwise(edges):
                     yield structure.unflatten([c[low:high] for c in columns])
@@ -160,10 +197,10 @@ class Dataset:
             skip = max(0, skip - count)
 
     def _read(self, number: int) -> list[bytes]:
-        block = Block(*self._scanned()[number].tolist())
-        return _blocks.read(self._files[block.file], block)
+        block = _Block(*self._scanned()[number].tolist())
+        return _read_block(self._files[block.file], block)
 
-    def _parse(self, lines: Sequence[bytes]) -> Any:
+    def _parse(self, lines: Sequence[bytes]) -> PyTree:
         if isinstance(self.parser, Fields):
             return self.parser.parse(lines)
         samples = [self.parser(line.decode().rstrip(" \r\n")) for line in lines]
@@ -173,22 +210,22 @@ class Dataset:
         return batch
 
     def _rows_per_block(self) -> np.ndarray:
-        return self._scanned()[:, Block._fields.index("rows")]
+        return self._scanned()[:, _Block._fields.index("rows")]
 
     def _scanned(self) -> np.ndarray:
         if self._index is None:
-            self._files = list(_blocks.list_files(self.paths))
-            self._stamps = _blocks.stamps(self._files)
+            self._files = list(list_files(self.paths))
+            self._stamps = _stamps(self._files)
             self._index = self._build_index()
         return self._index
 
     def _digest(self) -> str:
         """Of the samples in order, whatever the files' names, line endings and spacing."""
         self.scan()
-        if _blocks.stamps(self._files) != self._stamps:
+        if _stamps(self._files) != self._stamps:
             again = Dataset(self._files, self.parser, header=self.header)
             if not np.array_equal(again._scanned(), self._scanned()):
-                raise _blocks.changed(", ".join(map(str, self.paths)))
+                raise _changed(", ".join(map(str, self.paths)))
         if isinstance(self.parser, Fields):
             return self._digests[0]
         # The samples of a parser that draws random numbers say nothing about the data.
@@ -197,7 +234,7 @@ class Dataset:
 
     def _build_index(self) -> np.ndarray:
         pieces = chain.from_iterable(
-            _blocks.cut(path, i, self.header) for i, path in enumerate(self._files)
+            _cut(path, i, self.header) for i, path in enumerate(self._files)
         )
         first = next(pieces, None)
         if first is None:
@@ -206,14 +243,14 @@ class Dataset:
                 f"there are no lines, {'headers, ' * self.header}blank lines and hidden files "
                 "aside. Check the path."
             )
-        layout = self._line_layout(first[1], 0)
+        expected = self._line_type(first[1], 0)
 
-        def check(piece: tuple[Block, Rows]) -> tuple[Block, Rows, Any]:
-            return *piece, self._check(piece[1], layout, first[1])
+        def check(piece: tuple[_Block, _Rows]) -> tuple[_Block, _Rows, PyTree]:
+            return *piece, self._check(piece[1], expected, first[1])
 
         # A user's function holds the interpreter lock, and may not be safe on several threads.
         threads = min(os.cpu_count() or 1, 8) if isinstance(self.parser, Fields) else 1
-        checked = map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads)
+        checked = _map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads)
         index, lines = array("q"), xxhash.xxh3_64()
         columns: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
         for block, rows, batch in checked:
@@ -224,24 +261,24 @@ class Dataset:
                 lines.update(b"".join(line.rstrip(b" \r\n") + b"\n" for line in rows.lines))
         samples = combined(sorted((path, hasher.hexdigest()) for path, hasher in columns.items()))
         self._digests = samples, lines.hexdigest()
-        return np.frombuffer(index, np.int64).reshape(-1, len(Block._fields))
+        return np.frombuffer(index, np.int64).reshape(-1, len(_Block._fields))
 
-    def _check(self, rows: Rows, layout: str, first: Rows) -> Any:
+    def _check(self, rows: _Rows, expected: str, first: _Rows) -> PyTree:
         """The samples of `rows`."""
         try:
-            if _layout(batch := self._parse(rows.lines)) == layout:
+            if _sample_type(batch := self._parse(rows.lines)) == expected:
                 return batch
             failure = None
         except Exception as error:
             failure = error
         # Something in the block is wrong. Only now is it worth going line by line.
         for i, number in enumerate(rows.numbers):
-            found = self._line_layout(rows, i)
-            if found != layout:
+            found = self._line_type(rows, i)
+            if found != expected:
                 origin = f"{first.path}, line {first.numbers[0]}"
                 raise FormatError(
                     f"{rows.path}, line {number}: the sample is {found}, but that of {origin} is "
-                    f"{layout}. Give every line the same fields, of the same sizes and types."
+                    f"{expected}. Give every line the same fields, of the same sizes and types."
                     + (_header_advice(rows, i) or _header_advice(first, 0))
                 )
         raise FormatError(
@@ -249,9 +286,9 @@ class Dataset:
             "different answers for the same lines. It must depend on the line alone."
         ) from failure
 
-    def _line_layout(self, rows: Rows, i: int) -> str:
+    def _line_type(self, rows: _Rows, i: int) -> str:
         try:
-            return _layout(self._parse(rows.lines[i : i + 1]))
+            return _sample_type(self._parse(rows.lines[i : i + 1]))
         except FormatError as error:
             raise FormatError(
                 f"{rows.path}, line {rows.numbers[i]}: {error}{_header_advice(rows, i)}"
@@ -264,14 +301,14 @@ class Dataset:
             ) from error
 
 
-def _header_advice(rows: Rows, i: int) -> str:
+def _header_advice(rows: _Rows, i: int) -> str:
     """A sentence to add where row `i` opens its file and holds words."""
     if i or not rows.top or not _WORD.search(rows.lines[0].decode(errors="replace")):
         return ""
     return f" If line {rows.numbers[0]} is a header, remove it or use Dataset(..., header=True)."
 
 
-def _stack(*values: Any) -> np.ndarray:
+def _stack(*values: PyTree) -> np.ndarray:
     column = np.asarray(values)
     if column.dtype.kind not in "biuf":
         raise FormatError(
@@ -282,7 +319,110 @@ def _stack(*values: Any) -> np.ndarray:
     return column
 
 
-def _layout(batch: Any) -> str:
+def _sample_type(batch: PyTree) -> str:
     """Types and shapes of one sample, such as "(float32[128], int32[])"."""
     shapes = _pytrees.tree_map(lambda column: f"{column.dtype}{list(column.shape[1:])}", batch)
     return str(shapes).replace("'", "")
+
+
+def list_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Files as given, and the visible files under each folder, in name order."""
+    for path in paths:
+        with reading(path):
+            if path.is_dir():
+                yield from list_files(sorted(p for p in path.iterdir() if p.name[0] != "."))
+            elif path.is_file():
+                yield path
+            elif path.exists():
+                raise FormatError(
+                    f"{path} is a pipe or a device, which cannot be read twice. "
+                    "Write the data to a file first."
+                )
+            else:
+                raise NotFoundError(f"No data at {path}: it does not exist. Check the path.")
+
+
+def _cut(path: Path, index: int, header: bool) -> Iterator[tuple[_Block, _Rows]]:
+    """Reads file number `index` once, from start to end. `header` skips its first row."""
+    with reading(path), path.open("rb", buffering=1 << 20) as file:
+        _skip_bom(path, file)
+        lines = enumerate(file, 1)
+        if header:
+            next((line for _, line in lines if line.lstrip(_BLANK)), None)
+        start, rows = file.tell(), _Rows(path, [], [], top=not header)
+        for number, line in lines:
+            if line.lstrip(_BLANK):
+                rows.lines.append(line)
+                rows.numbers.append(number)
+                if len(rows.lines) == _BLOCK_ROWS:
+                    yield _block(index, start, file.tell(), rows.lines), rows
+                    start, rows = file.tell(), _Rows(path, [], [])
+        if rows.lines:
+            yield _block(index, start, file.tell(), rows.lines), rows
+
+
+def _read_block(path: Path, block: _Block) -> list[bytes]:
+    """The lines that `_cut` found in this block."""
+    with reading(path), path.open("rb", buffering=0) as file:
+        file.seek(block.offset)
+        # BytesIO finds line ends several times faster than bytes.split.
+        lines = [line for line in io.BytesIO(file.read(block.size)) if line.lstrip(_BLANK)]
+    if len(lines) != block.rows or _lines_digest(lines) != block.digest:
+        raise _changed(str(path))
+    return lines
+
+
+def _changed(data: str) -> FormatError:
+    return FormatError(
+        f"{data} has changed since it was checked. "
+        "Leave data files alone while they are in use, and make a new Dataset."
+    )
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[Path, int, int]]:
+    """Each file's size and the time of its last change, which any write alters."""
+    found = []
+    for path in files:
+        with reading(path):
+            status = path.stat()
+        found.append((path, status.st_size, status.st_ctime_ns))
+    return found
+
+
+def _block(index: int, start: int, end: int, lines: list[bytes]) -> _Block:
+    return _Block(index, start, end - start, len(lines), _lines_digest(lines))
+
+
+def _lines_digest(lines: list[bytes]) -> int:
+    return xxhash.xxh3_64_intdigest(b"".join(lines)) >> 1  # fits the index's int64
+
+
+def _skip_bom(path: Path, file: BinaryIO) -> None:
+    head = file.read(1024)
+    if b"\0" in head:
+        raise FormatError(
+            f"{path} is not UTF-8 text: it looks binary, compressed or UTF-16. "
+            "Save it as plain UTF-8, or move it out of the data folder."
+        )
+    if b"\r" in head.rstrip(b"\r") and b"\n" not in head:
+        raise FormatError(
+            f"{path} ends its lines with a bare carriage return. Save it with LF or CRLF endings."
+        )
+    file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+
+
+def _map_ahead(
+    function: Callable[[_T], _R], items: Iterable[_T], *, threads: int, depth: int
+) -> Generator[_R, None, None]:
+    """Like `map`, with up to `depth` results under way. Closing it stops the threads."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxfluid-data")
+    pending: deque[Future[_R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -61,10 +61,14 @@ class Fields:
     A batch is a tuple with one array per field. Spaces and commas at either end of a field are
     ignored. The work is done by pyarrow, outside the interpreter lock.
 
-    >>> from jaxfluid.trainer import Field, Fields
-    >>> parser = Fields(Field("query", 2), Field("item", dtype="int32", low=0, high=12))
-    >>> parser.parse([b"0.5 -1\\t7"])
-    (array([[ 0.5, -1. ]], dtype=float32), array([7], dtype=int32))
+    Args:
+        *fields: A `Field` for each column, in order.
+
+    Example:
+        >>> from jaxfluid.trainer import Field, Fields
+        >>> parser = Fields(Field("query", 2), Field("item", dtype="int32", low=0, high=12))
+        >>> parser.parse([b"0.5 -1\\t7"])
+        (array([[ 0.5, -1. ]], dtype=float32), array([7], dtype=int32))
     """
 
     def __init__(self, *fields: Field) -> None:

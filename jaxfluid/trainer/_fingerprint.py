@@ -1,44 +1,55 @@
-"""What tells one experiment from another: its data, starting weights, model, loss and optimizer."""
+"""What tells one experiment from another: its data, starting weights, model, loss and optimizer.
+
+Each checkpoint holds their digests, the run's `Fingerprint`, and a resume compares its own.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import json
-from collections.abc import Callable
-from typing import Any, TypedDict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import optax
+import xxhash
+from jax.extend import core
 
-from jaxfluid import _pytrees
-from jaxfluid.checkpoint import holds_checkpoints
+import jaxfluid
+from jaxfluid import _atomic, _pytrees, checkpoint
+from jaxfluid._files import opened
+from jaxfluid._pytrees import PyTree
 from jaxfluid.data import (
+    Batch,
+    Loader,
+    Seen,
     abstract,
     combined,
-    computation_digest,
-    tracer_version,
+    list_files,
+    stable_repr,
     tree_digest,
-    weights_digest,
 )
 from jaxfluid.errors import JaxfluidError
 from jaxfluid.jit import PartialProgram
+from jaxfluid.nn import StateDict
 from jaxfluid.optimizer import Optimizer, schedules_in
 from jaxfluid.trainer._settings import Settings
-from jaxfluid.trainer._sources import Batch, Loader, Source
-from jaxfluid.trainer._start import Starter
+from jaxfluid.trainer._start import StateBuilder
 from jaxfluid.training import TrainState
 
 _LONGEST_SETTING = 400  # characters
+_STARTS = {"warm": "a warm start", "given": "params=", "cold": "the model's initializers"}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_LABELS = {"name", "sites", "debug_info"}  # an operation's parameters that change no result
 
 
-class Fingerprint(TypedDict, total=False):
+class Fingerprint(Seen, total=False):
     """A run's digests, as its checkpoints hold them. What could not be known is None or absent."""
 
     train_data: str | None
-    batches: list[str]  # a loader's first ones
-    whole_epoch: list[int] | None  # and all of its epoch 0
     eval_data: str | None  # only if it steers the run, as with `monitor`
     monitor: str | None
     start: str  # a key of _STARTS
@@ -50,48 +61,32 @@ class Fingerprint(TypedDict, total=False):
     frozen: list[str]
 
 
-_STARTS = {"warm": "a warm start", "given": "params=", "cold": "the model's initializers"}
-
-
-def model_settings(model: linen.Module) -> dict[str, Any]:
-    """The model's own fields that are words, numbers or short lists of them, such as `act`."""
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, tuple | list):
-            return all(map(is_plain, value))
-        return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
-
-    fields = {
-        f.name: vars(model).get(f.name) for f in dataclasses.fields(model) if f.name != "name"
-    }
-    texts = {name: json.dumps(value) for name, value in fields.items() if is_plain(value)}
-    return {name: json.loads(text) for name, text in texts.items() if len(text) <= _LONGEST_SETTING}
-
-
 @dataclasses.dataclass
 class Experiment:
     """One run's inputs. `loss` makes a program `(params, buffers, *batch)` of the step's loss."""
 
     settings: Settings
-    starter: Starter
+    builder: StateBuilder
     loss: Callable[[], PartialProgram]
-    eval_data: Source | None
+    eval_loader: Loader | None
     _taken: Fingerprint | None = dataclasses.field(default=None, init=False)
     _inherited: Fingerprint = dataclasses.field(default_factory=Fingerprint, init=False)
 
     @functools.cached_property
-    def model_settings(self) -> dict[str, Any]:
-        return model_settings(self.starter.model)
+    def model_settings(self) -> dict[str, object]:
+        """The model's own fields that are words, numbers or short lists of them, such as `act`."""
+        model = self.builder.model
+        fields = {
+            f.name: vars(model).get(f.name) for f in dataclasses.fields(model) if f.name != "name"
+        }
+        texts = {name: json.dumps(value) for name, value in fields.items() if _is_plain(value)}
+        return {k: json.loads(text) for k, text in texts.items() if len(text) <= _LONGEST_SETTING}
 
     def fingerprint(self, state: TrainState) -> Fingerprint:
         """The digests. The first call takes them, before the run can change what they stand for."""
-        data = self.starter.data
         if self._taken is None:
             self._taken = self._take(state)
-        if isinstance(data, Loader):
-            self._taken["batches"] = list(data.opening)
-            self._taken["whole_epoch"] = data.whole
-        return {**self._taken, **self._inherited}
+        return {**self._taken, **self.builder.loader.seen(), **self._inherited}
 
     def continue_from(self, saved: Fingerprint) -> None:
         """Keeps the record of how the resumed run began."""
@@ -103,7 +98,7 @@ class Experiment:
             self._inherited = {"start": "cold", "weights": None}
 
     def difference(
-        self, saved: Fingerprint, settings: dict[str, Any], template: TrainState, *, strict: bool
+        self, saved: Fingerprint, settings: dict[str, object], template: TrainState, *, strict: bool
     ) -> str | None:
         """How this run differs from the one with the fingerprint `saved` and the model `settings`.
 
@@ -111,11 +106,8 @@ class Experiment:
         """
         if not saved:
             return None
-        data = self.starter.data
-        if isinstance(data, Loader) and data.has_changed(saved.get("batches", [])):
-            return "the first batches of train_data have changed"
-        if isinstance(data, Loader) and data.has_other_samples(saved.get("whole_epoch")):
-            return "the content of train_data has changed"
+        if difference := self.builder.loader.difference(saved):
+            return difference
         own = self.fingerprint(template)
 
         def differs(key: str) -> bool:
@@ -151,46 +143,116 @@ class Experiment:
         return self._taken is not None and saved.get("tracer") == self._taken["tracer"]
 
     def _take(self, state: TrainState) -> Fingerprint:
-        settings, data, optimizer = self.settings, self.starter.data, self.starter.optimizer
-        params, buffers, batch = abstract((state.params, state.buffers, self._example()))
+        settings, loader, optimizer = self.settings, self.builder.loader, self.builder.optimizer
+        params, buffers, batch = abstract((state.params, state.buffers, loader.example()))
         plateau = any(schedule.plateau is not None for schedule in schedules_in(state.opt_state))
         steers = bool(plateau or settings.keep_best or settings.patience)
         inputs = sorted(map(str, _pytrees.leaves_with_path(batch)))
         is_ours = isinstance(optimizer, Optimizer)
         start, weights = self._start(batch)
         return {
-            "train_data": data.digest(),
-            "eval_data": self.eval_data.digest() if steers and self.eval_data else None,
+            "train_data": loader.digest(),
+            "eval_data": self.eval_loader.digest() if steers and self.eval_loader else None,
             "monitor": f"{settings.monitor!r}, {settings.mode or 'min'!r}" if steers else None,
             "start": start,
             "weights": weights,
-            "tracer": combined(tracer_version(), inputs),
-            "loss": computation_digest(self._loss, params, buffers, batch),
-            "optimizer": computation_digest(self._update, params, params),
+            "tracer": combined(_tracer_version(), inputs),
+            "loss": _computation_digest(self._loss, params, buffers, batch),
+            "optimizer": _computation_digest(self._update, params, params),
             "optimizer_text": repr(optimizer) if is_ours else None,
             "frozen": sorted(filter(optimizer.frozen, params)) if is_ours else [],
         }
 
-    def _example(self) -> Batch:
-        data = self.starter.data
-        if not isinstance(data, Loader):
-            return data.first()
-        return data.example or ()
-
     def _start(self, batch: Batch) -> tuple[str, str | None]:
         if (source := self.settings.warm_start) is not None:
             with contextlib.suppress(JaxfluidError):  # A resume does not need it to be there.
-                if not holds_checkpoints(source):
-                    return "warm", weights_digest(source)
+                if not checkpoint.holds_checkpoints(source):
+                    return "warm", _weights_digest(source)
             return "warm", None
-        if self.starter.given is not None:
-            return "given", tree_digest(self.starter.given)
-        return "cold", computation_digest(self.starter.weights, batch)
+        if self.builder.given is not None:
+            return "given", tree_digest(self.builder.given)
+        return "cold", _computation_digest(self.builder.weights, batch)
 
-    def _loss(self, params: Any, buffers: Any, batch: Batch) -> Any:
+    def _loss(self, params: StateDict, buffers: StateDict, batch: Batch) -> PyTree:
         out, buffers = self.loss()(params, buffers, *batch, key=jax.random.key(0))
         return out[0] if isinstance(out, tuple | list) else out, buffers
 
-    def _update(self, grads: Any, params: Any) -> Any:
-        optimizer = optax.with_extra_args_support(self.starter.optimizer)
+    def _update(self, grads: StateDict, params: StateDict) -> PyTree:
+        optimizer = optax.with_extra_args_support(self.builder.optimizer)
         return optimizer.update(grads, optimizer.init(params), params, value=jnp.zeros(()))
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+
+
+def _weights_digest(path: Path) -> str:
+    """Of a checkpoint's arrays, by their recorded checksums, or else of the files at `path`."""
+    if checkpoint.is_checkpoint(path):
+        arrays = checkpoint.read_manifest(_atomic.locate(path)).arrays.values()
+        return combined(sorted(chunk.checksum for array in arrays for chunk in array.chunks))
+    hasher = xxhash.xxh3_64()
+    for name in list_files([path]):
+        with opened(name) as (file, _):
+            while chunk := file.read(1 << 20):
+                hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _computation_digest(function: Callable[..., PyTree], *args: PyTree) -> str | None:
+    """Of the operations and constants that give the results of `function` for `abstract` arrays.
+
+    Names, the order of independent statements and unused values make no difference. It can be
+    compared only within one `_tracer_version`. None if the function cannot be traced.
+    """
+    leaves, structure = _pytrees.flatten(args)
+    try:
+        jaxpr = jax.make_jaxpr(lambda *arrays: function(*structure.unflatten(arrays)))(*leaves)
+    except Exception:  # If that is the user's mistake, the step itself reports it.
+        return None
+    paths = [jax.tree_util.keystr(path) for path, _ in _pytrees.leaves_with_path(args)]
+    return combined(_output_digests(jaxpr, paths))
+
+
+@functools.cache
+def _tracer_version() -> str:
+    """Stands for the libraries and the platform, which decide what a function is traced to."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "flax", "optax")]
+    # The source, since two checkouts of jaxfluid may differ under one version number.
+    sources = sorted(Path(jaxfluid.__file__).parent.rglob("*.py"))
+    own = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in sources]
+    return combined(versions, own, jax.default_backend())
+
+
+def _output_digests(jaxpr: Any, inputs: Sequence[str]) -> list[str]:
+    """A digest for each output, from those of the values that it is computed from."""
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    digests = dict(zip(jaxpr.constvars, map(tree_digest, consts), strict=False))
+    digests.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: core.Var | core.Literal) -> str:
+        return tree_digest(atom.val) if isinstance(atom, core.Literal) else digests.get(atom, "")
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, list(map(read, eqn.invars))
+        if name in _CALLS:
+            results = _output_digests(eqn.params[_CALLS[name]], operands)
+        else:
+            params = sorted((k, _parameter(v)) for k, v in eqn.params.items() if k not in _LABELS)
+            operation = combined(name, params, operands)
+            results = [f"{operation}.{i}" for i in range(len(eqn.outvars))]
+        digests.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _parameter(value: object) -> object:
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        inputs = getattr(value, "jaxpr", value).invars
+        return _output_digests(value, [str(i) for i in range(len(inputs))])
+    if isinstance(value, tuple | list):
+        return list(map(_parameter, value))
+    # Callbacks and derivative rules print as where they were defined, or not at all.
+    is_code = callable(value) or hasattr(value, "call_wrapped")
+    return None if is_code else stable_repr(value)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
-BINS = 4096  # Paddle's default
+_BINS = 4096  # Paddle's default
+_Array = jax.Array | np.ndarray
 _RESERVED = ("kind", "epoch", "step", "loss", "lr", "samples", "samples_per_s")
 
 
@@ -32,11 +34,21 @@ def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = No
         labels: Of the same shape; above 0 for a positive.
         mask: Of the same shape; 0 or False leaves a score out.
 
+    Returns:
+        Counts for the trainer to add up. Return them from `loss_fn`, among its metrics.
+
     Example:
-        def loss_fn(net, x, y):
-            logits = net(x)
-            loss = optax.sigmoid_binary_cross_entropy(logits, y).mean()
-            return loss, {"auc": auc(jax.nn.sigmoid(logits), y)}
+        >>> from jaxfluid.trainer import auc
+        >>> def loss_fn(net, x, y):
+        ...     scores = jax.nn.sigmoid(net(x))
+        ...     return F.mse_loss(scores, y), {"auc": auc(scores, y)}
+        >>> data = np.float32([[-2], [-1], [1], [2]]), np.float32([[0], [1], [0], [1]])
+        >>> params = {"weight": jnp.ones((1, 1)), "bias": jnp.zeros(1)}
+        >>> sgd = jf.optimizer.SGD(0.1)
+        >>> trainer = jf.Trainer(nn.Linear(1, 1), loss_fn, sgd, data, params=params, quiet=True)
+        >>> state = trainer.run()
+        >>> trainer.history[-1]["auc"]
+        0.75
     """
     probabilities, labels = jnp.asarray(probabilities), jnp.asarray(labels)
     if _is_float(labels) and not _is_float(probabilities):
@@ -51,37 +63,37 @@ def auc(probabilities: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = No
                 f"auc got probabilities of shape {scores.shape} and {name} of shape "
                 f"{np.shape(other)}. Pass the positive class's probability, one per label."
             )
-    slots = jnp.minimum((scores * BINS).astype(jnp.int32), BINS - 1)
-    slots = jnp.where(labels.astype(jnp.float32) > 0, slots + BINS, slots)
+    slots = jnp.minimum((scores * _BINS).astype(jnp.int32), _BINS - 1)
+    slots = jnp.where(labels.astype(jnp.float32) > 0, slots + _BINS, slots)
     # The slack is for probabilities that rounding has pushed just above 1.
-    slots = jnp.where((scores >= 0) & (scores <= 1.001), slots, 2 * BINS)
+    slots = jnp.where((scores >= 0) & (scores <= 1.001), slots, 2 * _BINS)
     if mask is not None:
-        slots = jnp.where(jnp.asarray(mask).astype(bool), slots, 2 * BINS + 1)
-    return AucCounts(jnp.zeros(2 * BINS + 1, jnp.uint32).at[slots.ravel()].add(1, mode="drop"))
+        slots = jnp.where(jnp.asarray(mask).astype(bool), slots, 2 * _BINS + 1)
+    return AucCounts(jnp.zeros(2 * _BINS + 1, jnp.uint32).at[slots.ravel()].add(1, mode="drop"))
 
 
 def _is_float(array: jax.Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-class Totals(NamedTuple):
+class _Totals(NamedTuple):
     """Running totals of one epoch, in pairs of 32-bit words so that long runs lose nothing."""
 
-    steps: Any
-    first_bad: Any  # counted like `steps`, from 1; 0 while every loss has been finite
-    period: dict[str, Any]  # name -> [sum, its rounding error], since the last report
-    epoch: dict[str, Any]  # the same, since the epoch began
-    counts: dict[str, Any]  # name -> [low words, high words, the latest batch]
+    steps: jax.Array | np.uint32
+    first_bad: jax.Array | np.uint32  # counted like `steps`, from 1; 0 while all losses are finite
+    period: dict[str, _Array]  # name -> [sum, its rounding error], since the last report
+    epoch: dict[str, _Array]  # the same, since the epoch began
+    counts: dict[str, _Array]  # name -> [low words, high words, the latest batch]
 
 
-class Meter:
+class Accumulator:
     """Adds up the loss and the metrics of an epoch's steps. `saved` comes from `to_json`."""
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self._totals = None if saved is None else _from_json(saved)
         self._names: list[str] = (saved or {}).get("names", [])  # in loss_fn's order
 
-    def add(self, loss: jax.Array, metrics: Any, rows: int) -> None:
+    def add(self, loss: jax.Array, metrics: PyTree, rows: int) -> None:
         """Queues one step's results behind that step, without waiting for it."""
         metrics = {} if metrics is None else metrics
         if self._totals is None:
@@ -121,11 +133,11 @@ class Meter:
         return words._asdict() | {"names": self._names}
 
 
-def _from_json(saved: dict[str, Any]) -> Totals:
+def _from_json(saved: dict[str, Any]) -> _Totals:
     def arrays(key: str, dtype: type) -> dict[str, np.ndarray]:
         return {name: np.array(words, np.uint32).view(dtype) for name, words in saved[key].items()}
 
-    return Totals(
+    return _Totals(
         np.uint32(saved["steps"]),
         np.uint32(saved["first_bad"]),
         arrays("period", np.float32),
@@ -134,7 +146,7 @@ def _from_json(saved: dict[str, Any]) -> Totals:
     )
 
 
-def _zeros(metrics: Any) -> Totals:
+def _zeros(metrics: object) -> _Totals:
     if not isinstance(metrics, Mapping):
         raise ArgumentTypeError(
             f"loss_fn returned the loss and a value of type {type(metrics).__name__}. "
@@ -162,12 +174,12 @@ def _zeros(metrics: Any) -> Totals:
                 "Return its mean over the batch, or the result of jaxfluid.trainer.auc."
             )
     sums = {name: np.zeros(2, np.float32) for name in scalars}
-    counts = {name: np.zeros((3, 2 * BINS + 1), np.uint32) for name in histograms}
-    return Totals(np.uint32(0), np.uint32(0), sums, sums, counts)
+    counts = {name: np.zeros((3, 2 * _BINS + 1), np.uint32) for name in histograms}
+    return _Totals(np.uint32(0), np.uint32(0), sums, sums, counts)
 
 
 @jax.jit
-def _add(totals: Totals, loss: jax.Array, metrics: dict[str, Any], rows: jax.Array) -> Totals:
+def _add(totals: _Totals, loss: jax.Array, metrics: PyTree, rows: jax.Array) -> _Totals:
     values = {**metrics, "loss": loss, "samples": 1}
     if values.keys() != {*totals.epoch, *totals.counts}:
         raise ArgumentError(
@@ -176,7 +188,7 @@ def _add(totals: Totals, loss: jax.Array, metrics: dict[str, Any], rows: jax.Arr
         )
     add = functools.partial(_add_scalars, values, rows)
     steps = totals.steps + 1
-    return Totals(
+    return _Totals(
         steps,
         jnp.where((totals.first_bad == 0) & ~jnp.isfinite(loss), steps, totals.first_bad),
         add(totals.period),
@@ -185,16 +197,16 @@ def _add(totals: Totals, loss: jax.Array, metrics: dict[str, Any], rows: jax.Arr
     )
 
 
-def _add_scalars(values: dict[str, Any], rows: jax.Array, sums: dict[str, Any]) -> dict[str, Any]:
+def _add_scalars(values: PyTree, rows: jax.Array, sums: dict[str, _Array]) -> dict[str, _Array]:
     """Kahan summation: a plain float32 sum stops growing after some millions of steps."""
-    result = {}
+    result: dict[str, _Array] = {}
     for name, (total, error) in sums.items():
         term = jnp.asarray(values[name], jnp.float32) * rows - error
         result[name] = jnp.stack([total + term, (total + term) - total - term])
     return result
 
 
-def _add_counts(words: jax.Array, counts: jax.Array) -> jax.Array:
+def _add_counts(words: _Array, counts: jax.Array) -> jax.Array:
     low = words[0] + counts
     return jnp.stack([low, words[1] + (low < counts).astype(jnp.uint32), counts])
 
@@ -206,7 +218,7 @@ def _area(name: str, counts: np.ndarray) -> float:
             f"The metric {name!r} got scores that are NaN or outside 0..1. "
             "Pass auc probabilities: apply a sigmoid to logits."
         )
-    negatives, positives = counts[:-1].reshape(2, BINS)
+    negatives, positives = counts[:-1].reshape(2, _BINS)
     pairs = negatives.sum() * positives.sum()
     wins = (positives * (np.cumsum(negatives) - negatives / 2)).sum()
     return float(wins / pairs) if pairs else float("nan")

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from jaxfluid.trainer._position import KEYS, Record
+from jaxfluid.trainer._history import KEYS, Record
 
 _NOT_METRICS = (*KEYS, "samples", "samples_per_s")
 
 
 @dataclass
-class _Pace:
-    """The steady speed. A step is left out if it may have waited for a compilation or an import."""
+class _SteadySpeed:
+    """Times the steps, but for those that may have waited for a compilation or an import."""
 
     steps: int = 0
     samples: int = 0
@@ -49,7 +49,7 @@ class Reporter:
         self._bar: Progress | None = None
         self._redraw: Callable[[], None] = lambda: None
         self._total: int | None = None
-        self._done, self._pace = 0, _Pace()
+        self._done, self._speed = 0, _SteadySpeed()
         self._drawn = time.perf_counter()
 
     def say(self, text: str) -> None:
@@ -65,7 +65,7 @@ class Reporter:
     @contextlib.contextmanager
     def training(self, done: int, total: int | None) -> Iterator[None]:
         """Shows progress from step `done` towards `total`, where that is known."""
-        self._done, self._total, self._pace = done, total, _Pace()
+        self._done, self._total, self._speed = done, total, _SteadySpeed()
         if self._quiet or not (self._console.is_interactive or self._console.is_jupyter):
             yield
             return
@@ -90,10 +90,10 @@ class Reporter:
         """Counts one step."""
         self._done += 1
         now = time.perf_counter()
-        self._pace.count(rows, now)
-        if self._bar is not None and self._pace.seconds and now - self._drawn > 0.25:
+        self._speed.count(rows, now)
+        if self._bar is not None and self._speed.seconds and now - self._drawn > 0.25:
             self._drawn = now
-            rate = self._pace.samples / self._pace.seconds
+            rate = self._speed.samples / self._speed.seconds
             task = self._bar.tasks[0]
             text = _join(f"{rate:,.0f} samples/s", self._time_left(), task.fields["metrics"])
             self._bar.update(task.id, completed=self._done, description=text)
@@ -101,7 +101,7 @@ class Reporter:
 
     def show(self, record: Record) -> None:
         """Prints a record of the history. With a bar, those of single periods go beside it."""
-        self._pace.note(record["kind"])
+        self._speed.note(record["kind"])
         metrics = _join(
             *(f"{_plain(k)} {v:.4g}" for k, v in record.items() if k not in _NOT_METRICS)
         )
@@ -120,9 +120,9 @@ class Reporter:
         )
 
     def _time_left(self) -> str:
-        if self._total is None or not self._pace.steps or self._done >= self._total:
+        if self._total is None or not self._speed.steps or self._done >= self._total:
             return ""
-        seconds = self._pace.seconds / self._pace.steps * (self._total - self._done)
+        seconds = self._speed.seconds / self._speed.steps * (self._total - self._done)
         return f"{datetime.timedelta(seconds=round(seconds))} left"
 
 

@@ -1,15 +1,22 @@
-"""The checked settings of a run."""
+"""A trainer's arguments, checked: its settings, its devices, and its data as loaders."""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from jaxfluid._atomic import PathLike, local_path
+import numpy as np
+
+from jaxfluid._atomic import local_path
 from jaxfluid._checks import optional_number, whole_number
+from jaxfluid.data import Data, Dataset, Loader, make_loader
+from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, JaxfluidError
+from jaxfluid.nn import StateDict
+from jaxfluid.sharding import Layout, MeshLike, as_layout
+from jaxfluid.trainer._history import Record
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Settings:
     quiet: bool
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def from_arguments(cls, arguments: Mapping[str, object]) -> Self:
         """Takes its own from all of a trainer's `arguments`, and converts each to its type."""
         return cls(**{f.name: _convert(f.name, f.type, arguments[f.name]) for f in fields(cls)})
 
@@ -81,7 +88,7 @@ class Settings:
                     f"Name a file, such as {self.history_csv / 'history.csv'}."
                 )
         if self.init_model_dir:
-            self.check_history_is_outside(self.init_model_dir, "a save replaces as a whole")
+            self._check_history_is_outside(self.init_model_dir, "a save replaces as a whole")
             for folder in filter(None, (self.save_dir, self.step_save_dir, exports)):
                 if folder.resolve().is_relative_to(self.init_model_dir.resolve()):
                     raise ArgumentError(
@@ -89,26 +96,57 @@ class Settings:
                         f"whole, but the run also writes to {folder}. Use a folder of its own."
                     )
 
-    def check_history_is_outside(self, folder: Path, why: str) -> None:
+    def loaders(self, train: Data, held_out: Data, layout: Layout) -> tuple[Loader, Loader | None]:
+        """Loaders for `train_data` and `eval_data`, refused if these settings cannot use them."""
+        size, seed = self.batch_size, self.seed if self.shuffle else None
+        saves = bool(self.save_dir or self.step_save_dir)
+        loader, eval_loader = (
+            make_loader("train_data", train, layout, size, seed, track=saves),
+            None,
+        )
+        if held_out is not None:
+            eval_loader = make_loader("eval_data", held_out, layout, size, None, track=False)
+        if size and not (loader.batch_size or (eval_loader and eval_loader.batch_size)):
+            raise ArgumentError(
+                f"batch_size is {size}, but train_data is an iterable, whose items are taken as "
+                "batches. Leave batch_size out, or pass a tuple of arrays."
+            )
+        if self.eval_interval and held_out is None:
+            raise ArgumentError("eval_interval is set, but there is no eval_data. Give some.")
+        for data in (train, held_out):
+            for path in data.paths if isinstance(data, Dataset) else ():
+                self._check_history_is_outside(path, "is read as data")
+        repeated = {"train_data": train}
+        if self.eval_interval or self.keep_best or self.patience:
+            repeated["eval_data"] = held_out
+        for name, data in repeated.items():
+            if isinstance(data, Iterator) and self.epochs > 1:
+                raise ArgumentError(
+                    f"{name} is a generator or an iterator, which can be read only once, but "
+                    f"epochs is {self.epochs}. Pass the function that makes it, or a list."
+                )
+        return loader, eval_loader
+
+    def _check_history_is_outside(self, folder: Path, why: str) -> None:
         for name in ("history_csv", "tensorboard_dir"):
             if (path := getattr(self, name)) and path.resolve().is_relative_to(folder.resolve()):
                 raise ArgumentError(
                     f"{name} is {path}, in {folder}, which {why}. Put it elsewhere."
                 )
 
-    def is_finished(self, epochs: int, history: Sequence[dict[str, Any]]) -> bool:
+    def is_finished(self, epochs: int, history: Sequence[Record]) -> bool:
         """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""
         if epochs >= self.epochs or self.patience is None:
             return epochs >= self.epochs
         return any(epochs - 1 - best["epoch"] >= self.patience for best in self.best_of(history))
 
-    def best_of(self, history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def best_of(self, history: Sequence[Record]) -> list[Record]:
         """The record of the first best epoch by `monitor`, if there is one."""
         # An epoch's evaluation comes after its training record, and so replaces it.
         ends = {record["epoch"]: record for record in history if record["kind"] != "step"}
         sign = -1 if self.mode == "max" else 1
 
-        def rank(record: dict[str, Any]) -> float:
+        def rank(record: Record) -> float:
             value = sign * record[self.monitor]
             return math.inf if math.isnan(value) else value
 
@@ -126,20 +164,28 @@ class Settings:
         return self.save_inference_path is not None and (regular or last)
 
 
-def _convert(name: str, kind: Any, value: Any) -> Any:
+def shared_layout(mesh: MeshLike, params: StateDict | None = None) -> Layout:
+    """What `mesh` stands for, refused unless every process has an equal run of its devices."""
+    layout, processes = as_layout(mesh, like=params), process_count()
+    owners = [device.process_index for device in layout.mesh.devices]
+    if owners != np.repeat(range(processes), len(owners) // processes).tolist():
+        raise ArgumentError(
+            f"mesh has devices of the processes {owners}, but there are {processes} processes. "
+            "Give it as many devices of each, in order, or leave it out."
+        )
+    return layout
+
+
+def _convert(name: str, kind: object, value: Any) -> Any:
     if kind is int:
         return whole_number(name, value, 0 if name in ("epochs", "seed") else 1)
     if kind == int | None:
         return optional_number(name, value)
-    return _as_path(name, value) if kind == Path | None else value
-
-
-def _as_path(name: str, path: PathLike | None) -> Path | None:
-    """The argument `name`, with "~" expanded. It stays relative, so that messages stay short."""
-    if path is None:
-        return None
+    if kind != Path | None or value is None:
+        return value
     try:
-        local_path(path)
+        local_path(value)
     except JaxfluidError as error:
         raise type(error)(f"{name}: {error}") from None
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+    # It stays relative, so that messages stay short.
+    return Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)

@@ -1,4 +1,4 @@
-"""Builds the first `TrainState` without ever holding two copies of it."""
+"""The first `TrainState` of a run, built without ever holding two copies of it."""
 
 import contextlib
 import warnings
@@ -9,39 +9,40 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import KeyPath
 
-from jaxfluid import nn, paddle
+from jaxfluid import checkpoint, nn, paddle
 from jaxfluid._inputs import check_integers
-from jaxfluid.checkpoint import can_load
+from jaxfluid._pytrees import PyTree
+from jaxfluid.data import Batch, Loader
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
-from jaxfluid.nn import NEEDS_VALUES, Method, key_upgrades, rename_keys
+from jaxfluid.nn import NEEDS_VALUES, Method, StateDict, key_upgrades, rename_keys
 from jaxfluid.nn import layout as model_layout
 from jaxfluid.optimizer import Origin, adopt_state, is_schedule, map_schedules, schedules_in
-from jaxfluid.paddle import from_state_dict
-from jaxfluid.sharding import Layout, is_row_sharded
-from jaxfluid.trainer._folders import metadata_of
-from jaxfluid.trainer._reading import split_template
-from jaxfluid.trainer._shapes import first_difference, shapes
-from jaxfluid.trainer._sources import Batch, Source
+from jaxfluid.sharding import Layout, is_row_sharded, shard_rows
+from jaxfluid.trainer._outputs import metadata_of
 from jaxfluid.training import TrainState, explaining_arguments, running
 
-Weights = tuple[dict[str, Any], dict[str, Any]]  # params, buffers
+Weights = tuple[StateDict, StateDict]  # params, buffers
+_Array = jax.Array | np.ndarray
 
 
 @dataclass(frozen=True)
-class Starter:
+class StateBuilder:
     """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
 
     model: Any
     method: Method
-    loss_fn: Callable[..., Any]
-    optimizer: Any
-    data: Source
+    loss_fn: Callable[..., PyTree]
+    optimizer: optax.GradientTransformation
+    loader: Loader
     layout: Layout
     seed: int
     given: Weights | None
-    example_inputs: Sequence[Any] | None
+    example_inputs: Sequence[PyTree] | None
 
     def weights(self, batch: Batch | None = None) -> Weights:
         """Fresh arrays, which the first step is free to donate. `batch` stands in for the first."""
@@ -55,44 +56,39 @@ class Starter:
             return nn.init(self.model, key, mesh=mesh)
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
-        batch = self.data.first() if batch is None else batch
+        batch = self.loader.first() if batch is None else batch
         with explaining_arguments(self.loss_fn, batch, {}):
             return nn.init(self.model, key, *batch, method=self._loss, mesh=mesh)
 
-    def _loss(self, net: Any, *batch: Any) -> Any:
+    def _loss(self, net: Any, *batch: PyTree) -> PyTree:
         return self.loss_fn(running(net, self.method, lambda function: function), *batch)
 
-    def renames(self, saved: Any, *, certain: bool = False) -> dict[str, str]:
+    def renames(self, saved: PyTree, *, certain: bool = False) -> dict[str, str]:
         """The model's key for each of those in `saved` that a layer's `name=` made."""
         inputs, method = self.example_inputs or (), self.method
         if not model_layout(self.model).open_prefixes:
             inputs, method = (), None
         elif self.example_inputs is None:
-            inputs, method = self.data.first(), self._loss
+            inputs, method = self.loader.first(), self._loss
         return key_upgrades(self.model, saved, *inputs, method=method, certain=certain)
 
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
+        key, mesh, tables = self._step_key(), self.layout, self._tables
         return TrainState.create(
-            *weights,
-            self.optimizer,
-            self._step_key(),
-            copy=False,
-            mesh=self.layout,
-            tables=self._tables,
+            *weights, self.optimizer, key, copy=False, mesh=mesh, tables=tables
         )
 
     def template(self) -> TrainState:
         """The shapes and shardings of the state, without its memory."""
         with contextlib.suppress(*NEEDS_VALUES):
-            abstract = jax.eval_shape(lambda: self.state(self.weights()))
-            return self.place(abstract)
+            return self.place(jax.eval_shape(lambda: self.state(self.weights())))
         # The model infers its shapes in a call that branches on values, so it has to run.
         return self.place(jax.eval_shape(self.state, self.weights()))
 
     def warm(self, path: Path) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
-        if not can_load(path):
+        if not checkpoint.can_load(path):
             return self._warm_from_paddle(path)
         template = self.template()
         split = [name for name, value in template.params.items() if is_row_sharded(value)]
@@ -102,9 +98,8 @@ class Starter:
         if details is None or "fingerprint" not in details:
             renames = self.renames(loaded, certain=details is not None)
             loaded, optimizers = rename_keys((loaded, optimizers), renames)
-        if difference := first_difference(
-            shapes(loaded), shapes(template.params | template.buffers)
-        ):
+        expected = shapes(template.params | template.buffers)
+        if difference := first_difference(shapes(loaded), expected):
             raise ArgumentError(
                 f"Cannot warm start from {path}: {difference}. Use the model it was saved from."
             )
@@ -124,7 +119,10 @@ class Starter:
                 optimizers.clear()
             return self.state((params, buffers))
         state = self._at_step_0(params, buffers, opt_state)
-        opt_state = self._restart_schedules(state.opt_state, state.params)
+        # The schedules start again, or the saved learning rate would override this run's. Under
+        # jit the fresh moments are never computed, since they are not returned.
+        fresh = iter(jax.jit(lambda p: schedules_in(self.optimizer.init(p)))(state.params))
+        opt_state = map_schedules(lambda _: next(fresh), state.opt_state)
         return self._at_step_0(state.params, state.buffers, opt_state)
 
     def resumed(self, state: TrainState, path: Path, *, allow_changes: bool) -> TrainState:
@@ -149,7 +147,7 @@ class Starter:
 
     def _warm_from_paddle(self, path: Path) -> TrainState:
         try:
-            params, buffers = from_state_dict(self.model, load_persistables(path)[0])
+            params, buffers = paddle.from_state_dict(self.model, load_persistables(path)[0])
         except ArgumentError as error:
             raise ArgumentError(
                 f"Cannot warm start from {path}; for more control, give the trainer params= and "
@@ -165,13 +163,15 @@ class Starter:
             return self.state((params, buffers))
         return self._at_step_0(params, buffers, opt_state)
 
-    def _take_fitting(self, optimizers: dict[str, Any], template: TrainState, params: Any) -> Any:
+    def _take_fitting(
+        self, optimizers: dict[str, optax.OptState], template: TrainState, params: StateDict
+    ) -> optax.OptState | None:
         """The saved state of this kind of optimizer, whatever its schedule, if there is one."""
 
-        def is_node(node: Any) -> bool:
-            return is_schedule(node) or is_row_sharded(node) or isinstance(node, Origin)
+        def is_node(node: object) -> bool:
+            return is_schedule(node) or _is_node(node)
 
-        def moments(tree: Any) -> list[tuple[str, str]]:
+        def moments(tree: optax.OptState) -> list[tuple[str, str]]:
             bare = jax.tree.map(lambda n: None if is_schedule(n) else n, tree, is_leaf=is_schedule)
             return list(shapes(bare).items())
 
@@ -188,7 +188,9 @@ class Starter:
                 return jax.tree.unflatten(structure, on_device)
         return None
 
-    def _at_step_0(self, params: Any, buffers: Any, opt_state: Any) -> TrainState:
+    def _at_step_0(
+        self, params: StateDict, buffers: StateDict, opt_state: optax.OptState
+    ) -> TrainState:
         state = TrainState(params, buffers, opt_state, self._step_key(), jnp.int32(0))
         return self.place(state)
 
@@ -196,19 +198,68 @@ class Starter:
     def _tables(self) -> Collection[str]:
         return model_layout(self.model).sparse_tables
 
-    def _take(self, array: Any) -> Any:
+    def _take(self, array: _Array) -> _Array:
         """On the device, if there is only one. Otherwise the layout places it later, by shard."""
         return jnp.asarray(array) if self.layout.is_trivial else array
 
-    def _own(self, array: Any) -> Any:
+    def _own(self, array: _Array) -> _Array:
         # Placing a host array copies it.
         return jnp.array(array) if self.layout.is_trivial or isinstance(array, jax.Array) else array
 
-    def _restart_schedules(self, opt_state: Any, params: dict[str, Any]) -> Any:
-        """Or the saved learning rate would override the one that this run was given."""
-        # Under jit the fresh moments are never computed, since they are not returned.
-        fresh = iter(jax.jit(lambda params: schedules_in(self.optimizer.init(params)))(params))
-        return map_schedules(lambda _: next(fresh), opt_state)
-
     def _step_key(self) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self.seed), 2)  # jf.init uses 1
+
+
+def split_template(
+    path: Path, layout: Layout | None, tables: Collection[str], keys: Sequence[str] | None = None
+) -> PyTree:
+    """A `like=` that reads those of `tables` that `layout` splits, and their moments, by shard.
+
+    All else goes to the host. None, which means no template, if there is nothing to split.
+    """
+    if layout is None or layout.size == 1 or not checkpoint.is_checkpoint(path):
+        return None
+    stored = checkpoint.read_shapes(path, keys=keys)
+
+    def is_split(where: KeyPath, leaf: PyTree) -> bool:
+        names = [getattr(entry, "key", "") for entry in where]
+        return np.ndim(leaf) == 2 and any(n in tables and layout._splits(n, leaf) for n in names)
+
+    def template(where: KeyPath, leaf: PyTree) -> PyTree:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        if is_split(where, leaf):
+            return shard_rows(leaf, layout.mesh)
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
+            return leaf
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+    if not any(is_split(*pair) for pair in jax.tree.leaves_with_path(stored)):
+        return None
+    return jax.tree.map_with_path(template, stored)
+
+
+def shapes(tree: PyTree) -> dict[str, str]:
+    """The type and shape of every leaf, by its path, to compare a saved state with this run's."""
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, _is_node):
+        if not isinstance(leaf, Origin):  # which says whose state it is, and is no part of a shape
+            dtype = jax.dtypes.result_type(leaf.array if is_row_sharded(leaf) else leaf)
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            found[name] = f"{dtype}{list(getattr(leaf, 'shape', ()))}"
+    return found
+
+
+def first_difference(saved: dict[str, str], ours: dict[str, str]) -> str | None:
+    """Puts into words how two results of `shapes` differ, if they do."""
+    for name in {**ours, **saved}:
+        if saved.get(name) != ours.get(name):
+            return (
+                f"{name!r} is {saved.get(name, 'missing')} there "
+                f"and {ours.get(name, 'missing')} here"
+            )
+    return None
+
+
+def _is_node(node: object) -> bool:
+    return is_row_sharded(node) or isinstance(node, Origin)

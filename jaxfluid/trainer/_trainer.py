@@ -1,4 +1,8 @@
-"""The staged trainer."""
+"""`Trainer`: Fluid's context processors, stages that name their successors in a shared dict.
+
+`bind` makes the loaders and the step, `startup_pass` the first state, and `train_pass` hands them
+to the `Loop`.
+"""
 
 import functools
 import json
@@ -9,37 +13,44 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import optax
 
 from jaxfluid import distributed
 from jaxfluid._atomic import PathLike
-from jaxfluid.distributed import deferred_signals, pass_on
+from jaxfluid._pytrees import PyTree
+from jaxfluid.data import Data
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.export import ExportedLayer
-from jaxfluid.jit import PartialProgram, as_model, to_static
+from jaxfluid.jit import InputSpec, PartialProgram, as_model, to_static
+from jaxfluid.nn import Method, StateDict
 from jaxfluid.sharding import MeshLike
-from jaxfluid.trainer._evaluation import evaluate, loss_program
-from jaxfluid.trainer._exports import Exports, Inference, export_folder
+from jaxfluid.trainer._checkpoints import Checkpoints
 from jaxfluid.trainer._fingerprint import Experiment
-from jaxfluid.trainer._folders import locked, metadata_of, save_initial
-from jaxfluid.trainer._history import HistoryFiles, open_outputs
-from jaxfluid.trainer._loop import Loop
-from jaxfluid.trainer._position import Position, Record
+from jaxfluid.trainer._history import HistoryFiles, Progress, Record, open_outputs
+from jaxfluid.trainer._loop import Loop, StopFlag, evaluate, loss_program
+from jaxfluid.trainer._outputs import (
+    Exports,
+    Inference,
+    export_folder,
+    locked,
+    metadata_of,
+    save_initial,
+)
 from jaxfluid.trainer._report import Reporter
-from jaxfluid.trainer._saves import Checkpoints
-from jaxfluid.trainer._settings import Settings
-from jaxfluid.trainer._shares import Feed, shared_layout
-from jaxfluid.trainer._sources import as_sources
-from jaxfluid.trainer._stages import STAGES, Context, Handler, run_stages
-from jaxfluid.trainer._start import Starter, Weights
-from jaxfluid.trainer._stopping import Stopping
+from jaxfluid.trainer._settings import Settings, shared_layout
+from jaxfluid.trainer._start import StateBuilder, Weights
 from jaxfluid.training import TrainState, minimize
+
+Context = dict[str, Any]
+_Handler = Callable[[Context], None]
+_STAGES = ("uninit", "init_pass", "startup_pass", "train_pass", "infer_pass", "terminal_pass")
 
 
 class Trainer:
     """Trains any model in stages that can be replaced or added to.
 
-        trainer = Trainer(model, loss_fn, optimizer, (x, y), epochs=10, batch_size=64)
-        state = trainer.run()
+    It feeds batches to the step of `jf.minimize`, reports metrics, saves checkpoints and resumes
+    from them.
 
     Args:
         model: A layer, any linen module, or a program.
@@ -88,15 +99,26 @@ class Trainer:
         layout: What `mesh` stands for.
         context: The dict that the stages of the latest run shared.
         interrupted: Whether `stop` or a signal cut the latest run short.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(64, 3)).astype("float32")
+        >>> data = x, x.sum(1, keepdims=True)
+        >>> def loss_fn(net, x, y):
+        ...     return F.mse_loss(net(x), y)
+        >>> model, sgd = nn.Linear(3, 1), jf.optimizer.SGD(0.1)
+        >>> trainer = jf.Trainer(model, loss_fn, sgd, data, epochs=5, batch_size=16, quiet=True)
+        >>> state = trainer.run()
+        >>> int(state.step), trainer.history[-1]["loss"] < 0.1
+        (20, True)
     """
 
     def __init__(
         self,
         model: Any,
-        loss_fn: Callable[..., Any],
-        optimizer: Any,
-        train_data: Any,
-        eval_data: Any = None,
+        loss_fn: Callable[..., PyTree],
+        optimizer: optax.GradientTransformation,
+        train_data: Data,
+        eval_data: Data = None,
         epochs: int = 1,
         batch_size: int | None = None,
         save_dir: PathLike | None = None,
@@ -123,13 +145,13 @@ class Trainer:
         save_inference_path: PathLike | None = None,
         save_inference_interval: int | None = None,
         save_inference_last: bool = True,
-        save_inference_input_spec: Sequence[Any] | None = None,
+        save_inference_input_spec: Sequence[InputSpec] | None = None,
         save_inference_fetch_names: Sequence[str] | None = None,
-        save_inference_method: str | Callable[..., Any] | None = None,
+        save_inference_method: Method = None,
         max_loop_steps: int | None = None,
-        params: dict[str, Any] | None = None,
-        buffers: dict[str, Any] | None = None,
-        example_inputs: Sequence[Any] | None = None,
+        params: StateDict | None = None,
+        buffers: StateDict | None = None,
+        example_inputs: Sequence[PyTree] | None = None,
         mesh: MeshLike = None,
         quiet: bool = False,
     ) -> None:
@@ -142,23 +164,21 @@ class Trainer:
         self.layout = shared_layout(mesh, params)
         self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
         self._inference_method = save_inference_method
-        self._handlers: dict[str, Handler] = {}
+        self._handlers: dict[str, _Handler] = {}
         self._reporter = Reporter(quiet or not distributed.is_first())
         self.bind(model, train_data, eval_data, warm_start=warm_start)
 
     def bind(
         self,
         model: Any,
-        train_data: Any,
-        eval_data: Any = None,
+        train_data: Data,
+        eval_data: Data = None,
         *,
         warm_start: PathLike | None = None,
     ) -> None:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
         settings = Settings.from_arguments(vars(self.settings) | {"warm_start": warm_start})
-        train, held_out = as_sources(train_data, eval_data, settings)
-        self._train = Feed("train_data", train, self.layout)
-        self._eval = None if held_out is None else Feed("eval_data", held_out, self.layout)
+        self._train, self._eval = settings.loaders(train_data, eval_data, self.layout)
         bound, method = settings.max_loop_steps, None
         if isinstance(model, PartialProgram):
             bound, method = bound or model.max_loop_steps, model.method
@@ -166,12 +186,12 @@ class Trainer:
         self._inference_program = to_static(
             self.model, method=self._inference_method or method, max_loop_steps=bound
         )
-        self._starter = Starter(
+        self._builder = StateBuilder(
             self.model,
             method,
             self.loss_fn,
             self.optimizer,
-            train,
+            self._train,
             self.layout,
             settings.seed,
             self._given,
@@ -194,21 +214,21 @@ class Trainer:
         self.context: Context = {"status": "uninit", "is_exit": False, "resume": resume}
         self._allow_changes, self._restored_records = allow_changes, 0
         self.interrupted = False
-        self._position = Position()
+        self._progress = Progress()
         for name in ("_experiment", "_checkpoints", "_history_files"):
             self.__dict__.pop(name, None)
 
     def __repr__(self) -> str:
-        settings, position = self.settings, self._position
+        settings, progress = self.settings, self._progress
         parts = {
             "model": type(self.model).__name__,
-            "train_data": self._train.source,
-            "eval_data": self._eval and self._eval.source,
+            "train_data": self._train,
+            "eval_data": self._eval,
             "batch_size": settings.batch_size,
             "devices": self.layout.size,
             "save_dir": settings.save_dir and repr(str(settings.save_dir)),
-            "epochs": f"{position.epoch}/{settings.epochs}",
-            "step": position.step,
+            "epochs": f"{progress.epoch}/{settings.epochs}",
+            "step": progress.step,
         }
         for record in (r for r in self.history if "loss" in r):  # the latest of each kind stays
             parts["eval_loss" if record["kind"] == "eval" else "loss"] = f"{record['loss']:.4g}"
@@ -218,20 +238,19 @@ class Trainer:
     @property
     def history(self) -> list[Record]:
         """A dict for each print period, epoch and evaluation; see "kind". A resume restores it."""
-        return self._position.history
+        return self._progress.history
 
     @property
     def final_checkpoint(self) -> Path | None:
         """The checkpoint of the last step taken, or None if that step was not saved."""
-        latest = self._checkpoints.latest
-        return latest[1] if latest and latest[0] == self._position.step else None
+        return self._checkpoints.saved_at(self._progress.step)
 
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint of the best saved epoch by `monitor`, or None if none was ranked."""
         return self._checkpoints.best()
 
-    def register(self, status: str, handler: Handler) -> None:
+    def register(self, status: str, handler: _Handler) -> None:
         """Replaces the stage `status`, or adds it. The default is the method of that name."""
         if not callable(handler):
             raise ArgumentTypeError(
@@ -242,7 +261,7 @@ class Trainer:
     regist_context_processor = register
 
     def run(self, resume: bool = False, *, allow_changes: bool = False) -> TrainState:
-        """Runs the stages from "uninit" until one sets `is_exit`, and returns the final state.
+        """Runs the stages from "uninit" until one sets `is_exit`.
 
         After SIGINT or SIGTERM it saves, and then passes the signal on and does not return.
 
@@ -250,24 +269,42 @@ class Trainer:
             resume: Continue from the newest checkpoint, if there is one. It is refused if the data,
                 the model, the loss, the optimizer or the starting weights are not the same.
             allow_changes: Resume even so, with this run's data, loss and learning rate.
+
+        Returns:
+            The final state, which is also `context["state"]`.
         """
         if not isinstance(resume, int | np.bool_):
             raise ArgumentTypeError(
                 f"resume is {resume!r}. Pass True to continue from the newest checkpoint in "
                 "save_dir. To start from a path, give the Trainer warm_start=."
             )
-        defaults = {name: getattr(self, name) for name in STAGES}
         with distributed.together(), locked(self.settings):
             self._reset(resume, allow_changes)
-            # A chain, since one stage may register a later one.
-            run_stages(self.context, ChainMap(self._handlers, defaults))
+            self._run_stages(self.context)
         if number := self.context.get("signal"):
-            pass_on(number)
+            distributed.pass_on(number)
             raise TrainingError(
                 f"Training was interrupted by {signal.Signals(number).name} after step "
-                f"{self._position.step}. {self._advice()} Its state is trainer.context['state']."
+                f"{self._progress.step}. {self._advice()} Its state is trainer.context['state']."
             )
         return self.context.get("state")  # type: ignore[return-value]
+
+    def _run_stages(self, context: Context) -> None:
+        # A chain, since one stage may register a later one.
+        handlers = ChainMap(self._handlers, {name: getattr(self, name) for name in _STAGES})
+        while not context.get("is_exit"):
+            status: Any = context.get("status")
+            if status not in handlers:
+                raise TrainingError(
+                    f"There is no stage {status!r}. Register it, or use one of "
+                    f"{', '.join(map(str, handlers))}."
+                )
+            handlers[status](context)
+            if context.get("status") == status and not context.get("is_exit"):
+                raise TrainingError(
+                    f"The handler of {status!r} did not move on. It must set context['status'] "
+                    "to the next stage, or context['is_exit'] to True."
+                )
 
     def stop(self) -> None:
         """Asks the run to save and stop after the current step. Any thread may call it.
@@ -289,20 +326,20 @@ class Trainer:
 
     def init_pass(self, context: Context) -> None:
         """Checks the data, before anything is written."""
-        for source in filter(None, (self._train, self._eval)):
-            source.size()
+        for loader in filter(None, (self._train, self._eval)):
+            loader.size()
         context["status"] = "startup_pass"
 
     def startup_pass(self, context: Context) -> None:
         """Sets `context["state"]`: by resuming, else by a warm start, else by a cold one."""
         found, allowed = None, self._allow_changes
         if context["resume"]:
-            found = self._checkpoints.restore(self._starter.template(), allow_changes=allowed)
+            found = self._checkpoints.restore(self._builder.template(), allow_changes=allowed)
         if found is not None:
-            state, self._position, path = found
-            context["state"] = self._starter.resumed(state, path, allow_changes=allowed)
+            state, self._progress, path = found
+            context["state"] = self._builder.resumed(state, path, allow_changes=allowed)
             self._restored_records = len(self.history)
-            self.say(f"Resumed from {path}, after step {self._position.step}.")
+            self.say(f"Resumed from {path}, after step {self._progress.step}.")
         else:
             if context["resume"]:
                 self.say("This run has no checkpoint to resume from yet, so it starts afresh.")
@@ -311,7 +348,7 @@ class Trainer:
             self._checkpoints.start_afresh()
         context["status"] = "train_pass"
 
-    def cold_start(self, params: dict[str, Any], buffers: dict[str, Any]) -> Weights:
+    def cold_start(self, params: StateDict, buffers: StateDict) -> Weights:
         """A subclass's chance to change fresh weights. Warm starts and resumes skip it."""
         return params, buffers
 
@@ -331,11 +368,11 @@ class Trainer:
         self._checkpoints.start_afresh()  # in case startup_pass was replaced
         exports = self._exports(context["state"])
         self._history_files.update()  # so that they match a resumed history before the first step
-        stopping = Stopping(lambda: self.interrupted, lambda: context.get("signal"))
+        stopping = StopFlag(lambda: self.interrupted, lambda: context.get("signal"))
         loop = Loop(
             self._step,
             context.pop("state"),  # the first step donates it
-            self._position,
+            self._progress,
             self._train,
             self.settings,
             self._checkpoints,
@@ -351,7 +388,7 @@ class Trainer:
             self.stop()
 
         try:
-            with deferred_signals(on_signal):
+            with distributed.deferred_signals(on_signal):
                 loop.run()
         finally:
             context["state"] = loop.state
@@ -377,7 +414,7 @@ class Trainer:
         for path in context.get("programs", ()):
             self.say(f"Exported {path}")
         if self.interrupted:
-            self.say(f"Interrupted after step {self._position.step}. {self._advice()}")
+            self.say(f"Interrupted after step {self._progress.step}. {self._advice()}")
         context["is_exit"] = True
 
     def _advice(self) -> str:
@@ -385,16 +422,15 @@ class Trainer:
 
     @functools.cached_property
     def _experiment(self) -> Experiment:
-        held_out = self._eval.source if self._eval else None
-        return Experiment(self.settings, self._starter, self._loss_program, held_out)
+        return Experiment(self.settings, self._builder, self._loss_program, self._eval)
 
     @functools.cached_property
     def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._experiment, self._train.size())
+        return Checkpoints(self._experiment)
 
     def _exports(self, state: TrainState) -> Exports | None:
         """The run's exports. A finished run makes its last one, if that is not there."""
-        settings, saves, epochs = self.settings, self._checkpoints, self._position.epoch
+        settings, saves, epochs = self.settings, self._checkpoints, self._progress.epoch
         if settings.save_inference_path is None:
             return None
         folder = export_folder(settings.save_inference_path, saves.run, saves.source, epochs)
@@ -415,7 +451,7 @@ class Trainer:
     @functools.cached_property
     def _history_files(self) -> HistoryFiles:
         outputs = open_outputs(self.settings.history_csv, self.settings.tensorboard_dir)
-        return HistoryFiles(outputs, self._position, self.say)
+        return HistoryFiles(outputs, self._progress, self.say)
 
     def _record(self, record: Record) -> None:
         files = self._history_files  # opened first, or they would take this for a resumed run
@@ -426,8 +462,8 @@ class Trainer:
     def _first_state(self) -> TrainState:
         source = self.settings.warm_start
         if source is None:
-            return self._starter.state(self.cold_start(*self._starter.weights()))
-        state = self._starter.warm(source)
+            return self._builder.state(self.cold_start(*self._builder.weights()))
+        state = self._builder.warm(source)
         self.say(f"Warm start from {source}.")
         return state
 
@@ -443,8 +479,8 @@ class Trainer:
 
     def _evaluate(self, state: TrainState) -> Record:
         assert self._eval is not None
-        epoch = max(self._position.epoch - 1, 0)
-        record = {"kind": "eval", "epoch": epoch, "step": self._position.step}
+        epoch = max(self._progress.epoch - 1, 0)
+        record = {"kind": "eval", "epoch": epoch, "step": self._progress.step}
         record |= evaluate(self._eval_program, state, self._eval, epoch)
         # A finished run that is resumed evaluates again, since eval_data may be another.
         if not self.history or json.dumps(record) != json.dumps(self.history[-1]):

@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from jaxfluid.data import _blocks
+from jaxfluid.data import _dataset
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError, NotFoundError
 from jaxfluid.trainer import Dataset, Field, Fields
 
@@ -99,8 +99,10 @@ def test_a_pass_can_start_at_any_batch_without_reading_the_rest(dataset, seed, m
         )
     assert list(dataset.batches(48, seed=seed, start=42)) == []
 
-    rows, read = [], _blocks.read
-    monkeypatch.setattr(_blocks, "read", lambda p, block: rows.append(block.rows) or read(p, block))
+    rows, read = [], _dataset._read_block
+    monkeypatch.setattr(
+        _dataset, "_read_block", lambda p, block: rows.append(block.rows) or read(p, block)
+    )
     columns(dataset, seed=seed, start=41)
     assert 0 < sum(rows) < ROWS / 2
 

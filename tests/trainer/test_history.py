@@ -11,7 +11,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, StorageError
-from jaxfluid.trainer import Dataset, _history, _history_csv, auc
+from jaxfluid.trainer import Dataset, _history, auc
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -182,7 +182,7 @@ def test_a_history_among_the_data_is_refused():
 
 
 def test_a_failed_write_costs_neither_the_run_nor_a_row(monkeypatch):
-    append, full = _history_csv.CsvFile._append, []
+    append, full = _history._CsvFile._append, []
 
     def on_a_full_disk(self, path, records, *, header):
         if full:
@@ -197,7 +197,7 @@ def test_a_failed_write_costs_neither_the_run_nor_a_row(monkeypatch):
             assert [row.get("step") for row in read_csv("logs/h.csv")] == [3, 4, None]
             shutil.rmtree("logs")
 
-    monkeypatch.setattr(_history_csv.CsvFile, "_append", on_a_full_disk)
+    monkeypatch.setattr(_history._CsvFile, "_append", on_a_full_disk)
     run = trainer(before, history_csv="logs/h.csv", save_dir=None)
     with pytest.warns(jf.JaxfluidWarning, match="No space left .* Training goes on") as caught:
         run.run()

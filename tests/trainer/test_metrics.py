@@ -8,7 +8,7 @@ import pytest
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.trainer import AucCounts, auc
-from jaxfluid.trainer._metrics import Meter
+from jaxfluid.trainer._metrics import Accumulator
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -26,19 +26,19 @@ def test_auc_matches_pair_counting(decimals, tolerance):
     scores = rng.random((3, 20, 30)).round(decimals).astype(np.float32)
     labels = (rng.random(scores.shape) < scores).astype(np.int32)
     mask = rng.random(scores.shape) < 0.8
-    meter = Meter()
+    totals = Accumulator()
     for batch in zip(np.where(mask, scores, np.nan), labels, mask, strict=True):
-        meter.add(ONE, {"auc": jax.jit(auc)(*batch)}, 20)
-    values = meter.read(period=True)
+        totals.add(ONE, {"auc": jax.jit(auc)(*batch)}, 20)
+    values = totals.read(period=True)
     assert values["auc"] == pytest.approx(auc_by_pairs(scores[mask], labels[mask]), abs=tolerance)
     last = auc_by_pairs(scores[2][mask[2]], labels[2][mask[2]])
     assert values["batch_auc"] == pytest.approx(last, abs=tolerance)
 
 
 def test_auc_of_one_class_is_nan():
-    meter = Meter()
-    meter.add(ONE, {"auc": auc(np.array([0.2, 0.7]), np.array([1, 1]))}, 2)
-    assert math.isnan(meter.read(period=False)["auc"])
+    totals = Accumulator()
+    totals.add(ONE, {"auc": auc(np.array([0.2, 0.7]), np.array([1, 1]))}, 2)
+    assert math.isnan(totals.read(period=False)["auc"])
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int32, np.uint8])
@@ -51,26 +51,26 @@ def test_auc_refuses_swapped_arguments_as_it_is_traced(dtype):
 
 
 def test_auc_refuses_logits_and_unequal_shapes():
-    meter = Meter()
-    meter.add(ONE, {"auc": auc(np.array([-2.0, 0.5]), np.array([0, 1]))}, 2)
+    totals = Accumulator()
+    totals.add(ONE, {"auc": auc(np.array([-2.0, 0.5]), np.array([0, 1]))}, 2)
     with pytest.raises(ArgumentError, match="sigmoid"):
-        meter.read(period=False)
+        totals.read(period=False)
     with pytest.raises(ArgumentError, match=r"\(4, 2\) and labels of shape \(4,\)"):
         auc(np.zeros((4, 2)), np.zeros(4))
 
 
 def test_counts_pass_32_bits():
-    meter = Meter()
+    totals = Accumulator()
     for score, label in [(0.2, 0), (0.2, 0), (0.2, 0), (0.9, 0), (0.5, 1)]:
         counts = auc(np.array([score]), np.array([label])).counts * np.uint32(3_000_000_000)
-        meter.add(ONE, {"auc": AucCounts(counts)}, 1)
-    assert meter.read(period=False)["auc"] == pytest.approx(0.75)
+        totals.add(ONE, {"auc": AucCounts(counts)}, 1)
+    assert totals.read(period=False)["auc"] == pytest.approx(0.75)
 
 
 def test_small_terms_still_count_after_a_long_run():
-    meter = Meter()
-    meter.add(jnp.float32(0), None, 2**26)  # float32 cannot add 1 to this
+    totals = Accumulator()
+    totals.add(jnp.float32(0), None, 2**26)  # float32 cannot add 1 to this
     for _ in range(100):
-        meter.add(ONE, None, 1)
-        meter = Meter(json.loads(json.dumps(meter.to_json())))
-    assert meter.read(period=False)["loss"] == 100 / (2**26 + 100)
+        totals.add(ONE, None, 1)
+        totals = Accumulator(json.loads(json.dumps(totals.to_json())))
+    assert totals.read(period=False)["loss"] == 100 / (2**26 + 100)

@@ -13,10 +13,9 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import nn
-from jaxfluid.data import _digests
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, StorageError
 from jaxfluid.optimizer import SGD, Adam, Adamax
-from jaxfluid.trainer import Dataset, Field, Fields
+from jaxfluid.trainer import Dataset, Field, Fields, _fingerprint
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -117,7 +116,7 @@ def test_another_frozen_takes_effect_in_the_epochs_to_come():
 
 def test_other_libraries_trace_otherwise_so_only_what_holds_across_them_counts(monkeypatch):
     trainer(optimizer=Adamax(0.1)).run()
-    monkeypatch.setattr(_digests, "tracer_version", lambda: "newer")
+    monkeypatch.setattr(_fingerprint, "_tracer_version", lambda: "newer")
     for change, message in [({"optimizer": Adam(0.1)}, "Adamax"), ({"data": OTHER}, "train_data")]:
         with pytest.raises(ArgumentError, match=message):
             trainer(**{"optimizer": Adamax(0.1)} | change).run(resume=True)

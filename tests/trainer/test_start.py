@@ -26,4 +26,4 @@ def test_the_template_for_a_resume_follows_a_branch_on_values():
         loss = net(x).sum()
         return loss if loss < 3 else loss / 2
 
-    assert trainer(clipped)._starter.template().params["kernel"].shape == (3, 1)
+    assert trainer(clipped)._builder.template().params["kernel"].shape == (3, 1)

@@ -1,8 +1,12 @@
-"""A run's hold on the places where it writes, and what it does with an earlier run's files."""
+"""Where a run writes: its lock on those places, its exports, and its initial model.
+
+A run destroys nothing of another's. What it finds in its way is moved aside, by `RunFolder`.
+"""
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,9 @@ from jaxfluid.checkpoint import ProcessGroup, check_replaceable
 from jaxfluid.data import tree_digest
 from jaxfluid.distributed import is_first
 from jaxfluid.errors import JaxfluidError, StorageError
+from jaxfluid.export import export_program
+from jaxfluid.io import write_program
+from jaxfluid.jit import InputSpec, PartialProgram
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.training import TrainState
 
@@ -30,11 +37,11 @@ def locked(settings: Settings) -> Iterator[None]:
             lock = place / "trainer" if name in folders else Path(f"{place}.trainer")
             locks.setdefault(lock, f"{name} {path}")
     with contextlib.ExitStack() as stack:
-        team = ProcessGroup(together=True)
-        with team.sharing_failure():
-            for lock, what in locks.items() if team.leads else ():
+        group = ProcessGroup(together=True)
+        with group.sharing_failure():
+            for lock, what in locks.items() if group.leads else ():
                 _acquire(lock, what, stack)
-            team.exchange()
+            group.exchange()
         yield
 
 
@@ -57,19 +64,6 @@ def _acquire(lock: Path, what: str, stack: contextlib.ExitStack) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def numbered_in(folder: Path) -> list[Path]:
-    """The checkpoints and exports in `folder` with names such as a run gives its own."""
-    paths = _atomic.children(folder) if folder.is_dir() else []
-    return [p for p in paths if _NUMBERED.fullmatch(p.name) and checkpoint.is_checkpoint(p)]
-
-
-def name_within(folder: Path, path: Path | None) -> str | None:
-    """The name of the child of `folder` that is `path` or holds it, if there is one."""
-    if path is None or folder.resolve() not in path.resolve().parents:
-        return None
-    return path.resolve().relative_to(folder.resolve()).parts[0]
 
 
 class RunFolder:
@@ -95,8 +89,69 @@ class RunFolder:
         return f"{name}_new" if name == self.source else name
 
 
+def numbered_in(folder: Path) -> list[Path]:
+    """The checkpoints and exports in `folder` with names such as a run gives its own."""
+    paths = _atomic.children(folder) if folder.is_dir() else []
+    return [p for p in paths if _NUMBERED.fullmatch(p.name) and checkpoint.is_checkpoint(p)]
+
+
+def metadata_of(path: Path) -> dict[str, Any]:
+    """A checkpoint's metadata; none for what is damaged or no checkpoint."""
+    with contextlib.suppress(JaxfluidError):
+        return checkpoint.read_metadata(path)
+    return {}
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What a trainer exports: the `jf.save_program` arguments of the same names."""
+
+    program: PartialProgram
+    input_spec: Sequence[InputSpec] | None
+    fetch_names: Sequence[str] | None = None
+    gradient: bool = True
+
+
+def export_folder(path: Path, run: str | None, source: str | None, epochs: int) -> RunFolder:
+    """The folder of exports for the run `run`, which has made `epochs` epochs."""
+
+    def is_own(export: Path) -> bool:
+        # Of a run that has no id, only the numbers tell.
+        is_past = export.name.isdecimal() and int(export.name) < epochs
+        return metadata_of(export).get("run") == run and (run is not None or is_past)
+
+    found = numbered_in(path)
+    own = set(filter(is_own, found))
+    is_source = source is not None and (path / source).exists() and path / source not in own
+    return RunFolder(path, [p for p in found if p not in own], source if is_source else None)
+
+
+class Exports:
+    """Traces the program once, before training, and writes it with each epoch's weights.
+
+    `metadata` goes into each export, and its "run" tells this run's exports from others.
+    """
+
+    def __init__(
+        self, folder: RunFolder, what: Inference, state: TrainState, metadata: Mapping[str, object]
+    ) -> None:
+        self._folder, self._metadata = folder, metadata
+        inputs, outputs = what.input_spec, what.fetch_names
+        self._record = export_program(
+            what.program, state.params, state.buffers, inputs, outputs, what.gradient
+        )
+        self.written: list[Path] = []
+
+    def write(self, state: TrainState, epoch: int) -> None:
+        """Writes `<folder>/<epoch>`."""
+        self._folder.set_aside()
+        path = self._folder.path / self._folder.name_for(str(epoch))
+        write_program(self._record, state.params, state.buffers, path, self._metadata)
+        self.written.append(path)
+
+
 def save_initial(
-    state: TrainState, folder: Path, model: dict[str, Any], *, overwrite: bool, resume: bool
+    state: TrainState, folder: Path, model: dict[str, object], *, overwrite: bool, resume: bool
 ) -> Path | None:
     """Saves `state` as persistables, and returns where an earlier run's were kept, if anywhere.
 
@@ -104,9 +159,9 @@ def save_initial(
     """
     weights = state.params | state.buffers
     metadata = {"model": model, "initial_model": tree_digest(weights)}
-    team, kept, saves = ProcessGroup(together=True), None, True
-    with team.sharing_failure():
-        if team.leads and not overwrite and folder.is_dir() and any(folder.iterdir()):
+    group, kept, saves = ProcessGroup(together=True), None, True
+    with group.sharing_failure():
+        if group.leads and not overwrite and folder.is_dir() and any(folder.iterdir()):
             earlier = metadata_of(folder)
             if "initial_model" not in earlier:
                 saves = False
@@ -120,18 +175,11 @@ def save_initial(
                 check_replaceable(place)
                 with _atomic.explaining_failure(place):
                     kept = place.rename(first_unused(lambda n: Path(f"{place}.{n}")))
-        saves = team.exchange(saves)[0]
+        saves = group.exchange(saves)[0]
     if saves:
         tree = {"state_dict": weights, "optimizers": {"optimizer": state.opt_state}}
         checkpoint.save(tree, folder, metadata=metadata)
     return kept
-
-
-def metadata_of(path: Path) -> dict[str, Any]:
-    """A checkpoint's metadata; none for what is damaged or no checkpoint."""
-    with contextlib.suppress(JaxfluidError):
-        return checkpoint.read_metadata(path)
-    return {}
 
 
 def _weights_in(path: Path) -> str | None:
