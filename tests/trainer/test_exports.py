@@ -31,7 +31,7 @@ def test_epochs_are_exported_with_their_names(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["0", "2", "3"]
     program, params, buffers = jf.load_program(tmp_path / "3")
     assert program.model.fetch_names == ("total",)
-    expected = (X @ state.params["weight"] + state.params["bias"]).sum(1)
+    expected = (X @ state.params["weight"] + state.params["bias"][None]).sum(1)
     np.testing.assert_allclose(program(params, buffers, features=X)[0], expected, atol=1e-6)
 
 

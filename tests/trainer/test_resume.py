@@ -183,7 +183,7 @@ def test_other_eval_data_is_evaluated_unless_it_has_steered_the_run():
         trainer(eval_data=OTHER, keep_best=1).run(resume=True)
     for data, records in ((X, 2), (OTHER, 3)):
         (again := trainer(eval_data=data)).run(resume=True)
-        expected = ((data @ weights["weight"] + weights["bias"]) ** 2).mean()
+        expected = ((data @ weights["weight"] + weights["bias"][None]) ** 2).mean()
         assert again.context["eval"]["loss"] == pytest.approx(float(expected))
         assert len(again.history) == records
 
@@ -262,8 +262,8 @@ def test_a_second_live_trainer_is_refused(place):
 def test_the_lock_holds_across_processes_until_its_holder_dies():
     Path("run").mkdir()
     code = (
-        "import pathlib; from jaxfluid import atomic\n"
-        "with atomic.lock(pathlib.Path('run/trainer')): input('\\n')"
+        "import pathlib; from jaxfluid import _atomic\n"
+        "with _atomic.lock(pathlib.Path('run/trainer')): input('\\n')"
     )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as holder:

@@ -134,7 +134,7 @@ def test_evaluation_is_in_eval_mode_and_weighs_batches_by_size():
     model = nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 1))
     trainer = regression(model=model, eval_data=(X, Y), epochs=2, eval_interval=1)
     params = trainer.run().params
-    expected = np.mean(((X @ params["1.weight"] + params["1.bias"])[:, 0] - Y) ** 2)
+    expected = np.mean(((X @ params["1.weight"] + params["1.bias"][None])[:, 0] - Y) ** 2)
     assert [r["epoch"] for r in records(trainer, "eval")] == [0, 1]
     assert trainer.context["eval"]["loss"] == pytest.approx(float(expected), rel=1e-5)
 
