@@ -8,11 +8,11 @@ from jaxfluid.tdm._paddle import from_paddle
 from jaxfluid.tdm._sampler import TreeTables, tdm_child, tdm_sampler
 from jaxfluid.tdm._search import beam_path, search
 from jaxfluid.tdm._trainer import TdmTrainer
+from jaxfluid.tdm._vectors import read_vectors
 from jaxfluid.tdm.config import load_config
 from jaxfluid.tdm.log import Log, read_log, write_recommendations
 from jaxfluid.tdm.recommender import Evaluation, Quality, RebuildReport, Recommender
 from jaxfluid.tdm.tree import Tree, build_tree, vectors_from_log
-from jaxfluid.tdm.vectors import read_vectors
 
 __all__ = [
     "TDM",

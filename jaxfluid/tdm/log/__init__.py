@@ -1,6 +1,8 @@
-"""Click logs: who touched which item, and when."""
+"""Click logs: who touched which item, and when.
 
-from jaxfluid.tdm.log._log import Log as Log
-from jaxfluid.tdm.log._read import read_log as read_log
-from jaxfluid.tdm.log._write import check_recommendations as check_recommendations
-from jaxfluid.tdm.log._write import write_recommendations as write_recommendations
+`read_log` has `_sources` turn its source into `Events`, most often by way of a table whose columns
+`_columns` and `_time_columns` recognise. It drops incomplete rows, and `_times` sorts the rest.
+"""
+
+from jaxfluid.tdm.log._log import Log, read_log
+from jaxfluid.tdm.log._write import check_recommendations, write_recommendations

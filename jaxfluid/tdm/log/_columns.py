@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+from jaxfluid.data.tables import Table, sample, share
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm.log import _times
-from jaxfluid.tdm.log._source import Column, Options, Table, option, sample, share
+from jaxfluid.tdm.log._options import Column, Options, option
 
 
 def _with_id(words: str) -> set[str]:
@@ -75,17 +76,26 @@ def named(names: Sequence[str], role: str, asked: Column | None = None) -> list[
     return next(filter(None, matches), [])
 
 
+def ids_named(names: Sequence[str]) -> list[int]:
+    """The columns that have a usual name for the user or the item."""
+    return [*named(names, "user"), *named(names, "item")]
+
+
 def _number(asked: Column | None) -> int | None:
     return int(asked) if asked is not None and str(asked).isdecimal() else None
 
 
 def roles_named(cells: Sequence[str], options: Options) -> int:
-    """How many of the user and item columns these cells name: 2 for a header, 0 for data."""
+    """How many of the user and item columns these cells name."""
     roles = ("user", options.user_column), ("item", options.item_column)
     return sum(
         bool(named(cells, role) or (_number(asked) is None and named(cells, role, asked)))
         for role, asked in roles
     )
+
+
+def is_header(cells: Sequence[str], options: Options) -> bool:
+    return roles_named(cells, options) == 2
 
 
 def find(table: Table, role: str, asked: Column | None) -> int | None:
@@ -128,9 +138,10 @@ def user_and_item(table: Table, options: Options) -> tuple[int, int]:
 
 def _by_shape(table: Table) -> tuple[int, int] | None:
     """The two columns of ids, if the rest are times and ratings. By custom the user is first."""
-    cells = [_times.filled(sample(table.column(i))) for i in range(len(table.names))]
-    dated = [i for i, text in enumerate(cells) if _times.kind(text) in {"date", "clock"}]
-    dated += [i for i, text in enumerate(cells) if i > 1 and _times.kind(text) == "unix"]
+    cells = [_times.sample_text(table.column(i)) for i in range(len(table.names))]
+    kinds = list(map(_times.kind, cells))
+    dated = [i for i, kind in enumerate(kinds) if kind in {"date", "clock"}]
+    dated += [i for i, kind in enumerate(kinds) if i > 1 and kind == "unix"]
     fractions = [i for i, text in enumerate(cells) if _holds_fractions(text)]
     rest = [i for i, text in enumerate(cells) if len(text) and i not in dated + fractions]
     if len(rest) < 2 or not (dated or fractions):
@@ -154,14 +165,10 @@ def _holds_fractions(text: pa.Array) -> bool:
     return share(text, _FRACTION) > 0 and share(text, rf"{_FRACTION}|^-?\d{{1,3}}$") == 1
 
 
-def holds_times(columns: Sequence[pa.Array]) -> bool:
+def holds_times(columns: Iterable[pa.Array]) -> bool:
     """Whether some columns hold times or fractions and others ids, so that not all are items."""
-    cells = [_times.filled(sample(column)) for column in columns]
-    kinds = [_times.kind(text) for text in cells]
-    unlike = [
-        k in {"date", "clock", "unix"} or _holds_fractions(t)
-        for k, t in zip(kinds, cells, strict=True)
-    ]
+    cells = map(_times.sample_text, columns)
+    unlike = [_times.kind(c) in {"date", "clock", "unix"} or _holds_fractions(c) for c in cells]
     return any(unlike) and not all(unlike)
 
 

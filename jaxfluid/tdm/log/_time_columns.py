@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxfluid.data.tables import Table, share
 from jaxfluid.errors import JaxfluidError
-from jaxfluid.tdm.log import _columns, _dates, _times
-from jaxfluid.tdm.log._source import Column, Role, Table, Times, sample, share
+from jaxfluid.tdm.log import _columns, _times
+from jaxfluid.tdm.log._options import Column
+from jaxfluid.tdm.log._times import Role, Times
 
 # How surely a name is that of the event's time, from the surest down.
 _CERTAIN, _LIKELY, _POSSIBLE, _UNNAMED = range(4)
@@ -93,15 +95,13 @@ def asked_for(table: Table, asked: Column) -> list[int]:
 
 
 def given(table: Table, indices: list[int]) -> list[Times]:
-    first, *rest = indices
-    times = [
-        Times(table.title(first), _times.prepare(table.label(first), table.column(first)), "main")
-    ]
-    for index in rest:
-        values = _times.prepare(table.label(index), table.column(index))
-        if _times.kind(_times.filled(sample(values))) == "clock":
+    """The order by these columns, of which each later one breaks ties."""
+    times: list[Times] = []
+    for index in indices:
+        values = _times.prepare(table.column(index), table.label(index))
+        if times and _times.kind(_times.sample_text(values)) == "clock":
             values = _times.times_of_day(values)
-        times.append(Times(table.title(index), values, "finer"))
+        times.append(Times(table.title(index), values, "finer" if times else "main"))
     return times
 
 
@@ -186,13 +186,13 @@ def _candidates(table: Table, indices: list[int], items: pa.Array) -> dict[int, 
         table.fetch(index)  # A fault in the file is an error; a column of odd objects is not.
         try:
             raw = table.column(index)
-            cells = _times.filled(sample(raw))
+            cells = _times.sample_text(raw)
             if not len(cells):
-                cells = _times.filled(sample(raw.filter(_times.prepare("", raw).is_valid())))
+                cells = _times.sample_text(raw.filter(_times.prepare(raw).is_valid()))
             kind = _times.kind(cells)
             telling = len(cells) and (_is_telling(table, index) or share(cells, _TIME_LIKE) > 0.5)
             if len(raw) == len(items) and (kind or telling):
-                values = _times.prepare("", raw)
+                values = _times.prepare(raw)
                 plain, title = _columns.plain(name), table.title(index)
                 missing = (used & np.asarray(values.is_null())).sum() / max(used.sum(), 1)
                 columns[index] = _Candidate(
@@ -263,7 +263,7 @@ def _numbers_named(columns: list[_Candidate], name: str) -> list[_Candidate]:
 def _by_calendar(columns: list[_Candidate], items: pa.Array) -> list[Times]:
     """Year, month and day in columns of their own."""
     columns = [
-        dataclasses.replace(c, values=_dates.months(c.values), kind="number")
+        dataclasses.replace(c, values=_times.months(c.values), kind="number")
         if c.name == "month" and not c.kind
         else c
         for c in columns
@@ -276,25 +276,17 @@ def _by_calendar(columns: list[_Candidate], items: pa.Array) -> list[Times]:
         return []
     if len(parts) == 1 and not year:
         cycle = next(most for n, most in _CALENDAR.items() if re.fullmatch(n, parts[0].name))
-        if not share(parts[0].cells, r"^\d+$") or _largest(parts[0].cells) <= cycle:
+        digits = parts[0].cells.filter(pc.ascii_is_decimal(parts[0].cells))
+        if np.asarray(digits.cast(pa.float64())).max(initial=0) <= cycle:
             return [_as(parts[0], "doubtful")]  # It may start again each month or year.
     return [_as(parts[0], "main"), *(_as(part, "finer") for part in parts[1:])]
-
-
-def _largest(cells: pa.Array) -> float:
-    digits = cells.filter(pc.ascii_is_decimal(cells))
-    return float(np.asarray(digits.cast(pa.float64())).max())
-
-
-def _may_count_days(column: _Candidate) -> bool:
-    return share(column.cells, _times.SERIAL_DAY + "$") == 1 and not _OTHER_NUMBER.search(
-        column.words
-    )
 
 
 def _resembles_times(column: _Candidate, items: pa.Array) -> bool:
     if _OTHER_NUMBER.search(column.words):
         return False
+    if share(column.cells, _times.SERIAL_DAY + "$") == 1:
+        return True
     alike = column.kind == "clock" or share(column.cells, _TIME_LIKE) > 0.5
     return alike and not _follows(column, items, 10)
 
@@ -317,7 +309,7 @@ def _unreadable(
     return [
         _as(column, "doubtful")
         for column in others
-        if (column.rank < _UNNAMED or _may_count_days(column) or _resembles_times(column, items))
+        if (column.rank < _UNNAMED or _resembles_times(column, items))
         and share(column.cells, r"\d") > 0.5
         and share(column.cells, "^[01]$") < 1
         and not _DURATION.search(column.words)

@@ -1,29 +1,38 @@
-"""Cuts delimited text into columns. pyarrow reads them; Python goes over them to find a line."""
+"""Reads the rows of delimited text, as columns of text or as a matrix of numbers."""
 
+import array
 import itertools
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxfluid.data.tables import lines
+from jaxfluid.data.tables._cells import TEXT, sample, share
+from jaxfluid.data.tables._dialect import (
+    NUMBER,
+    UNIT_SEPARATOR,
+    Dialect,
+    as_float,
+    split_rows,
+    used_width,
+)
+from jaxfluid.data.tables._table import Table
+from jaxfluid.data.tables._text import Text
 from jaxfluid.errors import FormatError
-from jaxfluid.tdm.log._dialect import Dialect
-from jaxfluid.tdm.log._source import TEXT, Table, option, sample, share
 
 _BLOCK_BYTES = 1 << 24
-_UNIT_SEPARATOR = "\x1f"  # Stands in for the delimiters that pyarrow cannot split at.
 _SAVETXT = r"^-?\d\.\d{18}e[+-]\d\d$"  # how numpy.savetxt writes whole numbers too
 _QUOTED, _ESCAPED = r'"(?:[^"]|"")*"', r'"(?:[^"\\]|\\.)*"'
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 
-def table(name: str, data: bytes, dialect: Dialect) -> Table:
-    skip = dialect.skip + dialect.header
-    start = sum(len(line.encode()) for line in itertools.islice(lines(data), skip))
-    body = _Body(name, data[start:], skip, dialect, quoted_header=b'"' in data[:start])
-    columns = body.columns()
+def read_columns(text: Text, dialect: Dialect, *, if_ragged: str) -> Table:
+    """The cells as typed. `if_ragged` is advice for the error about a row of another length."""
+    body = _Body(text, dialect)
+    columns = body.columns(if_ragged)
     again = _repeated_header(body.data, columns, dialect.first) if dialect.header else None
     if again is not None:
         columns = [pc.if_else(again, "", column) for column in columns]
@@ -34,7 +43,7 @@ def table(name: str, data: bytes, dialect: Dialect) -> Table:
             return column.cast(pa.float64())
         return column
 
-    return Table(name, dialect.first, fetch, body.where, header=dialect.header, typed=False)
+    return Table(text.name, dialect.first, fetch, body.where, header=dialect.header, typed=False)
 
 
 def _repeated_header(
@@ -48,30 +57,29 @@ def _repeated_header(
 
 
 class _Body:
-    """A table's rows of data, with its delimiter and quotes as pyarrow takes them."""
+    """The rows of data, mended for pyarrow. Python goes over them only to find a line."""
 
-    def __init__(
-        self, name: str, data: bytes, lines_above: int, dialect: Dialect, *, quoted_header: bool
-    ) -> None:
-        delimiter = dialect.delimiter
+    def __init__(self, text: Text, dialect: Dialect) -> None:
+        self.name, self.lines_above = text.name, dialect.skip + dialect.header
+        above = "".join(itertools.islice(text.lines(), self.lines_above))
+        data, delimiter = text.data[len(above.encode()) :], dialect.delimiter
         if delimiter == " ":
             data = b"\n".join(
                 b" ".join(re.findall(rb'"[^"]*"|\S+', line) if b'"' in line else line.split())
                 for line in data.splitlines()
             )
         elif len(delimiter.encode()) > 1:
-            data = data.replace(delimiter.encode(), _UNIT_SEPARATOR.encode())
-            delimiter = _UNIT_SEPARATOR
-        self.name, self.data, self.lines_above = name, data, lines_above
-        self.delimiter, self.width = delimiter, dialect.width
+            data = data.replace(delimiter.encode(), UNIT_SEPARATOR.encode())
+            delimiter = UNIT_SEPARATOR
+        self.data, self.delimiter, self.width = data, delimiter, dialect.width
         self._mark = rf"\x{ord(delimiter):02x}"
         self._quotes = b'"' in data
         # Unlike CSV, these are often written with no thought of quotes.
-        self._may_be_plain = delimiter not in ",;" and not quoted_header and data[:1] != b'"'
+        self._may_be_plain = delimiter not in ",;" and '"' not in above and data[:1] != b'"'
         if self._quotes:
             self._mend_quotes()
 
-    def columns(self) -> list[pa.ChunkedArray]:
+    def columns(self, if_ragged: str) -> list[pa.ChunkedArray]:
         names = list(map(str, range(self.width)))
         try:
             table = pyarrow.csv.read_csv(
@@ -90,7 +98,7 @@ class _Body:
                 ),
             )
         except pa.ArrowInvalid as error:
-            self._check_widths()
+            self._check_widths(if_ragged)
             raise FormatError(f"{self.name} cannot be read as a table: {error}") from None
         return table.columns
 
@@ -162,11 +170,73 @@ class _Body:
                 yield line, text.count(self.delimiter) + 1, text
             line += len(re.findall(r"\r\n?|\n", row[0]))
 
-    def _check_widths(self) -> None:
+    def _check_widths(self, advice: str) -> None:
         for line, cells, text in self._records():
             if cells != self.width and self._is_filled(text):
                 raise FormatError(
                     f"{self.name}, line {line} has {cells} cells instead of {self.width}. "
                     "Complete or remove the row, and quote any cell that holds the delimiter. "
-                    f"If each row is one user's history, pass {option('layout', 'histories')}."
+                    + advice
                 )
+
+
+class Numbers:
+    """A table of numbers, read a row at a time so that its cells are never all held as text.
+
+    Attributes:
+        labels: The cells of the column `label_column`, as typed.
+        values: The other columns, as float32.
+        lines: Each row's line number.
+    """
+
+    def __init__(self, text: Text, dialect: Dialect, label_column: int) -> None:
+        self._name, width = text.name, dialect.width
+        self._point = self._comma = 0  # the first line with each
+        self._comma_is_decimal = dialect.delimiter == ";"
+        self.labels: list[str] = []
+        self.lines, values = array.array("q"), array.array("f")
+        rows = split_rows(text.name, text.lines(), dialect.delimiter, dialect.skip)
+        for line, cells in itertools.islice(rows, dialect.header, None):
+            if len(cells) < width or any(cells[width:]):
+                raise FormatError(
+                    f"{text.name}, line {line}: {used_width(cells)} columns, where the table has "
+                    f"{width}. Give every row one width, and quote any id that holds the separator."
+                )
+            self.labels.append(cells.pop(label_column))
+            values.extend(self._parse(cells[: width - 1], line))
+            self.lines.append(line)
+        self.values = np.asarray(values).reshape(len(self.lines), width - 1)
+
+    def matrix(self, *, with_labels: bool) -> np.ndarray:
+        """`values`, checked for doubtful commas, and after the labels if those are numbers too."""
+        matrix = self.values
+        if with_labels:
+            cells = zip(self.labels, self.lines, strict=True)
+            column = array.array("f", (self._parse([cell], line)[0] for cell, line in cells))
+            matrix = np.column_stack([column, matrix])
+        if self._comma and (self._point or not self._comma_is_decimal):
+            raise FormatError(
+                f"{self._name}, line {self._comma}: the comma in a number could mark decimals "
+                "or thousands. Write every number with a decimal point and no grouping."
+            )
+        return matrix
+
+    def _parse(self, cells: list[str], line: int) -> list[float]:
+        joined = "".join(cells)
+        if "." in joined:
+            self._point = self._point or line
+        if "," in joined:
+            self._comma = self._comma or line
+            self._comma_is_decimal = self._comma_is_decimal or any(
+                "," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells
+            )
+        if "_" not in joined:  # which Python would skip
+            try:
+                return list(map(as_float if "," in joined or "\u2212" in joined else float, cells))
+            except ValueError:
+                pass
+        cell = next(cell for cell in cells if not NUMBER.fullmatch(cell))
+        raise FormatError(
+            f"{self._name}, line {line}: {repr(cell[:40]) if cell else 'an empty cell'} is not "
+            "a number. Each line holds an optional id, then plain numbers such as -1234.5."
+        )

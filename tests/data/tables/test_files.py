@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxfluid.data.tables import _decoding
+from jaxfluid.data.tables import _files
 from jaxfluid.errors import FormatError
 from jaxfluid.tdm import read_log, read_vectors
 
@@ -33,7 +33,7 @@ def zipped(path, files):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    monkeypatch.setattr(_decoding, "_FREE_BYTES", 1 << 16)
+    monkeypatch.setattr(_files, "_FREE_BYTES", 1 << 16)
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
