@@ -13,13 +13,13 @@ from . import tdm as tdm
 from . import trainer as trainer
 from .errors import JaxfluidError as JaxfluidError
 from .errors import JaxfluidWarning as JaxfluidWarning
+from .export import InputSpec as InputSpec
 from .io import load as load
 from .io import load_persistables as load_persistables
 from .io import load_program as load_program
 from .io import save as save
 from .io import save_persistables as save_persistables
 from .io import save_program as save_program
-from .jit import InputSpec as InputSpec
 from .jit import PartialProgram as PartialProgram
 from .jit import declarative as declarative
 from .jit import enable_to_static as enable_to_static

@@ -185,6 +185,11 @@ def folded_streams(scope: Any, numbers: Iterable[Any]) -> Iterator[None]:
         scope.rngs.update(before)
 
 
+def set_up(module: linen_module.Module) -> None:
+    """Runs the `setup()` of `module`, unless it has run or the module is not bound."""
+    module._try_setup()
+
+
 def is_compact(method: Any) -> bool:
     """Whether `method` is decorated with `linen.compact`."""
     return hasattr(method, "compact")

@@ -1,7 +1,5 @@
 """Checks of a model's inputs: integers that JAX would wrap, and random keys."""
 
-import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -26,27 +24,6 @@ def check_integers(tree: Any, name: str = "input") -> None:
         f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit in JAX's 32-bit "
         "integers. Number the ids from 0, or turn on jax_enable_x64."
     )
-
-
-def checked_inputs(model: Any, inputs: Any, name: str = "input") -> Any:
-    """`inputs`, after `check_integers`; but a Paddle program in `model` takes all 64 bits."""
-    try:
-        check_integers(inputs, name)
-    except ArgumentError:
-        for layer in _layers(model):
-            if hasattr(type(layer), "_keep_64_bits"):
-                inputs = layer._keep_64_bits(inputs, are_feeds=False)
-        check_integers(inputs, name)
-    return inputs
-
-
-def _layers(model: Any) -> Iterator[Any]:
-    """`model` if it is a linen module, and those that it was given as fields, at any depth."""
-    if dataclasses.is_dataclass(model) and hasattr(model, "scope"):
-        yield model
-        names = [field.name for field in dataclasses.fields(model) if field.name != "parent"]
-        for child in jax.tree.leaves([vars(model).get(name) for name in names]):
-            yield from _layers(child)
 
 
 def _would_wrap(leaf: Any) -> bool:

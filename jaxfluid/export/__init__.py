@@ -1,4 +1,12 @@
 """Programs as StableHLO, which run without their source."""
 
 from jaxfluid.export._export import export_program
-from jaxfluid.export._exported import Export, ExportedLayer, Record
+from jaxfluid.export._layers import (
+    Export,
+    ExportedLayer,
+    Record,
+    StoredLayer,
+    StoredState,
+    describe_stored,
+)
+from jaxfluid.export._signature import InputSpec, conform, order_feeds

@@ -1,10 +1,11 @@
 """Traces a program into an export: both modes and their gradients, with free sizes."""
 
 import contextlib
+import itertools
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,19 +16,17 @@ from jaxfluid import _faults, _pytrees
 from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.export import _stablehlo
-from jaxfluid.export._exported import KEY, KEY_IMPL, ExportedLayer, Mode, Record
-from jaxfluid.export._free_sizes import symbolic_inputs
-from jaxfluid.export._opaque import floating
-from jaxfluid.jit import (
+from jaxfluid.export._layers import KEY, KEY_IMPL, ExportedLayer, Mode, Record
+from jaxfluid.export._signature import (
     InputSpec,
-    PartialProgram,
-    argument_names,
-    inlined,
-    stored_layer,
-    to_static,
+    Nesting,
+    nesting_of,
+    order_sensitive,
+    top_level,
+    unflatten,
 )
-from jaxfluid.jit import nesting as _nesting
-from jaxfluid.nn import layout
+from jaxfluid.jit import PartialProgram, argument_names, inlined, signature_of, to_static
+from jaxfluid.nn import model_of
 
 _FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
@@ -55,22 +54,22 @@ def export_program(
             "The precision of a loaded export is fixed. Leave precision out, or export its source."
         )
     if model is not None:
-        layout(model).check(params, buffers)
+        model_of(program).variables.check(params, buffers)
     elif params or buffers:
         raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
-    if (stored := stored_layer(program)) is not None:
+    if (signature := signature_of(program)) is not None:
         is_unchanged = input_spec is None and fetch_names is None and gradient
-        if isinstance(stored, ExportedLayer) and is_unchanged:
-            return stored.export.record
-        input_spec = stored.input_spec if input_spec is None else input_spec
-        fetch_names = stored.fetch_names if fetch_names is None else fetch_names
+        if isinstance(model, ExportedLayer) and is_unchanged:
+            return model.export.record
+        input_spec = signature.input_spec if input_spec is None else input_spec
+        fetch_names = signature.fetch_names if fetch_names is None else fetch_names
     tracer = _Tracer(program, params, buffers, input_spec)
     with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
         evaluate, train = tracer.modes()
         names = _fetch_names(evaluate.mode["outputs"], fetch_names)
         same = not isinstance(train, str) and _equal(evaluate.mode, train.mode)
         kept = [evaluate] if same or isinstance(train, str) else [evaluate, train]
-        feeds = {name: _nesting.ordered(nesting) for name, nesting in tracer.feeds.items()}
+        feeds = {name: order_sensitive(nesting) for name, nesting in tracer.feeds.items()}
         if feeds != tracer.feeds and all(traced.ignores_order() for traced in kept):
             feeds = tracer.feeds
         for traced in kept if gradient else ():
@@ -108,13 +107,13 @@ class _Tracer:
             )
         self.program, self.params, self.buffers = program, list(params), list(buffers)
         self.weights = [_weight(key, value) for key, value in (*params.items(), *buffers.items())]
-        self.arguments: list[_nesting.Nesting] = []
-        self.feeds: dict[str, _nesting.Nesting] = {}
+        self.arguments: list[Nesting] = []
+        self.feeds: dict[str, Nesting] = {}
         self.specs: list[InputSpec] = []
         defaults = argument_names(program)
         for i, item in enumerate(input_spec or ()):
             leaves: list[Any] = []
-            self.arguments.append(_nesting.describe(item, f"input_spec[{i}]", leaves))
+            self.arguments.append(nesting_of(item, f"input_spec[{i}]", leaves))
             self.specs += [
                 x if isinstance(x, InputSpec) else InputSpec(x.shape, x.dtype) for x in leaves
             ]
@@ -129,7 +128,7 @@ class _Tracer:
     def modes(self) -> tuple[_Traced, _Traced | str]:
         """Eval, and train or why it failed, under the loosest naming of sizes that works."""
         eval_only, failure = None, None
-        for inputs in symbolic_inputs(self.specs):
+        for inputs in _symbolic_inputs(self.specs):
             evaluate = None
             try:
                 evaluate = self._trace(self.program.eval(), inputs)
@@ -172,9 +171,7 @@ class _Tracer:
             rest = iter(arrays)
             params = {name: next(rest) for name in self.params}
             buffers = {name: next(rest) for name in self.buffers}
-            args = _reordered(
-                [_nesting.build(nesting, rest) for nesting in self.arguments], reorder
-            )
+            args = _reordered([unflatten(nesting, rest) for nesting in self.arguments], reorder)
             call: Any = program
             if program.model is None:
                 output, after = call(*args), {}
@@ -183,7 +180,7 @@ class _Tracer:
                 output, after = call(params, buffers, *args, key=key)
             results: list[jax.Array] = []
             output = tuple(output) if isinstance(output, list) else output
-            found["outputs"] = _nesting.describe(output, "The output", results)
+            found["outputs"] = nesting_of(output, "The output", results)
             found["changed"] = [name for name in buffers if after[name] is not buffers[name]]
             return (*results, *(after[name] for name in found["changed"]))
 
@@ -224,7 +221,7 @@ def _gradient(
     forward: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any]
 ) -> np.ndarray | str:
     """The serialised gradient, in the form that `Opaque` takes, or why there is none."""
-    sources, targets = floating(arguments), floating(results)
+    sources, targets = _stablehlo.floating(arguments), _stablehlo.floating(results)
     if not (sources and targets):
         return "no floating-point output depends on a floating-point input"
 
@@ -264,8 +261,8 @@ def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
 
 
-def _fetch_names(outputs: _nesting.Nesting, given: Sequence[str] | None) -> list[str]:
-    keys = list(_nesting.parts(outputs))
+def _fetch_names(outputs: Nesting, given: Sequence[str] | None) -> list[str]:
+    keys = list(top_level(outputs))
     if given is None:
         return [key if isinstance(key, str) else f"output{key}" for key in keys]
     names = [given] if isinstance(given, str) else list(map(str, given))
@@ -280,3 +277,37 @@ def _reason(error: Exception) -> str:
     """The gist of `error`, with any file's folder left out, since it may be stored."""
     text = _FOLDER.sub("", str(error).strip().partition("\n\n")[0]) or type(error).__name__
     return textwrap.shorten(text, 600).rstrip(".")
+
+
+# Ways to name the None at (input, axis), from the loosest. The first that traces is kept.
+_NAMINGS: tuple[Callable[[int, int], str], ...] = (
+    lambda i, axis: f"size{i}_{axis}",
+    lambda i, axis: f"size{i}_{axis}" if axis else "batch_size",
+    lambda i, axis: f"axis{axis}_size" if axis else "batch_size",
+)
+
+
+def _symbolic_inputs(specs: Sequence[InputSpec]) -> Iterator[list[jax.ShapeDtypeStruct]]:
+    """The inputs under each distinct way of tying their `None` sizes, from the loosest."""
+    tried: list[list[int]] = []
+    free = [(i, a) for i, spec in enumerate(specs) for a, d in enumerate(spec.shape) if d is None]
+    for naming in _NAMINGS:
+        names = list(itertools.starmap(naming, free))
+        if (ties := list(map(names.index, names))) in tried:
+            continue
+        tried.append(ties)
+        if [axis for _, axis in free].count(0) == 1:
+            names = [n if a else "batch_size" for n, (_, a) in zip(names, free, strict=True)]
+        scope, rest = export.SymbolicScope(), iter(names)
+        yield [_symbolic(spec, rest, scope) for spec in specs]
+
+
+def _symbolic(spec: InputSpec, names: Iterator[str], scope: Any) -> jax.ShapeDtypeStruct:
+    text = ", ".join(next(names) if size is None else str(size) for size in spec.shape)
+    try:
+        shape = export.symbolic_shape(text, scope=scope)
+    except ValueError:
+        shape = None
+    if shape is None or len(shape) != len(spec.shape):
+        raise ArgumentError(f"Cannot read the sizes of {spec!r}. Write them like 'n' or '2*n + 1'.")
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.dtype))

@@ -23,15 +23,13 @@ from functools import partial
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-import flax.linen as linen
 import jax
 import numpy as np
 
 from jaxfluid._repr import array_type
-from jaxfluid.jit._eager import is_tracing_for_jit
-from jaxfluid.jit._signature import Identity, slot_descriptors
+from jaxfluid.jit._arguments import Identity, slot_descriptors
 from jaxfluid.jit.flow import is_user_module, nested_code
-from jaxfluid.nn import Children
+from jaxfluid.nn import Children, Model, find_model
 
 # In a larger container, only the length and the items that the code names are guarded.
 MOST_GUARDED_ITEMS = 1000
@@ -48,6 +46,11 @@ _SETTINGS_OF_LIBRARIES = {(os, "environ"), (os, "getenv"), (sys, "argv")}
 
 # What follows a load: (".", name) for an attribute, ("[]", key) for a constant key.
 _Steps = tuple[tuple[str, Any], ...]
+
+
+def is_tracing_for_jit() -> bool:
+    """In the body of a jitted function: False if that body is running eagerly, on every call."""
+    return not jax.config.values["jax_disable_jit"]
 
 
 class Guards:
@@ -245,9 +248,8 @@ class _Reads:
             inner = [(value.fget, name)]
         elif isinstance(value, functools.cached_property | functools.partialmethod):
             inner = [(value.func, name)]
-        elif isinstance(value, linen.Module):
-            fields = [key for key in value.__dataclass_fields__ if key not in ("parent", "name")]
-            inner = [(vars(value).get(key), f"{name}.{key}") for key in fields]
+        elif (model := _frozen_model(value)) is not None:
+            inner = [(field, f"{name}.{key}") for key, field in model.fields.items()]
             self._packages.add(_package(value))
             self._visit(type(value), type(value).__name__, True)
         elif isinstance(value, Children):
@@ -260,6 +262,8 @@ class _Reads:
         elif isinstance(value, ModuleType):
             self._objects += [(value, name, True)] * is_user_module(value.__name__)
         else:
+            if isinstance(value, Model):  # whose `run` only the library calls
+                self._attributes["run"][()] = None
             self._visit_items(value, name, guarded)
             if isinstance(value, _WRAPPERS):
                 self._visit_items(vars(value), name, guarded)
@@ -364,7 +368,7 @@ def _token(value: Any) -> tuple[Any, str | None]:
     """What must stay the same of `value`, beyond those of its parts that are guarded."""
     if isinstance(value, FunctionType) and is_user_module(value.__globals__.get("__name__")):
         return Identity(value.__code__), None
-    if type(value) in (dict, list, set, partial, MethodType) or isinstance(value, linen.Module):
+    if type(value) in (dict, list, set, partial, MethodType) or _frozen_model(value):
         return type(value), None
     if isinstance(value, tuple):
         return (type(value), len(value) <= MOST_GUARDED_ITEMS or Identity(value)), None
@@ -372,10 +376,15 @@ def _token(value: Any) -> tuple[Any, str | None]:
     return Identity(value), f"{array_type(value)} at {id(value):#x}" if is_array else None
 
 
+def _frozen_model(value: object) -> Model | None:
+    """The model of a module such as linen's, whose fields cannot change and so need no guards."""
+    return None if isinstance(value, Model) else find_model(value)
+
+
 def _computes_attributes(value: Any) -> bool:
     """Whether this is a settings object, such as absl's flags, whose attributes are not stored."""
     kind = type(value)
-    is_own = is_user_module(kind.__module__) and not isinstance(value, linen.Module)
+    is_own = is_user_module(kind.__module__) and _frozen_model(value) is None
     return is_own and hasattr(kind, "__getattr__")
 
 

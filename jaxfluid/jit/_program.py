@@ -1,29 +1,42 @@
 """`to_static`: a model or a function as a compiled, pure function."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, overload
 
-import flax.linen as linen
 import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxfluid import _compat, _faults, _pytrees
 from jaxfluid._checks import optional_number
-from jaxfluid._inputs import checked_inputs
-from jaxfluid._repr import counted, outline
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
+from jaxfluid._inputs import check_integers
+from jaxfluid._repr import array_type, counted, outline
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.jit import flow
-from jaxfluid.jit._eager import compiling, is_enabled, is_tracing_for_jit
-from jaxfluid.jit._guards import Guards
-from jaxfluid.jit._signature import join, split
-from jaxfluid.jit._stored_layer import StoredLayer, describe_stored
-from jaxfluid.jit._traces import TraceLog
-from jaxfluid.nn import Method, bound_method, layout, run, training_mode
+from jaxfluid.jit._arguments import join, split
+from jaxfluid.jit._guards import Guards, is_tracing_for_jit
+from jaxfluid.nn import (
+    Method,
+    Model,
+    Signature,
+    as_model,
+    bound_method,
+    checked_inputs,
+    find_model,
+    is_bound,
+    is_model_method,
+    model_of,
+    run,
+    training_mode,
+)
 from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of, share_batch, unpad
+
+_settings = {"compile": True}
 
 
 class PartialProgram:
@@ -43,30 +56,29 @@ class PartialProgram:
     def __init__(
         self, target: Any, *, method: Method = None, max_loop_steps: int | None = None
     ) -> None:
-        if (
-            isinstance(getattr(target, "__self__", None), linen.Module)
-            and not target.__self__.scope
-        ):
+        if is_model_method(target) and not is_bound(target.__self__):
             target, method = target.__self__, target.__name__
-        self.model: linen.Module | None = None
-        if isinstance(target, linen.Module | type) or method is not None or not callable(target):
-            layout(target)
-            self.model, name = target, type(target).__name__
+        is_function = callable(target) and not isinstance(target, type) and method is None
+        self._model = None if is_function and find_model(target) is None else as_model(target)
+        if self._model is None:
+            function, name = target, getattr(target, "__name__", type(target).__name__)
+            functools.update_wrapper(self, function, updated=())
+        else:
+            target, name = self._model.module, self._model.name
             function = (
                 method if callable(method) else getattr(type(target), method or "__call__", None)
             )
             if function is None:
                 raise ArgumentTypeError(f"{name} has no method {method or '__call__'!r}.")
-        else:
-            function, name = target, getattr(target, "__name__", type(target).__name__)
-            functools.update_wrapper(self, function, updated=())
+        self.model = None if self._model is None else self._model.module
         self.method, self.max_loop_steps = method, optional_number("max_loop_steps", max_loop_steps)
-        self._function, self._name, self._training = function, name, True
-        self._mode_is_chosen = False
-        self._log = TraceLog(name, argument_names(self))
+        self._function, self._name = function, name
+        self._training, self._mode_is_chosen = True, False
+        # The model, if it comes from a file and the program does nothing but run it.
+        is_stored = self._model is not None and method is None and self._model.signature
+        self._stored = self._model if is_stored else None
+        self._log = _TraceLog(name, argument_names(self))
         self._guards = Guards(target, method)
-        stored = stored_layer(self)
-        self._paddle_program: Any = stored if hasattr(type(stored), "_keep_64_bits") else None
         self._compiled = jax.jit(self._trace, static_argnums=(0, 1))
 
     def __repr__(self) -> str:
@@ -77,8 +89,7 @@ class PartialProgram:
         if self.max_loop_steps is not None:
             parts.append(f"max_loop_steps={self.max_loop_steps}")
         parts.append(f"{counted(self.trace_count, 'signature')} traced")
-        stored = stored_layer(self)
-        return outline(", ".join(parts), () if stored is None else describe_stored(stored))
+        return outline(", ".join(parts), self._stored.describe() if self._stored else ())
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None or self.model is not None else MethodType(self, instance)
@@ -104,7 +115,7 @@ class PartialProgram:
 
         What it calls is converted in turn, but is not shown. Library code is left as it is.
         """
-        source = None if stored_layer(self) else flow.converted_source(self._function)
+        source = None if self._stored else flow.converted_source(self._function)
         if source is None:
             raise CaptureError(
                 f"The source of {self._name} is not at hand. Print program.jaxpr(...) or "
@@ -134,13 +145,13 @@ class PartialProgram:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the program. Inputs and outputs have the shapes of the model's or the function's."""
         nested = training_mode.value is not None
-        if self.model is None and (nested or (args and getattr(args[0], "scope", None))):
+        if self.model is None and (nested or (args and is_bound(args[0]))):
             # It may use bound layers, whose buffers a jit of its own would fill with dead tracers.
             return flow.capture_inline(
                 lambda convert: convert(self._function)(*args, **kwargs), self.max_loop_steps
             )
         arguments = self._arguments(args, kwargs)
-        if nested or not is_enabled():
+        if nested or not _settings["compile"]:
             with training_mode(None), compiling():
                 output, changed, fault = self._compiled(*arguments)
         else:
@@ -165,12 +176,15 @@ class PartialProgram:
                 )
             state, args = (*args[:2], kwargs.pop("key", None)), args[2:]
         inputs = args, kwargs
-        if self._paddle_program is not None:
-            inputs = self._paddle_program._keep_64_bits(inputs, are_feeds=True)
+        if self._stored is not None:
+            inputs = self._stored.keep_64_bits(inputs, are_feeds=True)
         try:
             arrays = split(inputs)
         except ArgumentError:
-            arrays = split(checked_inputs(self.model, inputs))
+            if self._model is None:
+                check_integers(inputs)  # for a message that says which input it is
+                raise
+            arrays = split(checked_inputs(self._model, inputs))
         return self._training, self._guards.version(), state, arrays
 
     def _trace(self, training: bool, _version: int, state: Any, inputs: Any) -> Any:
@@ -179,7 +193,7 @@ class PartialProgram:
         def body(convert: Any) -> Any:
             # A copy of the containers, in case a first attempt changes a list.
             args, kwargs = _pytrees.tree_map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
-            if self.model is None:
+            if self._model is None:
                 with training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}
 
@@ -188,7 +202,7 @@ class PartialProgram:
 
             params, buffers, key = state
             return constrain_sharding(
-                run(self.model, unpad(params), buffers, call, training, key), mesh
+                run(self._model, unpad(params), buffers, call, training, key), mesh
             )
 
         with self._guards.tracing(*(inputs[1].statics if inputs[1] else ())) as read:
@@ -201,7 +215,7 @@ class PartialProgram:
         return split(output, is_result=True), changed, constrain_sharding(fault, mesh)
 
 
-def loaded_program(layer: StoredLayer, max_loop_steps: int | None) -> PartialProgram:
+def loaded_program(layer: object, max_loop_steps: int | None) -> PartialProgram:
     """The program of a layer from a file: it is called in eval mode, but trains in train mode."""
     program = PartialProgram(layer, max_loop_steps=max_loop_steps)
     program._training = False
@@ -216,38 +230,33 @@ def inlined(program: PartialProgram) -> PartialProgram:
     return twin
 
 
-def trains_in_train_mode(model: Any) -> bool:
+def trains_in_train_mode(program: PartialProgram) -> bool:
     """False only for a program on which the user called `.eval()`."""
-    return not (isinstance(model, PartialProgram) and model._mode_is_chosen) or model.training
+    return program.training or not program._mode_is_chosen
 
 
-def as_model(model: Any) -> linen.Module:
-    """The linen module of a model, or of a program of one."""
-    if isinstance(model, PartialProgram):
-        if model.model is None:
-            raise ArgumentTypeError(f"{model} is a plain function, with no parameters to train.")
-        return model.model
-    layout(model)
-    return model
+@model_of.register
+def _model_of(program: PartialProgram) -> Model:
+    if program._model is None:
+        raise ArgumentTypeError(f"{program} is a plain function, with no parameters to train.")
+    return program._model
 
 
-def stored_layer(program: PartialProgram) -> StoredLayer | None:
-    """The layer from a file, if `program` does nothing but run one."""
-    model = program.model
-    return model if isinstance(model, StoredLayer) and program.method is None else None
+def signature_of(program: PartialProgram) -> Signature | None:
+    """The inputs and outputs of `program`, if it does nothing but run a model from a file."""
+    return None if program._stored is None else program._stored.signature
 
 
 def argument_names(program: PartialProgram) -> Sequence[str]:
     """The names of the inputs that `program` takes by position, as far as they are known."""
-    if (stored := stored_layer(program)) is not None:
-        return stored.feed_names
+    if (signature := signature_of(program)) is not None:
+        return signature.feed_names
     try:
         parameters = inspect.signature(program._function).parameters.values()
     except (TypeError, ValueError):
         return ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    is_bound = isinstance(getattr(program._function, "__self__", None), linen.Module)
-    return names if program.model is None or is_bound else names[1:]
+    return names if program.model is None or is_model_method(program._function) else names[1:]
 
 
 @overload
@@ -282,3 +291,70 @@ def to_static(
 
 
 declarative = to_static
+
+
+def enable_to_static(enable: bool) -> None:
+    """With False, every program and training step runs eagerly, for `print` and debuggers."""
+    _settings["compile"] = bool(enable)
+
+
+def compiling() -> contextlib.AbstractContextManager[None]:
+    """The context in which to call a compiled function, so that it obeys `enable_to_static`."""
+    return contextlib.nullcontext() if _settings["compile"] else jax.disable_jit()
+
+
+_SUSPICIOUS = 8
+
+
+class _TraceLog:
+    """`reasons` has a line for each trace after the first."""
+
+    def __init__(self, name: str, argument_names: Sequence[str]) -> None:
+        self.count = 0
+        self.reasons: list[str] = []
+        self._name, self._argument_names = name, argument_names
+        self._seen: list[dict[str, str]] = []
+
+    def record(self, args: Sequence[Any], named: dict[str, Any], read: dict[str, str]) -> None:
+        """Notes a trace for these arguments; `read` shows the globals and such that it read."""
+        names = [*self._argument_names[: len(args)]]
+        names += [f"args[{position}]" for position in range(len(names), len(args))]
+        signature = {
+            name + jax.tree_util.keystr(path): _describe(leaf)
+            for name, value in (dict(zip(names, args, strict=True)) | named).items()
+            for path, leaf in _pytrees.leaves_with_path(value, lambda node: node is None)
+        }
+        signature |= {name: text for name, text in read.items() if name not in signature}
+        if self._seen:
+            # Against the most alike of the recent ones, so that only the cause is named.
+            changes = min((_changes(old, signature) for old in reversed(self._seen)), key=len)
+            self.reasons.append(
+                "; ".join(changes[:3]) or "a container, an object or a JAX setting changed"
+            )
+        self._seen = [*self._seen[-_SUSPICIOUS:], signature]
+        self.count += 1
+        if self.count == _SUSPICIOUS:
+            warnings.warn(
+                f"{self._name} has been traced {self.count} times, last because "
+                f"{self.reasons[-1]}. Pad inputs to a few shapes, and pass changing numbers "
+                "as arrays.",
+                JaxfluidWarning,
+                stacklevel=2,
+            )
+
+
+def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    if old == new and list(old) != list(new):
+        moved = next(a for a, b in zip(new, old, strict=True) if a != b)
+        return [f"{moved} changed its place"]
+    return [
+        f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}"
+        for name in new | old
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _describe(leaf: Any) -> str:
+    if not isinstance(leaf, jax.Array):
+        return repr(leaf)
+    return "weak " * jax.typeof(leaf).weak_type + array_type(leaf)

@@ -23,7 +23,8 @@ from jaxfluid.nn._activation import (
     Swish,
     Tanh,
 )
-from jaxfluid.nn._apply import NEEDS_VALUES, Method, apply, bound_method, init, run
+from jaxfluid.nn._apply import NEEDS_VALUES, apply, init, run, summary
+from jaxfluid.nn._basic import Dropout, Embedding, Flatten, Linear, Upsample
 from jaxfluid.nn._containers import Children, LayerList, ParameterList, Sequential
 from jaxfluid.nn._conv import (
     Conv1D,
@@ -33,10 +34,8 @@ from jaxfluid.nn._conv import (
     Conv3D,
     Conv3DTranspose,
 )
-from jaxfluid.nn._dropout import Dropout
-from jaxfluid.nn._embedding import Embedding
-from jaxfluid.nn._layer import BUFFERS, Layer, is_training, training_mode
-from jaxfluid.nn._linear import Linear
+from jaxfluid.nn._layer import BUFFERS, Layer
+from jaxfluid.nn._linen import LinenModel, is_bound
 from jaxfluid.nn._loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -48,12 +47,27 @@ from jaxfluid.nn._loss import (
     NLLLoss,
     SmoothL1Loss,
 )
+from jaxfluid.nn._model import (
+    Method,
+    Model,
+    Signature,
+    StateDict,
+    Variables,
+    as_model,
+    bound_method,
+    checked_inputs,
+    find_model,
+    how_to_get_state_dict,
+    is_model_method,
+    is_training,
+    model_of,
+    training_mode,
+)
 from jaxfluid.nn._names import (
     BUFFER_KIND,
     Unit,
     automatic_names,
     key_upgrades,
-    module_of,
     naming,
     rename_keys,
     upgrade_keys,
@@ -85,12 +99,9 @@ from jaxfluid.nn._pool import (
     MaxPool3D,
     Pool2D,
 )
-from jaxfluid.nn._resize import Flatten, Upsample
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
-from jaxfluid.nn._summary import summary
+from jaxfluid.nn._structure import key_prefix, visit_abstractly, walk
 from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
-from jaxfluid.nn._variables import StateDict, how_to_get_state_dict, layout
-from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
 
 __all__ = [
     "ELU",

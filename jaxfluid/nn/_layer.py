@@ -1,24 +1,25 @@
-"""The base class of layers, and the train/eval mode that they read."""
+"""`Layer`, the base class of layers, with its Fluid keywords and its hints for Paddle's methods."""
 
 import contextvars
 import dataclasses
+import difflib
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, cast
 
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxfluid import _compat
 from jaxfluid._pytrees import tree_map
-from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.nn._habits import ADVICE, HOW_TO_RUN, UNBOUND, LayerAttributeError
-from jaxfluid.nn._keywords import Aliases, accepting_aliases
-from jaxfluid.nn._repr import describe
-from jaxfluid.nn._tables import create_sharded, splitting
-from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
+from jaxfluid.nn._model import is_training
+from jaxfluid.nn._structure import describe
+from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform, create_sharded, splitting
 from jaxfluid.sharding import is_row_sharded
 
 # A `weight_attr` or `bias_attr`: an initialiser, None or True for the default, False for no array.
@@ -37,15 +38,6 @@ Path = tuple[str, ...]
 named_layers: contextvars.ContextVar[dict[Path, tuple[Path, str]] | None] = contextvars.ContextVar(
     "named_layers", default=None
 )
-
-# JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
-# It is None outside any model or program.
-training_mode = jax.make_user_context(default_value=None)
-
-
-def is_training() -> bool:
-    """Whether the running program is in train mode; for stock linen modules to read."""
-    return bool(training_mode.value)
 
 
 class Layer(linen.Module):
@@ -75,7 +67,7 @@ class Layer(linen.Module):
         if "forward" in vars(cls) and not any("__call__" in vars(base) for base in cls.__mro__):
             raise ArgumentTypeError(f"{cls.__name__} defines forward: rename it to __call__.")
         super().__init_subclass__(**kwargs)
-        cls.__init__ = accepting_aliases(cls)  # type: ignore[method-assign]
+        cls.__init__ = _accepting_aliases(cls)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         # linen runs this when the layer is made, and again when its owner adopts it.
@@ -100,14 +92,12 @@ class Layer(linen.Module):
 
     @linen.nowrap
     def __getattr__(self, name: str) -> Any:
-        try:
+        if (hint := _HINTS.get(name, _UNBOUND_HINT if self.scope is None else None)) is None:
             return super().__getattr__(name)
-        except AttributeError as error:
-            advice = ADVICE.get(name, UNBOUND if self.scope is None else None)
-            # The lookup runs setup(), whose own mistakes are about other names.
-            if advice is None or f'"{name}"' not in str(error):
-                raise
-        raise LayerAttributeError(f"{type(self).__name__} has no attribute {name!r}. {advice}")
+        _compat.set_up(self)  # It may make the attribute. Its own mistakes get no hint.
+        if name in vars(self):
+            return vars(self)[name]
+        raise LayerAttributeError(f"{type(self).__name__} has no attribute {name!r}. {hint}")
 
     def __repr__(self) -> str:
         return describe(self)
@@ -191,7 +181,7 @@ class Layer(linen.Module):
         if self.scope is None:
             raise ArgumentError(
                 f"{type(self).__name__} draws random numbers, but is not part of a running model. "
-                f"Make it in the model's setup(), or use F.dropout with a key. {HOW_TO_RUN}"
+                f"Make it in the model's setup(), or use F.dropout with a key. {_HOW_TO_RUN}"
             )
         if not self.has_rng("dropout"):
             where = ".".join(self.path) or "the model"
@@ -242,3 +232,134 @@ def _check_compute_dtype(dtype: Any) -> None:
 
 def _is_index(size: Any) -> bool:
     return hasattr(size, "__index__") and size >= 0
+
+
+# From Fluid's keyword to a field, or to the several fields that its items stand for.
+Aliases = Mapping[str, str | tuple[str, ...]]
+
+
+def _accepting_aliases(cls: Any) -> Callable[..., None]:
+    """The constructor of the dataclass `cls`, also taking the `aliases` of it and of its bases."""
+    init = cls.__init__
+    # linen would take two surplus positional arguments as its own `parent` and `name`.
+    parameters = [
+        p.replace(kind=p.KEYWORD_ONLY) if p.name in ("parent", "name") else p
+        for p in list(inspect.signature(init).parameters.values())[1:]
+    ]
+    parameters.sort(key=lambda p: p.kind)
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}.union(
+        positional, (field.name for field in dataclasses.fields(cls) if field.init)
+    )
+
+    @functools.wraps(init)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not known.issuperset(kwargs):
+            kwargs = _translated(cls, known, positional[: len(args)], kwargs)
+        if len(args) > len(positional):
+            _check_binding(cls, parameters, args, kwargs)
+        try:
+            init(self, *args, **kwargs)
+        except TypeError:
+            _check_binding(cls, parameters, args, kwargs)
+            raise
+
+    return __init__
+
+
+def _check_binding(
+    cls: type, parameters: Sequence[inspect.Parameter], args: Any, kwargs: dict[str, Any]
+) -> None:
+    try:
+        inspect.Signature(parameters).bind(*args, **kwargs)
+    except TypeError as error:
+        names = ", ".join(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        raise ArgumentTypeError(
+            f"Cannot make {cls.__name__}: {error}. By position it takes ({names}); pass any "
+            "other argument, and any in Fluid's form, by keyword."
+        ) from None
+
+
+def _translated(
+    cls: type, known: set[str], by_position: Sequence[str], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    aliases: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        aliases.update(vars(base).get("aliases", {}))
+    spelling = {field: field for field in by_position}
+    fields = {}
+    for keyword, value in kwargs.items():
+        if keyword in known:
+            given = {keyword: value}
+        elif keyword in aliases:
+            given = _spread(cls, keyword, aliases[keyword], value)
+        elif keyword == "dtype" and aliases:
+            _check_dtype(cls, value)
+            continue
+        else:
+            choices = sorted(known.union(aliases) - {"parent", "children"})
+            near = difflib.get_close_matches(keyword, choices, 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(choices)}."
+            raise ArgumentTypeError(f"{cls.__name__} has no argument {keyword!r}. {hint}")
+        for field in given:
+            if field in spelling:
+                raise ArgumentTypeError(
+                    f"{cls.__name__} got both {spelling[field]} and {keyword}, which are two "
+                    "spellings of one argument. Pass only one."
+                )
+            spelling[field] = keyword
+        fields.update(given)
+    return fields
+
+
+def _spread(cls: type, keyword: str, target: str | tuple[str, ...], value: Any) -> dict[str, Any]:
+    if isinstance(target, str):
+        return {target: value}
+    if np.shape(value) != (len(target),):
+        raise ArgumentError(
+            f"The {keyword} of {cls.__name__} must be [{', '.join(target)}], not {value!r}."
+        )
+    return dict(zip(target, value, strict=True))
+
+
+def _check_dtype(cls: type, dtype: Any) -> None:
+    if dtype not in ("float32", np.float32):
+        raise ArgumentError(
+            f"{cls.__name__} got dtype={dtype!r}, but parameters are float32. To compute in "
+            "another type, give the model compute_dtype."
+        )
+
+
+_HOW_TO_RUN = (
+    "Run it with jf.apply(model, params, buffers, x) or jf.to_static(model)(params, buffers, x). "
+    "Inside loss_fn(net, *batch), use net, not the model."
+)
+
+_MODE = (
+    "A layer has no mode of its own. Pass training=True or False to jf.apply, or call the "
+    "program that jf.to_static(model).train() or .eval() returns."
+)
+_READ = (
+    "A layer holds no arrays. They are in params, buffers = jf.init(model, key), or in a "
+    "TrainState's fields of those names, and params | buffers is the state dict."
+)
+_LOAD = "A layer holds no arrays. Write params, buffers = jf.from_state_dict(model, state_dict)."
+_TRAIN = (
+    "A layer holds no arrays, and an optimizer is made without them. They are in params, buffers "
+    "= jf.init(model, key); train them with jf.TrainState.create and jf.minimize."
+)
+
+_HINTS = {
+    **dict.fromkeys(("train", "eval"), _MODE),
+    **dict.fromkeys(("state_dict", "named_parameters", "buffers", "named_buffers"), _READ),
+    **dict.fromkeys(("set_state_dict", "load_state_dict", "set_dict", "load_dict"), _LOAD),
+    **dict.fromkeys(("parameters", "clear_gradients"), _TRAIN),
+    "forward": f"A layer computes in __call__. {_HOW_TO_RUN}",
+}
+_UNBOUND_HINT = (
+    f"If setup() makes it, it exists only while the model runs on its arrays. {_HOW_TO_RUN}"
+)
+
+
+class LayerAttributeError(JaxfluidError, AttributeError):
+    """A layer lacks an attribute, or has it only while it runs."""

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import flax.linen as linen
 import jax
@@ -12,11 +11,12 @@ import jax
 from jaxfluid import _compat
 from jaxfluid._pytrees import PyTree
 from jaxfluid.nn._activation import PReLU
-from jaxfluid.nn._apply import Method, init
+from jaxfluid.nn._apply import init
 from jaxfluid.nn._layer import Layer, construction_order
+from jaxfluid.nn._linen import trace_names
+from jaxfluid.nn._model import Method, as_model, model_of
 from jaxfluid.nn._rnn import GRU, LSTM
-from jaxfluid.nn._variables import layout, trace_names
-from jaxfluid.nn._walk import key_prefix, visit_abstractly, walk
+from jaxfluid.nn._structure import key_prefix, visit_abstractly, walk
 
 # Paddle numbers a plain buffer as a tensor of its own, not as part of its layer.
 BUFFER_KIND = "eager_tmp"
@@ -51,15 +51,15 @@ class Naming:
     spellings: dict[str, str]
 
 
-def automatic_names(model: linen.Module) -> dict[str, str]:
+def automatic_names(model: object) -> dict[str, str]:
     """From each key of `model` to the name, such as `"conv2d_0.w_0"`, that Paddle would give it.
 
     Layers of each kind are counted from 0 in the order of construction, as in a new process. The
     arrays of stock linen modules, and of a model whose `keys_are_names`, keep their keys.
     """
-    declared = layout(model)
+    declared = as_model(model).variables
     names = {key: key for key in declared.params | declared.buffers}
-    if not getattr(model, "keys_are_names", False):
+    if not getattr(as_model(model).module, "keys_are_names", False):
         counts: collections.Counter[str] = collections.Counter()
         for unit in naming(model).units:
             names |= {key: f"{unit.kind}_{counts[unit.kind]}{e}" for e, key in unit.keys.items()}
@@ -67,9 +67,9 @@ def automatic_names(model: linen.Module) -> dict[str, str]:
     return names
 
 
-def naming(model: linen.Module) -> Naming:
+def naming(model: object) -> Naming:
     """The `Naming` of `model`, found without allocating its arrays."""
-    declared = layout(model)
+    declared = as_model(model).variables
     keys = [*declared.params, *declared.buffers]
     owned = collections.defaultdict(list)
     for key in keys:
@@ -85,7 +85,7 @@ def naming(model: linen.Module) -> Naming:
                 if name != "parent" and isinstance(child, linen.Module) and child.scope is not None:
                     shared[f"{key_prefix(module)}{name}."] = key_prefix(child)
 
-    visit_abstractly(model, visit)
+    visit_abstractly(as_model(model).module, visit)
     units: list[Unit] = []
     spellings: dict[str, str] = {}
     for _, kind, prefix in sorted(layers, key=lambda layer: layer[0]):
@@ -141,30 +141,32 @@ def _spellings(kind: type, keys: list[str]) -> Iterator[tuple[str, str]]:
             yield f"{depth}.{cell}.{array}", key
 
 
-def upgrade_keys(model: Any, tree: PyTree, *inputs: PyTree, method: Method = None) -> PyTree:
+def upgrade_keys(model: object, tree: PyTree, *inputs: PyTree, method: Method = None) -> PyTree:
     """`tree` under the keys of `model`, if it was saved when a layer's `name=` made its keys.
 
     Args:
-        tree: a state dict, a `TrainState`, an optimizer's state, or any tree that holds them.
-        inputs, method: as for `jf.init`; needed only to reach layers that a call makes.
+        model: A model, or a program of one.
+        tree: A state dict, a `TrainState`, an optimizer's state, or any tree that holds them.
+        *inputs: Example inputs, needed only to reach layers that a call makes.
+        method: What takes them, as for `jf.apply`.
     """
     return rename_keys(tree, key_upgrades(model, tree, *inputs, method=method))
 
 
 def key_upgrades(
-    model: Any, tree: PyTree, *inputs: PyTree, method: Method = None, certain: bool = False
+    model: object, tree: PyTree, *inputs: PyTree, method: Method = None, certain: bool = False
 ) -> dict[str, str]:
     """What `upgrade_keys` renames. `certain` is for a tree known to be that old."""
-    model = module_of(model)
-    layers = layout(model)
-    if layers.open_prefixes and (inputs or method):
+    model = model_of(model)
+    declared = model.variables
+    if declared.open_prefixes and (inputs or method):
         _, named = trace_names(lambda: init(model, jax.random.key(0), *inputs, method=method))
-        layers = dataclasses.replace(layers, named=named)
-    if not layers.named:
+        declared = dataclasses.replace(declared, named=named)
+    if not declared.named:
         return {}
     paths = (path for path, _ in jax.tree.leaves_with_path(tree))
     keys = {entry.key for path in paths for entry in path if hasattr(entry, "key")}
-    return layers.upgrades(keys, certain=certain)
+    return declared.upgrades(keys, certain=certain)
 
 
 def rename_keys(tree: PyTree, renames: Mapping[str, str]) -> PyTree:
@@ -178,8 +180,3 @@ def rename_keys(tree: PyTree, renames: Mapping[str, str]) -> PyTree:
     if not renames:
         return tree
     return jax.tree.map(rename, tree, is_leaf=lambda node: isinstance(node, dict))
-
-
-def module_of(model: Any) -> Any:
-    """`model`, or the module of a program."""
-    return model if isinstance(model, linen.Module) else getattr(model, "model", None) or model

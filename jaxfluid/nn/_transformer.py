@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._basic import Dropout, Linear
 from jaxfluid.nn._containers import Children, LayerList, hold
-from jaxfluid.nn._dropout import Dropout
 from jaxfluid.nn._layer import Attr, Layer
-from jaxfluid.nn._linear import Linear
 from jaxfluid.nn._norm import LayerNorm
 
 

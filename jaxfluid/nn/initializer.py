@@ -4,6 +4,7 @@ Each is hashable, and is called as JAX's are: `init(key, shape, dtype)` gives an
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.nn._draw import draw
+from jaxfluid.sharding import AXIS, RowSharded, by_row, pad_rows, padded_height, shard_rows
 
 __all__ = [
     "Assign",
@@ -55,7 +56,7 @@ class Uniform:
             raise ArgumentError(f"Uniform needs low up to high, got {self.low} and {self.high}.")
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
+        return _draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Normal:
     std: float = 1.0
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
+        return _draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class TruncatedNormal:
             raise ArgumentError(f"{self} needs std above 0, and a below b.")
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-        return draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
+        return _draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
 
 
 class _Scaled:
@@ -189,3 +190,89 @@ def _truncated(key: jax.Array, shape: Sequence[int], dtype: Any, *arguments: Any
     mean, std, low, high = arguments
     bounds = (low - mean) / std, (high - mean) / std
     return mean + std * jax.random.truncated_normal(key, *bounds, shape, dtype)
+
+
+_BLOCK = 2**20
+
+# The mesh over which the array now being drawn is split by row, if it is.
+_drawing_over = jax.make_user_context(default_value=None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    sample: Callable[..., jax.Array],
+    shape: tuple[int, ...],
+    dtype: Any,
+    key: jax.Array,
+    *arguments: float,
+) -> jax.Array:
+    """`sample` in blocks of rows: one draw needs four times the result's memory."""
+    if math.prod(shape) <= _BLOCK:
+        return sample(key, shape, dtype, *arguments)
+    rows = max(_BLOCK // math.prod(shape[1:]), 1)
+    blocks = -(-shape[0] // rows)
+
+    def values(block: Any) -> jax.Array:
+        return sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
+
+    def fill(block: Any, table: jax.Array) -> jax.Array:
+        # The last block is moved up to fit, over a part of the one before.
+        return jax.lax.dynamic_update_slice_in_dim(table, values(block), block * rows, axis=0)
+
+    if (mesh := _drawing_over.value) is None:
+        return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(shape, dtype))
+    own = padded_height(shape[0], mesh.size) // mesh.size
+
+    def shard() -> jax.Array:
+        top = jax.lax.axis_index(AXIS) * own
+
+        def fill_own(block: Any, part: jax.Array) -> jax.Array:
+            places = jnp.minimum(block * rows, shape[0] - rows) - top + jnp.arange(rows)
+            return part.at[places].set(values(block), mode="drop", wrap_negative_indices=False)
+
+        stop = jnp.minimum((top + own) // rows + 2, blocks)
+        return jax.lax.fori_loop(top // rows, stop, fill_own, jnp.zeros((own, *shape[1:]), dtype))
+
+    split = by_row(mesh).spec
+    padded = jax.shard_map(shard, mesh=mesh, in_specs=(), out_specs=split, check_vma=False)()
+    return padded[: shape[0]]
+
+
+# While `jf.init` runs: the mesh, and the keys of the parameters to split over it.
+splitting = jax.make_user_context(default_value=(None, frozenset()))
+
+
+@dataclasses.dataclass(frozen=True)
+class WithZeroRow:
+    """The initialiser `draw`, with zeros in one row."""
+
+    draw: Initializer
+    row: int
+
+    def __call__(self, *args: Any) -> jax.Array:
+        return jnp.asarray(self.draw(*args)).at[self.row].set(0)
+
+
+def create_sharded(
+    mesh: Any, draw: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any
+) -> RowSharded:
+    """`draw(key, shape, dtype)` split over `mesh`; no device holds more than its own rows."""
+    height = shape[0]
+    if isinstance(draw, WithZeroRow):
+        row, table = draw.row % height, create_sharded(mesh, draw.draw, key, shape, dtype)
+
+        def clear(array: jax.Array) -> jax.Array:
+            return jnp.where(jax.lax.broadcasted_iota(int, array.shape, 0) == row, 0, array)
+
+        cleared = jax.jit(clear, out_shardings=by_row(mesh), donate_argnums=0)(table.array)
+        return RowSharded(cleared, height)
+    if isinstance(draw, Assign):  # jit would bake the whole array into each device's program
+        return shard_rows(draw._checked(shape), mesh, dtype)
+
+    def create(data: jax.Array) -> jax.Array:
+        own = jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+        return pad_rows(jnp.asarray(draw(own, shape, dtype)), padded_height(height, mesh.size))
+
+    with _drawing_over(mesh):
+        data = jax.device_get(jax.random.key_data(key))
+        return RowSharded(jax.jit(create, out_shardings=by_row(mesh))(data), height)

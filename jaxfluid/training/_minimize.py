@@ -1,45 +1,97 @@
-"""The compiled training step."""
+"""The training step, in the order in which a batch reaches the optimizer.
 
+`minimize` makes a `TrainStep`, which checks and places each call's arguments on the host. It then
+calls the compiled `_Step.train_step`, which takes the gradient of `_forward` and gives it to
+`_Step._update`.
+"""
+
+import dataclasses
 import functools
+import warnings
 import weakref
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
-import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
 from jaxfluid import _faults, _pytrees
-from jaxfluid._checks import optional_number
-from jaxfluid._inputs import checked_inputs
+from jaxfluid._faults import Fault
+from jaxfluid._jaxprs import bind, interpret
+from jaxfluid._pytrees import Packed, PyTree
 from jaxfluid._repr import counted, outline
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
-from jaxfluid.jit import (
-    Guards,
-    PartialProgram,
-    as_model,
-    compiling,
-    flow,
-    is_tracing_for_jit,
-    trains_in_train_mode,
-)
-from jaxfluid.nn import Method, bound_method, layout, run, upgrade_keys
-from jaxfluid.optimizer import adopt_state
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, JaxfluidWarning
+from jaxfluid.jit import Guards, compiling, flow, is_tracing_for_jit
+from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
+from jaxfluid.optimizer import SparseTransformation, adopt_state
 from jaxfluid.sharding import (
     MeshLike,
+    RowSharded,
     as_layout,
     block_on_cpu_devices,
     constrain_sharding,
+    is_row_sharded,
     mesh_of,
+    pad_rows,
     place_batch,
     share_batch,
     unpad,
 )
-from jaxfluid.sparse import is_selected_rows, value_and_grad
-from jaxfluid.training._loss_fn import check_loss_fn, explaining_arguments
-from jaxfluid.training._state import TrainState, was_donated
-from jaxfluid.training._update import check_optimizer, unless, updater
+from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_and_grad
+from jaxfluid.training._loss import Convert, Loss, with_method
+from jaxfluid.training._state import TrainState, check_optimizer, was_donated
+
+# What a call passes to the loss function, by position and by name.
+_Batch = tuple[tuple[PyTree, ...], dict[str, PyTree]]
+
+
+def minimize(
+    model: object,
+    loss_fn: Callable[..., PyTree],
+    optimizer: optax.GradientTransformation,
+    *,
+    has_aux: bool | None = False,
+    donate: bool = True,
+    max_loop_steps: int | None = None,
+    defer_plateau: bool = False,
+    mesh: MeshLike = None,
+) -> "TrainStep":
+    """Compile one training step: the loss, its gradient and the optimizer's update.
+
+    Args:
+        model: A model or a program. It runs with a fresh random key each step, and in train mode
+            unless it came from `program.eval()`. `net(...)` runs a program's `method`.
+        loss_fn: From `(net, *batch)` to a scalar, where `net` is the model bound to the state.
+        optimizer: Any optax transform. Those of `jf.optimizer` update sparse tables row by row.
+            They refuse a state with another rate or schedule than their own, unless
+            `jf.optimizer.with_schedule` set it.
+        has_aux: If True, `loss_fn` returns `(loss, aux)` and the step `(state, (loss, aux))`.
+            None accepts either kind of `loss_fn`, with None for a missing `aux`.
+        donate: Lets the step reuse the state's memory, after which the old state is gone.
+            Without it every step copies the tables.
+        max_loop_steps: As for `to_static`. A loop that reaches it is a fault; see `TrainStep`.
+        defer_plateau: The optimizer gets each step's loss as `value=`. If True, a plateau schedule
+            of `jf.optimizer` ignores it and waits for `jf.optimizer.report_metric`.
+        mesh: The devices that share each batch; see `jf.sharding.Layout`. By default those that the
+            state is on, or else all. The batch, the loss and batch norm are the global ones.
+
+    Returns:
+        The step, to call as `state, loss = step(state, *batch)`.
+
+    Example:
+        >>> model, optimizer, key = nn.Linear(1, 1), jf.optimizer.SGD(0.25), jax.random.key(0)
+        >>> state = jf.TrainState.create(*jf.init(model, key), optimizer, key)
+        >>> step = jf.minimize(model, lambda net, x, y: F.mse_loss(net(x), y), optimizer)
+        >>> x = jnp.array([[-1.0], [1.0]])
+        >>> for _ in range(20):
+        ...     state, loss = step(state, x, 3 * x)
+        >>> round(state.params["weight"].item(), 2)
+        3.0
+    """
+    check_optimizer(optimizer)
+    step = _Step(Loss(model, loss_fn, max_loop_steps), optimizer, has_aux, defer_plateau)
+    return TrainStep(step, donate=donate, mesh=mesh)
 
 
 class TrainStep:
@@ -52,43 +104,25 @@ class TrainStep:
     `check` raises it at once. The error's `state` is the state to go on from.
     """
 
-    def __init__(
-        self,
-        step: Callable[..., Any],
-        *,
-        name: str,
-        model: Any,
-        guards: Guards,
-        optimizer: optax.GradientTransformation,
-        donate: bool,
-        mesh: MeshLike,
-        tables: Collection[str],
-    ) -> None:
-        traces = self._traces = {"count": 0}
-
-        def counting(state: Any, buffers: Any, halted: Any, inputs: Any, _version: int) -> Any:
-            # It does not refer to self: a cycle would delay freeing the compiled steps.
-            with guards.tracing():
-                result = step(state, buffers, halted, inputs)
-            traces["count"] += is_tracing_for_jit()
-            return result
-
-        counting.__name__, self._guards = step.__name__, guards
-        self._compiled = jax.jit(counting, static_argnums=4, donate_argnums=(0,) if donate else ())
-        self._name, self._optimizer, self._donates = name, optimizer, donate
-        self._model = model
-        self._returned: Callable[[], TrainState | None] = lambda: None
-        self._mesh, self._tables, self._layout = mesh, tables, as_layout(mesh)
+    def __init__(self, step: "_Step", *, donate: bool, mesh: MeshLike) -> None:
+        self._step, self._model, self._donates = step, step.loss.model, donate
+        self._compiled = jax.jit(
+            step.train_step, static_argnums=4, donate_argnums=(0,) if donate else ()
+        )
+        self._mesh, self._layout = mesh, as_layout(mesh)
         self._is_trivial = self._layout.is_trivial
-        self._placed_as: Any = None
-        self._unchecked: tuple[_faults.Fault, TrainState] | None = None
+        self._placed_as: object = None
+        self._returned: Callable[[], TrainState | None] = lambda: None
+        self._unchecked: tuple[Fault, TrainState] | None = None
 
     def __repr__(self) -> str:
         donation = f"{'donates' if self._donates else 'keeps'} the old state"
-        traced = f"{counted(self._traces['count'], 'signature')} traced"
-        return outline(f"TrainStep of {self._name}, {donation}, {traced}")
+        traced = f"{counted(self._step.trace_count, 'signature')} traced"
+        return outline(f"TrainStep of {self._step.loss.name}, {donation}, {traced}")
 
-    def __call__(self, state: TrainState, /, *batch: Any, **named: Any) -> tuple[TrainState, Any]:
+    def __call__(
+        self, state: TrainState, /, *batch: PyTree, **named: PyTree
+    ) -> tuple[TrainState, PyTree]:
         """The next state, and the loss `[]` before the update; with `has_aux`, `(loss, aux)`."""
         if not isinstance(state, TrainState):
             raise ArgumentTypeError(
@@ -101,26 +135,38 @@ class TrainStep:
                 "returned (state, loss = step(state, ...)), or pass donate=False to jf.minimize."
             )
         try:
-            return self._take(state, batch, named)
+            batch = checked_inputs(self._model, batch, "batch")
+            named = checked_inputs(self._model, named, "batch")
+            return self._dispatch(state, (batch, named))
         except JaxfluidError as error:
             if error.state is None:  # raised before the step ran, so nothing was donated
                 error.state = state
             raise
 
-    def _take(self, state: TrainState, batch: Any, named: Any) -> tuple[TrainState, Any]:
-        batch = checked_inputs(self._model, batch, "batch")
-        named = checked_inputs(self._model, named, "batch")
+    def check(self) -> None:
+        """Wait for the latest step, and raise its fault if it met one. Call it after the last."""
+        if self._unchecked is not None:
+            self._raise(*self._unchecked)
+
+    def lower(self, state: TrainState, /, *batch: PyTree, **named: PyTree) -> jax.stages.Lowered:
+        """The step lowered for these shapes, to read its HLO or its memory analysis."""
+        state, inputs = self._adopted(state), (batch, named)
+        if not self._is_trivial:
+            state, inputs = self._place(state, inputs)
+        return self._compiled.lower(*self._arguments(state, None, inputs))
+
+    def _dispatch(self, state: TrainState, batch: _Batch) -> tuple[TrainState, PyTree]:
         if state is not self._returned():
             if self._unchecked is not None:
                 self._raise(self._unchecked[0], state)
             state = self._adopted(state)
         if not self._is_trivial:
-            state, (batch, named) = self._place(state, (batch, named))
+            state, batch = self._place(state, batch)
             block_on_cpu_devices(state.step)
         earlier = None if self._unchecked is None else self._unchecked[0]
-        arguments = _arguments(state, earlier, batch, named)
+        arguments = self._arguments(state, earlier, batch)
         with compiling():
-            new, result, fault = self._compiled(*arguments, self._guards.version())
+            new, result, fault = self._compiled(*arguments)
         new = new.replace(buffers=state.buffers | new.buffers)
         self._returned = weakref.ref(new)
         if earlier is not None:
@@ -131,24 +177,31 @@ class TrainStep:
             self._unchecked = fault, new
         return new, result.unpack()
 
-    def check(self) -> None:
-        """Wait for the latest step, and raise its fault if it met one. Call it after the last."""
-        if self._unchecked is not None:
-            self._raise(*self._unchecked)
-
-    def lower(self, state: TrainState, /, *batch: Any, **named: Any) -> jax.stages.Lowered:
-        """The step lowered for these shapes, to read its HLO or its memory analysis."""
-        state = self._adopted(state)
-        if not self._is_trivial:
-            state, (batch, named) = self._place(state, (batch, named))
-        return self._compiled.lower(*_arguments(state, None, batch, named), self._guards.version())
-
     def _adopted(self, state: TrainState) -> TrainState:
-        state = upgrade_keys(self._model, state)
-        opt_state = adopt_state(self._optimizer, state.opt_state, state.params, steps=state.step)
+        """A state from elsewhere, such as a file, in this model's and this optimizer's form."""
+        state, optimizer = upgrade_keys(self._model, state), self._step.optimizer
+        opt_state = adopt_state(optimizer, state.opt_state, state.params, steps=state.step)
         return state.replace(opt_state=opt_state)
 
-    def _raise(self, fault: _faults.Fault, state: TrainState) -> None:
+    def _place(self, state: TrainState, batch: _Batch) -> tuple[TrainState, _Batch]:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch))):
+            return state, batch
+        if _placement(state) != self._placed_as:  # not what the last step returned
+            self._layout = as_layout(self._mesh, like=state)
+            state = self._layout.place(state, self._model.variables.sparse_tables)
+            self._placed_as = _placement(state)
+        return state, place_batch(batch, self._layout)
+
+    def _arguments(
+        self, state: TrainState, earlier: Fault | None, batch: _Batch
+    ) -> tuple[TrainState, StateDict, jax.Array, Packed, int]:
+        # Buffers stay out of the donation and, unless the step changes them, out of the result, so
+        # a read-only table may share its memory with the caller.
+        halted = _zero_beside(state.step) if earlier is None else earlier.code
+        version = self._step.guards.version()
+        return state.replace(buffers={}), state.buffers, halted, _pytrees.pack(batch), version
+
+    def _raise(self, fault: Fault, state: TrainState) -> None:
         self._unchecked = None
         if (error := fault.error()) is not None:
             error.state = state
@@ -158,26 +211,13 @@ class TrainStep:
             )
             raise error
 
-    def _place(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch))):
-            return state, batch
-        if _placement(state) != self._placed_as:  # not what the last step returned
-            self._layout = as_layout(self._mesh, like=state)
-            state = self._layout.place(state, self._tables)
-            self._placed_as = _placement(state)
-        return state, place_batch(batch, self._layout)
+
+def _placement(state: TrainState) -> object:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [getattr(leaf, "sharding", None) for leaf in leaves]
 
 
-def _arguments(
-    state: TrainState, earlier: _faults.Fault | None, batch: Any, named: Any
-) -> tuple[Any, ...]:
-    # Buffers stay out of the donation and, unless the step changes them, out of the result, so a
-    # read-only table may share its memory with the caller.
-    halted = _zero_beside(state.step) if earlier is None else earlier.code
-    return state.replace(buffers={}), state.buffers, halted, _pytrees.pack((batch, named))
-
-
-def _zero_beside(step: Any) -> jax.Array:
+def _zero_beside(step: object) -> jax.Array:
     """An int32 0 that is placed as a step's results are, so that both compile the same program."""
     if isinstance(step, jax.core.Tracer) or not isinstance(step, jax.Array):
         return jnp.zeros((), jnp.int32)
@@ -190,125 +230,211 @@ def _zero(sharding: jax.sharding.Sharding | None) -> jax.Array:
         return jnp.zeros((), jnp.int32, device=sharding)
 
 
-class _Running(functools.partial[Any]):
-    """A bound model whose call runs another of its methods."""
+class _Step:
+    """The traced part of a step.
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.args[0], name)
-
-
-def running(net: linen.Module, method: Method, convert: Callable[[Any], Any]) -> Any:
-    """What a loss function gets as `net`: the bound model, but with `method` as its call."""
-    if method is None:
-        return net
-    run_method = convert(bound_method(net, method))
-    return _Running(lambda _, /, *args, **kwargs: run_method(*args, **kwargs), net)
-
-
-def _placement(state: TrainState) -> Any:
-    leaves, structure = jax.tree.flatten(state)
-    return structure, [getattr(leaf, "sharding", None) for leaf in leaves]
-
-
-def minimize(
-    model: linen.Module | PartialProgram,
-    loss_fn: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
-    *,
-    has_aux: bool | None = False,
-    donate: bool = True,
-    max_loop_steps: int | None = None,
-    defer_plateau: bool = False,
-    mesh: MeshLike = None,
-) -> TrainStep:
-    """Compile one training step: `state, loss = step(state, *batch)`.
-
-    Args:
-        model: a module or a program. It runs with a fresh random key each step, and in train mode
-            unless it came from `program.eval()`. `net(...)` runs a program's `method`.
-        loss_fn: `(net, *batch)` to a scalar `[]`, where `net` is the model bound to the state.
-        optimizer: any optax transform. Those of `jf.optimizer` update sparse tables row by row.
-            They refuse a state with another rate or schedule than their own, unless
-            `jf.optimizer.with_schedule` set it.
-        has_aux: if True, `loss_fn` returns `(loss, aux)` and the step `(state, (loss, aux))`.
-            None accepts either kind of `loss_fn`, with None for a missing `aux`.
-        donate: let the step reuse the state's memory, after which the old state is gone.
-            Without it every step copies the tables.
-        max_loop_steps: as for `to_static`. A loop that reaches it is a fault; see `TrainStep`.
-        defer_plateau: the optimizer gets each step's loss as `value=`. If True, a plateau schedule
-            of `jf.optimizer` ignores it and waits for `jf.optimizer.report_metric`.
-        mesh: the devices that share each batch; see `jf.sharding.Layout`. By default those that the
-            state is on, or else all. The batch, the loss and batch norm are the global ones.
+    It does not refer to its `TrainStep`, since a cycle would delay freeing the compiled code.
     """
-    check_optimizer(optimizer)
-    check_loss_fn(loss_fn)
-    module, training = as_model(model), trains_in_train_mode(model)
-    method = model.method if isinstance(model, PartialProgram) else None
-    if max_loop_steps is None and isinstance(model, PartialProgram):
-        max_loop_steps = model.max_loop_steps
-    max_loop_steps = optional_number("max_loop_steps", max_loop_steps)
 
-    def loss_of(params: Any, buffers: Any, key: jax.Array, batch: Any, named: Any) -> Any:
-        def body(convert: Any) -> Any:
-            def call(net: Any) -> Any:
-                # A copy of the containers, in case a first attempt changes a list.
-                args, kwargs = _pytrees.tree_map(lambda leaf: leaf, (batch, named))
-                return convert(loss_fn)(running(net, method, convert), *args, **kwargs)
-
-            return run(module, params, buffers, call, training, key)
-
-        with explaining_arguments(loss_fn, batch, named):
-            captured, fault = _faults.collect(lambda: flow.capture(body, max_loop_steps))
-        result, changed = captured
-        is_pair = isinstance(result, tuple | list) and len(result) == 2
-        if has_aux is not None and is_pair != has_aux:
-            expected = (
-                "(loss, aux), as has_aux is True" if has_aux else "a loss, or set has_aux=True"
-            )
-            raise ArgumentTypeError(f"loss_fn must return {expected}.")
-        loss, aux = result if is_pair else (result, None)
-        return loss, (_pytrees.pack(aux), changed, fault)
-
-    tables = layout(module).sparse_tables
-    gradient = value_and_grad(loss_of, has_aux=True, tables=tables)
-    update = updater(optimizer)
-    deferral = {"defer_plateau": True} if defer_plateau else {}
-
-    def train_step(state: TrainState, buffers: Any, halted: jax.Array, inputs: Any) -> Any:
-        key, step_key = jax.random.split(state.key)
-        devices = mesh_of(state)
-        batch, named = share_batch(inputs.unpack(), devices)
-        params = unpad(state.params)
-        (loss, (aux, changed, fault)), grads = gradient(params, buffers, step_key, batch, named)
-        # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
-        # to a table, and XLA would sum whole tables.
-        grads = {
-            k: constrain_sharding(g, devices) if is_selected_rows(g) else g
-            for k, g in grads.items()
-        }
-        skip = None if fault is None else (fault.code != 0) | (halted != 0)
-        params, opt_state = update(
-            grads, state.opt_state, state.params, skip, value=loss, **deferral
+    def __init__(
+        self,
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        has_aux: bool | None,
+        defer_plateau: bool,
+    ) -> None:
+        self.loss, self.optimizer, self.trace_count = loss, optimizer, 0
+        self.guards = Guards(loss.function, loss.model.module, loss.method)
+        self._gradient = value_and_grad(
+            functools.partial(_forward, loss, has_aux),
+            has_aux=True,
+            tables=loss.model.variables.sparse_tables,
         )
+        self._has_aux, self._warned = has_aux, False
+        self._extra_args = {"defer_plateau": True} if defer_plateau else {}
+
+    def train_step(
+        self,
+        state: TrainState,
+        buffers: StateDict,
+        halted: jax.Array,
+        inputs: Packed,
+        _version: int,
+    ) -> tuple[TrainState, Packed, Fault | None]:
+        """The next state, the loss and any fault. `halted` is the code of the step before's."""
+        with self.guards.tracing():
+            key, step_key = jax.random.split(state.key)
+            mesh = mesh_of(state)
+            batch = share_batch(inputs.unpack(), mesh)
+            (loss, (aux, changed, fault)), grads = self._gradient(
+                unpad(state.params), buffers, step_key, batch
+            )
+            # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
+            # to a table, and XLA would sum whole tables.
+            grads = {
+                name: constrain_sharding(grad, mesh) if is_selected_rows(grad) else grad
+                for name, grad in grads.items()
+            }
+            skip = None if fault is None else (fault.code != 0) | (halted != 0)
+            params, opt_state = self._update(grads, state, loss, skip)
         rest = changed, key, state.step + 1
         if skip is not None:
             before = {name: buffers[name] for name in changed}, state.key, state.step
-            rest = jax.tree.map(functools.partial(unless, skip), rest, before)
+            rest = jax.tree.map(functools.partial(_unless, skip), rest, before)
             loss = jnp.where(skip, jnp.nan, loss)
         state = state.replace(
             params=params, opt_state=opt_state, buffers=rest[0], key=rest[1], step=rest[2]
         )
-        result = _pytrees.pack(loss if has_aux is False else (loss, aux.unpack()))
-        return constrain_sharding((state, result, fault), devices)
+        result = _pytrees.pack(loss if self._has_aux is False else (loss, aux.unpack()))
+        self.trace_count += is_tracing_for_jit()
+        return constrain_sharding((state, result, fault), mesh)
 
-    name = f"{type(module).__name__} with {getattr(loss_fn, '__name__', type(loss_fn).__name__)}"
-    return TrainStep(
-        train_step,
-        name=name,
-        model=module,
-        guards=Guards(loss_fn, module, method),
-        optimizer=optimizer,
-        donate=donate,
-        mesh=mesh,
-        tables=tables,
-    )
+    def _update(
+        self, grads: StateDict, state: TrainState, loss: jax.Array, skip: jax.Array | None
+    ) -> tuple[StateDict, optax.OptState]:
+        """The next params and optimizer state, or the old ones if `skip` is true."""
+        old, optimizer = (state.params, state.opt_state), self.optimizer
+        if isinstance(optimizer, SparseTransformation):
+            # A sharded table is updated with its padding. Padding it anew would touch every row.
+            grads = {key: _padded_like(state.params[key], grad) for key, grad in grads.items()}
+            params, moments = jax.tree.map(_with_padding, old, is_leaf=is_row_sharded)
+        else:
+            self._warn_if_sparse(grads)
+            optimizer = optax.with_extra_args_support(optimizer)
+            (params, moments), grads = unpad(old), densify(grads)
+        if skip is not None:
+            grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
+        tables: dict[str, tuple[int, ...]] = {}  # the shapes of those that are updated by row
+
+        def apply() -> tuple[StateDict, optax.OptState]:
+            updates, new = optimizer.update(grads, moments, params, value=loss, **self._extra_args)
+            tables.update({k: params[k].shape for k in params if is_selected_rows(updates[k])})
+            return apply_updates(params, updates), new
+
+        if skip is None:
+            return _sharded_like(old, apply())
+        jaxpr, shapes = jax.make_jaxpr(apply, return_shape=True)()
+        # A skipped step gives these tables and their moments no rows. To choose between old and
+        # new would read them all.
+        olds = [
+            None if any(tables.get(getattr(p, "key", "")) == jnp.shape(x) for p in path) else x
+            for path, x in jax.tree.leaves_with_path((params, moments))
+        ]
+        chosen = _results_unless(skip, jaxpr, olds)
+        return _sharded_like(old, jax.tree.unflatten(jax.tree.structure(shapes), chosen))
+
+    def _warn_if_sparse(self, grads: StateDict) -> None:
+        tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
+        if tables and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The optimizer is a stock optax transform, so {', '.join(tables)} gets a dense "
+                "gradient and each step touches every row. An optimizer of jf.optimizer updates "
+                "only the rows present. So does jf.optimizer.lazy(transform), which refuses a "
+                "transform that needs the whole table or that accumulates gradients.",
+                JaxfluidWarning,
+                stacklevel=2,
+            )
+
+
+def _forward(
+    loss: Loss,
+    has_aux: bool | None,
+    params: StateDict,
+    buffers: StateDict,
+    key: jax.Array,
+    batch: _Batch,
+) -> tuple[jax.Array, tuple[Packed, StateDict, Fault | None]]:
+    """The loss of `batch`, then its aux, the buffers that it changed, and its fault."""
+
+    def attempt(convert: Convert) -> tuple[PyTree, StateDict]:
+        # A copy of the containers, in case a first attempt changes a list.
+        args, named = _pytrees.tree_map(lambda leaf: leaf, batch)
+
+        def call(net: object) -> PyTree:
+            return convert(loss.function)(with_method(net, loss.method, convert), *args, **named)
+
+        return run(loss.model, params, buffers, call, loss.training, key)
+
+    with loss.explaining_arguments(*batch):
+        captured, fault = _faults.collect(lambda: flow.capture(attempt, loss.max_loop_steps))
+    result, changed = captured
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux is not None and is_pair != has_aux:
+        expected = "(loss, aux), as has_aux is True" if has_aux else "a loss, or set has_aux=True"
+        raise ArgumentTypeError(f"loss_fn must return {expected}.")
+    value, aux = result if is_pair else (result, None)
+    return value, (_pytrees.pack(aux), changed, fault)
+
+
+# Leaving the state as it was after a fault.
+
+
+def _results_unless(
+    skip: jax.Array, jaxpr: core.ClosedJaxpr, olds: list[jax.Array | None]
+) -> list[jax.Array]:
+    """The results of `jaxpr`, or if `skip` the `olds` that are not None.
+
+    Each is chosen as soon as it is computed. Were the weights to read a moment from before the
+    choice, XLA could not update that moment in place, and would copy it in every step.
+    """
+    pairs = zip(jaxpr.jaxpr.outvars, olds, strict=True)
+    early = {id(variable): old for variable, old in pairs if old is not None}
+    chosen: set[tuple[int, int]] = set()
+
+    def rule(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+        results = bind(eqn, inputs)
+        for i, variable in enumerate(eqn.outvars):
+            if (old := early.get(id(variable))) is not None:
+                results[i] = _unless(skip, results[i], old)
+                chosen.add((id(results[i]), id(old)))
+        return results
+
+    return [
+        new if old is None or (id(new), id(old)) in chosen else _unless(skip, new, old)
+        for new, old in zip(interpret(jaxpr, [], rule), olds, strict=True)
+    ]
+
+
+def _unless(skip: jax.Array, after: jax.Array, before: jax.Array) -> jax.Array:
+    """The array `after`, or if `skip` the array `before`, with the type of `after`."""
+    if after is before or jnp.shape(after) != jnp.shape(before):
+        return after
+    if jnp.result_type(after) != jnp.result_type(before):
+        before = jnp.asarray(before, jnp.result_type(after))
+    return jax.lax.select(skip, before, after)
+
+
+def _without_rows(grad: PyTree, skip: jax.Array) -> PyTree:
+    if not is_selected_rows(grad):
+        return grad
+    return dataclasses.replace(grad, rows=jnp.where(skip, grad.height, grad.rows))
+
+
+# Tables that are sharded by row, and so padded.
+
+
+def _with_padding(leaf: PyTree) -> PyTree:
+    return leaf.array if is_row_sharded(leaf) else leaf
+
+
+def _padded_like(param: PyTree, grad: PyTree) -> PyTree:
+    if not is_row_sharded(param):
+        return grad
+    height = len(param.array)
+    if not is_selected_rows(grad):
+        return pad_rows(grad, height)
+    rows = jnp.where(grad.rows < grad.height, grad.rows, height)
+    return dataclasses.replace(grad, rows=rows, height=height)
+
+
+def _sharded_like(old: PyTree, new: PyTree) -> PyTree:
+    if not any(map(is_row_sharded, jax.tree.leaves(old, is_row_sharded))):
+        return new
+
+    def wrap(before: PyTree, after: PyTree) -> PyTree:
+        if is_row_sharded(before):
+            return RowSharded(pad_rows(after, len(before.array)), before.height)
+        return after
+
+    return jax.tree.map(wrap, old, new, is_leaf=is_row_sharded)

@@ -12,8 +12,8 @@ import optax
 
 from jaxfluid._inputs import check_integers, check_key
 from jaxfluid._repr import counted, outline
+from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, pad_rows, unpad
-from jaxfluid.training._update import check_optimizer
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -85,6 +85,13 @@ class TrainState(flax.struct.PyTreeNode):
             params, buffers, optimizer.init(params), jnp.array(check_key(key)), jnp.int32(0)
         )
         return _unshare(state)
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ArgumentTypeError(
+            f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
+        )
 
 
 def was_donated(state: TrainState) -> bool:

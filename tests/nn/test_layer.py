@@ -12,7 +12,7 @@ from jaxfluid import nn
 from jaxfluid.nn import initializer
 from jaxfluid.nn._layer import construction_order
 from jaxfluid.nn._variables import layout
-from jaxfluid.nn._walk import walk
+from jaxfluid.nn._structure import walk
 from tests.nn.parity import values
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfluid import _faults, _pytrees
 from jaxfluid._repr import array_type
 from jaxfluid.errors import CaptureError, LoopBoundError
-from jaxfluid.jit._signature import PYTREE_ADVICE
+from jaxfluid.jit._arguments import PYTREE_ADVICE
 from jaxfluid.jit.flow._context import (
     current,
     explained,

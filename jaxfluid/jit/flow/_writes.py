@@ -18,7 +18,7 @@ import flax.linen as linen
 import numpy as np
 
 from jaxfluid import _compat
-from jaxfluid.jit._signature import slot_descriptors
+from jaxfluid.jit._arguments import slot_descriptors
 from jaxfluid.jit.flow._context import refusal
 from jaxfluid.jit.flow._convert import is_user_function, is_user_module, nested_code
 from jaxfluid.nn import Layer

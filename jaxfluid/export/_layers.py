@@ -1,8 +1,9 @@
-"""An export as data, and the layer that runs one."""
+"""Layers that come from a file: their base class, and the one that runs an export."""
 
 import dataclasses
 import functools
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 import flax.linen as linen
 import jax
@@ -13,9 +14,141 @@ from jaxfluid import _compat, _faults, errors
 from jaxfluid._repr import array_type, counted
 from jaxfluid.errors import CaptureError
 from jaxfluid.export import _stablehlo
-from jaxfluid.export._opaque import Opaque
-from jaxfluid.jit import InputSpec, Nesting, StoredLayer, conform, order_feeds
-from jaxfluid.jit import nesting as _nesting
+from jaxfluid.export._signature import (
+    InputSpec,
+    Nesting,
+    conform,
+    container_items,
+    match_nesting,
+    order_feeds,
+    top_level,
+    unflatten,
+)
+from jaxfluid.export._stablehlo import Opaque
+from jaxfluid.nn import BUFFERS, Layer, LinenModel, Signature, StateDict, find_model
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class StoredState:
+    """The arrays that a file held. It compares by identity, so a layer with one can be hashed."""
+
+    params: Mapping[str, Any]
+    buffers: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"StoredState({len(self.params)} params, {len(self.buffers)} buffers)"
+
+
+class StoredLayer(Layer):
+    """Declares exactly the keys of `stored`; `jf.init` gives copies of the stored arrays.
+
+    A subclass computes in `__call__`, from `_read_state()`, and ends with `_write_buffers`.
+    """
+
+    stored: StoredState
+
+    @property
+    def feed_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        raise NotImplementedError
+
+    @property
+    def fetch_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
+        raise NotImplementedError
+
+    @property
+    def input_spec(self) -> list[Any]:
+        """An `InputSpec` for each input, or a nest of them."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        feeds, fetches = ", ".join(self.feed_names), ", ".join(self.fetch_names)
+        return f"{type(self).__name__}({feeds} -> {fetches})"
+
+    @linen.nowrap
+    def _output_types(self) -> list[Any]:
+        """For each output something that prints as its dtype and shape, or a nest of those."""
+        raise NotImplementedError
+
+    @linen.nowrap
+    def _count_ops(self) -> str:
+        """Such as "12 Paddle ops"."""
+        raise NotImplementedError
+
+    @linen.nowrap
+    def _keep_64_bits(self, inputs: T, are_feeds: bool) -> T:
+        """As `Model.keep_64_bits`."""
+        return inputs
+
+    def setup(self) -> None:
+        """Declares the stored keys."""
+        self._params = {
+            key: self._declare("params", key, value) for key, value in self.stored.params.items()
+        }
+        self._buffers = {
+            key: self._declare(key.rpartition(":")[0] or BUFFERS, key.rpartition(":")[2], value)
+            for key, value in self.stored.buffers.items()
+        }
+
+    @linen.nowrap
+    def _read_state(self) -> tuple[StateDict, StateDict]:
+        """The running call's `(params, buffers)`, under the stored keys."""
+        params = {key: self._params[key].value for key in self.stored.params}
+        return params, {key: self._buffers[key].value for key in self.stored.buffers}
+
+    @linen.nowrap
+    def _write_buffers(self, changed: Mapping[str, Any]) -> None:
+        """Gives new values to some of the buffers."""
+        if not self.is_initializing():
+            for key, value in changed.items():
+                self._buffers[key].value = value
+
+    @linen.nowrap
+    def _declare(self, collection: str, key: str, value: Any) -> linen.Variable:
+        # Scopes rather than child modules, because a part of a key may be any word, even "parent".
+        make = functools.partial(jnp.array, value)
+        return _compat.variable_at(self.scope, key.split("."), collection, make)
+
+
+@find_model.register(StoredLayer)
+class _StoredModel(LinenModel):
+    """A stored layer as a `Model`, which knows its inputs and outputs."""
+
+    _module: StoredLayer
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self._module.feed_names, self._module.fetch_names, self._module.input_spec)
+
+    def describe(self) -> list[tuple[str, str]]:
+        return describe_stored(self._module)
+
+    def keep_64_bits(self, inputs: T, *, are_feeds: bool) -> T:
+        return self._module._keep_64_bits(inputs, are_feeds)
+
+
+def describe_stored(layer: StoredLayer) -> list[tuple[str, str]]:
+    """A labelled line for each input and each output, and one for the size of the program."""
+    ends = {
+        "input": zip(layer.feed_names, layer.input_spec, strict=True),
+        "output": zip(layer.fetch_names, layer._output_types(), strict=True),
+    }
+    rows = [(end, f"{name}: {_types(nest)}") for end, pairs in ends.items() for name, nest in pairs]
+    params = counted(sum(value.size for value in layer.stored.params.values()), "parameter")
+    return [*rows, ("size", f"{layer._count_ops()}, {params}")]
+
+
+def _types(nest: Any) -> str:
+    kind, items = (None, {}) if isinstance(nest, InputSpec) else container_items(nest)
+    if kind is None:
+        return str(nest)
+    if kind in ("tuple", "list"):
+        return f"({', '.join(map(_types, items.values()))})"
+    return f"{{{', '.join(f'{key}: {_types(item)}' for key, item in items.items())}}}"
+
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 KEY_IMPL = "threefry2x32"
@@ -114,7 +247,7 @@ class ExportedLayer(StoredLayer):
         """An `InputSpec` for each input, or a nest of them. Free sizes have names."""
         record = self.export.record
         specs = iter(self.export.specs[len(record["params"]) + len(record["buffers"]) :])
-        feeds = {name: _nesting.build(nest, specs) for name, nest in record["feeds"].items()}
+        feeds = {name: unflatten(nest, specs) for name, nest in record["feeds"].items()}
         return [
             InputSpec(feed.shape, feed.dtype, name) if isinstance(feed, InputSpec) else feed
             for name, feed in feeds.items()
@@ -123,8 +256,8 @@ class ExportedLayer(StoredLayer):
     @linen.nowrap
     def _output_types(self) -> list[Any]:
         types = map(array_type, self.export.forward.out_avals)
-        outputs = _nesting.parts(self.export.record["eval"]["outputs"])
-        return [_nesting.build(nest, types) for nest in outputs.values()]
+        outputs = top_level(self.export.record["eval"]["outputs"])
+        return [unflatten(nest, types) for nest in outputs.values()]
 
     @linen.nowrap
     def _count_ops(self) -> str:
@@ -144,7 +277,7 @@ class ExportedLayer(StoredLayer):
         values += [(repr(key), buffers[key]) for key in record["buffers"]]
         feeds = order_feeds(self.feed_names, args, named)
         for (name, nesting), feed in zip(record["feeds"].items(), feeds, strict=True):
-            values += _nesting.match(nesting, feed, f"The input {name!r}")
+            values += match_nesting(nesting, feed, f"The input {name!r}")
         sizes: dict[str, tuple[int, str]] = {}
         arrays = [
             conform(value, spec, what, sizes)
@@ -157,7 +290,7 @@ class ExportedLayer(StoredLayer):
             fault = _faults.Fault(code, value, sites)
             returned = _faults.report(fault, returned, here=bool(self.path))
         results = iter(returned)
-        output = _nesting.build(mode["outputs"], results)
+        output = unflatten(mode["outputs"], results)
         self._write_buffers(dict(zip(mode["changed"], results, strict=True)))
         return output
 

@@ -1,11 +1,14 @@
-"""A model as text: the arguments that are not defaults, then the children, nested."""
+"""A linen module's tree of layers: visiting it, and printing it.
+
+The layers exist only once the `setup()` methods have run.
+"""
 
 import contextlib
 import contextvars
 import itertools
 import random
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as linen
@@ -14,7 +17,56 @@ import numpy as np
 
 from jaxfluid import _compat
 from jaxfluid._repr import brief, field_keywords
-from jaxfluid.nn._walk import is_restacked, set_up, visit_abstractly
+
+# These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
+_SHAPE_KEEPING_LIFTS = ("Checkpoint", "Jit")
+
+
+def visit_abstractly(model: object, visit: Callable[[linen.Module], None]) -> None:
+    """Call `visit` on a bound copy of `model`, without allocating, if it is made of layers."""
+    if isinstance(model, linen.Module):
+        jax.eval_shape(lambda: model.init(jax.random.key(0), method=visit))
+
+
+def walk(module: object, seen: set[int] | None = None) -> Iterator[linen.Module]:
+    """Run `setup()` of the bound `module` and its descendants, yielding each once.
+
+    Calling the model instead would miss the layers in a branch that is not taken.
+    """
+    seen = set() if seen is None else seen
+    if not isinstance(module, linen.Module) or id(module) in seen or module.scope is None:
+        return
+    seen.add(id(module))
+    yield module
+    if is_restacked(module):
+        return
+    _compat.set_up(module)
+    for name, value in list(vars(module).items()):
+        if name != "parent":
+            for child in jax.tree.leaves(value):
+                yield from walk(child, seen)
+
+
+def key_prefix(module: linen.Module) -> str:
+    """What the keys of the bound `module` start with, such as "fc.0."."""
+    return "".join(f"{name}." for name in module.path)
+
+
+def needs_inputs(module: linen.Module) -> bool:
+    """Whether `module` may declare variables only once it is called."""
+    if isinstance(module, linen.Dropout | linen.Sequential):
+        return False
+    kinds = type(module).__mro__
+    compact = any(_compat.is_compact(value) for kind in kinds for value in vars(kind).values())
+    return compact or is_restacked(module)
+
+
+def is_restacked(module: linen.Module) -> bool:
+    return any(
+        _compat.is_lifted(kind) and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
+        for kind in type(module).__mro__
+    )
+
 
 # Describing runs setup(), which may itself ask for a repr.
 _describing = contextvars.ContextVar("describing", default=False)
@@ -71,7 +123,7 @@ def _children(module: Any, copy: Any) -> dict[str, Any]:
     is_copy = copy is not None and module.scope and _compat.share_root(module.scope, copy.scope)
     if is_copy and not is_restacked(module):
         with contextlib.suppress(Exception):
-            set_up(module)
+            _compat.set_up(module)
     held = dict(getattr(vars(module).get("children"), "named", ()))  # a container's
     made = {
         "_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]): child

@@ -1,0 +1,134 @@
+"""The basic layers: fully connected, embedding, dropout, and those that only change a shape."""
+
+from collections.abc import Sequence
+
+import flax.linen as linen
+import jax
+from jax.typing import ArrayLike
+
+from jaxfluid import functional as F
+from jaxfluid.errors import ArgumentError
+from jaxfluid.functional import activation, check_padding_idx
+from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn.initializer import WithZeroRow, XavierUniform
+
+
+class Linear(Layer):
+    """`act(x @ weight + bias)`, from `[..., in_features]` to `[..., out_features]`.
+
+    `weight` is `[in_features, out_features]`. `weight_attr` and `bias_attr` are initialisers;
+    `bias_attr=False` leaves the bias out.
+    """
+
+    aliases = {
+        "input_dim": "in_features",
+        "output_dim": "out_features",
+        "param_attr": "weight_attr",
+    }
+
+    in_features: int
+    out_features: int
+    weight_attr: Attr = None
+    bias_attr: Attr = None
+    act: str | None = None
+
+    def setup(self) -> None:
+        shape = (self.in_features, self.out_features)
+        self.weight = self.create_weight("weight", shape, self.weight_attr)
+        self.bias = self.create_optional("bias", shape[1:], self.bias_attr)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return activation(self.act)(F.linear(*self.cast(x, self.weight, self.bias)))
+
+
+class Embedding(Layer):
+    """Look integer ids `[...]` up in `weight`, giving `[..., embedding_dim]`.
+
+    With `sparse=True`, `jf.minimize` and `jf.value_and_grad` give the table a `SelectedRows`
+    gradient, so a step costs the same however tall the table is. Row `padding_idx` reads as zeros
+    and is never trained.
+    """
+
+    aliases = {
+        "size": ("num_embeddings", "embedding_dim"),
+        "is_sparse": "sparse",
+        "param_attr": "weight_attr",
+    }
+
+    num_embeddings: int
+    embedding_dim: int
+    padding_idx: int | None = None
+    sparse: bool = False
+    weight_attr: Attr = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.num_embeddings, list | tuple):
+            raise ArgumentError(
+                f"Embedding takes (num_embeddings, embedding_dim) by position, not the list "
+                f"{list(self.num_embeddings)}. Give Fluid's arguments by keyword, as in "
+                f"Embedding(size={list(self.num_embeddings)}, is_sparse=True)."
+            )
+        check_padding_idx(self.padding_idx)
+        super().__post_init__()
+
+    def setup(self) -> None:
+        draw = self._initializer("weight", self.weight_attr) or XavierUniform()
+        shape = (self.num_embeddings, self.embedding_dim)
+        initializer = draw if self.padding_idx is None else WithZeroRow(draw, self.padding_idx)
+        self.weight = self.create_parameter("weight", shape, initializer)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        # The rows are cast, not the table, whose gradient would then be dense.
+        return self.cast(F.embedding(x, self.weight, self.padding_idx, self.sparse))[0]
+
+    @linen.nowrap
+    def sparse_tables(self) -> Sequence[str]:
+        return ("weight",) if self.sparse else ()
+
+
+class Dropout(Layer):
+    """Zero each element with probability `p` in train mode, keeping the shape; see `F.dropout`."""
+
+    aliases = {"dropout_prob": "p", "dropout_implementation": "mode"}
+
+    p: float = 0.5
+    axis: int | Sequence[int] | None = None
+    mode: str = "upscale_in_train"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        key = self.next_key() if self.training and 0 < self.p < 1 else None
+        return F.dropout(x, self.p, self.axis, self.training, self.mode, key=key)
+
+
+class Flatten(Layer):
+    """Merge the axes from `start_axis` to `stop_axis`: by default `[N, ...]` to `[N, size]`."""
+
+    start_axis: int = 1
+    stop_axis: int = -1
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.flatten(x, self.start_axis, self.stop_axis)
+
+
+class Upsample(Layer):
+    """Resize `[N, C, *spatial]` to `[N, C, *size]`, or by `scale_factor`; see `F.interpolate`."""
+
+    size: int | Sequence[int] | None = None
+    scale_factor: float | Sequence[float] | None = None
+    mode: str = "nearest"
+    align_corners: bool = False
+    align_mode: int = 0
+    data_format: str | None = None
+    recompute_scale_factor: bool | None = None
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.interpolate(
+            x,
+            self.size,
+            self.scale_factor,
+            self.mode,
+            self.align_corners,
+            self.align_mode,
+            self.data_format,
+            self.recompute_scale_factor,
+        )
