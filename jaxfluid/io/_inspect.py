@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
-from jaxfluid.export import Export, ExportedLayer
+from jaxfluid.export import Export, ExportedLayer, StoredState, describe_stored
 from jaxfluid.io import _contents
 from jaxfluid.io._programs import VERSION
-from jaxfluid.jit import StoredState, describe_stored
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 

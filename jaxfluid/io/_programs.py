@@ -10,10 +10,18 @@ from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
 from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
-from jaxfluid.export import Export, ExportedLayer, Record, export_program
+from jaxfluid.export import (
+    Export,
+    ExportedLayer,
+    InputSpec,
+    Record,
+    StoredLayer,
+    StoredState,
+    export_program,
+)
 from jaxfluid.io._persistables import load_persistables
 from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
-from jaxfluid.jit import InputSpec, PartialProgram, StoredLayer, StoredState, loaded_program
+from jaxfluid.jit import PartialProgram, loaded_program
 from jaxfluid.paddle import from_state_dict, import_program
 
 VERSION = 2

@@ -62,7 +62,7 @@ def init(
         **kwargs: Example inputs by name.
 
     Returns:
-        `(params, buffers)`: flat dicts of the trained arrays and of the others, under Paddle's keys.
+        `(params, buffers)`: flat dicts of the trained arrays and the others, under Paddle's keys.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1D(2))

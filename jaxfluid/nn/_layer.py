@@ -25,6 +25,9 @@ from jaxfluid.sharding import is_row_sharded
 # A `weight_attr` or `bias_attr`: an initialiser, None or True for the default, False for no array.
 Attr = Initializer | bool | None
 
+# From Fluid's keyword to a field, or to the several fields that its items stand for.
+Aliases = Mapping[str, str | tuple[str, ...]]
+
 # Stock linen's BatchNorm uses this collection too, so one name serves every lifted transform.
 BUFFERS = "batch_stats"
 
@@ -232,10 +235,6 @@ def _check_compute_dtype(dtype: Any) -> None:
 
 def _is_index(size: Any) -> bool:
     return hasattr(size, "__index__") and size >= 0
-
-
-# From Fluid's keyword to a field, or to the several fields that its items stand for.
-Aliases = Mapping[str, str | tuple[str, ...]]
 
 
 def _accepting_aliases(cls: Any) -> Callable[..., None]:

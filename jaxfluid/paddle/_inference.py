@@ -10,7 +10,7 @@ import numpy as np
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, reading, whole_version
 from jaxfluid.errors import FormatError, NotFoundError
-from jaxfluid.jit import InputSpec
+from jaxfluid.export import InputSpec
 from jaxfluid.paddle.formats import (
     Loaded,
     check_fit,

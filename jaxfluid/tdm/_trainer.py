@@ -11,7 +11,8 @@ import jax
 
 from jaxfluid._atomic import PathLike
 from jaxfluid.errors import ArgumentError, JaxfluidError, JaxfluidWarning
-from jaxfluid.jit import InputSpec, to_static
+from jaxfluid.export import InputSpec
+from jaxfluid.jit import to_static
 from jaxfluid.tdm import _infer, _setup, _weights
 from jaxfluid.tdm._model import TABLE_KEY, TDM
 from jaxfluid.tdm._outputs import check_outputs

@@ -75,10 +75,7 @@ class Experiment:
     @functools.cached_property
     def model_settings(self) -> dict[str, object]:
         """The model's own fields that are words, numbers or short lists of them, such as `act`."""
-        model = self.builder.model
-        fields = {
-            f.name: vars(model).get(f.name) for f in dataclasses.fields(model) if f.name != "name"
-        }
+        fields = self.builder.loss.model.fields
         texts = {name: json.dumps(value) for name, value in fields.items() if _is_plain(value)}
         return {k: json.loads(text) for k, text in texts.items() if len(text) <= _LONGEST_SETTING}
 

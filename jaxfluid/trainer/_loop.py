@@ -9,15 +9,13 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
 from jaxfluid import distributed
-from jaxfluid._pytrees import PyTree
 from jaxfluid.data import Loader, Position
 from jaxfluid.errors import ArgumentError, JaxfluidError
-from jaxfluid.jit import PartialProgram, as_model, flow, to_static, trains_in_train_mode
+from jaxfluid.jit import PartialProgram
 from jaxfluid.optimizer import current_lr, report_metric, schedules_in
 from jaxfluid.trainer._checkpoints import Checkpoints
 from jaxfluid.trainer._history import Progress, Record
@@ -25,7 +23,7 @@ from jaxfluid.trainer._metrics import Accumulator
 from jaxfluid.trainer._outputs import Exports
 from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._settings import Settings
-from jaxfluid.training import TrainState, TrainStep, running
+from jaxfluid.training import TrainState, TrainStep
 
 _NO_SIGNAL = 1  # SIGHUP's number, which a trainer does not handle
 
@@ -212,16 +210,3 @@ def evaluate(
             value, metrics = out if isinstance(out, tuple | list) else (out, None)
             totals.add(value, metrics, rows)
     return totals.read(period=False)
-
-
-def loss_program(model: Any, loss_fn: Callable[..., PyTree], bound: int | None) -> PartialProgram:
-    """`loss_fn` of a model or a program, with the `net` and the mode of `jf.minimize`."""
-    method = model.method if isinstance(model, PartialProgram) else None
-
-    def loss(net: Any, *batch: PyTree) -> PyTree:
-        return flow.capture_inline(
-            lambda convert: convert(loss_fn)(running(net, method, convert), *batch), bound
-        )
-
-    program = to_static(as_model(model), method=loss if method else loss_fn, max_loop_steps=bound)
-    return program if trains_in_train_mode(model) else program.eval()

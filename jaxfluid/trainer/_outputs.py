@@ -17,9 +17,9 @@ from jaxfluid.checkpoint import ProcessGroup, check_replaceable
 from jaxfluid.data import tree_digest
 from jaxfluid.distributed import is_first
 from jaxfluid.errors import JaxfluidError, StorageError
-from jaxfluid.export import export_program
+from jaxfluid.export import InputSpec, export_program
 from jaxfluid.io import write_program
-from jaxfluid.jit import InputSpec, PartialProgram
+from jaxfluid.jit import PartialProgram
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.training import TrainState
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,11 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.data import Batch, Loader
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
-from jaxfluid.nn import NEEDS_VALUES, Method, StateDict, key_upgrades, rename_keys
-from jaxfluid.nn import layout as model_layout
+from jaxfluid.nn import NEEDS_VALUES, StateDict, key_upgrades, rename_keys
 from jaxfluid.optimizer import Origin, adopt_state, is_schedule, map_schedules, schedules_in
 from jaxfluid.sharding import Layout, is_row_sharded, shard_rows
 from jaxfluid.trainer._outputs import metadata_of
-from jaxfluid.training import TrainState, explaining_arguments, running
+from jaxfluid.training import Loss, TrainState
 
 Weights = tuple[StateDict, StateDict]  # params, buffers
 _Array = jax.Array | np.ndarray
@@ -35,8 +34,7 @@ class StateBuilder:
     """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
 
     model: Any
-    method: Method
-    loss_fn: Callable[..., PyTree]
+    loss: Loss
     optimizer: optax.GradientTransformation
     loader: Loader
     layout: Layout
@@ -51,25 +49,24 @@ class StateBuilder:
             return jax.tree.map(self._own, self.given)
         key, mesh = jax.random.key(self.seed), self.layout
         if self.example_inputs is not None:
-            return nn.init(self.model, key, *self.example_inputs, method=self.method, mesh=mesh)
+            return nn.init(
+                self.model, key, *self.example_inputs, method=self.loss.method, mesh=mesh
+            )
         try:
             return nn.init(self.model, key, mesh=mesh)
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
         batch = self.loader.first() if batch is None else batch
-        with explaining_arguments(self.loss_fn, batch, {}):
-            return nn.init(self.model, key, *batch, method=self._loss, mesh=mesh)
-
-    def _loss(self, net: Any, *batch: PyTree) -> PyTree:
-        return self.loss_fn(running(net, self.method, lambda function: function), *batch)
+        with self.loss.explaining_arguments(batch, {}):
+            return nn.init(self.model, key, *batch, method=self.loss, mesh=mesh)
 
     def renames(self, saved: PyTree, *, certain: bool = False) -> dict[str, str]:
         """The model's key for each of those in `saved` that a layer's `name=` made."""
-        inputs, method = self.example_inputs or (), self.method
-        if not model_layout(self.model).open_prefixes:
+        inputs, method = self.example_inputs or (), self.loss.method
+        if not self.loss.model.variables.open_prefixes:
             inputs, method = (), None
         elif self.example_inputs is None:
-            inputs, method = self.loader.first(), self._loss
+            inputs, method = self.loader.first(), self.loss
         return key_upgrades(self.model, saved, *inputs, method=method, certain=certain)
 
     def state(self, weights: Weights) -> TrainState:
@@ -196,7 +193,7 @@ class StateBuilder:
 
     @property
     def _tables(self) -> Collection[str]:
-        return model_layout(self.model).sparse_tables
+        return self.loss.model.variables.sparse_tables
 
     def _take(self, array: _Array) -> _Array:
         """On the device, if there is only one. Otherwise the layout places it later, by shard."""

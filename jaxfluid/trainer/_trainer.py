@@ -20,14 +20,14 @@ from jaxfluid._atomic import PathLike
 from jaxfluid._pytrees import PyTree
 from jaxfluid.data import Data
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
-from jaxfluid.export import ExportedLayer
-from jaxfluid.jit import InputSpec, PartialProgram, as_model, to_static
+from jaxfluid.export import ExportedLayer, InputSpec
+from jaxfluid.jit import to_static
 from jaxfluid.nn import Method, StateDict
 from jaxfluid.sharding import MeshLike
 from jaxfluid.trainer._checkpoints import Checkpoints
 from jaxfluid.trainer._fingerprint import Experiment
 from jaxfluid.trainer._history import HistoryFiles, Progress, Record, open_outputs
-from jaxfluid.trainer._loop import Loop, StopFlag, evaluate, loss_program
+from jaxfluid.trainer._loop import Loop, StopFlag, evaluate
 from jaxfluid.trainer._outputs import (
     Exports,
     Inference,
@@ -39,7 +39,7 @@ from jaxfluid.trainer._outputs import (
 from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._settings import Settings, shared_layout
 from jaxfluid.trainer._start import StateBuilder, Weights
-from jaxfluid.training import TrainState, minimize
+from jaxfluid.training import Loss, TrainState, minimize
 
 Context = dict[str, Any]
 _Handler = Callable[[Context], None]
@@ -179,17 +179,15 @@ class Trainer:
         """Replaces these four arguments, between runs. The others, and the stages, are kept."""
         settings = Settings.from_arguments(vars(self.settings) | {"warm_start": warm_start})
         self._train, self._eval = settings.loaders(train_data, eval_data, self.layout)
-        bound, method = settings.max_loop_steps, None
-        if isinstance(model, PartialProgram):
-            bound, method = bound or model.max_loop_steps, model.method
-        self.model, self.settings = as_model(model), settings
+        loss = Loss(model, self.loss_fn, settings.max_loop_steps)
+        bound, method = loss.max_loop_steps, loss.method
+        self.model, self.settings = loss.model.module, settings
         self._inference_program = to_static(
             self.model, method=self._inference_method or method, max_loop_steps=bound
         )
         self._builder = StateBuilder(
             self.model,
-            method,
-            self.loss_fn,
+            loss,
             self.optimizer,
             self._train,
             self.layout,
@@ -206,7 +204,7 @@ class Trainer:
             max_loop_steps=bound,
             mesh=self.layout,
         )
-        self._loss_program = functools.partial(loss_program, model, self.loss_fn, bound)
+        self._loss_program = loss.program
         self._eval_program = self._loss_program().eval()
         self._reset(resume=False)
 

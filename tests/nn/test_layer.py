@@ -11,7 +11,6 @@ from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.nn import initializer
 from jaxfluid.nn._layer import construction_order
-from jaxfluid.nn._variables import layout
 from jaxfluid.nn._structure import walk
 from tests.nn.parity import values
 
@@ -63,7 +62,7 @@ def test_fluids_keywords_make_the_same_layer():
 )
 def test_wrong_arguments_are_explained(make, message):
     with pytest.raises(jf.JaxfluidError, match=message):
-        layout(make())
+        nn.as_model(make())
 
 
 @pytest.mark.parametrize(
@@ -87,7 +86,9 @@ def test_initialisers_have_paddles_moments(init, mean, std):
 
 def test_one_compute_dtype_reaches_every_product_and_leaves_the_state_in_float32():
     model = Tagger().clone(compute_dtype="bfloat16")
-    params = {key: values(key, x.shape) / 2 for key, x in layout(model).params.items()}
+    params = {
+        key: values(key, x.shape) / 2 for key, x in nn.as_model(model).variables.params.items()
+    }
     half, _ = jf.to_static(model).eval()(params, {}, IDS)
     full, _ = jf.to_static(Tagger()).eval()(params, {}, IDS)
     assert (half.dtype, full.dtype) == (jnp.bfloat16, jnp.float32)
@@ -114,7 +115,8 @@ def test_a_child_may_name_its_own_compute_dtype():
     for layers, dtype in (([shared, head], "float32"), ([head, shared], "bfloat16")):
         model = nn.Sequential(*layers, compute_dtype=jnp.bfloat16)
         y = jax.eval_shape(
-            lambda p, m=model: jf.apply(m, p, {}, np.ones(2))[0], layout(model).params
+            lambda p, m=model: jf.apply(m, p, {}, np.ones(2))[0],
+            nn.as_model(model).variables.params,
         )
         assert y.dtype == dtype
     assert shared.compute_dtype is None

@@ -11,7 +11,6 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import functional as F
 from jaxfluid import nn
-from jaxfluid.nn._variables import layout
 from tests.nn import cases, spatial_cases
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -40,7 +39,7 @@ def test_matches_paddle(table, case):
     model = layer if isinstance(layer, nn.Layer) else nn.Sequential()
     params, buffers = (
         {key: case.state(key, value.shape) for key, value in declared.items()}
-        for declared in (layout(model).params, layout(model).buffers)
+        for declared in (nn.as_model(model).variables.params, nn.as_model(model).variables.buffers)
     )
     assert list(params) == list(expected["param_grads"])
     assert list(buffers) == list(expected["buffers"])

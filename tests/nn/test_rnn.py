@@ -5,7 +5,6 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import functional as F
 from jaxfluid import nn
-from jaxfluid.nn._variables import layout
 from tests.nn.parity import values
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -23,7 +22,7 @@ class LanguageModel(nn.Layer):
 
 
 def some_params(model):
-    return {key: values(key, x.shape) / 2 for key, x in layout(model).params.items()}
+    return {key: values(key, x.shape) / 2 for key, x in nn.as_model(model).variables.params.items()}
 
 
 def test_a_language_model_carries_its_state_between_batches_and_resumes(tmp_path):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.nn import BUFFER_KIND, Unit, layout, naming
+from jaxfluid.nn import BUFFER_KIND, Unit, as_model, naming
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -56,7 +56,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 def match(model: linen.Module, saved: Mapping[str, Any], rename: Rename = None) -> Match:
     """Match by `rename`, then by structured key, then by automatic name."""
-    layers, paddle, result = layout(model), naming(model), Match()
+    layers, paddle, result = as_model(model).variables, naming(model), Match()
     declared = layers.params | layers.buffers
     targets = _renamed(saved, rename)
     upgrades = layers.upgrades(targets.values())

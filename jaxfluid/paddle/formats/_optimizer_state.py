@@ -20,7 +20,7 @@ from jaxfluid.errors import (
     JaxfluidWarning,
     NotFoundError,
 )
-from jaxfluid.nn import layout, module_of
+from jaxfluid.nn import as_model, model_of
 from jaxfluid.optimizer import Optimizer, OptimizerState, ScheduleState
 from jaxfluid.paddle.formats._load import read
 from jaxfluid.paddle.formats._matching import MASTER, Rename, as_slot, match, weights_in
@@ -62,8 +62,8 @@ def load_optimizer(
         warm_start: Takes the moments and their step count only. The schedule starts from 0, and
             the learning rate, betas and epsilon may differ from the saved run's.
     """
-    model = module_of(model)
-    params = layout(model).params
+    model = model_of(model).module
+    params = as_model(model).variables.params
     path, state, weights, table, is_fluid = _read(as_path(path))
     slots = _slots(path, state, {*weights, *table.values(), *params})
     if not slots and getattr(optimizer, "kind", None) != "SGD":
@@ -72,7 +72,7 @@ def load_optimizer(
             "the first step. Start from optimizer.init(params)."
         )
     fields = _fields(path, optimizer, slots)
-    if layout(model).open_prefixes:
+    if as_model(model).variables.open_prefixes:
         raise ArgumentError(
             f"{type(model).__name__} has stock linen modules, whose parameters are unknown until "
             "it is called. Build it from jaxfluid.nn's layers to load Paddle's slots."

@@ -12,7 +12,6 @@ import numpy as np
 from jaxfluid import _atomic, nn
 from jaxfluid._files import as_path, bytes_of, head
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
-from jaxfluid.jit import as_model
 from jaxfluid.paddle._proto import DTYPES
 from jaxfluid.paddle.formats._combined import is_named_as_combined
 from jaxfluid.paddle.formats._folder import CHECKPOINT_FILES, MAX_FOLDER_DEPTH
@@ -136,7 +135,7 @@ def _named(arrays: dict[str, Any], model: Any) -> tuple[dict[str, Any], dict[str
     """The arrays under Paddle's names, and those of the layers around a program of Paddle's."""
     if model is None:
         return arrays, {}
-    model = as_model(model)
+    model = nn.model_of(model).module
     if (found := as_in_program(arrays, model)) is not None:
         return found
     names = nn.automatic_names(model)

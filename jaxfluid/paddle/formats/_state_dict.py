@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfluid._inputs import check_integers
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
-from jaxfluid.nn import StateDict, how_to_get_state_dict, init, layout, module_of
+from jaxfluid.nn import StateDict, as_model, how_to_get_state_dict, init, model_of
 from jaxfluid.paddle.formats._matching import Rename, match, shape_of, weights_in
 
 _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
@@ -35,8 +35,8 @@ def from_state_dict(
         strict: if False, missing, unexpected and misshapen keys give a warning, not an error.
         key: initialises what `strict=False` leaves out; by default `jax.random.key(0)`.
     """
-    model = module_of(model)
-    layers = layout(model)
+    model = model_of(model).module
+    layers = as_model(model).variables
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
             f"state_dict must be a dict of arrays, not {type(state_dict).__name__}. "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.jit import InputSpec, conform
+from jaxfluid.export import InputSpec, conform
 from jaxfluid.paddle.program import _wide
 from jaxfluid.paddle.program._values import on_device
 

@@ -13,8 +13,8 @@ from jaxfluid import _pytrees
 from jaxfluid._inputs import check_integers
 from jaxfluid._repr import counted
 from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.export import InputSpec, StoredLayer, StoredState, order_feeds
 from jaxfluid.functional import chosen_precision
-from jaxfluid.jit import InputSpec, StoredLayer, StoredState, order_feeds
 from jaxfluid.paddle.program import _wide
 from jaxfluid.paddle.program._feeds import WideInput, fed
 from jaxfluid.paddle.program._fetch import inner_values
