@@ -1,26 +1,20 @@
 """Checkpoints of any pytree that survive crashes and never load wrong values."""
 
-from jaxfluid.checkpoint._entries import CheckpointEntry
-from jaxfluid.checkpoint._folders import (
+from jaxfluid.checkpoint._load import (
     can_load,
-    check_replaceable,
-    check_same_kind,
     holds_checkpoints,
     is_checkpoint,
-)
-from jaxfluid.checkpoint._load import (
+    is_managed,
     load,
     load_with_attachment,
+    read_checksums,
     read_metadata,
     read_shapes,
-    reading,
     verify,
 )
-from jaxfluid.checkpoint._manager import CheckpointManager
-from jaxfluid.checkpoint._manifest import NAME as MANIFEST_NAME
-from jaxfluid.checkpoint._manifest import read as read_manifest
-from jaxfluid.checkpoint._save import save, save_with_attachment
-from jaxfluid.checkpoint._team import ProcessGroup
+from jaxfluid.checkpoint._manager import CheckpointEntry, CheckpointManager
+from jaxfluid.checkpoint._process_group import ProcessGroup
+from jaxfluid.checkpoint._save import check_replaceable, check_same_kind, save, save_with_attachment
 
 __all__ = [
     "CheckpointEntry",

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxfluid import _compat
 from jaxfluid._files import check_size
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type
-from jaxfluid.checkpoint import _boxes, _zarr
+from jaxfluid.checkpoint import _zarr
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
 from jaxfluid.sharding import RowSharded
@@ -27,7 +28,7 @@ class Source:
     shape: tuple[int, ...]
     dtype: np.dtype
     fill: Callable[[np.ndarray], None]
-    fill_part: Callable[[_boxes.Box, np.ndarray], None]
+    fill_part: Callable[[_zarr.IndexRange, np.ndarray], None]
     check: Callable[[], None] = lambda: None  # Raises if the data cannot fill the shape.
 
     @property
@@ -35,7 +36,7 @@ class Source:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def is_template(like: Any) -> bool:
+def is_template(like: PyTree) -> bool:
     return isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | RowSharded)
 
 
@@ -47,7 +48,7 @@ def describe(node: Node, source: Source) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda x: jax.random.wrap_key_data(x, impl=node["key_impl"]), data)
 
 
-def fit(node: Node, source: Source, like: Any, where: str) -> Node:
+def fit(node: Node, source: Source, like: PyTree, where: str) -> Node:
     """The node to restore for `like`. Nothing is cast or reshaped: a misfit is refused."""
     if "key_impl" not in node and (impl := _impl_of_raw_keys(source, like)):
         node = {**node, "key_impl": impl}
@@ -60,7 +61,7 @@ def fit(node: Node, source: Source, like: Any, where: str) -> Node:
     return node
 
 
-def restore(node: Node, source: Source, like: Any, where: str) -> Any:
+def restore(node: Node, source: Source, like: PyTree, where: str) -> PyTree:
     """Reads the array, and puts it where `like` is, or where it came from if `like` is None."""
     source.check()
     if isinstance(like, RowSharded):
@@ -87,8 +88,8 @@ def restore(node: Node, source: Source, like: Any, where: str) -> Any:
         return _assemble(keys.shape, sharding, lambda index, at: jax.device_put(keys[index], at))
 
     def read_shard(index: Any, place: jax.sharding.Sharding) -> jax.Array:
-        box = _boxes.of(index, source.shape)
-        return _read_to_device(_part(source, box, _boxes.shape(box)), place)
+        bounds = _zarr.range_of(index, source.shape)
+        return _read_to_device(_part(source, bounds, _zarr.shape_of(bounds)), place)
 
     if sharding is None or (sharding.is_fully_addressable and sharding.is_fully_replicated):
         array = _read_to_device(source, sharding)
@@ -97,16 +98,16 @@ def restore(node: Node, source: Source, like: Any, where: str) -> Any:
     return _compat.weaken(array) if node.get("weak") else array
 
 
-def _part(source: Source, box: _boxes.Box, shape: tuple[int, ...]) -> Source:
-    """One box of `source`, followed by zeros up to `shape`."""
+def _part(source: Source, bounds: _zarr.IndexRange, shape: tuple[int, ...]) -> Source:
+    """One part of `source`, followed by zeros up to `shape`."""
 
-    def fill_part(wanted: _boxes.Box, out: np.ndarray) -> None:
-        moved = tuple((at + a, at + b) for (at, _), (a, b) in zip(box, wanted, strict=True))
-        stored = _boxes.overlap(moved, box)
+    def fill_part(wanted: _zarr.IndexRange, out: np.ndarray) -> None:
+        moved = tuple((at + a, at + b) for (at, _), (a, b) in zip(bounds, wanted, strict=True))
+        stored = _zarr.overlap(moved, bounds)
         if stored != moved:
             out[...] = 0
         if stored is not None:
-            source.fill_part(stored, out[_boxes.within(stored, moved)])
+            source.fill_part(stored, out[_zarr.within(stored, moved)])
 
     whole = tuple((0, n) for n in shape)
     return Source(shape, source.dtype, functools.partial(fill_part, whole), fill_part)
@@ -121,19 +122,19 @@ def _assemble(
 
     `jax.device_put` would compare the processes' values, and hang if one had met damage.
     """
-    first: dict[_boxes.Box, jax.Array] = {}
+    first: dict[_zarr.IndexRange, jax.Array] = {}
     shards = []
     for device, index in sharding.addressable_devices_indices_map(shape).items():
         place = jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
-        if (box := _boxes.of(index or (), shape)) in first:
-            shards.append(jax.device_put(first[box], place, may_alias=False))
+        if (bounds := _zarr.range_of(index or (), shape)) in first:
+            shards.append(jax.device_put(first[bounds], place, may_alias=False))
         else:
-            first[box] = read(index, place)
-            shards.append(first[box])
+            first[bounds] = read(index, place)
+            shards.append(first[bounds])
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
-def _impl_of_raw_keys(source: Source, like: Any) -> str | None:
+def _impl_of_raw_keys(source: Source, like: PyTree) -> str | None:
     """The generator of `like`, if it is a key and `source` is its data, as stock Orbax has it."""
     if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
         return None
@@ -147,11 +148,11 @@ def _impl_of_raw_keys(source: Source, like: Any) -> str | None:
     return impls[0] if (data.shape, data.dtype) == (source.shape, source.dtype) else None
 
 
-def _is_numpy(like: Any) -> bool:
+def _is_numpy(like: PyTree) -> bool:
     return isinstance(like, np.ndarray | np.generic)
 
 
-def _sharding(like: Any) -> jax.sharding.Sharding | None:
+def _sharding(like: PyTree) -> jax.sharding.Sharding | None:
     # Committing what the template leaves uncommitted would compile the caller's step again.
     if like is None or (isinstance(like, jax.Array) and not like.committed):
         return None

@@ -2,12 +2,13 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _arrays, _classes, _nodes
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError
@@ -26,7 +27,7 @@ class Decoder:
 
     def select(self, node: Node, wanted: Iterable[KeyPath], path: KeyPath = ()) -> Node:
         """Prunes `node` to the wanted key paths. The containers above them become dicts."""
-        below: dict[Any, list[KeyPath]] = {}
+        below: dict[Hashable, list[KeyPath]] = {}
         for keys in wanted:
             if not keys:
                 return node
@@ -48,7 +49,7 @@ class Decoder:
             ],
         }
 
-    def decode(self, node: Node, path: KeyPath = ()) -> Any:
+    def decode(self, node: Node, path: KeyPath = ()) -> PyTree:
         if not isinstance(node, dict):
             return node
         kind = node["type"]
@@ -70,7 +71,7 @@ class Decoder:
         values = {key: self.decode(child, (*path, key)) for key, child in children.items()}
         return _build(kind, cls, values)
 
-    def decode_like(self, node: Node, like: Any, path: KeyPath = ()) -> Any:
+    def decode_like(self, node: Node, like: PyTree, path: KeyPath = ()) -> PyTree:
         """Takes containers and placement from `like`, and every stored value from the file."""
         parts = None if isinstance(like, RowSharded) else _nodes.split(like)
         if parts is None:
@@ -105,16 +106,18 @@ class Decoder:
         kept = {name: getattr(like, name) for name in _nodes.field_names(like)}
         return _build(kind, type(like), kept | values)
 
-    def _decode_static(self, node: Node, fallback: Any, path: KeyPath) -> Any:
+    def _decode_static(self, node: Node, fallback: object, path: KeyPath) -> PyTree:
         try:
             return self.decode(node, path)
         except ArgumentError:  # It holds a class that only the template has.
             return self.decode_like(node, fallback, path)
 
-    def _children(self, node: Node) -> dict[Any, Node]:
+    def _children(self, node: Node) -> dict[Hashable, Node]:
         return {self.decode(key): child for key, child in node["items"]}
 
-    def _match(self, children: dict[Any, Node], keys: list[Any], path: KeyPath) -> dict[Any, Node]:
+    def _match(
+        self, children: dict[Hashable, Node], keys: list[Hashable], path: KeyPath
+    ) -> dict[Hashable, Node]:
         # Stock Orbax turns integer keys into strings.
         names = {key: key if key in children else str(key) for key in keys}
         used = set(names.values())
@@ -156,7 +159,7 @@ class Decoder:
         return f"In {self.folder}, {_nodes.describe(path)}"
 
 
-def _build(kind: str, cls: Any, values: dict[Any, Any]) -> Any:
+def _build(kind: str, cls: Any, values: dict[str, PyTree]) -> PyTree:
     """Makes a container without calling its class's constructor."""
     if kind == "named_tuple":
         return tuple.__new__(cls, [values[name] for name in cls._fields])
@@ -178,6 +181,6 @@ def _kind(node: Node) -> str:
     return node["type"] if isinstance(node, dict) else type(node).__name__
 
 
-def _some(keys: list[Any], limit: int = 8) -> str:
+def _some(keys: Sequence[Hashable], limit: int = 8) -> str:
     more = f" and {len(keys) - limit} more" if len(keys) > limit else ""
     return f"{keys[:limit]}{more}"

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _classes, _nodes, _zarr
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.checkpoint._shards import Shards
@@ -18,7 +19,7 @@ _SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
 
 
 def encode(
-    tree: Any, attachment: Any = None, *, max_depth: float = _nodes.MAX_DEPTH
+    tree: PyTree, attachment: PyTree = None, *, max_depth: float = _nodes.MAX_DEPTH
 ) -> tuple[Node, Node, dict[str, Any]]:
     """The descriptions of two trees, and their arrays, as `Shards` or as NumPy views."""
     encoder = _Encoder(max_depth)
@@ -42,7 +43,7 @@ class _Encoder:
         self.arrays: dict[str, Any] = {}
         self._taken: set[str] = set()
 
-    def encode(self, value: Any, path: KeyPath) -> Node:
+    def encode(self, value: PyTree, path: KeyPath) -> Node:
         if len(path) > self._max_depth:
             raise RecursionError
         if type(value) in _SCALAR_TYPES:
@@ -72,7 +73,7 @@ class _Encoder:
             }
         return node
 
-    def _encode_key(self, key: Any, path: KeyPath) -> Node:
+    def _encode_key(self, key: object, path: KeyPath) -> Node:
         if len(path) > self._max_depth:
             raise RecursionError
         if type(key) in _SCALAR_TYPES:
@@ -85,7 +86,7 @@ class _Encoder:
             "Use Python strings, numbers or tuples of them as keys."
         )
 
-    def _encode_static(self, value: Any, path: KeyPath) -> Node:
+    def _encode_static(self, value: PyTree, path: KeyPath) -> Node:
         """A field that is not data, such as a function, is left for `like=` to supply."""
         known = set(self.arrays)
         try:
@@ -138,7 +139,7 @@ class _Encoder:
         return name
 
 
-def _encode_scalar(value: Any) -> Node:
+def _encode_scalar(value: PyTree) -> Node:
     kind = type(value).__name__
     if kind not in _nodes.SCALARS or (kind == "int" and value.bit_length() < 64):
         return value

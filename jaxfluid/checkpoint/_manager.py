@@ -1,6 +1,8 @@
 """A folder of checkpoints from one training job."""
 
 import copy
+import dataclasses
+import functools
 import math
 import operator
 import warnings
@@ -10,17 +12,34 @@ from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import _atomic, _compat
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import keywords
-from jaxfluid.checkpoint import _entries, _folders, _save
-from jaxfluid.checkpoint._entries import CheckpointEntry
-from jaxfluid.checkpoint._team import ProcessGroup
+from jaxfluid.checkpoint import _files, _load, _manifest, _save
+from jaxfluid.checkpoint._process_group import ProcessGroup
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
     FormatError,
+    JaxfluidError,
     JaxfluidWarning,
+    NotFoundError,
     StorageError,
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointEntry:
+    """One checkpoint of a manager: where it is, and what its `save` was given.
+
+    A higher `sequence` means saved later, whatever the step.
+    """
+
+    path: Path
+    name: str
+    step: int
+    metric: float | None
+    metadata: dict[str, Any]
+    sequence: int
 
 
 class CheckpointManager:
@@ -38,6 +57,16 @@ class CheckpointManager:
         background: `save` copies the arrays to host memory and a thread writes them. A failure is
             raised by the next call to the manager, or on leaving its `with` block.
         ignore: Names of subfolders that the manager neither lists, restores nor prunes.
+
+    Example:
+        >>> manager = jf.checkpoint.CheckpointManager("run", keep_last=1, keep_best=1)
+        >>> for step, loss in enumerate([0.9, 0.2, 0.4]):
+        ...     path = manager.save(step, {"w": np.full(2, step)}, metric=loss)
+        >>> [entry.step for entry in manager.entries()]
+        [1, 2]
+        >>> entry, tree = manager.restore_latest()
+        >>> tree
+        {'w': array([2, 2])}
     """
 
     def __init__(
@@ -62,17 +91,17 @@ class CheckpointManager:
         self.background = background
         self.ignore = ignore
         self._pending: Future[None] | None = None
-        self._listing = _entries.Listing(self.directory)
+        self._listing = _Listing(self.directory)
         self._last_save: tuple[object, int] | None = None  # the folder's stamp, and the sequence
 
     def save(
         self,
         step: SupportsIndex,
-        tree: Any,
+        tree: PyTree,
         *,
         name: str | None = None,
         metric: SupportsFloat | None = None,
-        metadata: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
     ) -> Path:
         """Saves `tree` as `<directory>/<name or step>`, and returns that path.
 
@@ -85,22 +114,22 @@ class CheckpointManager:
             metric: A scalar, by which `keep_best` ranks the checkpoints.
             metadata: A small JSON dict, which the checkpoint's entry gives back.
         """
-        team = ProcessGroup(together=True)
-        with team.sharing_failure():
+        group = ProcessGroup(together=True)
+        with group.sharing_failure():
             step = _integer("step", step)
             path = self.directory / _folder_name(str(step) if name is None else name)
             entry = {"step": step, "metric": None if metric is None else _number(metric)}
             self.wait()
             contents = _save.prepare(tree, metadata, copy=self.background)
-            team.exchange()  # A refusal is raised by this call everywhere, not by a later one.
+            group.exchange()  # A refusal is raised by this call everywhere, not by a later one.
         if self.background:
             pool = ThreadPoolExecutor(1, thread_name_prefix="jaxfluid-save")
-            self._pending = pool.submit(self._write, path, contents, entry, team)
+            self._pending = pool.submit(self._write, path, contents, entry, group)
             pool.shutdown(wait=False)
             _unfinished[self._pending] = path
             self._pending.add_done_callback(_forget_if_saved)
         else:
-            self._write(path, contents, entry, team)
+            self._write(path, contents, entry, group)
         return path
 
     def wait(self) -> None:
@@ -121,7 +150,7 @@ class CheckpointManager:
         """The `entries` that have a metric, from the best to the worst; of equals, oldest first."""
         return self._ranked(self.entries())
 
-    def restore_latest(self, *, like: Any = None) -> tuple[CheckpointEntry, Any] | None:
+    def restore_latest(self, *, like: PyTree = None) -> tuple[CheckpointEntry, PyTree] | None:
         """`(entry, tree)` of the last saved checkpoint that verifies, or None if there is none.
 
         Each damaged checkpoint that is passed over gives a warning, and if all are damaged the
@@ -130,12 +159,12 @@ class CheckpointManager:
         Args:
             like: As for `jf.load`: a tree with the saved keys, shapes and dtypes.
         """
-        team = ProcessGroup(together=True)
-        with team.sharing_failure():
+        group = ProcessGroup(together=True)
+        with group.sharing_failure():
             self.wait()
-            entries, failures = self._listing.scan_together(team, self.ignore)
+            entries, failures = self._listing.scan_together(group, self.ignore)
         for entry in reversed(entries):
-            tree, damage = _entries.try_to_read(entry.path, like, team)
+            tree, damage = _try_to_read(entry.path, like, group)
             if damage is not None:
                 failures.append(damage)
                 continue
@@ -162,19 +191,19 @@ class CheckpointManager:
         self.wait()
 
     def _write(
-        self, path: Path, contents: _save.Contents, entry: dict[str, Any], team: ProcessGroup
+        self, path: Path, contents: _save.Contents, entry: Mapping[str, object], group: ProcessGroup
     ) -> None:
-        with team.sharing_failure():
-            sequence = self._next_sequence() if team.leads else 0
-            _save.write(path, contents, team, {**entry, "sequence": sequence})
-            if team.leads and (self.keep_last is not None or self.keep_best is not None):
+        with group.sharing_failure():
+            sequence = self._next_sequence() if group.leads else 0
+            _save.write(path, contents, group, {**entry, "sequence": sequence})
+            if group.leads and (self.keep_last is not None or self.keep_best is not None):
                 self._prune()
-            self._last_save = _entries.stamp(self.directory), sequence
-            team.exchange()
+            self._last_save = _stamp(self.directory), sequence
+            group.exchange()
 
     def _next_sequence(self) -> int:
         """Looks through the folder only if something else has changed it since the last save."""
-        if self._last_save and self._last_save[0] == _entries.stamp(self.directory):
+        if self._last_save and self._last_save[0] == _stamp(self.directory):
             return self._last_save[1] + 1
         if self.directory.is_dir():
             _atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
@@ -193,30 +222,109 @@ class CheckpointManager:
         for entry in entries:
             if entry.name not in kept:
                 try:
-                    _atomic.remove_directory(entry.path, check=_folders.check_replaceable)
+                    _atomic.remove_directory(entry.path, check=_save.check_replaceable)
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)
 
 
-def _folder_name(name: Any) -> str:
+def _folder_name(name: object) -> str:
     if not isinstance(name, str) or not name or name[0] == "." or set(name) & {"/", "\0"}:
         raise ArgumentError(f"name is {name!r}. Pass a plain folder name, such as 'step_120'.")
     return name
 
 
-def _integer(option: str, value: Any) -> int:
+def _integer(option: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{option} is a {type(value).__name__}. Pass an integer.") from None
 
 
-def _number(metric: Any) -> float:
+def _number(metric: SupportsFloat) -> float:
     try:
         return float(metric)
     except (TypeError, ValueError):
         raise ArgumentTypeError(f"metric is {metric!r}. Pass one number, or None.") from None
+
+
+# Finding the checkpoints in a folder
+
+_Found = tuple[list[CheckpointEntry], list[str]]
+_Stamp = tuple[int, int, int] | None
+
+
+class _Listing:
+    """The checkpoints in a folder. A manifest is read again only if its file has changed."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._known: dict[str, tuple[_Stamp, CheckpointEntry | None]] = {}
+
+    def scan_together(self, group: ProcessGroup, ignore: Collection[str]) -> _Found:
+        """What `scan` finds in the first process, so that all try the same ones in turn."""
+        entries, failures = self.scan(ignore) if group.leads else ([], [])
+        records = [{k: v for k, v in vars(entry).items() if k != "path"} for entry in entries]
+        records, failures = group.exchange([records, failures])[0]
+        return [CheckpointEntry(self._directory / r["name"], **r) for r in records], failures
+
+    def scan(self, ignore: Collection[str] = ()) -> _Found:
+        """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
+        try:
+            paths = _atomic.children(self._directory)
+        except FileNotFoundError:
+            return [], []
+        except OSError as error:
+            raise StorageError(
+                f"Cannot list {self._directory}: {error.strerror}. Name a folder that you can read."
+            ) from error
+        known, self._known, failures = self._known, {}, []
+        # A link, such as "best", is the user's own name for a checkpoint, not another one.
+        for path in (p for p in paths if p.name not in ignore and not p.is_symlink()):
+            now = _stamp(path / _manifest.NAME)
+            if now is not None and path.name in known and known[path.name][0] == now:
+                self._known[path.name] = known[path.name]
+            elif _load.is_checkpoint(path):
+                try:
+                    entry = _entry(path, _load.reading(path, lambda _, manifest: manifest))
+                except JaxfluidError as error:
+                    failures.append(str(error))
+                else:
+                    self._known[path.name] = now, entry
+        entries = (entry for _, entry in self._known.values() if entry)
+        return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
+
+
+def _stamp(path: Path) -> _Stamp:
+    """What changes when the file `path` does, or the list of names in the folder `path`."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _try_to_read(path: Path, like: PyTree, group: ProcessGroup) -> tuple[PyTree, str | None]:
+    """The tree, or the damage that any process found in the shards that it read."""
+    tree = damage = None
+    with group.sharing_failure():
+        try:
+            tree = _load.reading(path, functools.partial(_load.read_tree, like=like))
+        except (FormatError, NotFoundError, StorageError) as error:
+            damage = str(error)
+        found = [report for report in group.exchange(damage) if report is not None]
+    return (None, found[0]) if found else (tree, None)
+
+
+def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
+    if manifest.entry is None:
+        return None
+    try:
+        return CheckpointEntry(
+            path=path, name=path.name, metadata=manifest.metadata, **manifest.entry
+        )
+    except TypeError as error:
+        raise _files.damaged(path / _manifest.NAME, "has no step or sequence") from error
 
 
 # Background saves that are running, or whose failure nobody has been told about.

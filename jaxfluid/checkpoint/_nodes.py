@@ -7,19 +7,21 @@ other node is an object with a `type`. A container lists `items`, as `[key, node
 import base64
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 from flax.core import FrozenDict
 
+from jaxfluid._pytrees import PyTree
+
 Node = Any
-KeyPath = tuple[Any, ...]
+KeyPath = tuple[Hashable, ...]
 
 # A level is three of JSON's, and Python 3.11 parses under a thousand of those.
 MAX_DEPTH = 256
-MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "frozen_dict": FrozenDict}
-SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "frozen_dict": FrozenDict}
+SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 # Values that JSON would change or refuse, as (to text, from text).
 SCALARS: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     "int": (hex, lambda text: int(text, 16)),
@@ -49,7 +51,7 @@ def check_arrays_used_once(node: Node) -> None:
         waiting += node.get("static", {}).values()
 
 
-def split(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+def split(value: PyTree) -> tuple[str, list[tuple[Hashable, PyTree]]] | None:
     """The kind of container that `value` is and its (key, child) pairs, or None for a leaf."""
     kind = _BUILT_IN.get(type(value))
     if kind in MAPPINGS:
@@ -64,7 +66,9 @@ def split(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
     return ("dataclass" if _is_only_fields(value, items) else "custom"), items
 
 
-def flatten_once(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+def flatten_once(
+    value: PyTree,
+) -> tuple[list[tuple[jax.tree_util.KeyPath, PyTree]], jax.tree_util.PyTreeDef]:
     return jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
 
 
@@ -72,7 +76,7 @@ def field_names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
-def _is_only_fields(value: Any, items: list[tuple[Any, Any]]) -> bool:
+def _is_only_fields(value: PyTree, items: list[tuple[Hashable, PyTree]]) -> bool:
     """Whether setting the fields of a bare instance gives `value` back."""
     if not dataclasses.is_dataclass(value):
         return False
@@ -82,7 +86,7 @@ def _is_only_fields(value: Any, items: list[tuple[Any, Any]]) -> bool:
     return fields >= attributes | {key for key, _ in items}
 
 
-def _plain_key(key: Any) -> Any:
+def _plain_key(key: object) -> Hashable:
     if isinstance(key, jax.tree_util.GetAttrKey):
         return key.name
     if isinstance(key, jax.tree_util.SequenceKey):

@@ -16,9 +16,10 @@ import jax
 import numpy as np
 
 from jaxfluid._files import check_size, watch, whole_version
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _files, _shards, _zarr
+from jaxfluid.checkpoint._process_group import ProcessGroup
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.checkpoint._writer import Writer
 from jaxfluid.errors import FormatError, JaxfluidError
 
@@ -32,13 +33,13 @@ _MISREAD = re.compile(r"\\|\.__lock|[\ud800-\udfff]")
 _turn = threading.Lock()
 
 
-def write(folder: Path, arrays: Arrays, team: ProcessGroup) -> dict[str, _zarr.StoredArray]:
+def write(folder: Path, arrays: Arrays, group: ProcessGroup) -> dict[str, _zarr.StoredArray]:
     """Makes `folder` an Orbax checkpoint of the flat dict, and returns where the bytes went."""
-    arrays = _shards.hand_over(arrays, folder, team)
+    arrays = _shards.hand_over(arrays, folder, group)
     tree = {name: array for name, array in arrays.items() if _supports(array)}
-    with _plain_path(folder) as plain, Writer(plain, team) as writer:
+    with _plain_path(folder) as plain, Writer(plain, group) as writer:
         if tree:  # Orbax refuses an empty tree.
-            _save(plain, tree, writer, team)
+            _save(plain, tree, writer, group)
         writer.start({name: array for name, array in arrays.items() if name not in tree})
         return writer.finish()
 
@@ -49,7 +50,7 @@ def index_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _save(folder: Path, arrays: Arrays, writer: Writer, team: ProcessGroup) -> None:
+def _save(folder: Path, arrays: Arrays, writer: Writer, group: ProcessGroup) -> None:
     # Orbax needs only the shape and dtype of a sharded array, as the handler does the writing.
     tree = {
         name: np.broadcast_to(np.zeros((), a.dtype), a.shape) if isinstance(a, Shards) else a
@@ -65,7 +66,7 @@ def _save(folder: Path, arrays: Arrays, writer: Writer, team: ProcessGroup) -> N
                 return []  # `write` waits for the disk instead, once other threads can use Orbax.
 
         # A process that saves alone is its own primary. None says so too, but logs a warning.
-        primary = 0 if team.size > 1 else ocp.multihost.process_index()
+        primary = 0 if group.size > 1 else ocp.multihost.process_index()
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=True,
             use_zarr3=False,
@@ -93,7 +94,7 @@ def find(folder: Path) -> Path | None:
 
 
 @whole_version
-def read(folder: Path) -> Any:
+def read(folder: Path) -> PyTree:
     """The tree of a stock Orbax checkpoint, on the host, whatever devices it was saved from."""
     from jaxfluid.checkpoint._store import check_index  # Our own format loads without TensorStore.
 

@@ -1,9 +1,15 @@
-"""Writing a checkpoint."""
+"""Writing a checkpoint, and refusing a folder whose contents it must not replace.
+
+`prepare` checks the tree and splits it into JSON and arrays (`_encode`). `write` has `_orbax` put
+the arrays in a hidden folder, adds the `_manifest`, and lets `_atomic` swap that folder in.
+"""
 
 import contextlib
 import dataclasses
 import json
 import math
+import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,17 +21,31 @@ import numpy as np
 
 from jaxfluid import _atomic
 from jaxfluid._files import check_size
-from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax
-from jaxfluid.checkpoint._folders import check_replaceable, check_same_kind, kind_of
+from jaxfluid._pytrees import PyTree
+from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax, _zarr
+from jaxfluid.checkpoint._load import is_checkpoint
 from jaxfluid.checkpoint._nodes import Node
+from jaxfluid.checkpoint._process_group import ProcessGroup
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import ProcessGroup
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, StorageError
+from jaxfluid.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    JaxfluidError,
+    JaxfluidWarning,
+    StorageError,
+)
 
 _OTHER_FORMATS = (".pdparams", ".pdiparams", ".pdopt", ".safetensors", ".npz")
+_OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
+_DATA_FILE = re.compile(r"([\d.]+-)?[0-9a-f]{32}")
+_PLAIN = "checkpoint"
+# File browsers leave these in any folder that they show.
+_LITTER = {".DS_Store", ".directory", "Thumbs.db"}
 
 
-def save(tree: Any, path: _atomic.PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(
+    tree: PyTree, path: _atomic.PathLike, *, metadata: Mapping[str, object] | None = None
+) -> None:
     """Saves a pytree as the folder `path`, atomically and durably.
 
     Whenever the process dies or the disk fills, `path` holds the old checkpoint or the new one,
@@ -38,6 +58,13 @@ def save(tree: Any, path: _atomic.PathLike, *, metadata: Mapping[str, Any] | Non
         path: A new or empty folder, or a checkpoint to replace. Anything else is refused, such
             as an exported program.
         metadata: A small JSON dict, for `jf.checkpoint.read_metadata`.
+
+    Example:
+        >>> jf.save({"step": 7, "w": jnp.ones(2)}, "run", metadata={"note": "first try"})
+        >>> jf.load("run")
+        {'step': 7, 'w': Array([1., 1.], dtype=float32)}
+        >>> jf.checkpoint.read_metadata("run")
+        {'note': 'first try'}
     """
     save_with_attachment(tree, None, path, metadata=metadata)
     if (suffix := Path(path).suffix) in _OTHER_FORMATS:
@@ -50,22 +77,22 @@ def save(tree: Any, path: _atomic.PathLike, *, metadata: Mapping[str, Any] | Non
 
 
 def save_with_attachment(
-    tree: Any,
-    attachment: Any,
+    tree: PyTree,
+    attachment: PyTree,
     path: _atomic.PathLike,
     *,
-    metadata: Mapping[str, Any] | None,
+    metadata: Mapping[str, object] | None,
     any_kind: bool = False,
 ) -> None:
     """Like `save`, with a second tree that only `load_with_attachment` reads.
 
     With `any_kind`, it replaces a checkpoint, an export or a recommender alike.
     """
-    team = ProcessGroup.holding(tree, attachment)
-    with team.sharing_failure():
+    group = ProcessGroup.holding(tree, attachment)
+    with group.sharing_failure():
         contents = prepare(tree, metadata, attachment)
-        write(_atomic.local_path(path), contents, team, any_kind=any_kind)
-        team.exchange()  # Nobody returns before the checkpoint is in place.
+        write(_atomic.local_path(path), contents, group, any_kind=any_kind)
+        group.exchange()  # Nobody returns before the checkpoint is in place.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +106,11 @@ class Contents:
 
 
 def prepare(
-    tree: Any, metadata: Mapping[str, Any] | None, attachment: Any = None, *, copy: bool = False
+    tree: PyTree,
+    metadata: Mapping[str, object] | None,
+    attachment: PyTree = None,
+    *,
+    copy: bool = False,
 ) -> Contents:
     """Checks what is to be saved. With `copy`, the result shares no memory with `tree`."""
     plain = _plain_metadata({} if metadata is None else metadata)
@@ -94,21 +125,21 @@ def prepare(
 def write(
     path: Path,
     contents: Contents,
-    team: ProcessGroup,
-    entry: dict[str, Any] | None = None,
+    group: ProcessGroup,
+    entry: dict[str, object] | None = None,
     *,
     any_kind: bool = False,
 ) -> None:
     """Writes this process's share. The first process alone goes on to put the folder in place."""
-    if team.size > 1:
-        _check_agreement(path, contents.arrays, team)
-    if team.leads and not any_kind:
-        check_same_kind(path, kind_of(contents.metadata, contents.attachment))
-    with _staging(path, team) as folder:
-        if team.leads:
+    if group.size > 1:
+        _check_agreement(path, contents.arrays, group)
+    if group.leads and not any_kind:
+        check_same_kind(path, _kind_of(contents.metadata, contents.attachment))
+    with _staging(path, group) as folder:
+        if group.leads:
             _check_room(path, contents.arrays)
-        arrays = _orbax.write(folder, contents.arrays, team)
-        if not team.leads:
+        arrays = _orbax.write(folder, contents.arrays, group)
+        if not group.leads:
             return
         files = {
             file.relative_to(folder).as_posix(): _files.checksum(file.read_bytes())
@@ -121,19 +152,19 @@ def write(
 
 
 @contextlib.contextmanager
-def _staging(path: Path, team: ProcessGroup) -> Iterator[Path]:
+def _staging(path: Path, group: ProcessGroup) -> Iterator[Path]:
     """The folder that all processes fill, and that replaces `path` if none of them fails."""
-    if team.leads:
+    if group.leads:
         with (
             _atomic.replace_directory(path, check=check_replaceable) as folder,
-            team.sharing_failure(),
+            group.sharing_failure(),
             _atomic.explaining_failure(path),
         ):
-            team.exchange(folder.name)
+            group.exchange(folder.name)
             yield folder
         return
     # By name, because each machine may mount the shared disk at a place of its own.
-    folder = path.parent / team.exchange()[0]
+    folder = path.parent / group.exchange()[0]
     with _atomic.explaining_failure(path):
         if not folder.is_dir():
             raise StorageError(
@@ -141,6 +172,47 @@ def _staging(path: Path, team: ProcessGroup) -> Iterator[Path]:
                 "process the same path, on a disk that they share."
             )
         yield folder
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
+    names = {child.name for child in folder.iterdir()} - _LITTER
+    if names and not is_checkpoint(folder):
+        raise StorageError(
+            f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
+            f"({min(names)}, for one). Use another path, or delete the folder yourself."
+        )
+    foreign = names - _OURS or {
+        os.path.relpath(Path(at, name), folder)
+        for data in (_zarr.LARGE, _zarr.SMALL, _zarr.INDEX)
+        for at, _, files in os.walk(folder / data)
+        for name in files
+        if name not in _LITTER and not _DATA_FILE.fullmatch(name)
+    }
+    if foreign:
+        raise StorageError(
+            f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
+            "deleted with it. Move it out, or use another path."
+        )
+
+
+def check_same_kind(path: Path, kind: str) -> None:
+    """Raises `StorageError` if `path` is a sound checkpoint of another kind."""
+    try:
+        manifest = _manifest.read(_atomic.locate(path))
+    except JaxfluidError:
+        return
+    if (old := _kind_of(manifest.metadata, manifest.attachment)) != kind:
+        raise StorageError(
+            f"{path} holds a {old}, which saving a {kind} there would destroy. "
+            "Use another path, or delete the folder yourself."
+        )
+
+
+def _kind_of(metadata: Mapping[str, object], attachment: PyTree) -> str:
+    """Such as "program": what has an attachment gives its format as `<kind>_version`."""
+    kinds = (key.removesuffix("_version") for key in metadata if key.endswith("_version"))
+    return _PLAIN if attachment is None else next(kinds, _PLAIN)
 
 
 def _check_room(path: Path, arrays: Arrays) -> None:
@@ -153,12 +225,14 @@ def _check_room(path: Path, arrays: Arrays) -> None:
         )
 
 
-def _check_agreement(path: Path, arrays: Arrays, team: ProcessGroup) -> None:
+def _check_agreement(path: Path, arrays: Arrays, group: ProcessGroup) -> None:
     shared = [
-        (n, a.shape, str(a.dtype), a.boxes) for n, a in arrays.items() if isinstance(a, Shards)
+        (n, a.shape, str(a.dtype), a.ranges) for n, a in arrays.items() if isinstance(a, Shards)
     ]
     layout = [(name, array.shape, str(array.dtype)) for name, array in sorted(arrays.items())]
-    summaries = team.exchange([path.name, _files.checksum(repr([sorted(shared), layout]).encode())])
+    summaries = group.exchange(
+        [path.name, _files.checksum(repr([sorted(shared), layout]).encode())]
+    )
     for rank, (name, digest) in enumerate(summaries):
         if name != summaries[0][0]:
             problem = f"saves {name!r} and process 0 {summaries[0][0]!r}"
@@ -172,8 +246,8 @@ def _check_agreement(path: Path, arrays: Arrays, team: ProcessGroup) -> None:
         )
 
 
-def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
+def _plain_metadata(metadata: Mapping[str, object]) -> dict[str, Any]:
+    def plain(value: object) -> object:
         if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
             return value.item()
         raise TypeError(f"it holds a {type(value).__name__}")
@@ -192,8 +266,8 @@ def _plain_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _check_depth(metadata: Mapping[str, Any]) -> None:
-    level: list[Any] = [metadata]
+def _check_depth(metadata: Mapping[str, object]) -> None:
+    level: list[object] = [metadata]
     for _ in range(_nodes.MAX_DEPTH + 1):
         nested = {id(value): value for value in level if isinstance(value, Mapping | list | tuple)}
         if not nested:

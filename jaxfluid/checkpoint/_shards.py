@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from jaxfluid._files import bytes_of
-from jaxfluid.checkpoint import _boxes, _files, _zarr
-from jaxfluid.checkpoint._boxes import Box
-from jaxfluid.checkpoint._team import ProcessGroup
+from jaxfluid.checkpoint import _files, _zarr
+from jaxfluid.checkpoint._process_group import ProcessGroup
+from jaxfluid.checkpoint._zarr import Index, IndexRange
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,47 +24,51 @@ class Shards:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    boxes: list[Box]  # Every distinct shard.
-    local: dict[Box, jax.Array | np.ndarray]  # Those this process answers for, maybe padded.
-    handed: dict[Box, tuple[Path, str]] = dataclasses.field(default_factory=dict)
+    ranges: list[IndexRange]  # Every distinct shard.
+    local: dict[IndexRange, jax.Array | np.ndarray]  # Those this process answers for, maybe padded.
+    handed: dict[IndexRange, tuple[Path, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, array: jax.Array, shape: tuple[int, ...]) -> "Shards":
         """The leading `shape` of `array`, which leaves out any padding."""
-        holders: dict[Box, int] = {}  # Of the copies of a shard, the first process's is written.
+        holders: dict[
+            IndexRange, int
+        ] = {}  # Of the copies of a shard, the first process's is written.
         indices: Mapping[Any, Any] = array.sharding.devices_indices_map(array.shape)
         for device, index in indices.items():
-            box = _boxes.of(index, shape)
-            holders[box] = min(device.process_index, holders.get(box, device.process_index))
-        local: dict[Box, jax.Array | np.ndarray] = {}
+            bounds = _zarr.range_of(index, shape)
+            holders[bounds] = min(device.process_index, holders.get(bounds, device.process_index))
+        local: dict[IndexRange, jax.Array | np.ndarray] = {}
         for shard in array.addressable_shards:
-            box = _boxes.of(shard.index, shape)
-            if holders[box] == shard.device.process_index and box not in local:
+            bounds = _zarr.range_of(shard.index, shape)
+            if holders[bounds] == shard.device.process_index and bounds not in local:
                 # On a CPU this is a view. Elsewhere it would be a copy, which JAX would keep.
                 is_cpu = shard.device.platform == "cpu"
-                local[box] = np.asarray(shard.data) if is_cpu else shard.data
+                local[bounds] = np.asarray(shard.data) if is_cpu else shard.data
         return cls(shape, array.dtype, sorted(holders), local)
 
     def copy(self) -> "Shards":
         """The same, in host memory of its own."""
-        local: dict[Box, Any] = {box: self._read(box, box).copy() for box in self.local}
+        local: dict[IndexRange, jax.Array | np.ndarray] = {
+            bounds: self._read(bounds, bounds).copy() for bounds in self.local
+        }
         return dataclasses.replace(self, local=local)
 
-    def writes(self, index: Any) -> bool:
+    def writes(self, index: Index) -> bool:
         """Whether the chunk at `index` is this process's to write."""
         return next(self._parts(index))[0] in self.local
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        chunk = _boxes.of(index, self.shape)
+    def __getitem__(self, index: Index) -> np.ndarray:
+        chunk = _zarr.range_of(index, self.shape)
         parts = list(self._parts(index))
         if len(parts) == 1:
             return self._read(*parts[0])
-        block = np.empty(_boxes.shape(chunk), self.dtype)
+        block = np.empty(_zarr.shape_of(chunk), self.dtype)
         for shard, part in parts:
-            block[_boxes.within(part, chunk)] = self._read(shard, part)
+            block[_zarr.within(part, chunk)] = self._read(shard, part)
         return block
 
-    def to_hand_over(self) -> Iterator[tuple[Box, np.ndarray]]:
+    def to_hand_over(self) -> Iterator[tuple[IndexRange, np.ndarray]]:
         """What this process holds of the chunks that others write."""
         for _, index in _zarr.StoredArray.plan(self).cells():
             if not self.writes(index):
@@ -72,39 +76,39 @@ class Shards:
                     if shard in self.local:
                         yield part, self._read(shard, part)
 
-    def _parts(self, index: Any) -> Iterator[tuple[Box, Box]]:
+    def _parts(self, index: Index) -> Iterator[tuple[IndexRange, IndexRange]]:
         """Each shard that the chunk at `index` meets, and what they have in common."""
-        chunk = _boxes.of(index, self.shape)
-        for shard in self.boxes:
-            if (part := _boxes.overlap(chunk, shard)) is not None:
+        chunk = _zarr.range_of(index, self.shape)
+        for shard in self.ranges:
+            if (part := _zarr.overlap(chunk, shard)) is not None:
                 yield shard, part
 
-    def _read(self, shard: Box, part: Box) -> np.ndarray:
+    def _read(self, shard: IndexRange, part: IndexRange) -> np.ndarray:
         if shard not in self.local:
             data = _files.read(*self.handed[part])
-            return np.frombuffer(data, self.dtype).reshape(_boxes.shape(part))
-        return np.asarray(self.local[shard][_boxes.within(part, shard)])
+            return np.frombuffer(data, self.dtype).reshape(_zarr.shape_of(part))
+        return np.asarray(self.local[shard][_zarr.within(part, shard)])
 
 
 Arrays = Mapping[str, np.ndarray | Shards]
 
 
-def hand_over(arrays: Arrays, folder: Path, team: ProcessGroup) -> Arrays:
+def hand_over(arrays: Arrays, folder: Path, group: ProcessGroup) -> Arrays:
     """Passes parts between the processes, so that each can read all the chunks that it writes."""
-    if team.size == 1:
+    if group.size == 1:
         return arrays
     scratch = folder / _zarr.SCRATCH
     scratch.mkdir(exist_ok=True)
     sharded = {name: array for name, array in arrays.items() if isinstance(array, Shards)}
-    given: list[Any] = []
+    given: list[object] = []
     for name, array in sharded.items():
         for part, block in array.to_hand_over():
             data = bytes_of(block)
-            file = f"part-{team.rank}-{len(given)}"
+            file = f"part-{group.rank}-{len(given)}"
             (scratch / file).write_bytes(data)
             given.append([name, part, file, _files.checksum(data)])
-    handed: dict[str, dict[Box, tuple[Path, str]]] = {name: {} for name in sharded}
-    for parts in team.exchange(given):
+    handed: dict[str, dict[IndexRange, tuple[Path, str]]] = {name: {} for name in sharded}
+    for parts in group.exchange(given):
         for name, part, file, checksum in parts:
             handed[name][tuple(map(tuple, part))] = scratch / file, checksum
     return {**arrays, **{n: dataclasses.replace(a, handed=handed[n]) for n, a in sharded.items()}}

@@ -12,25 +12,25 @@ import numpy as np
 
 from jaxfluid._files import bytes_of
 from jaxfluid.checkpoint import _files, _zarr
+from jaxfluid.checkpoint._process_group import ProcessGroup
 from jaxfluid.checkpoint._shards import Arrays, Shards
-from jaxfluid.checkpoint._team import ProcessGroup
 from jaxfluid.checkpoint._zarr import Chunk, StoredArray
 
 _COPYING_THREADS = 2  # Each holds up to two copies of a chunk.
 _SHARED_FILE_BYTES = 8 << 20
 
 # The array and index of a chunk, and the size to which Zarr pads its bytes.
-_Blocks = dict[str, tuple[np.ndarray | Shards, Any, int]]
+_Blocks = dict[str, tuple[np.ndarray | Shards, _zarr.Index, int]]
 
 
 class Writer:
     """Writes this process's share of one folder. No thread outlives its `with` block."""
 
-    def __init__(self, folder: Path, team: ProcessGroup) -> None:
+    def __init__(self, folder: Path, group: ProcessGroup) -> None:
         from jaxfluid.checkpoint._store import Store  # Loading needs no TensorStore.
 
         self._folder = folder
-        self._team = team
+        self._group = group
         self._store = Store(folder)
         self._arrays: dict[str, StoredArray] = {}
         self._copying = ThreadPoolExecutor(_COPYING_THREADS)
@@ -46,7 +46,7 @@ class Writer:
             stored = self._arrays[name] = StoredArray.plan(array)
             is_large = math.prod(array.shape) * array.dtype.itemsize > _zarr.SMALL_BYTES
             for cell, index in stored.cells():
-                if not (array.writes(index) if isinstance(array, Shards) else self._team.leads):
+                if not (array.writes(index) if isinstance(array, Shards) else self._group.leads):
                     continue
                 blocks: _Blocks = {f"{name}/{cell}": (array, index, stored.chunk_bytes)}
                 if is_large:
@@ -64,13 +64,15 @@ class Writer:
         """Waits for the arrays, indexes them, and returns what is needed to read them."""
         written = [write.result() for write in self._writes]
         parts = [part for part, _ in written]
-        if parts and not self._team.leads:
-            self._store.publish(parts, self._team.rank)
-        if self._team.size > 1:  # Only the process that wrote a file can be sure to flush it.
+        if parts and not self._group.leads:
+            self._store.publish(parts, self._group.rank)
+        if self._group.size > 1:  # Only the process that wrote a file can be sure to flush it.
             self._wait_for_disk()
-        shares = self._team.exchange({k: chunk for _, some in written for k, chunk in some.items()})
+        shares = self._group.exchange(
+            {k: chunk for _, some in written for k, chunk in some.items()}
+        )
         chunks = {key: Chunk(*chunk) for share in shares for key, chunk in share.items()}
-        if self._team.leads:
+        if self._group.leads:
             self._index(parts, [rank for rank, share in enumerate(shares) if rank and share])
         self._wait_for_disk()
         return {

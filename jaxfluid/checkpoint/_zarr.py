@@ -12,16 +12,17 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid._files import bytes_of
-from jaxfluid.checkpoint import _boxes, _files
+from jaxfluid.checkpoint import _files
 
 LARGE = "arrays"
 SMALL = "small_arrays"
@@ -39,6 +40,12 @@ _JAX_DTYPES = {
     if name.startswith(("bfloat", "float4_", "float6_", "float8_"))
     or name in ("int2", "int4", "uint2", "uint4")
 }
+
+
+# A rectangular part of an array, such as a shard or a chunk: a start and a stop on each axis.
+IndexRange = tuple[tuple[int, int], ...]
+# A slice for each axis, and maybe an ellipsis.
+Index = tuple[slice | EllipsisType, ...]
 
 
 class Chunk(NamedTuple):
@@ -68,9 +75,9 @@ class StoredArray:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * self.dtype.itemsize
 
-    def cells(self) -> list[tuple[str, Any]]:
+    def cells(self) -> list[tuple[str, Index]]:
         """Zarr's name and the index of each chunk. An empty array has none."""
-        cells: list[tuple[str, Any]] = []
+        cells: list[tuple[str, Index]] = []
         if 0 in self.shape:  # whose other axes may be of any length
             return cells
         for cell in itertools.product(*map(range, _grid(self.shape, self.chunk_shape))):
@@ -79,7 +86,7 @@ class StoredArray:
             cells.append((".".join(map(str, cell)) or "0", (*index, ...)))
         return cells
 
-    def header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, object]:
         """The contents of Zarr's `.zarray`."""
         return {
             "chunks": self.chunk_shape,
@@ -93,7 +100,7 @@ class StoredArray:
             "zarr_format": 2,
         }
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {**vars(self), "dtype": dtype_name(self.dtype)}
 
     @classmethod
@@ -158,22 +165,22 @@ class Reader:
         if out is None:
             self.check_files(name)
 
-        def read_chunk(index: Any, chunk: Chunk) -> None:
+        def read_chunk(index: Index, chunk: Chunk) -> None:
             block = np.empty(stored.chunk_bytes, np.uint8) if out is None else out[index]
             self._read_chunk(chunk, block)
 
         _for_each_chunk(stored, read_chunk)
 
-    def read_part(self, name: str, box: _boxes.Box, out: np.ndarray) -> None:
-        """Fills `out` with one box of an array, reading and checking only the chunks it meets."""
+    def read_part(self, name: str, bounds: IndexRange, out: np.ndarray) -> None:
+        """Fills `out` with one part of an array, reading and checking only the chunks it meets."""
         stored = self._arrays[name]
 
-        def read_chunk(index: Any, chunk: Chunk) -> None:
-            cell = _boxes.of(index, stored.shape)
-            if (part := _boxes.overlap(cell, box)) is not None:
-                block = np.empty(_boxes.shape(cell), stored.dtype)
+        def read_chunk(index: Index, chunk: Chunk) -> None:
+            cell = range_of(index, stored.shape)
+            if (part := overlap(cell, bounds)) is not None:
+                block = np.empty(shape_of(cell), stored.dtype)
                 self._read_chunk(chunk, block)
-                out[_boxes.within(part, box)] = block[_boxes.within(part, cell)]
+                out[within(part, bounds)] = block[within(part, cell)]
 
         _for_each_chunk(stored, read_chunk)
 
@@ -189,7 +196,7 @@ class Reader:
         )
 
 
-def _for_each_chunk(stored: StoredArray, function: Callable[[Any, Chunk], None]) -> None:
+def _for_each_chunk(stored: StoredArray, function: Callable[[Index, Chunk], None]) -> None:
     indices = [index for _, index in stored.cells()]
     if len(indices) == 1:
         function(indices[0], stored.chunks[0])
@@ -214,3 +221,23 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 def _grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[int]:
     return [-(-n // step) for n, step in zip(shape, chunk_shape, strict=True)]
+
+
+def range_of(index: Sequence[Any], shape: Sequence[int]) -> IndexRange:
+    """What the slices of `index` select in `shape`. What lies outside it is cut off."""
+    return tuple(part.indices(n)[:2] for part, n in zip(index, shape, strict=False))
+
+
+def shape_of(bounds: IndexRange) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in bounds)
+
+
+def overlap(first: IndexRange, second: IndexRange) -> IndexRange | None:
+    bounds = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
+    return bounds if all(start < stop for start, stop in bounds) else None
+
+
+def within(inner: IndexRange, outer: IndexRange) -> Index:
+    """The index of `inner` in an array that holds `outer`."""
+    pairs = zip(inner, outer, strict=True)
+    return (*(slice(start - at, stop - at) for (start, stop), (at, _) in pairs), ...)

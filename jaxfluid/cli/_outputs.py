@@ -60,7 +60,7 @@ def clear_progress(folder: Path) -> None:
     """Removes the fit's checkpoints, and the folder unless someone has put other things in it."""
     with contextlib.suppress(OSError, FormatError):  # The model is saved, so this must not fail.
         if jf.checkpoint.is_checkpoint(folder):
-            if folder.name.isdigit() or _was_saved_by_a_manager(folder):
+            if folder.name.isdigit() or jf.checkpoint.is_managed(folder):
                 _atomic.remove_directory(folder, check=_check_replaceable)
             return
         _atomic.clean(folder)
@@ -70,12 +70,6 @@ def clear_progress(folder: Path) -> None:
             elif child.name.startswith(".jaxfluid-"):  # the trainer's records
                 child.unlink()
         folder.rmdir()
-
-
-def _was_saved_by_a_manager(folder: Path) -> bool:
-    from jaxfluid.checkpoint import reading
-
-    return reading(folder, lambda _, manifest: manifest.entry is not None)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -5,19 +5,24 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxfluid import _atomic, paddle
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import save_with_attachment
 from jaxfluid.errors import ArgumentError, JaxfluidWarning
-from jaxfluid.io import _contents, _npz
+from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
 from jaxfluid.io._persistables import as_persistables
-from jaxfluid.paddle.formats import renamed
-from jaxfluid.paddle.formats import write as write_safetensors
+from jaxfluid.paddle.formats import FILE_FORMATS, renamed
 from jaxfluid.training import TrainState
 
-_FILE_FORMATS = ("pdparams", "pdiparams", "safetensors", "npz")
-_FORMATS = ("jaxfluid", "uncombined", *_FILE_FORMATS)
+_WRITERS: dict[str, Callable[[Mapping[str, object], Path], None]] = {
+    "uncombined": functools.partial(paddle.save_params, overwrite=True),
+    "pdparams": functools.partial(paddle.save, overwrite=True),
+    "pdiparams": functools.partial(paddle.save, overwrite=True),
+    **{suffix: file_format.write for suffix, file_format in FILE_FORMATS.items()},
+}
+_FORMATS = ("jaxfluid", *_WRITERS)
+_SUFFIXES = ("pdparams", "pdiparams", *FILE_FORMATS)
 # A name that promises one of these is not given to a checkpoint's folder unasked.
 _OTHER_SUFFIXES = ("bin", "h5", "json", "npy", "onnx", "pdmodel", "pdopt", "pkl", "pt", "pth")
 
@@ -48,7 +53,7 @@ def convert(
     target = _atomic.local_path(destination)
     to = _format(Path(destination), to)
     _check_apart(_atomic.local_path(source), target)
-    contents = _contents.read(source, names)
+    contents = read_contents(source, names)
     for file in contents.files:  # which a prefix or a folder may have stood for
         _check_apart(file, target)
     writer = f"a conversion of {_atomic.local_path(source)}"
@@ -91,23 +96,25 @@ def _files_of(target: Path) -> Iterator[Path]:
 
 def _format(destination: Path, to: str | None) -> str:
     suffix, choices = destination.suffix[1:].lower(), ", ".join(_FORMATS)
+    if to is None and suffix in _SUFFIXES:
+        to = suffix
     if to is None and suffix in _OTHER_SUFFIXES:
         raise ArgumentError(
             f"jaxfluid does not write .{suffix} files. Rename {destination}, or choose its format "
             f"with --to: {choices}."
         )
     if to is None:
-        to = suffix if suffix in _FILE_FORMATS else "jaxfluid"
+        to = "jaxfluid"
     if to not in _FORMATS:
         raise ArgumentError(f"There is no format {to!r}. Choose one of {choices}.")
-    if (suffix in _FILE_FORMATS and suffix != to) or (
+    if (suffix in _SUFFIXES and suffix != to) or (
         to == "pdiparams" and destination.suffix != ".pdiparams"
     ):
         raise ArgumentError(f"The suffix of {destination} does not fit the format {to}. Rename it.")
     return to
 
 
-def _weights(contents: _contents.Contents) -> tuple[Any, list[str]]:
+def _weights(contents: Contents) -> tuple[PyTree, list[str]]:
     """The part that a flat format takes, and the other parts in words."""
     tree, rest = contents.tree, []
     if (parts := as_persistables(tree)) is not None:
@@ -118,14 +125,14 @@ def _weights(contents: _contents.Contents) -> tuple[Any, list[str]]:
         tree, rest = parts[0], [left_out] * bool(parts[1])
     if contents.attachment is not None:
         rest.append("the program" if contents.format == "jaxfluid program" else "the attachment")
-    if contents.metadata.keys() - {"program_version"}:
+    if contents.metadata.keys() - {PROGRAM_VERSION_KEY}:
         rest.append("the metadata")
     return tree, rest
 
 
-def _flat(tree: Any) -> dict[str, Any]:
+def _flat(tree: PyTree) -> dict[str, object]:
     flat = {}
-    for name, leaf in _contents.leaves(tree, "."):
+    for name, leaf in named_leaves(tree, "."):
         if name in flat:
             raise ArgumentError(
                 f"Two entries would both be named {name!r}. Rename one, or convert to a jaxfluid "
@@ -133,12 +140,3 @@ def _flat(tree: Any) -> dict[str, Any]:
             )
         flat[name] = leaf
     return flat
-
-
-_WRITERS: dict[str, Callable[[Mapping[str, Any], Path], None]] = {
-    "uncombined": functools.partial(paddle.save_params, overwrite=True),
-    "pdparams": functools.partial(paddle.save, overwrite=True),
-    "pdiparams": functools.partial(paddle.save, overwrite=True),
-    "safetensors": write_safetensors,
-    "npz": _npz.write,
-}

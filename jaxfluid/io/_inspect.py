@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
 from jaxfluid.export import Export, ExportedLayer, StoredState, describe_stored
-from jaxfluid.io import _contents
+from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
 from jaxfluid.io._programs import VERSION
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
@@ -83,13 +82,18 @@ def inspect(
         path: A file, a folder, or the prefix of a Paddle export.
         names: For a combined Paddle file with no program beside it, its variables' names.
         verify: Checks every checksum, where the format has them; damage is a `FormatError`.
+
+    Example:
+        >>> jf.save({"step": 7, "params": {"w": np.ones((2, 3), "float32")}}, "run")
+        >>> jf.io.inspect("run", verify=True)
+        Inspection(jaxfluid checkpoint, 2 entries, 24 bytes, verified)
+          'step': int 7
+          'params/w': float32[2, 3]
     """
-    if verify and checkpoint.is_checkpoint(path):
-        checkpoint.verify(path)
-    contents = _contents.read(path, names)
+    contents = read_contents(path, names, verify=verify)
     entries = [
         _entry(name, leaf, contents.automatic_names.get(name))
-        for name, leaf in _contents.leaves(contents.tree, "/")
+        for name, leaf in named_leaves(contents.tree, "/")
     ]
     total = sum(entry.bytes for entry in entries)
     verified = verify and contents.has_checksums
@@ -97,11 +101,11 @@ def inspect(
     return Inspection(contents.format, entries, total, contents.metadata, verified, program)
 
 
-def _program(contents: _contents.Contents) -> ProgramSummary | None:
+def _program(contents: Contents) -> ProgramSummary | None:
     """A program that this release cannot open is reported, so that its weights are still listed."""
     if contents.paddle_program:
         return summarize(contents.paddle_program)
-    if (version := contents.metadata.get("program_version")) is None:
+    if (version := contents.metadata.get(PROGRAM_VERSION_KEY)) is None:
         return None
     if version != VERSION:
         return ProgramSummary({}, {}, {}, [f"program format {version}; this reads {VERSION}"])
@@ -117,7 +121,7 @@ def _program(contents: _contents.Contents) -> ProgramSummary | None:
     return ProgramSummary(feeds, fetches, {}, [])
 
 
-def _entry(name: str, leaf: Any, automatic_name: str | None) -> Entry:
+def _entry(name: str, leaf: object, automatic_name: str | None) -> Entry:
     if isinstance(leaf, SelectedRows):
         size = leaf.rows.nbytes + leaf.values.nbytes
         rows = f"SelectedRows, {len(leaf.rows)} rows"

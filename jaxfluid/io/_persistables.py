@@ -1,7 +1,6 @@
 """Fluid's persistables: a state dict and the states of its optimizers, in one checkpoint."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,19 +9,21 @@ import optax
 from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import whole_version
-from jaxfluid.checkpoint import can_load
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError, FormatError
-from jaxfluid.io._trees import load
+from jaxfluid.io._load import Kind, classify, load_weights
+from jaxfluid.nn import StateDict
 from jaxfluid.paddle.formats import load_decays
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 from jaxfluid.training import TrainState
 
+_Persistables = tuple[StateDict, dict[str, optax.OptState]]
 _TENSORS = (jax.Array, np.ndarray, np.generic, SelectedRows, RowSharded)
 
 
 def save_persistables(
-    state_dict: Mapping[str, Any], dirname: PathLike = "save_dir", optimizers: Any = None
+    state_dict: Mapping[str, PyTree], dirname: PathLike = "save_dir", optimizers: PyTree = None
 ) -> None:
     """Saves a model's state and its optimizers' states together, so they are never out of step.
 
@@ -49,8 +50,8 @@ def save_persistables(
 
 
 def load_persistables(
-    dirname: PathLike = "save_dir", *, like: Any = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
+    dirname: PathLike = "save_dir", *, like: PyTree = None
+) -> tuple[StateDict, dict[str, optax.OptState]]:
     """Returns `(state_dict, optimizers)`; `optimizers` maps names to states, and may be `{}`.
 
     Arrays have the shapes that were saved. Besides what `save_persistables` wrote, this opens a
@@ -62,27 +63,31 @@ def load_persistables(
         like: For a checkpoint, a template of the whole stored tree, which gives the shardings.
             Start from `jf.checkpoint.read_shapes(dirname)`.
     """
-    decays: dict[str, Any]
-    if can_load(dirname):
-        tree, decays = load(dirname, like=like), {}
+    return read_persistables(dirname, classify(dirname), like)
+
+
+def read_persistables(path: PathLike, kind: Kind, like: PyTree = None) -> _Persistables:
+    """`load_persistables`, for a path that is classified already."""
+    if kind is Kind.WEIGHTS:
+        tree, decays = _with_decays(path, like)
     else:
-        tree, decays = _with_decays(dirname, like)
+        tree, decays = checkpoint.load(path, like=like), {}
     if (parts := as_persistables(tree)) is not None:
         return parts
     if isinstance(tree, dict) and all(isinstance(value, _TENSORS) for value in tree.values()):
         return tree, decays
     raise FormatError(
-        f"{dirname} holds a {type(tree).__name__} that is not persistables, a TrainState or a "
+        f"{path} holds a {type(tree).__name__} that is not persistables, a TrainState or a "
         "state dict. Open it with jf.load."
     )
 
 
 @whole_version
-def _with_decays(path: PathLike, like: Any) -> tuple[Any, dict[str, Any]]:
-    return load(path, like=like), load_decays(path)
+def _with_decays(path: PathLike, like: PyTree) -> tuple[PyTree, dict[str, optax.OptState]]:
+    return load_weights(path, like), load_decays(path)
 
 
-def as_persistables(tree: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+def as_persistables(tree: PyTree) -> _Persistables | None:
     """The state dict and the optimizers' states, if `tree` is a `TrainState` or persistables."""
     if isinstance(tree, TrainState):
         return {**tree.params, **tree.buffers}, {"optimizer": tree.opt_state}
@@ -92,7 +97,7 @@ def as_persistables(tree: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
     return None
 
 
-def _named(optimizers: Any) -> dict[str, Any]:
+def _named(optimizers: PyTree) -> dict[str, optax.OptState]:
     # A tuple is one state, because optax's states are tuples.
     if optimizers is None:
         return {}

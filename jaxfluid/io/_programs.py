@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 from jaxfluid.export import (
@@ -19,21 +20,21 @@ from jaxfluid.export import (
     StoredState,
     export_program,
 )
-from jaxfluid.io._persistables import load_persistables
-from jaxfluid.io._trees import is_for_checkpoint_loader, is_paddles
+from jaxfluid.io._load import PROGRAM_VERSION_KEY, Kind, classify
+from jaxfluid.io._persistables import load_persistables, read_persistables
 from jaxfluid.jit import PartialProgram, loaded_program
+from jaxfluid.nn import StateDict
 from jaxfluid.paddle import from_state_dict, import_program
 
 VERSION = 2
-_VERSION_KEY = "program_version"
 
 
 def save_program(
     program: Any,
-    params: Mapping[str, Any],
-    buffers: Mapping[str, Any],
+    params: Mapping[str, PyTree],
+    buffers: Mapping[str, PyTree],
     path: PathLike,
-    input_spec: Sequence[Any] | None = None,
+    input_spec: Sequence[PyTree] | None = None,
     *,
     fetch_names: Sequence[str] | None = None,
     gradient: bool = True,
@@ -52,6 +53,13 @@ def save_program(
         gradient: False leaves the gradients out, which is quicker and smaller.
         precision: That of the products on a GPU or TPU, as `jax.default_matmul_precision` takes
             it, such as "highest" or "bfloat16". By default a Paddle program has "highest".
+
+    Example:
+        >>> model = nn.Linear(3, 2)
+        >>> params, buffers = jf.init(model, jax.random.key(0))
+        >>> jf.save_program(model, params, buffers, "linear", [jf.InputSpec([None, 3])])
+        >>> jf.io.inspect("linear").format
+        'jaxfluid program'
     """
     if not (isinstance(params, Mapping) and isinstance(buffers, Mapping)):
         raise ArgumentTypeError(
@@ -64,15 +72,15 @@ def save_program(
 
 def write_program(
     record: Record,
-    params: Mapping[str, Any],
-    buffers: Mapping[str, Any],
+    params: Mapping[str, PyTree],
+    buffers: Mapping[str, PyTree],
     path: PathLike,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> None:
     """The second half of `save_program`, for writing one export with many sets of weights."""
     if both := params.keys() & buffers.keys():
         raise ArgumentError(f"{min(both)!r} is both a parameter and a buffer. Rename one.")
-    metadata = {**(metadata or {}), _VERSION_KEY: VERSION}
+    metadata = {**(metadata or {}), PROGRAM_VERSION_KEY: VERSION}
     save_with_attachment({**params, **buffers}, record, path, metadata=metadata)
 
 
@@ -83,8 +91,8 @@ def load_program(
     weights: PathLike | None = None,
     input_spec: Sequence[InputSpec] | None = None,
     max_loop_steps: int | None = None,
-) -> tuple[PartialProgram, dict[str, Any], dict[str, Any]]:
-    """Returns `(program, params, buffers)`, without the model's source. It starts in eval mode.
+) -> tuple[PartialProgram, StateDict, StateDict]:
+    """Opens an exported program, without the model's source.
 
     The program takes its inputs in feed order or by feed name, and returns several outputs as a
     tuple. `program.model` is a layer, with `feed_names`, `fetch_names` and `input_spec`.
@@ -98,8 +106,18 @@ def load_program(
             `jf.load_persistables` opens, such as a trainer's checkpoint of this program.
         input_spec: The inputs' shapes, in place of those that the file declares.
         max_loop_steps: A bound on each data-dependent loop, which a gradient through it needs.
+
+    Returns:
+        `(program, params, buffers)`. The program starts in eval mode.
+
+    Example:
+        >>> jf.save_program(lambda x: 2 * x, {}, {}, "double", [jf.InputSpec([None])])
+        >>> program, params, buffers = jf.load_program("double")
+        >>> out, buffers = program(params, buffers, jnp.arange(3.0))
+        >>> out.tolist()
+        [0.0, 2.0, 4.0]
     """
-    if is_for_checkpoint_loader(path):
+    if classify(path) is not Kind.WEIGHTS:
         if any(option is not None for option in (fetch, input_spec, max_loop_steps)):
             raise ArgumentError(
                 f"{path} is not a program of Paddle's, so it is fixed as it was exported. Pass "
@@ -109,8 +127,9 @@ def load_program(
         if weights is not None:
             layer = layer.clone(stored=_fitted(layer, weights))
     else:
-        # Paddle's own formats may need the program to name their tensors.
-        state = None if weights is None or is_paddles(weights) else load_persistables(weights)[0]
+        state = None  # Files of weights are read with the program, which may have to name them.
+        if weights is not None and (kind := classify(weights)) is not Kind.WEIGHTS:
+            state, _ = read_persistables(weights, kind)
         layer = import_program(
             path, fetch=fetch, weights=weights, input_spec=input_spec, state_dict=state
         )
@@ -133,7 +152,7 @@ def _fitted(layer: StoredLayer, weights: PathLike) -> StoredState:
 
 
 def _exported_layer(path: PathLike) -> ExportedLayer:
-    version = checkpoint.read_metadata(path).get(_VERSION_KEY)
+    version = checkpoint.read_metadata(path).get(PROGRAM_VERSION_KEY)
     weights_advice = "Its weights still open with jf.load."
     if version is None:
         raise FormatError(
@@ -145,7 +164,7 @@ def _exported_layer(path: PathLike) -> ExportedLayer:
             f"{path} has program format {version}, and this jaxfluid reads up to {VERSION}. "
             f"Upgrade jaxfluid, or export the program again. {weights_advice}"
         )
-    weights, record = load_with_attachment(path)
+    weights, record, _ = load_with_attachment(path)
     try:
         export = Export.open(record)
         params = {key: jnp.asarray(weights.pop(key)) for key in record["params"]}

@@ -1,15 +1,13 @@
 """From the files of a Paddle export to a layer."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, reading, whole_version
-from jaxfluid.errors import FormatError, NotFoundError
+from jaxfluid.errors import FormatError
 from jaxfluid.export import InputSpec
 from jaxfluid.paddle.formats import (
     Loaded,
@@ -17,7 +15,6 @@ from jaxfluid.paddle.formats import (
     find_program,
     read_for_program,
     read_info,
-    refuse_lfs_pointer,
 )
 from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph, state_keys
 
@@ -32,14 +29,14 @@ def import_program(
     fetch: str | Sequence[str] | None = None,
     weights: PathLike | None = None,
     input_spec: Sequence[InputSpec] | None = None,
-    state_dict: Mapping[str, Any] | None = None,
+    state_dict: Mapping[str, object] | None = None,
 ) -> ImportedLayer:
     """The layer of a saved Paddle program. The arguments are those of `jf.load_program`.
 
     `state_dict` is what `weights` holds, where that is not a file of Paddle's.
     """
     path = as_path(path)
-    program = find_program(path) or _refuse(path)
+    program = find_program(path)
     graph = read_graph(program)
     plan = make_plan(graph, fetch, program)
     if plan.problems:
@@ -81,7 +78,7 @@ def import_program(
     return make_layer(plan, stored, frozen | loaded.frozen, input_spec)
 
 
-def _by_variable(state: Any, names: Mapping[str, str]) -> dict[str, np.ndarray]:
+def _by_variable(state: object, names: Mapping[str, str]) -> dict[str, np.ndarray]:
     """The arrays of `state` under their own keys, and under the variables that those stand for."""
     items = state.items() if isinstance(state, Mapping) else ()
     arrays = {k: np.asarray(v) for k, v in items if isinstance(v, _ARRAYS)}
@@ -93,18 +90,3 @@ def _widened(array: np.ndarray, declared: np.dtype | None) -> np.ndarray:
     if declared is not None and _NARROWED.get(declared.name) == array.dtype.name:
         return array.astype(declared)
     return array
-
-
-def _refuse(path: Path) -> NoReturn:
-    files = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".pdmodel"))]
-    files += sorted(path.glob("*.pdmodel")) + sorted(path.glob("__model__"))
-    for file in filter(Path.is_file, files):
-        refuse_lfs_pointer(file)
-        if file.suffix in (".json", ".pdmodel") or file.name == "__model__":
-            raise FormatError(f"{file} is not a whole Paddle program. Export it again.")
-    if not path.exists():
-        raise NotFoundError(f"There is no program at {path}. Check the path.")
-    raise FormatError(
-        f"{path} has no program: neither an export of jaxfluid's nor a __model__, .pdmodel or "
-        ".json of Paddle's. Weights alone open with jf.load."
-    )

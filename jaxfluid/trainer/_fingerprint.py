@@ -19,7 +19,7 @@ import xxhash
 from jax.extend import core
 
 import jaxfluid
-from jaxfluid import _atomic, _pytrees, checkpoint
+from jaxfluid import _pytrees, checkpoint
 from jaxfluid._files import opened
 from jaxfluid._pytrees import PyTree
 from jaxfluid.data import (
@@ -188,8 +188,7 @@ def _is_plain(value: object) -> bool:
 def _weights_digest(path: Path) -> str:
     """Of a checkpoint's arrays, by their recorded checksums, or else of the files at `path`."""
     if checkpoint.is_checkpoint(path):
-        arrays = checkpoint.read_manifest(_atomic.locate(path)).arrays.values()
-        return combined(sorted(chunk.checksum for array in arrays for chunk in array.chunks))
+        return combined(checkpoint.read_checksums(path))
     hasher = xxhash.xxh3_64()
     for name in list_files([path]):
         with opened(name) as (file, _):

@@ -16,7 +16,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint._folders import check_replaceable
+from jaxfluid.checkpoint import check_replaceable
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import RowSharded
 from tests.checkpoint.sharded_trees import HEIGHT, check_placed, check_whole, placed, values

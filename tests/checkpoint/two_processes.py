@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxfluid import _atomic, checkpoint, distributed
-from jaxfluid.checkpoint import _files, _store, _team
+from jaxfluid.checkpoint import _files, _process_group, _store
 from jaxfluid.errors import JaxfluidError
 from tests.checkpoint.sharded_trees import check_placed, placed, use_small_chunks
 
@@ -90,7 +90,7 @@ def main(address, rank):
     def die(*args):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        _team.PATIENCE_SECONDS = 1
+        _process_group.PATIENCE_SECONDS = 1
 
     spying(_files, "flush", die)
     attempt("killed", checkpoint.save, other, "saved")

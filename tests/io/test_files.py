@@ -96,3 +96,10 @@ def test_an_inspection_shows_its_first_entries():
         "  'w/0': float32[2, 3]",
         "  ... and 2 more in .entries",
     ]
+
+
+def test_an_npz_whose_shape_was_damaged_to_a_smaller_one_is_refused():
+    np.savez(path := Path("a.npz"), w=np.arange(90_000))
+    path.write_bytes(path.read_bytes().replace(b"(90000,)", b"(10000,)"))
+    with pytest.raises(FormatError, match="does not fit its size"):
+        jf.load(path)

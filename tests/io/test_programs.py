@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfluid as jf
 from jaxfluid import InputSpec, checkpoint, nn
 from jaxfluid import functional as F
-from jaxfluid.checkpoint._load import load_with_attachment
-from jaxfluid.checkpoint._save import save_with_attachment
+from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, FormatError
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -315,7 +314,7 @@ def test_an_export_holds_no_source_locations(saved):
 
 
 def with_function(path, data):
-    weights, record = load_with_attachment(FIXTURE)
+    weights, record, _ = load_with_attachment(FIXTURE)
     record["eval"]["forward"] = np.frombuffer(bytes(data), np.uint8)
     save_with_attachment(weights, record, path, metadata=checkpoint.read_metadata(FIXTURE))
     return path

@@ -1,4 +1,4 @@
-"""Folders with one file for each variable, named after it."""
+"""Reading uncombined folders, which have one file for each variable, named after it."""
 
 import logging
 import os
@@ -8,14 +8,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from jaxfluid import _atomic
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, head, reading, watch, whole_version
 from jaxfluid.errors import FormatError
-from jaxfluid.paddle.formats._combined import is_named_as_combined
-from jaxfluid.paddle.formats._tensor import TensorFile, scan, starts_as_tensor
+from jaxfluid.paddle.formats._arrays import Tensor
+from jaxfluid.paddle.formats._tensor import TensorFile, is_named_as_combined, scan, starts_as_tensor
 
 MAX_FOLDER_DEPTH = 64
 MAX_PATHS_TO_A_FOLDER = 16  # links that fan out would otherwise multiply the work at each level
@@ -35,7 +34,7 @@ _log = logging.getLogger("jaxfluid.paddle")
 
 
 @whole_version
-def uncombined_weight_to_state_dict(weight_dir: PathLike) -> OrderedDict[str, Any]:
+def uncombined_weight_to_state_dict(weight_dir: PathLike) -> OrderedDict[str, Tensor]:
     """The tensors of a folder from Paddle's `save_params`, `save_persistables` or an export.
 
     A key is a file's path within the folder, and a value a NumPy array of the saved shape (or a
@@ -84,7 +83,7 @@ def holds_weights(path: PathLike) -> bool:
 
 def read_tensors(
     folder: Path, files: dict[str, TensorFile], broken: list[Path]
-) -> OrderedDict[str, Any]:
+) -> OrderedDict[str, Tensor]:
     if broken:
         refuse_lfs_pointer(path := broken[0])
         raise FormatError(

@@ -1,16 +1,18 @@
-"""Telling Paddle's formats apart, by content, and finding the files that belong together."""
+"""Reading weights: telling the formats apart by content, and finding the files that go together."""
 
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import head, reading, watch, whole_version
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
-from jaxfluid.paddle.formats import _combined, _folder, _pickle, _safetensors
+from jaxfluid.paddle.formats import _folder, _pickle, _tensor
 from jaxfluid.paddle.formats._folder import refuse_lfs_pointer
+from jaxfluid.paddle.formats._registry import format_of
 from jaxfluid.paddle.formats._tensor import TensorFile, scan, starts_as_tensor
 from jaxfluid.paddle.program import starts_as_program, stored_variables
 
@@ -20,26 +22,26 @@ _WEIGHT_SUFFIXES = (".pdiparams", ".pdparams")
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """What a Paddle file holds.
+    """What a file or folder of weights holds.
 
     Attributes:
         format: its kind, in words.
         value: an array, a `SelectedRows`, or a tree of them.
         automatic_names: structured key to Paddle's automatic name, where the files record both.
-        pickle: the file that was read, if it is a pickle.
         program: the program file that the weights belong to, if there is one.
         frozen: the variables that the files mark as not trainable.
+        has_checksums: whether reading verified every byte.
     """
 
     format: str
-    value: Any
+    value: PyTree
     automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
-    pickle: Path | None = None
     program: Path | None = None
     frozen: frozenset[str] = frozenset()
+    has_checksums: bool = False
 
 
-def load(path: PathLike, *, names: Collection[str] | None = None) -> Any:
+def load(path: PathLike, *, names: Collection[str] | None = None) -> PyTree:
     """The arrays in any of Paddle's weight files or folders, as NumPy, with their exact dtypes.
 
     The result is a dict of arrays in their saved shapes, or whatever other tree was saved.
@@ -63,7 +65,7 @@ def read(path: PathLike, *, names: Collection[str] | None = None) -> Loaded:
         return _read_file(path if path.is_symlink() or path.exists() else _of_prefix(path), names)
 
 
-def find_program(path: Path) -> Path | None:
+def find_program(path: Path) -> Path:
     """The program file that `path` is, holds, is the prefix of, or has beside it as its weights."""
     with reading(path):
         if _is_program(path):
@@ -79,7 +81,22 @@ def find_program(path: Path) -> Path | None:
     if len({program.stem for program in found}) > 1:
         listed = ", ".join(program.name for program in found)
         raise FormatError(f"{found[0].parent} holds several programs: {listed}. Name one file.")
-    return found[0] if found else None
+    return found[0] if found else _refuse_as_program(path)
+
+
+def _refuse_as_program(path: Path) -> NoReturn:
+    files = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".pdmodel"))]
+    files += sorted(path.glob("*.pdmodel")) + sorted(path.glob("__model__"))
+    for file in filter(Path.is_file, files):
+        refuse_lfs_pointer(file)
+        if file.suffix in (".json", ".pdmodel") or file.name == "__model__":
+            raise FormatError(f"{file} is not a whole Paddle program. Export it again.")
+    if not path.exists():
+        raise NotFoundError(f"There is no program at {path}. Check the path.")
+    raise FormatError(
+        f"{path} has no program: neither an export of jaxfluid's nor a __model__, .pdmodel or "
+        ".json of Paddle's. Weights alone open with jf.load."
+    )
 
 
 def read_for_program(program: Path, path: Path) -> Loaded:
@@ -106,10 +123,10 @@ def _read_file(path: Path, names: Collection[str] | None) -> Loaded:
         return dataclasses.replace(_read_beside_program(path, names), program=path)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {path} is not one. Leave it out.")
-    if _safetensors.starts_as_safetensors(start):  # first, since its length can look like a pickle
-        return Loaded("safetensors", _safetensors.read(path))
+    if found := format_of(start):  # first, since the length in safetensors can look like a pickle
+        return Loaded(found.name, found.read(path), has_checksums=found.has_checksums)
     if _pickle.starts_as_pickle(start):
-        return Loaded("Paddle pickle", *_pickle.read(path), path)
+        return Loaded("Paddle pickle", *_pickle.read(path))
     refuse_lfs_pointer(path)
     cause = "neither a checkpoint nor a Paddle weight file" if start else "empty"
     raise FormatError(f"{path} is {cause}. Check the path, or copy the file again.")
@@ -118,8 +135,8 @@ def _read_file(path: Path, names: Collection[str] | None) -> Loaded:
 def _read_tensor_file(tensors: TensorFile, names: Collection[str] | None) -> Loaded:
     path = tensors.path
     if names is not None:
-        return Loaded("Paddle combined file", _combined.read_with_names(tensors, names))
-    if tensors.count == 1 and not _combined.is_named_as_combined(path):
+        return Loaded("Paddle combined file", _tensor.read_with_names(tensors, names))
+    if tensors.count == 1 and not _tensor.is_named_as_combined(path):
         for program in (path.with_name("__model__"), path.with_name("model")):
             if _is_program(program) and _lacks_own_files(program):
                 return _read_combined(tensors, program)
@@ -140,8 +157,8 @@ def _read_tensor_file(tensors: TensorFile, names: Collection[str] | None) -> Loa
 
 
 def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
-    state = _combined.read_with_program(tensors, program)
-    names, frozen = _combined.read_info(tensors.path, state)
+    state = _tensor.read_with_program(tensors, program)
+    names, frozen = _tensor.read_info(tensors.path, state)
     return Loaded("Paddle combined file", state, names, program=program, frozen=frozen)
 
 
@@ -163,7 +180,7 @@ def _read_beside_program(program: Path, names: Collection[str] | None) -> Loaded
 def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
     (files, broken), programs = _folder.scan_folder(folder), _programs(folder)
     top = [file for file in files.values() if file.path.parent == folder]
-    combined = [f for f in top if f.count > 1 or _combined.is_named_as_combined(f.path)]
+    combined = [f for f in top if f.count > 1 or _tensor.is_named_as_combined(f.path)]
     if len(top) == len(programs) == 1 and not combined and _lacks_own_files(programs[0]):
         # A combined file under any name, which has one tensor or is cut after its first.
         if names is None:

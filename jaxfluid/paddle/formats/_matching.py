@@ -1,15 +1,16 @@
-"""Finding the key of a model that each saved name stands for."""
+"""What each saved name stands for: a key of a model, or a part of an optimizer's state."""
 
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import flax.linen as linen
 import jax
 import numpy as np
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn import BUFFER_KIND, Unit, as_model, naming
 
@@ -48,14 +49,14 @@ class _Side(NamedTuple):
     shape: tuple[int, ...]
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: PyTree) -> tuple[int, ...]:
     """The shape of an array, which linen may have boxed."""
     leaves = [value] if hasattr(value, "shape") else jax.tree.leaves(value)
     return tuple(np.shape(leaves[0])) if leaves else ()
 
 
-def match(model: linen.Module, saved: Mapping[str, Any], rename: Rename = None) -> Match:
-    """Match by `rename`, then by structured key, then by automatic name."""
+def match(model: linen.Module, saved: Mapping[str, PyTree], rename: Rename = None) -> Match:
+    """Matches by `rename`, then by structured key, then by automatic name."""
     layers, paddle, result = as_model(model).variables, naming(model), Match()
     declared = layers.params | layers.buffers
     targets = _renamed(saved, rename)
@@ -90,7 +91,7 @@ def match(model: linen.Module, saved: Mapping[str, Any], rename: Rename = None) 
 
 
 def _renamed(names: Iterable[str], rename: Rename) -> dict[str, str]:
-    targets: dict[str, Any] = {name: name for name in names}
+    targets: dict[str, str | None] = {name: name for name in names}
     if isinstance(rename, Mapping):
         if absent := [name for name in rename if name not in targets]:
             raise ArgumentError(
@@ -109,14 +110,16 @@ def _is_buffer(kind: str) -> bool:
     return _FAMILIES.get(kind, kind) == BUFFER_KIND
 
 
-def _side(unit: Unit, arrays: Mapping[str, Any]) -> _Side:
+def _side(unit: Unit, arrays: Mapping[str, PyTree]) -> _Side:
     return _Side(unit, shape_of(arrays[unit.keys.get(".w_0") or min(unit.keys.values())]))
 
 
 def _grouped(
-    theirs: list[_Side], ours: list[_Side], by: Callable[[_Side], Any]
+    theirs: list[_Side], ours: list[_Side], by: Callable[[_Side], Hashable]
 ) -> Iterable[tuple[list[_Side], list[_Side]]]:
-    groups: dict[Any, tuple[list[_Side], list[_Side]]] = collections.defaultdict(lambda: ([], []))
+    groups: dict[Hashable, tuple[list[_Side], list[_Side]]] = collections.defaultdict(
+        lambda: ([], [])
+    )
     for position, sides in enumerate((theirs, ours)):
         for side in sides:
             groups[by(side)][position].append(side)
@@ -131,7 +134,7 @@ def _in_step(theirs: list[_Side], ours: list[_Side]) -> bool:
 def _pairs(
     theirs: list[_Side], ours: list[_Side], ambiguities: list[str]
 ) -> Iterator[tuple[_Side, _Side]]:
-    """Pair by order within a family; where that fails, within a kind; then within a shape."""
+    """Pairs by order within a family; where that fails, within a kind; then within a shape."""
     for saved, own in _grouped(theirs, ours, lambda s: _FAMILIES.get(s.unit.kind, s.unit.kind)):
         if _in_step(saved, own):
             yield from zip(saved, own, strict=True)
@@ -152,6 +155,8 @@ def _pairs(
                 )
                 ambiguities.append(f"ambiguous: {sources} could go to {keys} in several ways")
 
+
+# Telling an optimizer's state from the weights that it is saved among
 
 MASTER = "fp32_master"
 
@@ -177,7 +182,7 @@ class Slot(NamedTuple):
     serial: int
 
 
-def as_slot(name: Any, weights: Container[str]) -> Slot | None:
+def as_slot(name: object, weights: Container[str]) -> Slot | None:
     """The slot called `name`, if it is that of one of `weights` or of an automatic name."""
     found = _SLOT.fullmatch(name) if isinstance(name, str) else None
     if found is None:
@@ -191,7 +196,7 @@ def as_slot(name: Any, weights: Container[str]) -> Slot | None:
     return Slot(owner, found[2], int(found[3])) if owner else None
 
 
-def weights_in(state: Mapping[str, Any], keep: Container[str] = ()) -> dict[str, Any]:
+def weights_in(state: Mapping[str, PyTree], keep: Container[str] = ()) -> dict[str, PyTree]:
     """`state` without slots, learning rates and step counters, except for the names in `keep`."""
     return {
         name: value

@@ -1,5 +1,11 @@
-"""Paddle's optimizer slots as the optax state of the matching optimizer."""
+"""A saved Paddle optimizer as optax state: its slots, its step count and its schedule.
 
+A slot is one array that an optimizer keeps for a parameter, such as Adam's `moment1`.
+"""
+
+import dataclasses
+import logging
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +17,8 @@ import numpy as np
 import optax
 
 from jaxfluid._atomic import PathLike
-from jaxfluid._files import as_path, head, watch, whole_version
+from jaxfluid._files import as_path, head, reading, watch, whole_version
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -21,12 +28,12 @@ from jaxfluid.errors import (
     NotFoundError,
 )
 from jaxfluid.nn import as_model, model_of
-from jaxfluid.optimizer import Optimizer, OptimizerState, ScheduleState
+from jaxfluid.optimizer import Optimizer, OptimizerState, PerEpoch, ScheduleState, decay
+from jaxfluid.paddle.formats import _pickle
 from jaxfluid.paddle.formats._load import read
 from jaxfluid.paddle.formats._matching import MASTER, Rename, as_slot, match, weights_in
-from jaxfluid.paddle.formats._progress import COUNTER, SCHEDULER, progress, schedule_state
 
-Slots = dict[str, dict[str, Any]]  # by parameter, then by Paddle's name for the slot
+_Slots = dict[str, dict[str, np.ndarray]]  # by parameter, then by Paddle's name for the slot
 
 _ADAM = {"mu": "moment1", "nu": "moment2"}
 # For each optimizer, from a field of its optax state to Paddle's slot.
@@ -44,10 +51,18 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Ftrl": {"squared": "squared", "linear": "linear"},
 }
 _POWERS = {"beta1": "beta1_pow_acc", "beta2": "beta2_pow_acc"}
+_SMALLEST_POWER = 1e-37  # below this a float32 loses digits, then sticks or becomes 0
+_COUNTER, _SCHEDULER = "@LR_DECAY_COUNTER@", "LR_Scheduler"
+_log = logging.getLogger("jaxfluid.paddle")
 
 
 def load_optimizer(
-    path: PathLike, optimizer: Any, model: Any, *, rename: Rename = None, warm_start: bool = False
+    path: PathLike,
+    optimizer: Optimizer,
+    model: Any,
+    *,
+    rename: Rename = None,
+    warm_start: bool = False,
 ) -> OptimizerState:
     """The state in which `optimizer` goes on from where Paddle's stopped.
 
@@ -84,12 +99,12 @@ def load_optimizer(
             for beta, slot in _POWERS.items()
             if beta in optimizer.arguments and any(slot in own for own in slots.values())
         }
-        steps, position = progress(state, powers, optimizer.arguments, warm_start)
+        steps, position = _progress(state, powers, optimizer.arguments, warm_start)
         rate = optimizer.arguments["learning_rate"]
         if warm_start:
             schedule = ScheduleState.create(rate, own=True)
         else:
-            schedule = schedule_state(state, rate, position)
+            schedule = _schedule_state(state, rate, position)
     except JaxfluidError:
         raise
     except (TypeError, ValueError, OverflowError) as error:
@@ -113,8 +128,8 @@ class _Saved(NamedTuple):
     """An optimizer's file, its state dict, and the weights and automatic names saved with it."""
 
     path: Path
-    state: dict[str, Any]
-    weights: dict[str, Any]
+    state: dict[str, PyTree]
+    weights: dict[str, PyTree]
     table: dict[str, str]
     is_fluid: bool
 
@@ -130,7 +145,7 @@ def _read(path: Path) -> _Saved:
                 "dict to a file of its own."
             )
         state = state[nested[0]]
-    if not isinstance(state, dict) or not isinstance(state.get(SCHEDULER, {}), dict):
+    if not isinstance(state, dict) or not isinstance(state.get(_SCHEDULER, {}), dict):
         raise FormatError(f"{path} is not the state dict of an optimizer. Pass a .pdopt file.")
     return _Saved(path, state, *_weights_beside(path, state), _is_fluid(path, state))
 
@@ -145,14 +160,16 @@ def _locate(path: Path) -> Path:
     return choices[0] if len(choices) == 1 and choices[0].is_file() else path
 
 
-def _is_nested(key: Any, value: Any) -> bool:
+def _is_nested(key: object, value: object) -> bool:
     """Whether `value` is an optimizer's state dict, as in `{"model": ..., "optimizer": ...}`."""
     if key == "master_weights" or not isinstance(value, dict):
         return False
-    return SCHEDULER in value or any(as_slot(name, ()) for name in value)
+    return _SCHEDULER in value or any(as_slot(name, ()) for name in value)
 
 
-def _weights_beside(path: Path, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+def _weights_beside(
+    path: Path, state: dict[str, PyTree]
+) -> tuple[dict[str, PyTree], dict[str, str]]:
     """The weights that were saved with the slots, if any, and their automatic names."""
     if path.suffix == ".pdopt":
         watch(sibling := path.with_suffix(".pdparams"))
@@ -164,8 +181,8 @@ def _weights_beside(path: Path, state: dict[str, Any]) -> tuple[dict[str, Any], 
     return weights_in(state), {}
 
 
-def _slots(path: Path, state: Mapping[str, Any], weights: set[str]) -> Slots:
-    slots: Slots = {}
+def _slots(path: Path, state: Mapping[str, PyTree], weights: set[str]) -> _Slots:
+    slots: _Slots = {}
     for name, value in state.items():
         if (slot := as_slot(name, weights)) and slot.kind != MASTER:
             if slot.kind in slots.setdefault(slot.owner, {}):
@@ -177,7 +194,7 @@ def _slots(path: Path, state: Mapping[str, Any], weights: set[str]) -> Slots:
     return slots
 
 
-def _fields(path: Path, optimizer: Any, slots: Slots) -> dict[str, str]:
+def _fields(path: Path, optimizer: object, slots: _Slots) -> dict[str, str]:
     if not isinstance(optimizer, Optimizer):
         raise ArgumentTypeError(
             f"optimizer must come from jf.optimizer, such as Adam(0.001), not be a "
@@ -200,11 +217,11 @@ def _fields(path: Path, optimizer: Any, slots: Slots) -> dict[str, str]:
 def _by_key(
     path: Path,
     model: Any,
-    slots: Slots,
-    weights: dict[str, Any],
+    slots: _Slots,
+    weights: dict[str, PyTree],
     table: dict[str, str],
     rename: Rename,
-) -> Slots:
+) -> _Slots:
     """`slots` under the model's keys. Weights without slots keep the layers' order whole."""
     if not slots.keys() <= {table.get(name, name) for name in weights}:
         table = {}
@@ -223,12 +240,17 @@ def _by_key(
 
 
 def _moments(
-    path: Path, optimizer: Optimizer, params: Any, fields: dict[str, str], slots: Slots, steps: int
+    path: Path,
+    optimizer: Optimizer,
+    params: PyTree,
+    fields: dict[str, str],
+    slots: _Slots,
+    steps: int,
 ) -> tuple[optax.OptState, set[str]]:
     """The moments, and the keys for which the file has none."""
     fresh: set[str] = set()
 
-    def fill(place: Any, like: Any) -> jax.Array:
+    def fill(place: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
         if getattr(place[-1], "name", None) == "count":
             return jnp.asarray(min(steps, np.iinfo(np.int32).max), like.dtype)
         slot, key = fields[place[-2].name], place[-1].key
@@ -255,8 +277,143 @@ def _moments(
     return moments, fresh
 
 
-def _is_fluid(path: Path, state: Mapping[str, Any]) -> bool:
+def _is_fluid(path: Path, state: Mapping[str, PyTree]) -> bool:
     """No file names its release, but Fluid saved folders, and pickles of protocol 2."""
-    if "last_epoch" in state.get(SCHEDULER, {}) or "master_weights" in state:
+    if "last_epoch" in state.get(_SCHEDULER, {}) or "master_weights" in state:
         return False
-    return SCHEDULER in state or COUNTER in state or path.is_dir() or head(path)[:2] == b"\x80\2"
+    return _SCHEDULER in state or _COUNTER in state or path.is_dir() or head(path)[:2] == b"\x80\2"
+
+
+# The step count and the schedule
+
+
+def _progress(
+    state: Mapping[str, PyTree],
+    powers: Mapping[str, float],
+    arguments: Mapping[str, PyTree],
+    warm_start: bool,
+) -> tuple[int, int]:
+    """The steps taken and the schedule's position, given Adam's `powers` by "beta1" and "beta2"."""
+    schedule = arguments["learning_rate"]
+    period = schedule.steps if isinstance(schedule, PerEpoch) else 1
+    ticks = _ticks(state, schedule.schedule if isinstance(schedule, PerEpoch) else schedule)
+    position = None if ticks is None else ticks * period
+    exact, at_least = [], 0
+    for name, power in powers.items():  # each is beta ** (steps + 1)
+        if 0 < (beta := float(np.float32(arguments[name]))) < 1:
+            count = round(math.log(max(power, _SMALLEST_POWER)) / math.log(beta)) - 1
+            if power <= _SMALLEST_POWER:
+                at_least = max(at_least, count)
+            elif count > 0:  # Fluid's Lamb never advances its powers
+                exact.append(count)
+    if exact and max(exact) - min(exact) > 1:
+        message = (
+            "The saved powers of beta1 and beta2 do not fit this optimizer's betas. Pass the "
+            "betas that the model was trained with"
+        )
+        if not warm_start:
+            raise ArgumentError(f"{message}, or warm_start=True to take only the moments.")
+        warnings.warn(f"{message}.", JaxfluidWarning, stacklevel=3)
+        exact = exact if position is None else []
+    steps = exact[-1] if exact else max(position or 0, at_least)
+    return steps, steps if position is None or steps // period == ticks else position
+
+
+def _schedule_state(
+    state: Mapping[str, PyTree], schedule: float | optax.Schedule, position: int
+) -> ScheduleState:
+    """The state of `schedule` at `position`, with what a saved plateau schedule remembers."""
+    result, saved = ScheduleState.create(schedule, position, own=True), state.get(_SCHEDULER, {})
+    rate = _number(saved, "last_lr", "learning_rate")
+    if not saved and _COUNTER not in state:
+        if not callable(schedule):
+            rates = [name for name in state if str(name).startswith("learning_rate_")]
+            rate = _number(state, *rates) if len(rates) == 1 else None
+        elif position == 0:
+            raise ArgumentError(
+                "The file has neither a schedule nor a step count, so the schedule's position is "
+                "unknown. Pass warm_start=True to start it from step 0; "
+                "jf.optimizer.with_schedule(opt_state, schedule, position=n) then moves it."
+            )
+    if (memory := result.plateau) is not None and "num_bad_epochs" in saved:
+        fields = {
+            "best": _number(saved, "best", "best_loss"),
+            "bad_count": _number(saved, "num_bad_epochs"),
+            "cooldown": _number(saved, "cooldown_counter"),
+        }
+        memory = memory._replace(
+            **{
+                name: jnp.asarray(value, getattr(memory, name).dtype)
+                for name, value in fields.items()
+                if value is not None
+            }
+        )
+        rate = float(result.rate) if rate is None else rate
+        return result.replace(rate=jnp.asarray(rate, result.rate.dtype), plateau=memory)
+    if rate is not None and not math.isclose(rate, result.rate, rel_tol=1e-3, abs_tol=1e-9):
+        raise ArgumentError(
+            f"The saved learning rate is {rate:g}, but this optimizer's is {float(result.rate):g} "
+            f"at step {position}. To go on as saved, give the optimizer the saved run's rate or "
+            "schedule, whose arguments Paddle does not save. To take this optimizer's, pass "
+            "warm_start=True, which starts it from step 0; jf.optimizer.with_schedule(opt_state, "
+            f"schedule, position={position}) then moves it back."
+        )
+    return result
+
+
+def _ticks(state: Mapping[str, PyTree], schedule: object) -> int | None:
+    """How often the saved schedule has advanced, if there is one."""
+    saved = state.get(_SCHEDULER, {})
+    number = _number(saved, "step_num")
+    if number is None and (counter := _number(state, _COUNTER)) is not None:
+        number = counter + 1
+    if number is not None:
+        begin, step = getattr(schedule, "begin", 0), getattr(schedule, "step", 1)
+        return max(int((number - begin) // (step or 1)), 0)
+    if (epoch := _number(saved, "last_epoch", "epoch_num")) is not None:
+        return max(int(epoch) - getattr(schedule, "last_epoch", -1) - 1, 0)
+    return None
+
+
+def _number(saved: Mapping[str, PyTree], *names: str) -> float | None:
+    values = (saved[name] for name in names if saved.get(name) is not None)
+    return next((np.asarray(value).item() for value in values), None)
+
+
+# The decays that Fluid's early `save_persistables` pickled under `optimizers/`
+
+
+def load_decays(dirname: PathLike) -> dict[str, ScheduleState]:
+    """Each optimizer's decay, by its name, as a state for `current_lr` and `with_schedule`."""
+    folder, states = as_path(dirname) / "optimizers", {}
+    with reading(folder):
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        name = path.relative_to(folder).as_posix()
+        if "/." in f"/{name}" or not head(path).startswith(b"\x80"):
+            _log.info("Skipped %s, which is hidden or not a pickle.", path)
+            continue
+        pickled, _ = _pickle.read(path, decays=True)
+        try:
+            states[name] = ScheduleState.create(_resumed_decay(pickled))
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise FormatError(f"{path} is not one of Fluid's decays: {error!r}.") from None
+    return states
+
+
+def _resumed_decay(pickled: object) -> optax.Schedule:
+    """The schedule that goes on from where the pickled one had got to."""
+    if not isinstance(pickled, _pickle.PickledDecay):
+        raise TypeError(f"it holds a {type(pickled).__name__}")
+    kind, saved = getattr(decay, pickled.kind), dict(pickled.attributes)
+    saved |= {"begin": saved["step_num"], "step": saved["step_size"]}
+    if kind is decay.LinearLrWarmup:
+        # Fluid kept only the slope, and its warm-up did start from 0.
+        saved |= {
+            "start_lr": 0.0,
+            "end_lr": saved["lr_ratio_before_warmup"] * float(saved["warmup_steps"]),
+        }
+        if isinstance(saved["learning_rate"], _pickle.PickledDecay):
+            saved["learning_rate"] = _resumed_decay(saved["learning_rate"])
+    names = (field.name for field in dataclasses.fields(kind) if field.compare)
+    return kind(**{name: saved[name] for name in names if name in saved})

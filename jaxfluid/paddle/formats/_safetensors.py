@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +10,7 @@ import safetensors.numpy
 from jaxfluid import _atomic
 from jaxfluid._files import opened
 from jaxfluid.errors import ArgumentError, FormatError, StorageError
-from jaxfluid.paddle.formats._tensor import Record, is_shape
-from jaxfluid.paddle.formats._values import host_arrays
+from jaxfluid.paddle.formats._arrays import Record, host_arrays, is_shape
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -29,7 +27,7 @@ _DTYPES = {
 _WRITTEN_DTYPES = [dtype for dtype in _DTYPES.values() if dtype.kind != "c"]
 
 
-def starts_as_safetensors(start: bytes) -> bool:
+def recognises(start: bytes) -> bool:
     return start[8:9] == b"{" and any(start[:4]) and not any(start[4:8])
 
 
@@ -57,7 +55,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def write(state_dict: Mapping[str, Any], path: Path) -> None:
+def write(state_dict: Mapping[str, object], path: Path) -> None:
     arrays = host_arrays(state_dict, _WRITTEN_DTYPES, "a safetensors file")
     if "__metadata__" in arrays:
         raise ArgumentError("safetensors keeps the key '__metadata__' for itself. Rename it.")

@@ -2,34 +2,37 @@
 
 import functools
 import shutil
-import struct
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxfluid import _atomic, nn
-from jaxfluid._files import as_path, bytes_of, head
+from jaxfluid._files import as_path, head
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
 from jaxfluid.paddle._proto import DTYPES
-from jaxfluid.paddle.formats._combined import is_named_as_combined
+from jaxfluid.paddle.formats import _pickle
+from jaxfluid.paddle.formats._arrays import Tensor, host_arrays, host_tensors
 from jaxfluid.paddle.formats._folder import CHECKPOINT_FILES, MAX_FOLDER_DEPTH
-from jaxfluid.paddle.formats._pickle import NAME_TABLE, SPLIT_TABLE, starts_as_pickle
-from jaxfluid.paddle.formats._safetensors import starts_as_safetensors
-from jaxfluid.paddle.formats._tensor import header, scan, starts_as_tensor
-from jaxfluid.paddle.formats._values import host_arrays
-from jaxfluid.paddle.formats._write_pickle import PICKLED_DTYPES, write_pickle
+from jaxfluid.paddle.formats._registry import format_of
+from jaxfluid.paddle.formats._tensor import (
+    is_named_as_combined,
+    scan,
+    starts_as_tensor,
+    write_record,
+)
 from jaxfluid.paddle.program import as_in_program
-from jaxfluid.sparse import SelectedRows
+
+T = TypeVar("T", bound=Tensor)
 
 _WRITER = "save_params"
 _MAX_NAME_BYTES = 255
-_DENSE_PREFIX_BYTES = 12  # the version and the count of LoD levels
 
 
 def save(
-    state_dict: Mapping[str, Any],
+    state_dict: Mapping[str, object],
     path: _atomic.PathLike,
     *,
     model: Any = None,
@@ -50,6 +53,16 @@ def save(
         program_only: Leaves out the layers around that program, such as a new head. A combined
             file has no place for them, so it is refused without this.
         overwrite: Also replaces a file that is not weights in this format.
+
+    Example:
+        >>> model = nn.Linear(3, 2)
+        >>> params, buffers = jf.init(model, jax.random.key(0))
+        >>> jf.paddle.save(params | buffers, "model.pdparams")
+        >>> list(jf.load("model.pdparams"))
+        ['weight', 'bias']
+        >>> jf.paddle.save(params | buffers, "static.pdparams", model=model)
+        >>> list(jf.load("static.pdparams"))
+        ['linear_0.w_0', 'linear_0.b_0']
     """
     combined = is_named_as_combined(as_path(path))
     if combined:
@@ -62,22 +75,24 @@ def save(
             )
         _check_not_empty(arrays, path)
     else:
-        arrays, around = _named(host_arrays(state_dict, PICKLED_DTYPES, "a .pdparams file"), model)
+        arrays, around = _named(
+            host_arrays(state_dict, _pickle.PICKLED_DTYPES, "a .pdparams file"), model
+        )
         arrays = arrays if program_only else around | arrays
-        if reserved := arrays.keys() & {NAME_TABLE, SPLIT_TABLE}:
+        if reserved := arrays.keys() & {_pickle.NAME_TABLE, _pickle.SPLIT_TABLE}:
             raise ArgumentError(f"Paddle keeps the key {min(reserved)!r} for itself. Rename it.")
     if not overwrite:
         _check_same_format(as_path(path), combined)
     with _atomic.replace_file(path) as staging, staging.open("wb") as file:
         if combined:
             for name in sorted(arrays):
-                _write_record(arrays[name], file)
+                write_record(arrays[name], file)
         else:
-            write_pickle(arrays, file)
+            _pickle.write(arrays, file)
 
 
 def save_params(
-    state_dict: Mapping[str, Any],
+    state_dict: Mapping[str, object],
     path: _atomic.PathLike,
     *,
     model: Any = None,
@@ -93,8 +108,7 @@ def save_params(
         overwrite: Replaces all the tensor files in and below the folder, whoever wrote them, and
             so deletes an optimizer's moments. Other files, such as `__model__`, are kept.
     """
-    arrays = host_arrays(state_dict, DTYPES.values(), "a tensor file", rows=True)
-    arrays, around = _named(arrays, model)
+    arrays, around = _named(host_tensors(state_dict, DTYPES.values(), "a tensor file"), model)
     arrays = around | arrays
     _check_not_empty(arrays, path)
     for key in arrays:
@@ -110,7 +124,7 @@ def save_params(
             (staging / key).parent.mkdir(parents=True, exist_ok=True)
             # Exclusive, since some file systems take two keys for one name.
             with (staging / key).open("xb") as file:
-                _write_record(value, file)
+                write_record(value, file)
             if not overwrite:
                 _atomic.check_own(folder / key, _WRITER, staging / key)
             _atomic.sign(staging / key, _WRITER)
@@ -120,18 +134,7 @@ def save_params(
                 shutil.copy2(folder / key, staging / key, follow_symlinks=False)
 
 
-def _write_record(value: np.ndarray | SelectedRows, file: BinaryIO) -> None:
-    if isinstance(value, SelectedRows):
-        file.write(struct.pack("<IQ", 0, value.rows.size))
-        file.write(bytes_of(value.rows))
-        file.write(struct.pack("<q", value.height) + header(value.values)[_DENSE_PREFIX_BYTES:])
-        file.write(bytes_of(value.values))
-    else:
-        file.write(header(value))
-        file.write(bytes_of(value))
-
-
-def _named(arrays: dict[str, Any], model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _named(arrays: dict[str, T], model: Any) -> tuple[dict[str, T], dict[str, T]]:
     """The arrays under Paddle's names, and those of the layers around a program of Paddle's."""
     if model is None:
         return arrays, {}
@@ -149,7 +152,7 @@ def _named(arrays: dict[str, Any], model: Any) -> tuple[dict[str, Any], dict[str
     return renamed(arrays, names), {}
 
 
-def renamed(arrays: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def renamed(arrays: Mapping[str, PyTree], names: Mapping[str, str]) -> dict[str, PyTree]:
     """The arrays under their automatic `names`. Keys that share one must have equal values."""
     keys: dict[str, str] = {}
     for key, value in arrays.items():
@@ -161,7 +164,7 @@ def renamed(arrays: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
     return {name: arrays[key] for name, key in keys.items()}
 
 
-def _check_not_empty(arrays: Mapping[str, Any], path: _atomic.PathLike) -> None:
+def _check_not_empty(arrays: Collection[str], path: _atomic.PathLike) -> None:
     if not arrays:
         raise ArgumentError(f"There are no arrays to write to {path}. Pass at least one.")
 
@@ -187,7 +190,7 @@ def _problem_as_path(key: str, keys: Collection[str]) -> str | None:
 def _check_same_format(path: Path, combined: bool) -> None:
     with _atomic.explaining_failure(path):
         start = head(path) if path.is_file() else b""
-    pickled = starts_as_pickle(start) and not starts_as_safetensors(start)
+    pickled = _pickle.starts_as_pickle(start) and format_of(start) is None
     if start and not (starts_as_tensor(start) if combined else pickled):
         raise StorageError(
             f"{path} would be lost, and it is not a {'combined file' if combined else 'pickle'} "

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.nn import StateDict, as_model, how_to_get_state_dict, init, model_of
 from jaxfluid.paddle.formats._matching import Rename, match, shape_of, weights_in
@@ -19,21 +20,31 @@ _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
 
 def from_state_dict(
     model: Any,
-    state_dict: Mapping[str, Any],
+    state_dict: Mapping[str, PyTree],
     *,
     rename: Rename = None,
     strict: bool = True,
     key: jax.Array | None = None,
 ) -> tuple[StateDict, StateDict]:
-    """`(params, buffers)` for a model or program, in its own dtypes, from saved weights.
+    """Fits saved weights to a model: under its keys, and in its dtypes.
 
     Args:
-        state_dict: under structured keys (`"fc.0.weight"`) or Paddle's automatic names
-            (`"linear_7.w_0"`), which are matched in the order of construction. Optimizer state is
-            ignored, except that `"master_weights"` replace their low-precision copies.
-        rename: a dict or function from a saved name to a key of the model, or to None to drop it.
-        strict: if False, missing, unexpected and misshapen keys give a warning, not an error.
-        key: initialises what `strict=False` leaves out; by default `jax.random.key(0)`.
+        model: A model or a program.
+        state_dict: Arrays under structured keys (`"fc.0.weight"`), or under Paddle's automatic
+            names (`"linear_7.w_0"`), which are matched in the order of construction. Optimizer
+            state is ignored, except that `"master_weights"` replace their low-precision copies.
+        rename: A dict or function from a saved name to a key of the model, or to None to drop it.
+        strict: If False, missing, unexpected and misshapen keys give a warning, not an error.
+        key: Initialises what `strict=False` leaves out; by default `jax.random.key(0)`.
+
+    Returns:
+        `(params, buffers)`, as from `jf.init`.
+
+    Example:
+        >>> saved = {"linear_7.w_0": np.ones((3, 2)), "linear_7.b_0": np.zeros(2)}
+        >>> params, buffers = jf.from_state_dict(nn.Sequential(nn.Linear(3, 2)), saved)
+        >>> list(params)
+        ['0.weight', '0.bias']
     """
     model = model_of(model).module
     layers = as_model(model).variables
@@ -86,8 +97,8 @@ def from_state_dict(
 
 
 def _masters(
-    values: Mapping[str, Any], masters: Mapping[str, Any], by_order: Mapping[str, list[str]]
-) -> dict[str, Any]:
+    values: Mapping[str, PyTree], masters: Mapping[str, PyTree], by_order: Mapping[str, list[str]]
+) -> dict[str, PyTree]:
     """The master copy of each value that has one.
 
     Masters have automatic names only, so the order of construction is just a first guess.
@@ -102,7 +113,7 @@ def _masters(
     return result
 
 
-def _rounds_to(master: Any, value: Any) -> bool:
+def _rounds_to(master: PyTree, value: PyTree) -> bool:
     """Whether `value` is `master` to the precision of bfloat16 or float16."""
     if getattr(master, "shape", None) != getattr(value, "shape", ...):
         return False
@@ -115,7 +126,7 @@ def _rounds_to(master: Any, value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating) and agree(16) and agree(None)
 
 
-def _conflicts(names: Mapping[str, list[str]], saved: Mapping[str, Any]) -> Iterator[str]:
+def _conflicts(names: Mapping[str, list[str]], saved: Mapping[str, PyTree]) -> Iterator[str]:
     for key, (first, *others) in names.items():
         for other in others:
             if not np.array_equal(saved[first], saved[other], equal_nan=True):
@@ -129,7 +140,7 @@ def _missing(keys: list[str], unexpected: list[str]) -> Iterator[str]:
         yield f"missing {key!r}" + (f" (the nearest is {near[0]!r})" if near else "")
 
 
-def _misfit(value: Any, expected: Any) -> str | None:
+def _misfit(value: PyTree, expected: PyTree) -> str | None:
     leaves = jax.tree.leaves(value)
     if len(leaves) != 1 or not hasattr(leaves[0], "dtype"):
         return f"it is a {type(value).__name__}, not an array"
@@ -144,7 +155,7 @@ def _misfit(value: Any, expected: Any) -> str | None:
     return None
 
 
-def _converted(value: Any, expected: Any) -> Any:
+def _converted(value: PyTree, expected: PyTree) -> PyTree:
     if expected is None:
         return jax.tree.map(jnp.asarray, value)
     (array,) = jax.tree.leaves(value)

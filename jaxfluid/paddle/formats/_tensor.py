@@ -1,43 +1,34 @@
-"""Paddle's binary tensor records, alone in a file or end to end.
+"""Paddle's binary tensor records: one to a file, or end to end in a combined file.
 
 A dense record is: u32 0; u64 count of LoD levels, each a u64 size and that many bytes; then a body.
 A SelectedRows file is: u32 0; u64 count of rows; that many i64; i64 height; then a body.
 A body is: u32 0; i32 size of a TensorDesc; the TensorDesc; the data in C order.
+
+A combined file has no names. Its records are in the string order of names that are kept elsewhere.
 """
 
 import dataclasses
 import math
+import struct
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from jaxfluid._files import bytes_of, check_size, opened
-from jaxfluid.errors import FormatError
+from jaxfluid._files import bytes_of, opened
+from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.paddle._proto import DTYPES, TensorDesc
+from jaxfluid.paddle.formats import _pickle
+from jaxfluid.paddle.formats._arrays import Record, Tensor, is_shape
+from jaxfluid.paddle.program import Declared, stored_variables
 from jaxfluid.sparse import SelectedRows
 
-MAX_AXES = 32
 MAX_LOD_LEVELS = 32
 _MAX_DESCRIPTION_BYTES = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """Where an array lies in a file. Its size has been checked against the file's."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    offset: int
-
-    def read(self, file: BinaryIO) -> np.ndarray:
-        check_size(file.name, math.prod(self.shape) * self.dtype.itemsize)
-        array = np.empty(self.shape, self.dtype)
-        file.seek(self.offset)
-        if file.readinto(bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
-            raise FormatError(f"{file.name} became shorter while it was being read.")
-        return array
+_NOT_TOGETHER = "They were not saved together, or one of them is damaged."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +43,7 @@ class TensorFile:
     def count(self) -> int:
         return len(self.records) if self.height is None else 1
 
-    def read(self) -> list[np.ndarray | SelectedRows]:
+    def read(self) -> list[Tensor]:
         with opened(self.path) as (file, _):
             arrays = [record.read(file) for record in self.records]
         if self.height is None:
@@ -65,7 +56,7 @@ def starts_as_tensor(start: bytes) -> bool:
 
 
 def scan(path: Path) -> TensorFile:
-    """Walk a file's headers to its exact end, reading no data."""
+    """Walks a file's headers to its exact end, reading no data."""
     with opened(path) as (file, size):
         cursor = _Cursor(file, size)
         try:
@@ -82,13 +73,6 @@ def scan(path: Path) -> TensorFile:
             raise FormatError(
                 f"{path} starts as a Paddle tensor, but {problem}. Copy or save the file again."
             ) from None
-
-
-def header(array: np.ndarray) -> bytes:
-    """The bytes that go before the data of `array` in a dense record."""
-    code = next(code for code, dtype in DTYPES.items() if dtype == array.dtype)
-    description = TensorDesc(dtype=code, dims=array.shape).SerializeToString()
-    return bytes(16) + len(description).to_bytes(4, "little") + description
 
 
 class _Cursor:
@@ -149,11 +133,79 @@ class _Cursor:
         return start
 
 
-def is_shape(shape: object) -> bool:
-    """Whether NumPy can make an array of this shape, given memory. An empty one has limits too."""
-    return (
-        isinstance(shape, tuple)
-        and len(shape) <= MAX_AXES
-        and all(type(size) is int and size >= 0 for size in shape)
-        and math.prod(size or 1 for size in shape) < 2**56
-    )
+def write_record(value: Tensor, file: BinaryIO) -> None:
+    if isinstance(value, SelectedRows):
+        rows, array = np.asarray(value.rows), np.asarray(value.values)
+        file.write(struct.pack("<IQ", 0, rows.size))
+        file.write(bytes_of(rows))
+        file.write(struct.pack("<q", value.height))
+    else:
+        array = value
+        file.write(struct.pack("<IQ", 0, 0))
+    code = next(code for code, dtype in DTYPES.items() if dtype == array.dtype)
+    description = TensorDesc(dtype=code, dims=array.shape).SerializeToString()
+    file.write(struct.pack("<Ii", 0, len(description)) + description)
+    file.write(bytes_of(array))
+
+
+# Combined files
+
+
+def is_named_as_combined(path: Path) -> bool:
+    """For a combined file of one tensor, which only its name tells from an uncombined one."""
+    return path.name == "__params__" or path.suffix == ".pdiparams"
+
+
+def read_with_names(tensors: TensorFile, names: Collection[str]) -> OrderedDict[str, Tensor]:
+    is_list = isinstance(names, Collection) and not isinstance(names, str)
+    if not is_list or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"names must be a list of strings, got {names!r}.")
+    if not len(names) == len(set(names)) == tensors.count:
+        raise ArgumentError(
+            f"{tensors.path} holds {tensors.count} tensors, so names needs as many different "
+            f"names, not {len(set(names))} in a list of {len(names)}."
+        )
+    order = sorted(names)
+    if isinstance(names, Mapping) and all(isinstance(name, str) for name in names.values()):
+        order.sort(key=names.__getitem__)  # from keys to the names that ordered the file
+    return OrderedDict(zip(order, tensors.read(), strict=True))
+
+
+def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, Tensor]:
+    declared = stored_variables(program)
+    if len(declared) != tensors.count:
+        raise FormatError(
+            f"{tensors.path} holds {tensors.count} tensors, but {program} declares "
+            f"{len(declared)}. {_NOT_TOGETHER}"
+        )
+    for (name, wanted), record in zip(declared.items(), tensors.records, strict=False):
+        check_fit(name, wanted, program, record, tensors.path)
+    return read_with_names(tensors, list(declared))
+
+
+def read_info(weights: Path, variables: Iterable[str]) -> tuple[dict[str, str], frozenset[str]]:
+    """From the `.info` beside `weights`, if any: variables by structured key, and frozen ones."""
+    info, names, frozen = Path(f"{weights}.info"), {}, set()
+    if info.is_file() and isinstance(table := _pickle.read(info)[0], dict):
+        for name in variables:
+            match table.get(name):
+                case {"structured_name": str(key)}:
+                    names[key] = name
+            match table.get(name):
+                case {"trainable": False} | {"stop_gradient": True}:
+                    frozen.add(name)
+    return names, frozenset(frozen)
+
+
+def check_fit(
+    name: str, wanted: Declared, program: Path, found: np.ndarray | Record, weights: Path
+) -> None:
+    """Refuses an array or a record whose dtype or shape is not what `program` declares."""
+    # Old programs write a scalar as [1].
+    sizes = [sizes or (1,) for sizes in (wanted.shape, found.shape)]
+    fits = len(sizes[0]) == len(sizes[1]) and all(a in (b, -1) for a, b in zip(*sizes, strict=True))
+    if not fits or (wanted.dtype is not None and wanted.dtype != found.dtype):
+        raise FormatError(
+            f"{program} declares {name} as {wanted.dtype}{list(wanted.shape or ())}, but {weights} "
+            f"has {found.dtype}{list(found.shape)} in its place. {_NOT_TOGETHER}"
+        )

@@ -50,7 +50,7 @@ def load(path: PathLike) -> Parts:
             f"{path} has recommender format {version}, and this jaxfluid reads up to {VERSION}. "
             "Upgrade jaxfluid."
         )
-    state, attached = load_with_attachment(path)
+    state, attached, _ = load_with_attachment(path)
     tree = tree_in(state)
     tables = buffers_of(tree)
     params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}

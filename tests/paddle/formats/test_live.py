@@ -10,7 +10,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import nn
-from jaxfluid.paddle.formats import _write_pickle
+from jaxfluid.paddle.formats import _pickle
 from tests.paddle.formats.kinds import KINDS
 
 PYTHONS = list(filter(None, os.environ.get("JAXFLUID_PADDLE_PYTHONS", "").split(os.pathsep)))
@@ -43,7 +43,7 @@ def run(request, tmp_path_factory):
     jf.paddle.save(KINDS, folder / "kinds.pdparams")
     jf.paddle.save_params(KINDS, folder / "kinds")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_write_pickle, "MAX_PROTOCOL_2_BYTES", 0)
+        patch.setattr(_pickle, "MAX_PROTOCOL_2_BYTES", 0)
         jf.paddle.save(state, folder / "protocol4.pdparams")
     command = [request.param, Path(__file__).with_name("in_paddle.py"), folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

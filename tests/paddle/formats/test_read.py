@@ -13,8 +13,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
-from jaxfluid.paddle.formats._load import read
-from jaxfluid.paddle.formats._tensor import header
+from jaxfluid.paddle.formats import read
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WEIGHT = np.arange(6, dtype="float32").reshape(2, 3) / 4
@@ -270,8 +269,7 @@ def test_wrong_paths(load, tmp_path):
 
 def test_peak_memory_is_the_data(tmp_path):
     array = np.ones(2**20, "float32")
-    for name in "ab":
-        (tmp_path / name).write_bytes(header(array) + array.tobytes())
+    jf.paddle.save_params(dict.fromkeys("ab", array), tmp_path)
     tracemalloc.start()
     try:
         jf.uncombined_weight_to_state_dict(tmp_path)

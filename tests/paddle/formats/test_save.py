@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.paddle.formats import _folder, _save, _unpickle, _write_pickle
+from jaxfluid.paddle.formats import _folder, _pickle, _tensor
 from tests.paddle.formats.kinds import KINDS, assert_same
 
 ONE = np.ones(2, "float32")
@@ -16,7 +16,7 @@ ONE = np.ones(2, "float32")
 
 @pytest.mark.parametrize(("limit", "protocol"), [(2**30, 2), (8, 4)])
 def test_pickles(tmp_path, monkeypatch, limit, protocol):
-    monkeypatch.setattr(_write_pickle, "MAX_PROTOCOL_2_BYTES", limit)
+    monkeypatch.setattr(_pickle, "MAX_PROTOCOL_2_BYTES", limit)
     jf.paddle.save(KINDS, path := tmp_path / "a.pdparams")
     assert path.read_bytes()[1] == protocol
     assert_same(jf.load(path), KINDS)
@@ -96,8 +96,8 @@ def test_a_failed_write_keeps_the_old_weights(tmp_path, monkeypatch, write):
         raise OSError(28, "No space left on device")
 
     write({"w": ONE}, tmp_path / "a")
-    monkeypatch.setattr(_save, "bytes_of", full)
-    monkeypatch.setattr(_write_pickle, "bytes_of", full)
+    monkeypatch.setattr(_tensor, "bytes_of", full)
+    monkeypatch.setattr(_pickle, "bytes_of", full)
     with pytest.raises(jf.JaxfluidError, match="No space"):
         write({"w": 2 * ONE}, tmp_path / "a")
     assert_same(jf.load(tmp_path / "a"), {"w": ONE})
@@ -183,12 +183,12 @@ def test_a_folder_whose_save_died_between_two_renames_opens(tmp_path):
 
 def test_a_pickle_that_is_rewritten_in_place_during_a_load_is_read_again(tmp_path, monkeypatch):
     jf.paddle.save({"a": ONE, "b": np.ones(50_000)}, path := tmp_path / "a.pdparams")
-    run = _unpickle._Machine.run
+    run = _pickle._Machine.run
 
     def rewrite(*arguments):
         monkeypatch.undo()
         path.write_bytes(pickle.dumps({"a": 2 * ONE}, 4))
         run(*arguments)
 
-    monkeypatch.setattr(_unpickle._Machine, "run", rewrite)
+    monkeypatch.setattr(_pickle._Machine, "run", rewrite)
     assert_same(jf.load(path), {"a": 2 * ONE})

@@ -4,19 +4,17 @@ NumPy would store bfloat16 and the like as nameless bytes. Here their bits go in
 field that is named after the dtype, which plain `numpy.load` opens too.
 """
 
-import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _atomic
-from jaxfluid._files import check_size, head, opened, reading, whole_version
+from jaxfluid._files import check_size, opened
 from jaxfluid.errors import ArgumentError, FormatError
-from jaxfluid.paddle.formats import host_arrays
+from jaxfluid.paddle.formats._arrays import host_arrays
 
 _RECORDS = {
     dtype: np.dtype([(dtype.name, f"<u{dtype.itemsize}")])
@@ -26,17 +24,13 @@ _FROM_RECORDS = {record: dtype for dtype, record in _RECORDS.items()}
 _DTYPES = [*map(np.dtype, "?bhiqBHIQefdFD"), *_RECORDS]
 
 
-def is_npz(path: _atomic.PathLike) -> bool:
-    file = _atomic.local_path(path)
-    with reading(file):
-        start = head(file) if file.is_file() else b""
-    return start[:4] in (b"PK\3\4", b"PK\5\6") and start[8:9] != b"{"
+def recognises(start: bytes) -> bool:
+    return start[:4] in (b"PK\3\4", b"PK\5\6")
 
 
-@whole_version
-def read(path: _atomic.PathLike) -> dict[str, np.ndarray]:
+def read(path: Path) -> dict[str, np.ndarray]:
     """The arrays by name. Each is checked against the archive's CRC."""
-    with opened(_atomic.local_path(path)) as (file, size):
+    with opened(path) as (file, size):
         try:
             with zipfile.ZipFile(file) as archive:
                 check_size(path, sum(entry.file_size for entry in archive.infolist()), size)
@@ -48,11 +42,27 @@ def read(path: _atomic.PathLike) -> dict[str, np.ndarray]:
             raise
         except Exception as error:  # NumPy's parser raises many kinds for a damaged header.
             raise FormatError(
-                f"Cannot read {path} as .npz: {error}. Save it again, with arrays of numbers only."
+                f"Cannot read {path.name} in {path.parent} as .npz: {error}. Save it again, with "
+                "arrays of numbers only, and no pickled objects or bytes of unknown dtype."
             ) from None
 
 
-def write(state_dict: Mapping[str, Any], path: Path) -> None:
+def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    if not entry.filename.endswith(".npy"):
+        raise ValueError(f"its entry {entry.filename!r} is not an array")
+    with archive.open(entry) as file:
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        # The CRC is checked at an entry's end, which `np.load` misses if the shape is damaged.
+        if file.read(1):
+            raise ValueError(f"the shape of {entry.filename!r} does not fit its size")
+    if array.dtype in _FROM_RECORDS:
+        return array.view(_FROM_RECORDS[array.dtype])
+    if array.dtype.kind == "V":
+        raise ValueError(f"{entry.filename!r} has the dtype {array.dtype}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def write(state_dict: Mapping[str, object], path: Path) -> None:
     arrays = host_arrays(state_dict, _DTYPES, "an .npz file")
     for key in arrays:
         shadowed = key.endswith(".npy") and key.removesuffix(".npy") in arrays
@@ -66,22 +76,3 @@ def write(state_dict: Mapping[str, Any], path: Path) -> None:
             with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 stored = array.view(_RECORDS.get(array.dtype, array.dtype))
                 np.lib.format.write_array(file, stored, allow_pickle=False)
-
-
-def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
-    if not entry.filename.endswith(".npy"):
-        raise ValueError(f"its entry {entry.filename!r} is not an array")
-    with archive.open(entry) as file:
-        if np.lib.format.read_magic(file) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
-        if dtype.kind in "OV" and dtype not in _FROM_RECORDS:
-            raise ValueError(f"{entry.filename!r} holds pickled objects or bytes of no known dtype")
-        if math.prod(shape) * dtype.itemsize != entry.file_size - file.tell():
-            raise ValueError(f"the shape of {entry.filename!r} does not fit its size")
-        file.seek(0)
-        array = np.lib.format.read_array(file, allow_pickle=False)
-    if dtype in _FROM_RECORDS:
-        return array.view(_FROM_RECORDS[dtype])
-    return array.astype(dtype.newbyteorder("="), copy=False)

@@ -14,13 +14,14 @@ from typing import Any
 import jax
 
 from jaxfluid import _compat, errors
+from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _nodes
 
 # JAX's heartbeat ends the survivors of a dead process. This is for a live one that never comes.
 PATIENCE_SECONDS = 1800
 _POLL_MS = 1000  # Python handles Ctrl-C only between two waits.
 
-_teams = itertools.count()  # The same in every process, as all make the same calls in order.
+_groups = itertools.count()  # The same in every process, as all make the same calls in order.
 
 
 class ProcessGroup:
@@ -30,12 +31,12 @@ class ProcessGroup:
         self._client: Any = _compat.cluster.client if together else None
         self.size = 1 if self._client is None else jax.process_count()
         self.rank = jax.process_index() if self.size > 1 else 0
-        self._prefix = f"jaxfluid/checkpoint/{next(_teams)}" if self.size > 1 else ""
+        self._prefix = f"jaxfluid/checkpoint/{next(_groups)}" if self.size > 1 else ""
         self._round = 0
         self._failed = False
 
     @classmethod
-    def holding(cls, *trees: Any) -> "ProcessGroup":
+    def holding(cls, *trees: PyTree) -> "ProcessGroup":
         """All processes if an array or a template in `trees` spans several, or else this one."""
         distributed = _compat.cluster.client is not None
         return cls(together=distributed and any(map(_spans_processes, trees)))
@@ -104,7 +105,7 @@ class ProcessGroup:
         )
 
 
-def _spans_processes(tree: Any) -> bool:
+def _spans_processes(tree: PyTree) -> bool:
     # Not `jax.tree.leaves`, which refuses dicts whose keys cannot be sorted.
     pending, seen = [tree], {}
     while pending:
