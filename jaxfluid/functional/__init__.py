@@ -2,6 +2,7 @@
 
 from jaxfluid.functional._activation import (
     activation,
+    dropout,
     elu,
     gelu,
     hardsigmoid,
@@ -23,18 +24,7 @@ from jaxfluid.functional._activation import (
     swish,
     tanh,
 )
-from jaxfluid.functional._adaptive_pool import (
-    OutputSize,
-    adaptive_avg_pool,
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-)
-from jaxfluid.functional._attention import attention_weights
+from jaxfluid.functional._arrays import chosen_precision
 from jaxfluid.functional._conv import (
     conv,
     conv1d,
@@ -45,29 +35,35 @@ from jaxfluid.functional._conv import (
     conv3d_transpose,
     conv_transpose,
 )
-from jaxfluid.functional._cross_entropy import (
-    accuracy,
-    cross_entropy,
-    nll_loss,
-    softmax_with_cross_entropy,
-)
-from jaxfluid.functional._dropout import dropout
-from jaxfluid.functional._embedding import check_padding_idx, checked_ids, embedding, take_rows
-from jaxfluid.functional._fusion import stored
-from jaxfluid.functional._interpolate import interpolate, resize
-from jaxfluid.functional._linear import linear
+from jaxfluid.functional._conv_cpu import stored
+from jaxfluid.functional._indexing import check_padding_idx, checked_ids, embedding, take_rows
+from jaxfluid.functional._linalg import attention_weights, linear
 from jaxfluid.functional._loss import (
+    accuracy,
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    cross_entropy,
     kl_div,
     l1_loss,
     margin_ranking_loss,
     mse_loss,
+    nll_loss,
     smooth_l1_loss,
+    softmax_with_cross_entropy,
     square_error_cost,
 )
+from jaxfluid.functional._manipulation import concat, flatten, pad
 from jaxfluid.functional._norm import batch_norm, group_norm, instance_norm, layer_norm
 from jaxfluid.functional._pool import (
+    OutputSize,
+    adaptive_avg_pool,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool,
     avg_pool1d,
     avg_pool2d,
@@ -78,11 +74,16 @@ from jaxfluid.functional._pool import (
     max_pool3d,
     pool2d,
 )
-from jaxfluid.functional._precision import chosen_precision
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
-from jaxfluid.functional._sampling import affine_grid, deform_conv2d, grid_sample, sample
-from jaxfluid.functional._shape import concat, flatten, pad
 from jaxfluid.functional._spatial import Padding, Sizes, is_static, per_axis
+from jaxfluid.functional._vision import (
+    affine_grid,
+    deform_conv2d,
+    grid_sample,
+    interpolate,
+    resize,
+    sample,
+)
 
 __all__ = [
     "accuracy",

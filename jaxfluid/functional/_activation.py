@@ -1,15 +1,20 @@
-"""Activation functions, and finding one by Fluid's `act=` name."""
+"""Activation functions, finding one by Fluid's `act=` name, and dropout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._precision import widened
+from jaxfluid.functional._arrays import widened
 
 Activation = Callable[[jax.Array], jax.Array]
+_SCALES_IN_TRAINING = {
+    "upscale_in_train": True,
+    "downscale_in_infer": False,
+    "downgrade_in_infer": False,  # Fluid's spelling
+}
 
 
 def relu(x: ArrayLike) -> jax.Array:
@@ -175,3 +180,41 @@ def activation(act: str | Activation | None) -> Activation:
     if act not in _BY_NAME:
         raise ArgumentError(f"Unknown act {act!r}. Choose from {', '.join(sorted(_BY_NAME))}.")
     return _BY_NAME[act]
+
+
+def dropout(
+    x: ArrayLike,
+    p: float = 0.5,
+    axis: int | Sequence[int] | None = None,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    *,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Zero each element of `x` with probability `p`; the shape is kept.
+
+    `axis` names the axes along which the mask varies (all by default). `"upscale_in_train"`
+    divides by `1 - p` in training; `"downscale_in_infer"`, Fluid's default, multiplies by it at
+    inference instead.
+    """
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"The dropout probability must be from 0 to 1, got {p}.")
+    if mode not in _SCALES_IN_TRAINING:
+        raise ArgumentError(f"Unknown dropout mode {mode!r}. Choose from {[*_SCALES_IN_TRAINING]}.")
+    x, upscale = jnp.asarray(x), _SCALES_IN_TRAINING[mode]
+    if not training or p == 0:
+        return x if upscale else x * (1 - p)
+    if p == 1:
+        return jnp.zeros_like(x)
+    if key is None:
+        raise ArgumentError("Dropout needs a random key in training: pass key=jax.random.key(0).")
+    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    if not all(-x.ndim <= a < x.ndim for a in axes):
+        raise ArgumentError(
+            f"The dropout axis is {axis}, but the input has shape {x.shape}. Name axes that it "
+            "has, or None for all."
+        )
+    varying = {a % x.ndim for a in axes}
+    shape = [size if a in varying else 1 for a, size in enumerate(x.shape)]
+    keep = jax.random.bernoulli(key, 1 - p, shape)
+    return jnp.where(keep, x / (1 - p) if upscale else x, 0)

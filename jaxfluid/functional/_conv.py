@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _conv_cpu, _spatial
-from jaxfluid.functional._shape import pad
+from jaxfluid.functional._manipulation import pad
 from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, per_axis, shifted
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._precision import widened
+from jaxfluid.functional._arrays import widened
 from jaxfluid.functional._spatial import from_channels_first, per_channel, to_channels_first
 
 

@@ -1,6 +1,7 @@
-"""Max and average pooling with a sliding window, over one to three spatial axes."""
+"""Max and average pooling, by a sliding window or to a given size, over one to three axes."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional import _pool_cpu, _spatial
-from jaxfluid.functional._adaptive_pool import adaptive_avg_pool, adaptive_max_pool
-from jaxfluid.functional._precision import widened
-from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, per_axis
+from jaxfluid.functional import _spatial
+from jaxfluid.functional._arrays import widened
+from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, is_static, per_axis
+
+OutputSize = int | Sequence[int | None]
 
 
 class _Windows(NamedTuple):
@@ -99,8 +101,57 @@ def avg_pool(
     return _spatial.from_channels_first(y, data_format)
 
 
+def adaptive_avg_pool(
+    rank: int, x: ArrayLike, output_size: OutputSize, data_format: str | None = None
+) -> jax.Array:
+    """Average `[N, C, *spatial]` down to `[N, C, *output_size]`; None keeps an axis as it is.
+
+    Bin `i` of an axis spans from `floor(i * n / out)` up to `ceil((i + 1) * n / out)`.
+    """
+    y = _spatial.to_channels_first(x, data_format, rank, f"adaptive_avg_pool{rank}d")
+    resized = _resized_axes(y, output_size)
+    if whole := tuple(axis - 1 for axis, size in resized if size == 1):
+        # In one pass, and with the channels last, where a convolution has left them.
+        y = jnp.moveaxis(jnp.moveaxis(y, 1, -1).mean(whole, keepdims=True), -1, 1)
+    for axis, size in resized:
+        if size != 1:
+            values, inside = _bins(y, axis, size)
+            y = jnp.moveaxis(values.mean(-1, where=inside), -1, axis)
+    return _spatial.from_channels_first(y, data_format)
+
+
+def adaptive_max_pool(
+    rank: int, x: ArrayLike, output_size: OutputSize, return_mask: bool = False
+) -> Any:
+    """The maximum of each bin, from `[N, C, *spatial]` to `[N, C, *output_size]`.
+
+    The bins are those of adaptive average pooling. `return_mask` gives `(y, positions)`, with each
+    maximum's position in the flattened spatial axes of `x`.
+    """
+    y = _spatial.to_channels_first(x, None, rank, f"adaptive_max_pool{rank}d")
+    flat = jnp.arange(math.prod(y.shape[2:])).reshape(y.shape[2:])
+    positions = jnp.broadcast_to(flat, y.shape)
+    for axis, size in _resized_axes(y, output_size):
+        values, inside = _bins(y, axis, size)
+        ranked = jnp.maximum(values, jnp.finfo(y.dtype).min)
+        best = (ranked if inside is None else jnp.where(inside, ranked, -jnp.inf)).argmax(-1)
+        y, positions = (
+            jnp.moveaxis(jnp.take_along_axis(binned, best[..., None], -1)[..., 0], -1, axis)
+            for binned in (values, _bins(positions, axis, size)[0])
+        )
+    return (y, positions) if return_mask else y
+
+
 max_pool1d, max_pool2d, max_pool3d = _spatial.for_ranks(max_pool, "max_pool{}d")
 avg_pool1d, avg_pool2d, avg_pool3d = _spatial.for_ranks(avg_pool, "avg_pool{}d")
+
+
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _spatial.for_ranks(
+    adaptive_avg_pool, "adaptive_avg_pool{}d"
+)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _spatial.for_ranks(
+    adaptive_max_pool, "adaptive_max_pool{}d"
+)
 
 
 def pool2d(
@@ -157,10 +208,11 @@ def _maximum(x: jax.Array, windows: _Windows) -> jax.Array:
     def native(x: jax.Array) -> jax.Array:
         return windows.reduce(x, -np.inf, lax.max)
 
-    if _pool_cpu.suits(x.shape, windows.kernel, windows.stride, windows.reach):
-        tiled = partial(_pool_cpu.max_of_tiles, kernel=windows.kernel)
+    is_unpadded = not any(side != 0 for pair in windows.reach for side in pair)
+    if is_unpadded and windows.kernel == windows.stride and is_static(x.shape[2:]):
+        tiled = partial(_max_of_tiles, kernel=windows.kernel)
         return lax.platform_dependent(x, cpu=tiled, default=native)
-    if not any(side != 0 for pair in windows.reach for side in pair):
+    if is_unpadded:
         return native(x)
     # A window that holds only padding gives the lowest finite number, as in Paddle.
     y = native(x)
@@ -197,3 +249,57 @@ def _positions(x: jax.Array, windows: _Windows) -> jax.Array:
     flat = jnp.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
     best = taps(jnp.maximum(x, jnp.finfo(x.dtype).min), -np.inf).argmax(0, keepdims=True)
     return jnp.take_along_axis(taps(flat, -1), best, 0)[0]
+
+
+def _resized_axes(x: jax.Array, output_size: OutputSize) -> list[tuple[int, int]]:
+    """`(axis, size)`, last axis first, so that the first of equal maxima is the row-major one."""
+    sizes: Any = output_size
+    if isinstance(sizes, Sequence) and len(sizes) == x.ndim - 2:
+        sizes = [n if size is None else size for n, size in zip(x.shape[2:], sizes, strict=True)]
+    wanted = enumerate(_spatial.per_axis(sizes, x.ndim - 2, "output_size"), 2)
+    return [(axis, size) for axis, size in wanted if size != x.shape[axis]][::-1]
+
+
+def _bins(x: jax.Array, axis: int, size: int) -> tuple[jax.Array, jax.Array | None]:
+    """`axis` moved to the end as `[size, width]`, and which slots are in their bin (None: all)."""
+    x, n = jnp.moveaxis(x, axis, -1), x.shape[axis]
+    if n % size == 0:
+        return x.reshape(*x.shape[:-1], size, n // size), None
+    bins = jnp.arange(size)[:, None]
+    slots = bins * n // size + jnp.arange(n // size + 2)[None]
+    inside = slots * size < (bins + 1) * n
+    values = jnp.take(x, slots, axis=-1, mode="clip")
+    return values, jnp.broadcast_to(inside, values.shape)
+
+
+def _max_of_tiles(x: jax.Array, kernel: Sequence[int]) -> jax.Array:
+    """The maximum of each tile, with the batch innermost. XLA:CPU's own has a slow gradient."""
+    counts = [n // k for n, k in zip(x.shape[2:], kernel, strict=True)]
+    whole = [slice(count * k) for count, k in zip(counts, kernel, strict=True)]
+    split = [size for pair in zip(counts, kernel, strict=True) for size in pair]
+    tiles = jnp.moveaxis(x, 0, -1)[:, *whole].reshape(x.shape[1], *split, x.shape[0])
+    return jnp.moveaxis(_first_maximum(tiles), -1, 0)
+
+
+def _window_axes(tiles: jax.Array) -> tuple[int, ...]:
+    return tuple(range(2, tiles.ndim - 1, 2))
+
+
+@jax.custom_jvp
+def _first_maximum(tiles: jax.Array) -> jax.Array:
+    """`jnp.max` shares the gradient among equal maxima; Paddle and XLA give it to the first."""
+    return tiles.max(_window_axes(tiles))
+
+
+@_first_maximum.defjvp
+def _first_maximum_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (tiles,), (tangent,) = primals, tangents
+    axes, y = _window_axes(tiles), _first_maximum(tiles)
+    window = [size if axis in axes else 1 for axis, size in enumerate(tiles.shape)]
+    # Float arithmetic, which XLA:CPU vectorises; with a comparison the gradient is much slower.
+    places = np.arange(math.prod(window), dtype=np.float32).reshape(window)
+    first = jnp.where(tiles == jnp.expand_dims(y, axes), places, np.inf).min(axes, keepdims=True)
+    chosen = jnp.maximum(1 - jnp.abs(places - first), 0)
+    return y, (chosen.astype(tangent.dtype) * tangent).sum(axes)

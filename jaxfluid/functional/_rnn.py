@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _activation
-from jaxfluid.functional._embedding import checked_ids
-from jaxfluid.functional._linear import linear
-from jaxfluid.functional._precision import chosen_precision, widened
+from jaxfluid.functional._arrays import chosen_precision, widened
+from jaxfluid.functional._indexing import checked_ids
+from jaxfluid.functional._linalg import linear
 
 States = tuple[jax.Array, ...]
 # (hidden product plus its offset, the step's other input, states) to new states, the output first.

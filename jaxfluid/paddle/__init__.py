@@ -9,13 +9,8 @@ from jaxfluid.paddle.formats import (
     save_params,
     uncombined_weight_to_state_dict,
 )
-from jaxfluid.paddle.program import (
-    ImportedLayer,
-    OpContext,
-    ProgramSummary,
-    register_op,
-    supported_ops,
-)
+from jaxfluid.paddle.ops import OpContext, register_op, supported_ops
+from jaxfluid.paddle.program import ImportedLayer, ProgramSummary
 
 __all__ = [
     "ImportedLayer",

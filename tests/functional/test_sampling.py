@@ -1,4 +1,4 @@
-"""Paddle's own numbers for these functions are among the rows of tests/paddle/program."""
+"""Paddle's own numbers for these functions are among the rows of tests/paddle/ops."""
 
 import jax
 import numpy as np

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jaxfluid.paddle.program._graph import Declared, Op
-from jaxfluid.paddle.program._table import HARMLESS, TABLE, Entry
+from jaxfluid.paddle._graph import Declared, Op
+from jaxfluid.paddle.ops import HARMLESS, TABLE, Entry
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""The layer that runs a program of Paddle's."""
+"""The layer that runs a Paddle program: its inputs, its state dict, and the way back to files."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import flax.linen as linen
 import jax
@@ -12,18 +12,19 @@ import numpy as np
 from jaxfluid import _pytrees
 from jaxfluid._inputs import check_integers
 from jaxfluid._repr import counted
-from jaxfluid.errors import ArgumentTypeError
-from jaxfluid.export import InputSpec, StoredLayer, StoredState, order_feeds
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.export import InputSpec, StoredLayer, StoredState, conform, order_feeds
 from jaxfluid.functional import chosen_precision
-from jaxfluid.paddle.program import _wide
-from jaxfluid.paddle.program._feeds import WideInput, fed
-from jaxfluid.paddle.program._fetch import inner_values
-from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._plan import Plan, count_ops
+from jaxfluid.nn import key_prefix, visit_abstractly, walk
+from jaxfluid.paddle import _wide
+from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle._values import on_device
+from jaxfluid.paddle.program._plan import Plan, count_ops, inner_values
 from jaxfluid.paddle.program._run import run
-from jaxfluid.paddle.program._values import on_device
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_USES = "array jax_array bool int index getitem iter neg abs invert eq ne lt le gt ge"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +106,7 @@ class ImportedLayer(StoredLayer):
         sizes: dict[str, tuple[int, str]] = {}
         feeds = order_feeds(plan.feeds, args, named)
         for name, feed, spec in zip(plan.feeds, feeds, imported.specs, strict=True):
-            values[name] = fed(self._keep_64_bits(feed, True), spec, sizes)
+            values[name] = _read_feed(self._keep_64_bits(feed, True), spec, sizes)
         # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
         drawn = self.next_key() if self.has_rng("dropout") else None
         key = self.next_key if drawn is None else lambda: drawn
@@ -116,18 +117,6 @@ class ImportedLayer(StoredLayer):
         self._write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
         outputs = tuple(on_device(after[v], f"The output {name!r}") for name, v in plan.fetches)
         return outputs[0] if len(outputs) == 1 else outputs
-
-
-def _restored(value: jax.Array, original: np.ndarray) -> Any:
-    """A stored variable. A float64 one has all the file's digits wherever it is not yet trained."""
-    if original.dtype != np.float64 or not _wide.needs_64_bits(original):
-        return value
-    exact = _wide.exactly(
-        lambda x, file: jnp.where(x == file.astype(x.dtype), file, x),
-        value,
-        _wide.from_host(original),
-    )
-    return _wide.with_gradient(exact, value)
 
 
 def make_layer(
@@ -171,6 +160,62 @@ def state_keys(plan: Plan) -> dict[str, str]:
     return {name: keys[name] for name in variables}
 
 
+def as_in_program(
+    state: Mapping[str, Any], model: linen.Module
+) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Splits a state dict into the variables of the program in `model`, if any, and the rest.
+
+    The variables have the program's names and dtypes. Those that `model` lacks are the file's.
+    """
+    found: dict[str, Imported] = {}
+
+    def visit(net: linen.Module) -> None:
+        for module in walk(net):
+            if isinstance(module, ImportedLayer):
+                found[key_prefix(module)] = module.imported
+
+    visit_abstractly(model, visit)
+    if not found:
+        return None
+    if len(found) > 1:
+        raise ArgumentError(
+            f"The model holds several Paddle programs, under {sorted(found)}. Save each with its "
+            "own layer as model=, and its keys without that prefix."
+        )
+    ((prefix, imported),) = found.items()
+    rest, variables = dict(state), dict(imported.arrays)
+    for name, key in imported.keys.items():
+        value, original = rest.pop(prefix + key, None), variables[name]
+        if not isinstance(value, np.ndarray) or value.shape != original.shape:
+            raise ArgumentError(
+                f"The program needs an array {prefix + key!r} of shape {list(original.shape)}. "
+                "Pass `params | buffers`, with the model that they belong to."
+            )
+        # A float64 array that was only narrowed keeps all its digits.
+        if not np.array_equal(
+            value, original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
+        ):
+            variables[name] = value.astype(original.dtype)
+    if strays := [key for key in rest if key.startswith(prefix) or key in variables]:
+        raise ArgumentError(
+            f"{strays[0]!r} is not in the program's state dict, or clashes with one of its "
+            "variables. Leave out that key."
+        )
+    return variables, rest
+
+
+def _restored(value: jax.Array, original: np.ndarray) -> Any:
+    """A stored variable. A float64 one has all the file's digits wherever it is not yet trained."""
+    if original.dtype != np.float64 or not _wide.needs_64_bits(original):
+        return value
+    exact = _wide.exactly(
+        lambda x, file: jnp.where(x == file.astype(x.dtype), file, x),
+        value,
+        _wide.from_host(original),
+    )
+    return _wide.with_gradient(exact, value)
+
+
 def _specs(plan: Plan, given: Sequence[InputSpec] | None) -> tuple[InputSpec, ...]:
     declared = [plan.graph.variables[name] for name in plan.feeds]
     if given is None:
@@ -187,3 +232,56 @@ def _specs(plan: Plan, given: Sequence[InputSpec] | None) -> tuple[InputSpec, ..
             f"input_spec is {given!r}. Pass a list of jf.InputSpec for {list(plan.feeds)}."
         )
     return tuple(map(InputSpec, shapes, (kind.dtype for kind in declared), plan.feeds))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class WideInput:
+    """A 64-bit input as 32-bit arrays, which `jax.jit` and sharding leave whole.
+
+    It passes through the caller's code to the program, and any other use of it is an error.
+    """
+
+    words: list[jax.Array] | list[np.ndarray]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words[0].shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            self._refuse()
+        raise AttributeError(name)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentError(
+            "An input holds integers that do not fit in 32 bits, which only a Paddle program can "
+            "take. Pass it to the program as it is, or turn on jax_enable_x64."
+        )
+
+
+for _name in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
+    setattr(WideInput, f"__{_name}__", WideInput._refuse)
+
+
+def _read_feed(feed: Any, spec: InputSpec, sizes: dict[str, tuple[int, str]]) -> Any:
+    """`feed` as the value of the input `spec`. `sizes` collects the named sizes of one call."""
+    what = f"The input {spec.name!r}"
+    if isinstance(feed, WideInput):
+        feed = _wide.from_words(*map(jnp.asarray, feed.words))
+    elif isinstance(feed, jax.Array) and _wide.is_narrowed(feed.dtype):
+        feed = _wide.exactly(lambda x: x, feed)
+    narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+    if not _wide.is_wide(feed):
+        return conform(feed, narrow, what, sizes)
+    if feed.dtype != spec.dtype:
+        return conform(on_device(feed, what), narrow, what, sizes)
+    conform(feed.narrow, narrow, what, sizes)
+    return feed

@@ -9,8 +9,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxfluid.paddle._graph import Block, Declared, Graph, Op
 from jaxfluid.paddle._proto import DTYPES
-from jaxfluid.paddle.program._graph import Block, Declared, Graph, Op
 
 _CODES = {"bool": 0, "i16": 1, "i32": 2, "i64": 3, "f16": 4, "f32": 5, "f64": 6, "ui8": 20}
 _CODES |= {"i8": 21, "bf16": 22, "c64": 23, "c128": 24, "f8e4m3fn": 32, "f8e5m2": 33}

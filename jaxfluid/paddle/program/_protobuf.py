@@ -4,8 +4,8 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+from jaxfluid.paddle._graph import DTYPE_ATTRIBUTES, Block, Declared, Graph, Op
 from jaxfluid.paddle._proto import ARRAY_KIND, ATTRIBUTE_FIELDS, DENSE_KIND, DTYPES, ProgramDesc
-from jaxfluid.paddle.program._graph import DTYPE_ATTRIBUTES, Block, Declared, Graph, Op
 
 _FIELDS = {code: name for code, (_, name, _) in enumerate(ATTRIBUTE_FIELDS)}
 _CONDITIONALS = ("conditional_block", "conditional_block_infer")

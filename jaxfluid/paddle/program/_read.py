@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError
 
 from jaxfluid._files import opened
 from jaxfluid.errors import FormatError
+from jaxfluid.paddle._graph import Declared, Graph
 from jaxfluid.paddle.program import _pir, _protobuf
-from jaxfluid.paddle.program._graph import Declared, Graph
 
 Result = TypeVar("Result")
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import jaxfluid as jf
 from jaxfluid.cli._commands import app
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
-from jaxfluid.paddle.program import _table
-from tests.paddle.program import op_list
+from jaxfluid.paddle import ops
+from tests.paddle.ops import op_list
 from tests.paddle.program.whole_models import (
     MODELS,
     assert_close,
@@ -175,9 +175,7 @@ def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
     with pytest.raises(ArgumentError, match="no value 'batch_norm_0'.*batch_norm_0.tmp_0"):
         jf.load_program(folder, fetch="batch_norm_0")
 
-    monkeypatch.setitem(
-        _table.TABLE, (True, "floored"), None
-    )  # so that the test's entry goes again
+    monkeypatch.setitem(ops.TABLE, (True, "floored"), None)  # so that the test's entry goes again
 
     @jf.paddle.register_op(pir="floored(x)")
     def floored(x, *, floor=1.0):
@@ -258,5 +256,5 @@ def test_inspect_shows_the_program():
 
 
 def test_the_manual_lists_the_supported_ops():
-    message = "Run `python -m tests.paddle.program.op_list`."
+    message = "Run `python -m tests.paddle.ops.op_list`."
     assert op_list.PAGE.read_text(encoding="utf-8") == op_list.current_page(), message

@@ -1,4 +1,4 @@
-"""`python -m tests.paddle.program.op_list` rewrites the list of ops in docs/programs.md."""
+"""`python -m tests.paddle.ops.op_list` rewrites the list of ops in docs/programs.md."""
 
 import textwrap
 from pathlib import Path

@@ -14,9 +14,8 @@ import jaxfluid as jf
 from jaxfluid import functional as F
 from jaxfluid import nn
 from jaxfluid.errors import ArgumentError
-from jaxfluid.paddle.program import ops
-from jaxfluid.paddle.program._read import read_graph
-from jaxfluid.paddle.program._table import TABLE
+from jaxfluid.paddle import ops
+from jaxfluid.paddle.program import read_graph
 from tests.conftest import OPTIMISED
 from tests.paddle.program.whole_models import quick_jit
 
@@ -113,9 +112,8 @@ def test_every_name_in_the_table_has_a_row(folder):
         graph = read_graph(program_file(folder, row))
         for op in graph.block.walk():
             exercised |= {(graph.pir, op.type), (graph.pir, op.type.removesuffix("_"))}
-    built_in = {
-        key for key, entry in TABLE.items() if entry.function.__module__.startswith(ops.__name__)
-    }
+    modules = {key: e.function.__module__ for key, e in ops.TABLE.items() if not e.is_structural}
+    built_in = {key for key, module in modules.items() if module.startswith("jaxfluid.")}
     assert len(built_in) > 300
     assert sorted(built_in - exercised) == []
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program.ops._common import Tensor
+from jaxfluid.paddle.ops._common import Tensor
+from jaxfluid.paddle.ops._table import OpContext, op
 
 
 def _one_direction(

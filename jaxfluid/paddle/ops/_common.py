@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.paddle.program._table import Function, op
-from jaxfluid.paddle.program._values import is_symbolic
+from jaxfluid.paddle._values import is_symbolic
+from jaxfluid.paddle.ops._table import Function, op
 
 Tensor = Any  # a JAX array or, in an entry that takes `xp`, a host value
 Ints = list[int]

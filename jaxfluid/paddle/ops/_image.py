@@ -6,8 +6,7 @@ import numpy as np
 
 from jaxfluid import functional as F
 from jaxfluid.functional import resize, sample
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program.ops._common import (
+from jaxfluid.paddle.ops._common import (
     Ints,
     Tensor,
     channels_back,
@@ -15,6 +14,7 @@ from jaxfluid.paddle.program.ops._common import (
     layout,
     unary,
 )
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _RESIZES = [f"{mode}_interp" for mode in ("nearest", "linear", "bilinear", "bicubic", "trilinear")]
 _FLUID_RESIZES = ["nearest_interp", "bilinear_interp", "trilinear_interp"]

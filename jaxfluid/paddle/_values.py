@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxfluid import _faults
 from jaxfluid._inputs import check_integers
-from jaxfluid.paddle.program import _wide
+from jaxfluid.paddle import _wide
 
 
 def is_host(value: Any) -> bool:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import op
-from jaxfluid.paddle.program.ops._common import Ints, Tensor, selecting, unary
+from jaxfluid.paddle.ops._common import Ints, Tensor, selecting, unary
+from jaxfluid.paddle.ops._table import op
 
 
 @selecting("reshape2(X, shape=ShapeTensor|Shape) -> Out", pir="reshape(x, shape)")

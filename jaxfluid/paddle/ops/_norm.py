@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program.ops._common import Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._common import Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _LAYOUT = {"data_layout": "data_format"}
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import astype, host_sizes, is_symbolic, on_device
-from jaxfluid.paddle.program.ops._common import DType, Ints, Tensor, selecting
+from jaxfluid.paddle._values import astype, host_sizes, is_symbolic, on_device
+from jaxfluid.paddle.ops._common import DType, Ints, Tensor, selecting
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _FLOAT = np.dtype("float32")
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program.ops._common import Ints, Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._common import Ints, Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _UNFUSED: dict[str, list[Any]] = {
     "fuse_activation": [""],

@@ -46,18 +46,18 @@ declares harmless. Decorators stack, for forms that need different options.
 
 import dataclasses
 import inspect
+import re
+import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.paddle.program import _forms
-from jaxfluid.paddle.program._graph import Declared
+from jaxfluid.paddle._graph import Declared
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TracedItems = Callable[[Mapping[str, Any], Declared], list[bool]]
-
 # Bookkeeping and choices of kernel. `is_test` is among them because the caller chooses the mode.
 HARMLESS = frozenset({
     "op_role", "op_role_var", "op_callstack", "op_namescope", "op_device", "with_quant_attr",
@@ -65,12 +65,12 @@ HARMLESS = frozenset({
     "onednn_data_type", "force_cpu", "place", "place_type", "is_test", "name", "struct_name",
     "stop_gradient", "persistable", "trainable", "op_dist_attr", "chunk_id", "origin_id",
 })  # fmt: skip
-
 # What `only=` is for every entry that takes one of these keywords. Old files say "AnyLayout".
 _KNOWN_VALUES = {
     "data_format": "NCHW NHWC NCDHW NDHWC NCL NLC NCW NWC NC AnyLayout".split(),  # noqa: SIM905
     "padding_algorithm": ["EXPLICIT", "SAME", "VALID"],
 }
+_FORM = re.compile(r"\s*([\w.|]+)\((.*)\)\s*(?:->(.+))?", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +121,11 @@ class Entry:
     selects: bool
     updates: Mapping[str, int]
     check: Callable[[Mapping[str, Any]], str | None] | None
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether it only passes values around, and so takes them as they are."""
+        return self.function.__module__ == f"{__package__}._structure"
 
     def is_attribute(self, name: str) -> bool:
         found = self.parameters.get(name)
@@ -173,7 +178,7 @@ def op(
     forms += [(True, form) for form in ([pir] if isinstance(pir, str) else pir)]
     if not forms:
         raise ArgumentError("Give the op a form, such as 'relu(X) -> Out' or pir='relu(x)'.")
-    parsed = [_forms.parse(form) for _, form in forms]
+    parsed = [_parse_form(form) for _, form in forms]
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
@@ -187,15 +192,15 @@ def op(
         known = {name: values for name, values in _KNOWN_VALUES.items() if name in parameters}
         entries: dict[tuple[bool, str], Entry] = {}
         for (is_pir, form), (types, operands, outputs) in zip(forms, parsed, strict=True):
-            slots = _forms.pir_outputs(outputs or results, results) if is_pir else tuple(results)
-            inputs = _forms.parameter_of_slots(form, operands, parameters, is_pir)
+            slots = _pir_outputs(outputs or results, results) if is_pir else tuple(results)
+            inputs = _parameter_of_slots(form, operands, parameters, is_pir)
             entry = Entry(
                 function=function,
                 parameters=parameters,
                 inputs=inputs,
                 outputs=slots,
                 lists=frozenset(slot[:-1] for slot in operands if slot.endswith("*")),
-                scalars=frozenset(name for name, p in parameters.items() if _forms.is_scalar(p)),
+                scalars=frozenset(name for name, p in parameters.items() if _is_scalar(p)),
                 rename=rename or {},
                 defaults=defaults or {},
                 only={**known, **(only or {})},
@@ -224,3 +229,40 @@ def supported_ops(format: Literal["protobuf", "pir"] = "protobuf") -> list[str]:
 
 def _words(words: str | Collection[str]) -> frozenset[str]:
     return frozenset(words.split() if isinstance(words, str) else words)
+
+
+def _parse_form(form: str) -> tuple[list[str], list[str], list[str]]:
+    """The names of the op, its operands and its outputs."""
+    if not (isinstance(form, str) and (match := _FORM.fullmatch(form))):
+        raise ArgumentError(f"Cannot read the op form {form!r}. Write it like 'add(X, Y) -> Out'.")
+    operands, outputs = (re.findall(r"[^,\s]+", part or "") for part in match.group(2, 3))
+    return match[1].split("|"), operands, outputs
+
+
+def _parameter_of_slots(
+    form: str, operands: list[str], parameters: Mapping[str, inspect.Parameter], is_pir: bool
+) -> dict[str, str]:
+    positional = (name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD)
+    inputs: dict[str, str] = {}
+    for index, operand in enumerate(operands):
+        keyword, _, slots = operand.rpartition("=")
+        name = operand if is_pir else keyword or next(positional, "")
+        if name != "_" and name not in parameters:
+            raise ArgumentError(f"The function has no parameter for {operand} in {form!r}. Add it.")
+        inputs |= dict.fromkeys([str(index)] if is_pir else re.findall(r"[^|*]+", slots), name)
+    return inputs
+
+
+def _pir_outputs(outputs: list[str], results: list[str]) -> tuple[str | None, ...]:
+    places = {slot.rstrip("*"): str(index) for index, slot in enumerate(outputs)}
+    return tuple(map(places.get, results))
+
+
+def _is_scalar(parameter: inspect.Parameter) -> bool:
+    kind = parameter.annotation
+    if kind is parameter.empty:
+        return isinstance(parameter.default, int | float)
+    if isinstance(kind, str):
+        return kind.removesuffix(" | None") in ("int", "float", "bool")
+    union = typing.get_origin(kind) in (typing.Union, type(int | None))
+    return {*(typing.get_args(kind) if union else [kind])} <= {int, float, bool, type(None)}

@@ -1,6 +1,6 @@
 """Export the rows with a real Paddle, and store them with its outputs and gradients.
 
-    .venv-paddle18/bin/python tests/paddle/program/op_rows/generate.py   # and 26, and 33
+    .venv-paddle18/bin/python tests/paddle/ops/op_rows/generate.py   # and 26, and 33
 
 Paddle 3.0.0, installed by hand, writes the few rows whose answers have changed since.
 Each release writes one archive beside this file, with a folder for each row: the program, its

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
-from jaxfluid.paddle.program._graph import Declared
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import checked_index, on_device
-from jaxfluid.paddle.program.ops._common import Ints, Tensor, selecting
+from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle._values import checked_index, on_device
+from jaxfluid.paddle.ops._common import Ints, Tensor, selecting
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _OPEN_END = 10**7  # the least that any release writes for "to the end"
 _INT32_MAX = 2**31 - 1

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program.ops._common import Tensor, layout, unary
+from jaxfluid.paddle.ops._common import Tensor, layout, unary
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "relu": F.relu,

@@ -15,9 +15,9 @@ from jaxfluid import _faults
 from jaxfluid import functional as F
 from jaxfluid.errors import CaptureError
 from jaxfluid.functional import checked_ids, is_static
-from jaxfluid.paddle.program._table import op
-from jaxfluid.paddle.program._values import astype, checked_index
-from jaxfluid.paddle.program.ops._common import DType, Tensor, selecting
+from jaxfluid.paddle._values import astype, checked_index
+from jaxfluid.paddle.ops._common import DType, Tensor, selecting
+from jaxfluid.paddle.ops._table import op
 
 _FOR_SERVERS = """
     is_sparse sparse is_distributed remote_prefetch trainer_id height_sections epmap table_names

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import astype
-from jaxfluid.paddle.program.ops._common import (
+from jaxfluid.paddle._values import astype
+from jaxfluid.paddle.ops._common import (
     DType,
     Tensor,
     is_integer,
@@ -20,6 +19,7 @@ from jaxfluid.paddle.program.ops._common import (
     truncated,
     unary,
 )
+from jaxfluid.paddle.ops._table import OpContext, op
 
 # Each word is `name`, `name:NumPy's name`, or `protobuf's name:PIR's name:NumPy's name`.
 _UNARY = """

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid.paddle.program._table import OpContext, op
-from jaxfluid.paddle.program._values import astype
-from jaxfluid.paddle.program.ops._common import (
+from jaxfluid.paddle._values import astype
+from jaxfluid.paddle.ops._common import (
     DType,
     Ints,
     Tensor,
@@ -20,6 +19,7 @@ from jaxfluid.paddle.program.ops._common import (
     truncated,
     unary,
 )
+from jaxfluid.paddle.ops._table import OpContext, op
 
 _RENAME = {"axis": "dim", "keepdim": "keep_dim", "dtype": "out_dtype"}
 

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.program._table import op
-from jaxfluid.paddle.program.ops._common import Ints, Tensor
+from jaxfluid.paddle.ops._common import Ints, Tensor
+from jaxfluid.paddle.ops._table import op
 
 _UNFUSED: dict[str, list[Ints]] = {
     f"fused_{step}_{slot}": [[]] for step in ("reshape", "transpose") for slot in ("X", "Y", "Out")

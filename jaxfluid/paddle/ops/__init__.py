@@ -1,0 +1,21 @@
+"""The entries of the op table; importing a module here registers its ops."""
+
+from jaxfluid.paddle.ops import (
+    _activation,
+    _constants,
+    _conv,
+    _elementwise,
+    _gather,
+    _image,
+    _norm,
+    _products,
+    _reduce,
+    _sequence,
+    _shape,
+    _slice,
+    _structure,
+)
+from jaxfluid.paddle.ops._table import HARMLESS, TABLE, Entry, OpContext, supported_ops
+from jaxfluid.paddle.ops._table import op as register_op
+
+__all__ = ["OpContext", "register_op", "supported_ops"]
