@@ -45,6 +45,6 @@ def listing(found: "Inspection") -> Iterator[str]:
 def _program(program: "ProgramSummary") -> Iterator[str]:
     yield from (f"feed: {name} {kind}" for name, kind in program.feeds.items())
     yield from (f"fetch: {name} {kind}" for name, kind in program.fetches.items())
-    if ops:
-        yield "ops: " + ", ".join(f"{name} {count}" for name, count in ops.items())
+    if program.ops:
+        yield "ops: " + ", ".join(f"{name} {count}" for name, count in program.ops.items())
     yield from (f"unsupported: {problem}" for problem in program.unsupported)
