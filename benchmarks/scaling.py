@@ -14,7 +14,7 @@ import numpy as np
 import jaxfluid as jf
 from benchmarks.hlo import COLLECTIVES, result_sizes
 from benchmarks.report import print_table
-from jaxfluid.tdm._model import TABLE_KEY
+from jaxfluid.tdm._network import TABLE_KEY
 
 BATCH, QUERY_WIDTH, NODE_WIDTH = 256, 128, 64
 

@@ -1,13 +1,12 @@
 """Tree-based retrieval (TDM): the tree, its sampler, the network, beam search and the trainer."""
 
+from jaxfluid.tdm._checkpoints import from_paddle
 from jaxfluid.tdm._demo import DemoResult, demo
-from jaxfluid.tdm._infer import SearchReport
-from jaxfluid.tdm._jobs import infer, train
-from jaxfluid.tdm._model import TDM
-from jaxfluid.tdm._paddle import from_paddle
+from jaxfluid.tdm._infer import SearchReport, infer
+from jaxfluid.tdm._network import TDM
 from jaxfluid.tdm._sampler import TreeTables, tdm_child, tdm_sampler
 from jaxfluid.tdm._search import beam_path, search
-from jaxfluid.tdm._trainer import TdmTrainer
+from jaxfluid.tdm._trainer import TdmTrainer, train
 from jaxfluid.tdm._vectors import read_vectors
 from jaxfluid.tdm.config import load_config
 from jaxfluid.tdm.log import Log, read_log, write_recommendations

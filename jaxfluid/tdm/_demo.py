@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxfluid._atomic import PathLike
 from jaxfluid.errors import StorageError
-from jaxfluid.tdm._jobs import infer
+from jaxfluid.tdm._infer import infer
 from jaxfluid.tdm._trainer import TdmTrainer
 from jaxfluid.tdm.tree import Tree
 

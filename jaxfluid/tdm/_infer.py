@@ -1,26 +1,25 @@
-"""Searches for every query in a config's test data."""
+"""`infer`: searches for every query in a config's test data, and writes the results."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import jax
 import numpy as np
 
-from jaxfluid import _atomic, distributed
+from jaxfluid import _atomic, distributed, nn
+from jaxfluid.data import Dataset
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm import _setup, _weights
-from jaxfluid.tdm._model import TABLE_KEY, TDM
-from jaxfluid.tdm._outputs import check_outputs
+from jaxfluid.tdm import _setup
+from jaxfluid.tdm._network import TABLE_KEY, TDM
 from jaxfluid.tdm._search import search
-from jaxfluid.tdm.config import InferRun, TdmConfig
+from jaxfluid.tdm.config import InferRun, KeyedPath, TdmConfig, load_config
 from jaxfluid.tdm.tree import INFO_KEY, LAYER_KEY, TRAVEL_KEY
-from jaxfluid.trainer import Dataset
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SearchReport:
     """What a search over test data did.
 
@@ -44,17 +43,43 @@ class SearchReport:
         return text + (f" Wrote {self.output}" if self.output else "")
 
 
+def infer(
+    path: _atomic.PathLike,
+    overrides: Sequence[str] = (),
+    *,
+    output: _atomic.PathLike | None = None,
+    stream: TextIO | None = None,
+    overwrite: bool = False,
+) -> SearchReport:
+    """Runs a config's first infer runner, or FleetRec's evaluation on the newest increment.
+
+    Each query gives one JSON line, with `items` and `scores`. A file of results is replaced only
+    once the new one is whole.
+
+    Args:
+        path: The config's YAML file.
+        overrides: `"dotted.key=value"` strings, as the command's `--set` takes them.
+        output: The file for the results. The default is the runner's `runner_result_dump_path`.
+        stream: Where the results go if there is no such file.
+        overwrite: Replace a file that holds something other than earlier results.
+    """
+    config = load_config(path, overrides, task="infer")
+    (run,) = config.runs
+    assert isinstance(run, InferRun)
+    if output is not None:
+        run = dataclasses.replace(run, output=KeyedPath(Path(output), "The output"))
+    return search_saved(config, run, stream, overwrite=overwrite)
+
+
 def search_saved(
     config: TdmConfig, run: InferRun, stream: TextIO | None = None, *, overwrite: bool
 ) -> SearchReport:
     """Searches with the checkpoint that the run names."""
     assert run.model is not None
-    check_outputs(config, run, overwrite)
+    _setup.check_outputs(config, run, overwrite)
     layout = _setup.find_layout(config, run)
     with distributed.together(), _setup.default_device(run, layout):
-        with _setup.blaming(config, run.model.key):
-            path, weights = _weights.read_newest(_weights.candidates(run.model.path), layout)
-        model = _setup.model_from_weights(config, weights, path)
+        model, weights, path = _setup.load_model(config, run.model, layout)
         data = _setup.open_data(config, run, model)
         return search_data(config, run, model, weights, data, path, stream)
 
@@ -63,7 +88,7 @@ def search_data(
     config: TdmConfig,
     run: InferRun,
     model: TDM,
-    weights: Mapping[str, Any],
+    weights: nn.StateDict,
     data: Dataset,
     checkpoint: Path | None,
     stream: TextIO | None = None,
@@ -87,7 +112,7 @@ def search_data(
             items, scores = (np.asarray(array)[:count] for array in found)
             if (bad := np.isnan(scores).any(axis=1)).any():
                 raise ArgumentError(
-                    f"Query {done + bad.argmax() + 1} of {run.data.places[0].path} scores NaN. "
+                    f"Query {done + bad.argmax() + 1} of {run.data.paths[0].path} scores NaN. "
                     "Check the size of its numbers, and that the model's weights are finite."
                 )
             if wanted:

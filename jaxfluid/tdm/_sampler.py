@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,18 +53,6 @@ class TreeTables:
         return f"TreeTables(layer_sizes={self.layer_sizes})"
 
 
-class Negatives(NamedTuple):
-    """Negatives for B items, `[L, largest count, B]`; a layer uses its own count of them.
-
-    Attributes:
-        nodes: node ids.
-        slots: their positions within their layers.
-    """
-
-    nodes: jax.Array
-    slots: jax.Array
-
-
 def tdm_sampler(
     tree: Tree | TreeTables,
     items: ArrayLike,
@@ -74,19 +61,37 @@ def tdm_sampler(
     *,
     output_positive: bool = True,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Training samples for `items` (`[B]` or `[B, 1]`): `(nodes, labels, mask)`, int32 `[B, S]`.
+    """Draws training samples for items, as Paddle's `tdm_sampler` does.
 
-    Each layer, top first, gives the node on the item's path (label 1; only if `output_positive`),
-    then its count of distinct other nodes of that layer (label 0), drawn uniformly. Layers below
-    an item's leaf are all zeros. An unknown item is an error.
+    Each layer, top first, gives the node on the item's path (label 1), then distinct other nodes
+    of that layer (label 0), drawn uniformly. Layers below an item's leaf are all zeros.
+
+    Args:
+        tree: The tree, or its `TreeTables`.
+        items: Item ids, `[B]` or `[B, 1]`. An unknown one is an error.
+        neg_sampling_list: How many negatives to draw on each layer. None draws 6, or all that a
+            smaller layer can give.
+        key: A random key.
+        output_positive: Whether the nodes on the item's path are among the samples.
+
+    Returns:
+        `(nodes, labels, mask)`, each int32 `[B, S]`, for S samples an item.
+
+    Example:
+        >>> tree = jf.tdm.Tree.balanced(4)
+        >>> nodes, labels, mask = jf.tdm.tdm_sampler(tree, [0], [1, 2], jax.random.key(0))
+        >>> labels.tolist()
+        [[1, 0, 1, 0, 0]]
+        >>> nodes[labels == 1].tolist() == tree.travel[0].tolist()
+        True
     """
     tables = TreeTables.of(tree)
     counts = negative_counts(tables.layer_sizes, neg_sampling_list)
     paths = item_paths(tables, items)
     nodes, labels, mask = [], [], []
-    negatives = draw_negatives(tables, paths, counts, check_key(key))
+    negatives, _ = draw_negatives(tables, paths, counts, check_key(key))
     for layer, count in enumerate(counts):
-        path, drawn = paths[layer][None], negatives.nodes[layer, :count]
+        path, drawn = paths[layer][None], negatives[layer, :count]
         samples = jnp.concatenate([path, drawn]) if output_positive else drawn
         valid = jnp.broadcast_to(path > 0, samples.shape)
         nodes.append(jnp.where(valid, samples, path))
@@ -126,7 +131,7 @@ def negative_counts(layer_sizes: Sequence[int], counts: Sequence[int] | None) ->
     return tuple(map(int, counts))
 
 
-def item_paths(tables: TreeTables, items: Any) -> jax.Array:
+def item_paths(tables: TreeTables, items: ArrayLike) -> jax.Array:
     """The paths of `items`, `[L, B]`: 0 below a leaf."""
     ids = checked_ids(items, len(tables.travel), "item")
     if ids.ndim == 0 or ids.shape[1:] not in ((), (1,)):
@@ -136,26 +141,30 @@ def item_paths(tables: TreeTables, items: Any) -> jax.Array:
 
 def draw_negatives(
     tables: TreeTables, paths: jax.Array, counts: Sequence[int], key: jax.Array
-) -> Negatives:
-    """For each node of `paths` (`[L, B]`), that layer's count of distinct other nodes."""
+) -> tuple[jax.Array, jax.Array]:
+    """For each node of `paths` (`[L, B]`), that layer's count of distinct other nodes.
+
+    Returns their ids and their positions within their layers, both `[L, largest count, B]`. A
+    layer's rows past its own count mean nothing.
+    """
     starts = np.array(tables.layer_starts[:-1])[:, None, None]
     last = np.array(tables.layer_sizes)[:, None, None] - 1
-    position = np.arange(max(counts))[None, :, None]
+    turn = np.arange(max(counts))[None, :, None]
 
-    # Floyd's algorithm over all slots but the last: draw i may repeat an earlier one, and then
-    # takes the top of its own range, which no earlier draw could reach.
-    tops = np.minimum(last - np.array(counts)[:, None, None] + position, last)
+    # Floyd's algorithm over all positions but the last: draw i may repeat an earlier one, and
+    # then takes the top of its own range, which no earlier draw could reach.
+    tops = np.minimum(last - np.array(counts)[:, None, None] + turn, last)
     shape = (len(counts), max(counts), paths.shape[1])
-    slots = jax.random.randint(key, shape, 0, tops + 1, jnp.int32)
+    positions = jax.random.randint(key, shape, 0, tops + 1, jnp.int32)
 
-    def resolve(i: Any, slots: jax.Array) -> jax.Array:
-        draw = jax.lax.dynamic_index_in_dim(slots, i, axis=1)
-        repeats = jnp.any((slots == draw) & (position < i), axis=1, keepdims=True)
-        return jnp.where(repeats & (position == i), tops, slots)
+    def resolve(i: jax.Array, positions: jax.Array) -> jax.Array:
+        draw = jax.lax.dynamic_index_in_dim(positions, i, axis=1)
+        repeats = jnp.any((positions == draw) & (turn < i), axis=1, keepdims=True)
+        return jnp.where(repeats & (turn == i), tops, positions)
 
     if max(counts) > 1:
-        slots = jax.lax.fori_loop(1, max(counts), resolve, slots)
+        positions = jax.lax.fori_loop(1, max(counts), resolve, positions)
 
-    # The last slot stands in for the positive, so its position need not be known.
-    slots = jnp.where(tables.nodes[starts + slots] == paths[:, None], last, slots)
-    return Negatives(tables.nodes[starts + slots], slots)
+    # The last node stands in for the positive, whose position therefore need not be known.
+    positions = jnp.where(tables.nodes[starts + positions] == paths[:, None], last, positions)
+    return tables.nodes[starts + positions], positions

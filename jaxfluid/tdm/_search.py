@@ -1,8 +1,9 @@
-"""Beam search with the TDM network."""
+"""Beam search: `search` and `beam_path` for `TDM`, then the descent, for any scorer of nodes."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid import nn
 from jaxfluid._checks import whole_number
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import take_rows
 from jaxfluid.sharding import (
@@ -22,8 +24,14 @@ from jaxfluid.sharding import (
     share_batch,
     unpad,
 )
-from jaxfluid.tdm._beam import Score, best_leaves, descend, kept_nodes
-from jaxfluid.tdm._model import TDM, scorer_for
+from jaxfluid.tdm._network import TDM, Scorer
+from jaxfluid.tdm._sampler import TreeTables
+from jaxfluid.tdm.tree import CHILDREN, ITEM
+
+# From a layer's number and nodes of it, `[B or 1, n]`, to their logits `[B, n]`.
+ScoreFn = Callable[[int, jax.Array], jax.Array]
+# Items or nodes, and their scores or logits, best first.
+Ranking = tuple[jax.Array, jax.Array]
 
 # Many queries are searched in blocks, which bounds the memory and keeps it in the cache.
 _BLOCK = 128
@@ -31,18 +39,35 @@ _BLOCK = 128
 
 def search(
     model: TDM,
-    params: Mapping[str, Any],
-    buffers: Mapping[str, Any],
+    params: Mapping[str, PyTree],
+    buffers: Mapping[str, PyTree],
     queries: ArrayLike,
     k: int = 50,
     *,
     beam: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The best `k` items for each of `queries` (`[B, I]`): `(items, scores)`, both `[B, k]`.
+    """Finds the best `k` items for each query by beam search.
 
-    Each layer keeps its best `beam` nodes (by default `k`) and passes their children on. The leaves
-    kept on any layer compete for the answer, best first. Empty slots have item -1 and score 0.
-    A beam as wide as the widest layer scores every item.
+    Each layer keeps its best `beam` nodes and passes their children on. The leaves kept on any
+    layer compete for the answer. A beam as wide as the widest layer scores every item.
+
+    Args:
+        model: The network.
+        params: Its parameters.
+        buffers: Its buffers, which hold the tree.
+        queries: `[B, input_emb_size]`.
+        k: How many items to return for each query.
+        beam: How many nodes to keep on each layer: at least `k`, which is the default.
+
+    Returns:
+        `(items, scores)`, both `[B, k]`, best first. Empty slots have item -1 and score 0.
+
+    Example:
+        >>> model = jf.tdm.TDM(jf.tdm.Tree.balanced(4), input_emb_size=3)
+        >>> params, buffers = jf.init(model, jax.random.key(0))
+        >>> items, scores = jf.tdm.search(model, params, buffers, jnp.ones((5, 3)), k=2)
+        >>> items.shape
+        (5, 2)
     """
     k = whole_number("k", k)
     beam = k if beam is None else whole_number("beam", beam)
@@ -55,8 +80,8 @@ def search(
 
 def beam_path(
     model: TDM,
-    params: Mapping[str, Any],
-    buffers: Mapping[str, Any],
+    params: Mapping[str, PyTree],
+    buffers: Mapping[str, PyTree],
     queries: ArrayLike,
     *,
     beam: int = 50,
@@ -71,48 +96,65 @@ def beam_path(
     return found
 
 
+def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> Ranking:
+    """`search` on a bound model."""
+    items, logits = best_leaves(descend(net.tables, _score_fn(net, queries), beam), k)
+    return items, jax.nn.sigmoid(logits)
+
+
 def _as_array(queries: ArrayLike) -> ArrayLike:
     # jit would take each number in a list for an argument of its own.
     return jnp.asarray(queries) if isinstance(queries, list | tuple) else queries
 
 
-@partial(jax.jit, static_argnums=(0, 4, 5))
-def _search(model: TDM, params: Any, buffers: Any, queries: Any, k: int, beam: int) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 4, 5))
+def _search(
+    model: TDM, params: nn.StateDict, buffers: nn.StateDict, queries: jax.Array, k: int, beam: int
+) -> Ranking:
     mesh, queries = mesh_of(params), unpad(queries)
 
-    def search_block(block: jax.Array) -> Any:
+    def search_block(block: jax.Array) -> Ranking:
         block = share_batch(block, mesh)
-        return constrain_sharding(
-            nn.apply(model, params, buffers, block, k, beam, method=beam_search)[0], mesh
-        )
+        found, _ = nn.apply(model, params, buffers, block, k, beam, method=beam_search)
+        return constrain_sharding(found, mesh)
 
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
         return search_block(queries)
     count, width = queries.shape
     blocks = jnp.pad(queries, ((0, -count % _BLOCK), (0, 0))).reshape(-1, _BLOCK, width)
-    return tuple(part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
+    items, scores = (part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
+    return items, scores
 
 
-@partial(jax.jit, static_argnums=(0, 4))
-def _beam_path(model: TDM, params: Any, buffers: Any, queries: Any, beam: int) -> Any:
-    def path(net: TDM, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
-        nodes, logits = kept_nodes(net.tables, _scoring(net, queries), beam)
-        return nodes, jax.nn.sigmoid(logits)
-
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _beam_path(
+    model: TDM, params: nn.StateDict, buffers: nn.StateDict, queries: jax.Array, beam: int
+) -> Ranking:
     mesh = mesh_of(params)
     queries = share_batch(unpad(queries), mesh)
-    return constrain_sharding(nn.apply(model, params, buffers, queries, method=path)[0], mesh)
+    found, _ = nn.apply(model, params, buffers, queries, beam, method=_kept_nodes)
+    return constrain_sharding(found, mesh)
 
 
-def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> tuple[jax.Array, jax.Array]:
-    """`search` on a bound model."""
-    items, logits = best_leaves(descend(net.tables, _scoring(net, queries), beam), k)
-    return items, jax.nn.sigmoid(logits)
+def _kept_nodes(net: TDM, queries: jax.Array, beam: int) -> Ranking:
+    """`beam_path` on a bound model."""
+    tables, score = net.tables, _score_fn(net, queries)
+    levels = {level.layer: level for level in descend(tables, score, beam)}
+    layers = []
+    for layer in range(len(tables.layer_sizes)):
+        if layer in levels:
+            nodes, logits = levels[layer].nodes, levels[layer].logits
+        else:  # kept whole, so the descent had no need of its scores
+            nodes = tables.nodes_on([layer])[None]
+            logits = score(layer, nodes)
+        layers.append(_top_k(jnp.broadcast_to(nodes, logits.shape), logits, beam, fill=0))
+    nodes, logits = (jnp.stack(part, axis=1) for part in zip(*layers, strict=True))
+    return nodes, jax.nn.sigmoid(logits)
 
 
-def _scoring(net: TDM, queries: jax.Array) -> Score:
-    scorer = scorer_for(net, queries)
-    table: Any = net.table if is_row_sharded(net.table) else jnp.asarray(net.table)
+def _score_fn(net: TDM, queries: jax.Array) -> ScoreFn:
+    scorer = Scorer(net, queries)
+    table = net.table if is_row_sharded(net.table) else jnp.asarray(net.table)
 
     def score(layer: int, nodes: jax.Array) -> jax.Array:
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
@@ -139,3 +181,71 @@ def _node_terms(
     if is_symbolic_dim(nodes.size):  # an export, in which XLA chooses once it knows the batch
         return jax.lax.cond(high - low < jnp.asarray(nodes.size), by_row, by_node)
     return by_row() if high - low < nodes.size else by_node()
+
+
+class BeamLevel(NamedTuple):
+    """What a beam keeps on one layer, each `[B, n]`. Node 0 pads, with a logit of minus infinity.
+
+    Attributes:
+        items: each node's item, or -1 if it is no leaf. None on a layer that cannot have leaves.
+        scored: how many nodes were scored for each query.
+    """
+
+    layer: int
+    nodes: jax.Array
+    logits: jax.Array
+    items: jax.Array | None
+    scored: int
+
+
+def descend(tables: TreeTables, score: ScoreFn, beam: int) -> Iterator[BeamLevel]:
+    """Keeps the best `beam` nodes of each layer, and all the candidates of the last.
+
+    A layer that fits in the beam and has no leaves is passed without scoring.
+    """
+    sizes, branching = tables.layer_sizes, tables.info.shape[1] - CHILDREN
+    children = None  # of the beam's nodes, or None while the beam holds whole layers
+    for layer, size in enumerate(sizes):
+        is_last = layer == len(sizes) - 1
+        may_have_leaves = is_last or sizes[layer + 1] <= (size - 1) * branching
+        prunes = not is_last and (children is not None or size > beam)
+        if not (prunes or may_have_leaves):
+            continue
+        nodes = tables.nodes_on([layer])[None] if children is None else children
+        logits, scored = jnp.where(nodes > 0, score(layer, nodes), -jnp.inf), nodes.shape[1]
+        if prunes:
+            logits, best = jax.lax.top_k(logits, beam)
+            nodes = jnp.take_along_axis(nodes, best, axis=1, mode="clip")
+        info, items = take_rows(tables.info, nodes, fill=0), None
+        if prunes:
+            children = jnp.where(nodes[..., None] > 0, info[..., CHILDREN:], 0)
+            children = jax.lax.collapse(children, 1)
+        if may_have_leaves:
+            items = jnp.where((nodes > 0) & (info[..., CHILDREN] == 0), info[..., ITEM], -1)
+            items = jnp.broadcast_to(items, logits.shape)
+        yield BeamLevel(layer, jnp.broadcast_to(nodes, logits.shape), logits, items, scored)
+
+
+def best_leaves(levels: Iterable[BeamLevel], k: int, exclude: jax.Array | None = None) -> Ranking:
+    """The best `k` items that a beam kept, and their logits: `[B, k]`, padded with item -1.
+
+    `exclude` is `[B, m]`: for each query, items to leave out, in rising order.
+    """
+    pool = [(level.items, level.logits) for level in levels if level.items is not None]
+    items, logits = (jnp.concatenate(part, axis=1) for part in zip(*pool, strict=True))
+    if exclude is not None:
+        items = jnp.where(jax.vmap(_is_among)(items, exclude), -1, items)
+    return _top_k(items, jnp.where(items >= 0, logits, -jnp.inf), k, fill=-1)
+
+
+def _top_k(ids: jax.Array, logits: jax.Array, count: int, fill: int) -> Ranking:
+    room = ((0, 0), (0, max(count - ids.shape[1], 0)))
+    logits, best = jax.lax.top_k(jnp.pad(logits, room, constant_values=-jnp.inf), count)
+    return jnp.take_along_axis(jnp.pad(ids, room, constant_values=fill), best, axis=1), logits
+
+
+def _is_among(items: jax.Array, ordered: jax.Array) -> jax.Array:
+    if len(ordered) > 32:
+        return ordered.at[jnp.searchsorted(ordered, items)].get(mode="clip") == items
+    # Written out, since XLA:CPU would store every comparison before it reduces them.
+    return functools.reduce(operator.or_, (items == one for one in ordered))

@@ -4,8 +4,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.errors import ArgumentError, CaptureError
-from jaxfluid.tdm import TDM, TdmTrainer, Tree, search
-from jaxfluid.tdm.config import load_config
+from jaxfluid.tdm import TDM, TdmTrainer, Tree, load_config, search
 from tests.tdm.project import WIDTH, write_config, write_project
 from tests.tdm.trees import random_params
 

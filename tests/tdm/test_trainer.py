@@ -19,7 +19,7 @@ from jaxfluid.errors import (
     NotFoundError,
     StorageError,
 )
-from jaxfluid.tdm import TdmTrainer, Tree, _weights
+from jaxfluid.tdm import TdmTrainer, Tree, _trainer
 from tests.tdm.project import DIALECTS, EMBEDDINGS, TRAVEL, document, write_config, write_project
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
@@ -83,11 +83,11 @@ def test_a_cold_start_loads_the_tree_and_its_embeddings(config, dialect):
 
 
 def test_embeddings_are_copied_in_chunks_into_the_same_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(_weights, "_CHUNK_VALUES", 12)
+    monkeypatch.setattr(_trainer, "_CHUNK_VALUES", 12)
     np.save(tmp_path / "emb.npy", EMBEDDINGS)
     table = jnp.zeros(EMBEDDINGS.shape)
     address = table.unsafe_buffer_pointer()
-    table = _weights.fill_table(table, np.load(tmp_path / "emb.npy", mmap_mode="r"), tmp_path)
+    table = _trainer._fill_table(table, np.load(tmp_path / "emb.npy", mmap_mode="r"), tmp_path)
     assert table.unsafe_buffer_pointer() == address
     assert_same(table, EMBEDDINGS.astype(np.float32))
 

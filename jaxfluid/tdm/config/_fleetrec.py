@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import Field, PositiveInt
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.config._common import (
+from jaxfluid.tdm.config._schema import (
     HyperParameters,
     Interval,
     Mesh,
@@ -13,19 +13,20 @@ from jaxfluid.tdm.config._common import (
     OptimizerName,
     Platform,
     Reporting,
+    Section,
     TreePaths,
     TreeSizes,
+    Unused,
     Workspace,
 )
-from jaxfluid.tdm.config._schema import Section, Unused
 from jaxfluid.tdm.config._types import (
     Cluster,
     Data,
     Device,
     Export,
     InferRun,
+    KeyedPath,
     OptimizerConfig,
-    Place,
     Task,
     TdmConfig,
     TrainRun,
@@ -193,14 +194,14 @@ class FleetRec(Section):
         if reader.test_data_path:
             if self.evaluate.workspace not in (None, self.train.workspace):
                 workspace = Workspace.find(self.evaluate.workspace, path, [reader.test_data_path])
-            place = workspace.place(reader.test_data_path, "evaluate.reader.test_data_path")
+            entry = workspace.keyed_path(reader.test_data_path, "evaluate.reader.test_data_path")
         else:
-            place = workspace.place(fallback.test_data_path, "train.reader.test_data_path")
-        return Data((place,), reader.batch_size or fallback.batch_size or 32) if place else None
+            entry = workspace.keyed_path(fallback.test_data_path, "train.reader.test_data_path")
+        return Data((entry,), reader.batch_size or fallback.batch_size or 32) if entry else None
 
     def _train_run(self, workspace: Workspace) -> TrainRun:
         train, single = self.train, self.train.startup.single
-        place = _required(workspace, train.reader.train_data_path, "train.reader.train_data_path")
+        entry = _required(workspace, train.reader.train_data_path, "train.reader.train_data_path")
 
         warm_start = initial_model = None
         if single.load_persistables:
@@ -218,7 +219,7 @@ class FleetRec(Section):
         names = train.save.inference.feed_varnames, train.save.inference.fetch_varnames
         return TrainRun(
             name="train",
-            data=Data((place,), train.reader.batch_size or 32),
+            data=Data((entry,), train.reader.batch_size or 32),
             epochs=train.epochs,
             device=self._device(),
             warm_start=warm_start,
@@ -230,7 +231,7 @@ class FleetRec(Section):
         )
 
 
-def _required(workspace: Workspace, text: str | None, key: str) -> Place:
-    if (place := workspace.place(text, key)) is None:
+def _required(workspace: Workspace, text: str | None, key: str) -> KeyedPath:
+    if (entry := workspace.keyed_path(text, key)) is None:
         raise ArgumentError(f"{key} is missing or empty, but this run needs it. Set it to a path.")
-    return place
+    return entry

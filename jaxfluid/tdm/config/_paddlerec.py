@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.config._common import (
+from jaxfluid.tdm.config._schema import (
     AnyCase,
     HyperParameters,
     Interval,
@@ -16,19 +16,21 @@ from jaxfluid.tdm.config._common import (
     OptimizerName,
     Platform,
     Reporting,
+    Section,
     TreePaths,
     TreeSizes,
+    Unused,
     Workspace,
+    suggest,
 )
-from jaxfluid.tdm.config._schema import Section, Unused, suggest
 from jaxfluid.tdm.config._types import (
     Cluster,
     Data,
     Device,
     Export,
     InferRun,
+    KeyedPath,
     OptimizerConfig,
-    Place,
     Saving,
     Task,
     TdmConfig,
@@ -92,8 +94,8 @@ class _Runner(_Named, Reporting):
     def key(self, name: str) -> str:
         return f"runner.{self.name}.{name}"
 
-    def place(self, workspace: Workspace, name: str) -> Place | None:
-        return workspace.place(getattr(self, name), self.key(name))
+    def keyed_path(self, workspace: Workspace, name: str) -> KeyedPath | None:
+        return workspace.keyed_path(getattr(self, name), self.key(name))
 
     def saving(self, workspace: Workspace, what: str) -> Saving | None:
         name, interval = f"save_{what}_path", getattr(self, f"save_{what}_interval")
@@ -192,8 +194,8 @@ class PaddleRec(Section):
         return [_look_up(name, _by_name(self.runner), "runner", "mode") for name in self.mode]
 
     def _selected_first(self) -> list[_Runner]:
-        places = {name: place for place, name in enumerate(dict.fromkeys(self.mode))}
-        return sorted(self.runner, key=lambda runner: places.get(runner.name, len(places)))
+        ranks = {name: rank for rank, name in enumerate(dict.fromkeys(self.mode))}
+        return sorted(self.runner, key=lambda runner: ranks.get(runner.name, len(ranks)))
 
     def _first_infer_runner(self) -> _Runner:
         for runner in self._selected_first():
@@ -224,13 +226,13 @@ class PaddleRec(Section):
                 f"runner.{runner.name} trains on the phases {', '.join(names)}, whose datasets "
                 f"differ in batch_size. Give them one batch size, or list fewer under {key}."
             )
-        places = (
-            Place(workspace.path(d.data_path), f"dataset.{d.name}.data_path") for d in datasets
+        paths = (
+            KeyedPath(workspace.path(d.data_path), f"dataset.{d.name}.data_path") for d in datasets
         )
-        return Data(tuple(places), datasets[0].batch_size)
+        return Data(tuple(paths), datasets[0].batch_size)
 
     def _train_run(self, runner: _Runner, workspace: Workspace) -> TrainRun:
-        warm_start = runner.place(workspace, "init_model_path")
+        warm_start = runner.keyed_path(workspace, "init_model_path")
         if self.hyper_parameters.tree.load_paddle_model and warm_start is None:
             raise ArgumentError(
                 "hyper_parameters.tree.load_paddle_model is true, but "
@@ -258,14 +260,16 @@ class PaddleRec(Section):
         )
 
     def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:
-        model = runner.place(workspace, "init_model_path")
+        model = runner.keyed_path(workspace, "init_model_path")
         if model is None and not trained:
-            folders = (r.place(workspace, "save_checkpoint_path") for r in self._selected_first())
+            folders = (
+                r.keyed_path(workspace, "save_checkpoint_path") for r in self._selected_first()
+            )
             if (model := next(filter(None, folders), None)) is None:
                 raise ArgumentError(
                     f"{runner.key('init_model_path')} is empty. Set it to the model to search with."
                 )
-        output = runner.place(workspace, "runner_result_dump_path")
+        output = runner.keyed_path(workspace, "runner_result_dump_path")
         data = self._data(runner, workspace)
         return InferRun(runner.name, data, model, runner.to_device(), output)
 

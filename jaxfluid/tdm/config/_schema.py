@@ -1,142 +1,198 @@
-"""Checks a document against a dialect's sections, in the words of the user's own file."""
+"""The sections that all dialects share, and the workspace that their paths refer to."""
 
 import difflib
-import typing
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, TypeVar
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
-import pydantic
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.config._yaml import entry_name
+from jaxfluid.tdm.config._types import Device, KeyedPath, ModelConfig, Saving, TreeConfig
+from jaxfluid.tdm.config._yaml import LONGEST_TEXT
 
-_UNUSED = object()
-_MOST_FAULTS = 20
+_WORKSPACE = "{workspace}"
 
-# A key that names a Paddle Python file, or a thread or parameter-server setting.
-Unused = Annotated[Any, _UNUSED]
+# Marks a key that names a Paddle Python file, or a thread or parameter-server setting.
+UNUSED = object()
+Unused = Annotated[object, UNUSED]
+AnyCase = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
+OptimizerName = Annotated[Literal["sgd", "adam", "adagrad"], AnyCase]
+Platform = Annotated[Literal["cpu", "gpu", "tpu"], AnyCase]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+Interval = Annotated[int, Field(ge=-1)]  # PaddleRec writes "never" as -1
 
 
-class Section(pydantic.BaseModel):
+class Section(BaseModel):
     """A mapping that refuses unknown keys. A key left empty counts as absent."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    @pydantic.model_validator(mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _drop_empty(cls, values: Any) -> Any:
+    def _drop_empty(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        known = _fields(cls)
+        known = cls.known_keys()
         return {k: v for k, v in values.items() if k not in known or v not in (None, "")}
 
-
-S = TypeVar("S", bound=Section)
-
-
-def parse(schema: type[S], document: dict[str, Any]) -> S:
-    """Validates `document`, and reports what is wrong with it at once."""
-    try:
-        return schema.model_validate(document)
-    except pydantic.ValidationError as error:
-        # A misspelt key comes first, because it is the cause of the "missing" key.
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        lines = [_describe(fault, schema, document) for fault in faults[:_MOST_FAULTS]]
-        if more := len(faults) - len(lines):
-            lines.append(f"There are {more:,} more mistakes.")
-        raise ArgumentError("\n  ".join(lines)) from None
+    @classmethod
+    def known_keys(cls) -> dict[str, type["Section"] | None]:
+        """Each key, with the section that it (or each entry of it) holds, if any."""
+        keys = {}
+        for name, field in cls.model_fields.items():
+            kinds = (field.annotation, *get_args(field.annotation))
+            inner = (k for k in kinds if isinstance(k, type) and issubclass(k, Section))
+            keys[field.alias or name] = next(inner, None)
+        return keys
 
 
-def unused_keys(section: Section, prefix: str = "") -> Iterator[str]:
-    """The dotted keys that are set in `section` and have no meaning outside Paddle."""
-    for name, field in type(section).model_fields.items():
-        if name not in section.model_fields_set:
-            continue
-        key, value = prefix + (field.alias or name), getattr(section, name)
-        if _UNUSED in field.metadata:
-            yield key
-        elif isinstance(value, Section):
-            yield from unused_keys(value, f"{key}.")
-        elif isinstance(value, tuple):
-            for entry in value:
-                if isinstance(entry, Section):
-                    yield from unused_keys(entry, f"{key}.{dict(entry)['name']}.")
+@dataclass(frozen=True)
+class Workspace:
+    """The folder that `{workspace}` stands for."""
+
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, config: Path, inputs: Iterable[str | None]) -> Self:
+        """Tries `name` against the current folder, then the config's; else the config's folder.
+
+        A name like `.` is a folder wherever one stands, so a candidate that holds one of the
+        `inputs` (paths as the config writes them) is preferred to one that merely exists.
+        """
+        home = config.absolute().parent
+        named = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+        candidates = [cls(f) for f in (named.absolute(), home / named, home) if os.path.isdir(f)]  # noqa: PTH112
+        texts = [text for text in inputs if text and _WORKSPACE in text]
+        holding = (c for c in candidates if any(os.path.lexists(c.path(text)) for text in texts))
+        return next(holding, candidates[0])
+
+    def path(self, text: str) -> Path:
+        growth = text.count(_WORKSPACE) * (len(str(self.folder)) - len(_WORKSPACE))
+        if len(text) + growth > LONGEST_TEXT or "\0" in text:
+            raise ArgumentError(
+                f"{text!r:.60} is no path: with {_WORKSPACE} written out, a path has at most "
+                f"{LONGEST_TEXT:,} characters, and no NUL. Correct it."
+            )
+        return Path(os.path.expanduser(text).replace(_WORKSPACE, str(self.folder)))  # noqa: PTH111
+
+    def keyed_path(self, text: str | None, key: str) -> KeyedPath | None:
+        return KeyedPath(self.path(text), key) if text else None
+
+    def saving(
+        self, text: str | None, key: str, interval: int, save_last: bool = True
+    ) -> Saving | None:
+        folder = self.keyed_path(text, key)
+        return Saving(folder, interval if interval > 0 else None, save_last) if folder else None
+
+
+class Mesh(Section):
+    devices: PositiveInt | None = None
+    shard_tables: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_count(cls, value: object) -> object:
+        return value if isinstance(value, dict) else {"devices": value}
+
+    def to_device(
+        self, key: str, platform: str | None, gpus: tuple[int, ...] = ()
+    ) -> Device | None:
+        device = Device(key, platform, self.devices, self.shard_tables, gpus)
+        return None if device == Device(key) else device
+
+
+class Reporting(Section):
+    print_interval: PositiveInt | None = None
+    history_csv: str | None = None
+    tensorboard_dir: str | None = None
+
+    def to_reporting(self, workspace: Workspace, key: str) -> dict[str, Any]:
+        """The `TrainRun` fields of the same names."""
+        return {
+            "print_interval": self.print_interval,
+            "history_csv": workspace.keyed_path(self.history_csv, f"{key}.history_csv"),
+            "tensorboard_dir": workspace.keyed_path(self.tensorboard_dir, f"{key}.tensorboard_dir"),
+        }
+
+
+class HyperParameters(Section):
+    input_emb_size: PositiveInt
+    node_emb_size: PositiveInt | None = None
+    neg_sampling_list: tuple[NonNegativeInt, ...] | None = None
+    output_positive: bool = True
+    top_k: PositiveInt = Field(1, alias="topK")
+    act: str | None = None
+    learning_rate: NonNegativeFloat = 0.001
+    reg: NonNegativeFloat = 0.0001
+    beam: PositiveInt | None = None
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    def to_model(self, key: str) -> ModelConfig:
+        return ModelConfig(
+            key=key,
+            input_emb_size=self.input_emb_size,
+            node_emb_size=self.node_emb_size,
+            neg_sampling_list=self.neg_sampling_list,
+            output_positive=self.output_positive,
+            act=self.act,
+            top_k=self.top_k,
+            beam=self.beam,
+            seed=self.seed,
+        )
+
+
+class TreeSizes(Section):
+    max_layers: PositiveInt | None = None
+    node_nums: PositiveInt | None = None
+    leaf_node_nums: PositiveInt | None = None
+    layer_node_num_list: tuple[PositiveInt, ...] | None = None
+    child_nums: PositiveInt | None = None
+
+
+class TreePaths(Section):
+    tree_layer_path: str | None = None
+    tree_travel_path: str | None = None
+    tree_info_path: str | None = None
+    tree_emb_path: str | None = None
+
+    def texts(self) -> list[str | None]:
+        return [getattr(self, name) for name in TreePaths.model_fields]
+
+    def to_tree(
+        self, workspace: Workspace, key: str, switch: str, sizes: TreeSizes, sizes_key: str
+    ) -> TreeConfig:
+        """`switch` is the dialect's name for the key that turns loading on."""
+        layer, travel, info, emb = (
+            workspace.keyed_path(getattr(self, name), f"{key}.{name}")
+            for name in TreePaths.model_fields
+        )
+        stated = sizes.model_dump(include=set(TreeSizes.model_fields), exclude_none=True)
+        load_key = None if getattr(self, switch) else f"{key}.{switch}"
+        return TreeConfig(key, load_key, layer, travel, info, emb, sizes_key, stated)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or else all of them."""
     choices = list(choices)
-    if near := _nearest(word, choices):
+    if near := nearest(word, choices):
         return f"Did you mean {near}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."
 
 
-def _nearest(word: str, choices: Iterable[str]) -> str | None:
+def nearest(word: str, choices: Iterable[str]) -> str | None:
     # Only the starts, since the cost of comparing grows with the square of the length.
     lowered = {choice.lower()[:64]: choice for choice in choices}
     near = difflib.get_close_matches(word.lower()[:64], lowered, n=1, cutoff=0.7)
     return lowered[near[0]] if near else None
-
-
-def _describe(fault: Any, schema: type[Section], document: dict[str, Any]) -> str:
-    location, kind = fault["loc"], fault["type"]
-    key = _spell(location, document)
-    if kind == "missing":
-        return f"{key} is missing. Add it."
-    if kind == "extra_forbidden":
-        return _describe_unknown(location, key, fault["input"], schema)
-    expected = {
-        "model_type": "should be a section of keys",
-        "tuple_type": "should be a list",
-        "int_parsing": "should be a whole number",
-        "float_parsing": "should be a number",
-        "bool_parsing": "should be true or false",
-    }.get(kind, fault["msg"].removeprefix("Input "))
-    return f"{key} is {fault['input']!r:.200}, but {expected}."
-
-
-def _describe_unknown(location: Sequence[Any], key: str, value: Any, schema: type[Section]) -> str:
-    section, word = schema, str(location[-1])
-    for part in location[:-1]:
-        if isinstance(part, str):
-            section = _fields(section)[part] or section
-    # `--set a.b=1` with a misspelt `a` arrives as a section; the user knows it as `a.b`.
-    while isinstance(value, dict) and len(value) == 1:
-        ((inner, value),) = value.items()
-        key += f".{inner}"
-    homes = [path for path in all_keys(schema) if path.rpartition(".")[2] == word]
-    if homes and not _nearest(word, _fields(section)):
-        return f"{key} is not a known key. Did you mean {' or '.join(homes)}?"
-    return f"{key} is not a known key. {suggest(word, _fields(section))}"
-
-
-def _spell(location: Sequence[Any], node: Any) -> str:
-    """The dotted key, as `--set` takes it."""
-    parts = []
-    for part in location:
-        if isinstance(node, list) and isinstance(part, int):
-            node = node[part]
-            parts.append(entry_name(node, part))
-        else:
-            node = node.get(part) if isinstance(node, dict) else None
-            parts.append(str(part))
-    return ".".join(parts)
-
-
-def _fields(section: type[Section]) -> dict[str, type[Section] | None]:
-    """Each key of `section`, with the section that it (or each entry of it) holds, if any."""
-    fields = {}
-    for name, field in section.model_fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        inner = (k for k in kinds if isinstance(k, type) and issubclass(k, Section))
-        fields[field.alias or name] = next(inner, None)
-    return fields
-
-
-def all_keys(section: type[Section]) -> Iterator[str]:
-    """Every dotted key that `section` accepts. NAME stands for the entry of a list."""
-    for key, inner in _fields(section).items():
-        yield key
-        if inner is not None:
-            is_list = "name" in inner.model_fields
-            yield from (f"{key}{'.NAME' * is_list}.{below}" for below in all_keys(inner))

@@ -14,7 +14,7 @@ Task = Literal["train", "infer"]
 
 
 @dataclass(frozen=True)
-class Place:
+class KeyedPath:
     """A path, and the key that gave it."""
 
     path: Path
@@ -48,7 +48,7 @@ class Cluster:
 class Data:
     """Files or folders of data lines."""
 
-    places: tuple[Place, ...]
+    paths: tuple[KeyedPath, ...]
     batch_size: int
 
 
@@ -85,10 +85,10 @@ class TreeConfig:
 
     key: str
     load_key: str | None
-    layer: Place | None
-    travel: Place | None
-    info: Place | None
-    emb: Place | None
+    layer: KeyedPath | None
+    travel: KeyedPath | None
+    info: KeyedPath | None
+    emb: KeyedPath | None
     sizes_key: str
     sizes: dict[str, int | tuple[int, ...]]
 
@@ -97,7 +97,7 @@ class TreeConfig:
 class Saving:
     """Where checkpoints go, every `interval` epochs or steps. None saves only at the end."""
 
-    place: Place
+    folder: KeyedPath
     interval: int | None
     save_last: bool = True
 
@@ -134,14 +134,14 @@ class TrainRun:
     epochs: int
     device: Device | None = None
     print_interval: int | None = None
-    warm_start: Place | None = None
-    initial_model: Place | None = None
+    warm_start: KeyedPath | None = None
+    initial_model: KeyedPath | None = None
     by_epoch: Saving | None = None
     by_step: Saving | None = None
     export: Export | None = None
     cluster: Cluster | None = None
-    history_csv: Place | None = None
-    tensorboard_dir: Place | None = None
+    history_csv: KeyedPath | None = None
+    tensorboard_dir: KeyedPath | None = None
 
 
 @dataclass(frozen=True)
@@ -154,9 +154,9 @@ class InferRun:
 
     name: str
     data: Data
-    model: Place | None
+    model: KeyedPath | None
     device: Device | None = None
-    output: Place | None = None
+    output: KeyedPath | None = None
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ import yaml
 
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError, StorageError
 
+Document = dict[str, object]
+
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 # Values, their text and their depth count as if every alias were written out.
-MOST_BYTES, MOST_VALUES, MOST_DEPTH, LONGEST_TEXT = 2**18, 10_000, 32, 4096
+_MOST_BYTES, _MOST_VALUES, _MOST_DEPTH, LONGEST_TEXT = 2**18, 10_000, 32, 4096
 
 _BAD_TAG = (ValueError, LookupError, AttributeError, OverflowError)  # from PyYAML's constructors
 
@@ -74,9 +76,9 @@ class _TextLoader(yaml.SafeLoader):
         self._characters += extent.characters
         self._deepest = max(self._deepest, self._depth + extent.depth)
         for count, most, what in (
-            (self._values, MOST_VALUES, "keys and values"),
-            (self._characters, MOST_BYTES, "characters"),
-            (self._deepest, MOST_DEPTH, "levels of nesting"),
+            (self._values, _MOST_VALUES, "keys and values"),
+            (self._characters, _MOST_BYTES, "characters"),
+            (self._deepest, _MOST_DEPTH, "levels of nesting"),
         ):
             if count > most:
                 problem = f"with any aliases written out, there are more than {most:,} {what}"
@@ -98,20 +100,20 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Document:
     """The file's top-level mapping."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(_MOST_BYTES + 1)
     except FileNotFoundError:
         raise NotFoundError(f"The config {path} does not exist. Check the path.") from None
     except OSError as error:
         raise StorageError(
             f"Cannot read the config {path}: {error.strerror}. Give the path of a YAML file."
         ) from error
-    if len(data) > MOST_BYTES:
+    if len(data) > _MOST_BYTES:
         raise FormatError(
-            f"{path} is larger than {MOST_BYTES // 1024} KiB, the limit for a config. "
+            f"{path} is larger than {_MOST_BYTES // 1024} KiB, the limit for a config. "
             "Check that it is the right file."
         )
     try:
@@ -140,7 +142,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document
 
 
-def with_override(document: dict[str, Any], override: str) -> dict[str, Any]:
+def with_override(document: Document, override: str) -> Document:
     """A copy of `document` with one `dotted.key=value` set.
 
     A list's entry is chosen by its name or index: `runner.fit.epochs`, `runner.0.epochs` and
@@ -153,7 +155,7 @@ def with_override(document: dict[str, Any], override: str) -> dict[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not key:
         raise ArgumentError(f"--set {override}: expected key=value, such as train.epochs=2.")
-    value: Any = text
+    value: object = text
     # Anything but a list is text as typed: to YAML, `{workspace}/data` would be a broken mapping.
     if text.startswith(("[", "'", '"')) or text in ("null", "~"):
         try:
@@ -165,12 +167,14 @@ def with_override(document: dict[str, Any], override: str) -> dict[str, Any]:
                 f"--set {override}: cannot read the value. Write a list as [1, 2, 3]."
             ) from None
     parts = re.sub(r"\[([^\]]*)\]", r".\1", key).split(".")
-    if len(parts) > MOST_DEPTH:
-        raise ArgumentError(f"--set {key:.40}... has more than {MOST_DEPTH} levels. Check the key.")
+    if len(parts) > _MOST_DEPTH:
+        raise ArgumentError(
+            f"--set {key:.40}... has more than {_MOST_DEPTH} levels. Check the key."
+        )
     return _replace(document, parts, 0, value)
 
 
-def _replace(node: Any, parts: list[str], depth: int, value: Any) -> Any:
+def _replace(node: object, parts: list[str], depth: int, value: object) -> Any:
     # Copies on the way down, since YAML anchors can make one section appear in several places.
     if depth == len(parts):
         return value
@@ -193,7 +197,7 @@ def _replace(node: Any, parts: list[str], depth: int, value: Any) -> Any:
     return [*node[:at], _replace(node[at], parts, depth + 1, value), *node[at + 1 :]]
 
 
-def entry_name(entry: Any, index: int) -> str:
+def entry_name(entry: object, index: int) -> str:
     """What a list's entry is called in a dotted key."""
     name = entry.get("name") if isinstance(entry, dict) else None
     return name if isinstance(name, str) and name else str(index)

@@ -14,7 +14,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.tdm import Evaluation, Quality, Recommender
-from jaxfluid.tdm._compiled import compiled
+from jaxfluid.tdm.recommender._retriever import _compiled_search
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -155,15 +155,14 @@ def test_reloading_and_a_new_k_compile_nothing_and_keep_no_tree(fitted, saved):
     assert tree() is None
 
 
-def test_a_search_that_is_out_of_use_is_freed():
-    class Static:
-        pass
-
-    compiled(lambda _, x: x, static := Static())(1)
-    kept = weakref.ref(static)
-    del static
-    for number in range(16):
-        compiled(print, number)
+def test_a_search_that_is_out_of_use_is_freed(saved):
+    loaded = Recommender.load(saved)
+    _compiled_search.cache_clear()
+    loaded.recommend([["007"]], 2)
+    kept = weakref.ref(loaded._retriever._abstract)
+    del loaded
+    for k in range(16):
+        _compiled_search(None, k, k)
     gc.collect()
     assert kept() is None
 
@@ -289,11 +288,11 @@ def test_rebuilding_reports_recall_and_keeps_the_better_tree(fitted):
 def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, monkeypatch):
     answers = []
 
-    def kept(job, old, split):
+    def kept(fitter, old, split):
         answers.append([fitted.items[item] for item in split.answers])
         return old, jf.tdm.RebuildReport(0.1, 0.2, True)
 
-    monkeypatch.setattr(jf.tdm.recommender._fit.Job, "rebuild", kept)
+    monkeypatch.setattr(jf.tdm.recommender._fit.Fitter, "rebuild", kept)
     fitted.rebuild(LOG, hold_out_last=True)[0].evaluate(LOG, k=2)
     with pytest.raises(jf.JaxfluidError, match="trained on these last items"):
         fitted.rebuild(LOG)[0].evaluate(LOG, k=2)

@@ -5,14 +5,11 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm.recommender._edits import reclustered
-from jaxfluid.tdm.recommender._events import Histories, packed, queries
-from jaxfluid.tdm.recommender._fit import falling
-from jaxfluid.tdm.recommender._loss import layer_losses
-from jaxfluid.tdm.recommender._model import NODES_KEY, Network, buffers_of
-from jaxfluid.tdm.recommender._retrieve import Fitted
-from jaxfluid.tdm.recommender._settings import Settings
-from jaxfluid.tdm.recommender._split import Split
+from jaxfluid.tdm.recommender._data import Histories, query_blocks, training_rows
+from jaxfluid.tdm.recommender._evaluation import ValidationSplit
+from jaxfluid.tdm.recommender._fit import _linear_decay
+from jaxfluid.tdm.recommender._network import NODES_KEY, Network, Settings, buffers_of, layer_losses
+from jaxfluid.tdm.recommender._retriever import Retriever
 from tests.tdm.trees import random_params
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -21,7 +18,7 @@ LISTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 10], [11, 12, 13]]
 
 
 def test_packing_gives_every_event_its_own_history_once():
-    items, depths = packed(Histories.of(LISTS), window=3, targets=5, seed=0)
+    items, depths = training_rows(Histories.of(LISTS), window=3, targets=5, seed=0)
     found = [
         row[3 + t - min(depth, 3) : 4 + t].tolist()
         for row, row_depths in zip(items, depths, strict=True)
@@ -40,7 +37,7 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
     network = Network(jf.tdm.Tree.balanced(100, 10), Settings.derived(histories, 100, **given))
     params, buffers = random_params(network), buffers_of(network.tree)
     params["encoder.log_length"] = np.float32(2)
-    items, depths = packed(histories, 3, 5, 0)
+    items, depths = training_rows(histories, 3, 5, 0)
 
     def total(params, key):
         losses, _ = jf.apply(network, params, buffers, items, depths, method=layer_losses, key=key)
@@ -50,7 +47,7 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
     estimate = np.mean(np.asarray(jax.jit(jax.vmap(total, (None, 0)))(params, keys)))
     encoded, _ = jf.to_static(network, method="encode")(params, buffers, items[:, :-1], depths)
     logits, paths = np.asarray(encoded) @ params[NODES_KEY].T, network.tree.travel[items[:, 3:]]
-    assert logits.std() > 0.6  # or any rivals would give about the same loss
+    assert logits.std() > 0.6  # or any negatives would give about the same loss
     exact = sum(
         np.log(np.exp(logits[:, nodes]).sum(1)) - logits[np.arange(len(logits)), path.ravel()]
         for nodes, path in zip(network.tree.layers, paths.transpose(2, 0, 1), strict=True)
@@ -62,16 +59,18 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
 
 
 def test_few_users_give_several_answers_each_and_many_give_one():
-    split = Split.of(Histories.of([range(600), [600, 601], range(700, 705)]), seed=0)
+    split = ValidationSplit.of(Histories.of([range(600), [600, 601], range(700, 705)]), seed=0)
     assert split.answers.tolist() == [*range(540, 600), 704]
     assert split.train.items.tolist() == [*range(540), 600, 601, *range(700, 704)]
     assert split.validated.latest(1)[:, 0].tolist() == (split.answers - 1).tolist()
     assert split.validated.lengths.tolist() == [512] * 60 + [4]
-    assert Split.of(Histories.of([range(30)] * 1000), seed=0).answers.tolist() == [29] * 1000
+    assert (
+        ValidationSplit.of(Histories.of([range(30)] * 1000), seed=0).answers.tolist() == [29] * 1000
+    )
 
 
 def test_long_histories_are_searched_in_small_blocks():
-    blocks = list(queries(Histories.of([range(9000)] * 5), 4, 256, exclude_seen=True))
+    blocks = list(query_blocks(Histories.of([range(9000)] * 5), 4, 256, exclude_seen=True))
     assert [block.users.tolist() for block in blocks] == [[0, 1], [2, 3], [4, 4]]
 
 
@@ -81,7 +80,7 @@ def test_a_tree_rebuilt_after_changes_to_the_items_keeps_the_leaves_weights(item
     network = Network(jf.tdm.Tree.balanced(items, 2 if items == 8 else layers[0]), settings)
     assert network.tree.n_layers == 3
     params = random_params(network)
-    new = reclustered(Fitted(network, params), seed=0)
+    new = Retriever(network, params).reclustered(seed=0)
     assert new.network.tree.layer_sizes == layers
     assert {key: x.shape for key, x in new.params.items()} == {
         key: x.shape for key, x in random_params(new.network).items()
@@ -90,8 +89,8 @@ def test_a_tree_rebuilt_after_changes_to_the_items_keeps_the_leaves_weights(item
     assert new.params[f"{key}.{len(layers) - 1}"] is params[f"{key}.2"]
 
 
-def test_the_falling_rate_ends_at_zero_exactly():
-    rates = np.asarray(jax.jit(falling(0.004, 75))(np.arange(77)))
+def test_the_decaying_rate_ends_at_zero_exactly():
+    rates = np.asarray(jax.jit(_linear_decay(0.004, 75))(np.arange(77)))
     np.testing.assert_allclose(rates, np.interp(range(77), [25, 75], [0.004, 0]), rtol=1e-6)
 
 

@@ -1,4 +1,4 @@
-"""What a model was trained on, and which last items of another log are among those events.
+"""Guards an evaluation against leakage: which last items of a log was the model trained on?
 
 Events carry no identity: users may be renamed, and two users may do the same. So each sign of a
 trained event is weighed against how often it shows by chance within the training log itself.
@@ -7,6 +7,7 @@ trained event is weighed against how often it shows by chance within the trainin
 import dataclasses
 import functools
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import xxhash
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.log import Log
-from jaxfluid.tdm.recommender._events import Histories
+from jaxfluid.tdm.recommender._data import Catalog, Histories
 
 _RUNS = (2, 3, 4, 6, 9, 14, 24)  # lengths of the runs of events that are compared
 _ODDS = 10  # times those of chance; later events differ somewhat from earlier ones anyway
@@ -112,10 +113,8 @@ class TrainedLog:
         strangers = namesakes[who] + random.integers(1, max(len(self.users), 2), len(who))
         whole_by_chance, alike_by_chance, _ = compare(who, strangers % len(self.users))
         if whole.mean() >= 0.5 and _is_evidence(whole, _share(whole_by_chance)):
-            theirs, ours = (
-                given.select(users[whole]),
-                self.histories.select(namesakes[users[whole]]),
-            )
+            theirs = given.select(users[whole])
+            ours = self.histories.select(namesakes[users[whole]])
             # One more of an item is no new last event if the history grew further back.
             starts = theirs.spans(theirs.offsets[:-1], theirs.offsets[:-1] + ours.lengths)
             same_end = (theirs.latest(1) == ours.latest(1))[:, 0]
@@ -153,11 +152,8 @@ class TrainedLog:
         """The runs of events that end the histories, and their items in any order."""
         depths, ends = self.histories.depths, self.histories.offsets[1:] - 1
         events, latest = _mixed(self.histories.items), _mixed(given.latest(_RUNS[-1]))
-        wholes, our_wholes, lengths = (
-            _contents(given),
-            _contents(self.histories),
-            self.histories.lengths,
-        )
+        wholes, our_wholes = _contents(given), _contents(self.histories)
+        lengths = self.histories.lengths
         ours, theirs, size, chance, prior = events, latest[:, -1], 1, 1.0, 1.0
         for least, most in itertools.pairwise([*_RUNS, math.inf]):
             while size < least:
@@ -313,3 +309,60 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
 
 def _hashed(ids: Iterable[str]) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in ids), np.uint64)
+
+
+class Format1Fit(NamedTuple):
+    """Training of which format 1 kept only the digest of the log, if it saw the last items."""
+
+    digest: str | None
+
+    def recover(self, catalog: Catalog, log: Log) -> list[TrainedLog]:
+        """The parts of `log` that were trained on, going by the items' counts and the digest."""
+        counts = catalog.counts
+        numbers = np.array([catalog.numbers.get(item, -1) for item in log.items])
+        numbers[counts[numbers] == 0] = -1  # added after the fit
+        whole, fit, digested = Histories(log.offsets, log.events), None, None
+        for histories in _beginnings(whole, numbers >= 0, counts.sum()):
+            found = np.bincount(numbers[histories.items] + 1, minlength=len(counts) + 1)[1:]
+            if fit is None and np.array_equal(found, counts):
+                fit = histories
+            if self.digest is not None and self.digest in _log_digests(log, histories):
+                digested = histories
+        if fit is None or (self.digest is not None and digested is None):
+            raise ArgumentError(
+                "The model was saved in format 1, which does not record the events that it was "
+                "trained on, and they cannot be worked out from this log. Pass the very log that "
+                "it was fitted to as well, with evaluate(log, fitted_to=...), or fit the model "
+                "again."
+            )
+        return [TrainedLog.of(log, part) for part in (fit, digested) if part is not None]
+
+
+def _beginnings(histories: Histories, counted: np.ndarray, total: int) -> Iterator[Histories]:
+    """What a log may have been before it grew, when it had `total` events of `counted` items."""
+    for whole in (histories, histories.without_last()):
+        yield whole
+        ends = whole.where(counted[whole.items]).offsets[1:]
+        yield whole.select(np.flatnonzero(ends <= total))  # before the last users came
+    counted = counted[histories.items]
+    later = np.repeat(histories.lengths, histories.lengths) - histories.depths - 1
+    dropped = np.searchsorted(np.bincount(later[counted]).cumsum(), counted.sum() - total, "right")
+    yield histories.where(later >= dropped)  # before every user had as many more events
+
+
+def _log_digests(log: Log, histories: Histories) -> Iterator[str]:
+    """What the digest of a log of only `histories` would be, if sorted by time or by user."""
+    present, firsts = np.unique(histories.items, return_index=True)
+    for order in (present, present[np.argsort(firsts)]):
+        numbers = np.zeros(len(log.items), np.int32)
+        numbers[order] = np.arange(len(order))
+        events = Histories(histories.offsets, numbers[histories.items])
+        yield digest((log.items[i] for i in order), events)
+
+
+def digest(ids: Iterable[str], histories: Histories) -> str:
+    """Tells whether a log is the same as an earlier one."""
+    total = xxhash.xxh3_64(json.dumps(list(ids)).encode())
+    for array in (histories.offsets, histories.items):
+        total.update(np.ascontiguousarray(array, "<i8").data)
+    return total.hexdigest()

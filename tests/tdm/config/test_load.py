@@ -1,13 +1,14 @@
 import re
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
 
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, NotFoundError
-from jaxfluid.tdm.config import OptimizerConfig, load_config
+from jaxfluid.tdm import load_config
 from jaxfluid.tdm.config._fleetrec import FleetRec
+from jaxfluid.tdm.config._load import _all_keys
 from jaxfluid.tdm.config._paddlerec import PaddleRec
-from jaxfluid.tdm.config._schema import all_keys
 from tests.tdm.project import DIALECTS, document, write_config, write_project
 
 
@@ -25,21 +26,21 @@ def test_the_dialects_mean_the_same(tmp_path, dialect):
     train, infer = config.runs
     assert (config.model.input_emb_size, config.model.top_k) == (6, 2)
     assert config.model.neg_sampling_list == (2, 3)
-    assert config.optimizer == OptimizerConfig("adam", 0.05, 0.0001)
+    assert astuple(config.optimizer) == ("adam", 0.05, 0.0001)
     assert config.tree.emb.path == tmp_path / "tree" / "tree_emb.npy"
     assert config.tree.sizes["layer_node_num_list"] == (3, 4)
     assert (train.epochs, train.data.batch_size, infer.data.batch_size) == (3, 20, 4)
-    assert train.data.places[0].path == tmp_path / "train"
-    assert (train.by_epoch.place.path, train.by_epoch.interval) == (Path("saved"), 1)
+    assert train.data.paths[0].path == tmp_path / "train"
+    assert (train.by_epoch.folder.path, train.by_epoch.interval) == (Path("saved"), 1)
     (infer,) = load_config(path, task="infer").runs
     assert infer.model.path == Path("saved/2" if dialect == "paddlerec" else "saved")
 
 
 @pytest.mark.parametrize("schema", [PaddleRec, FleetRec])
 def test_the_page_lists_every_key(schema):
-    page = (Path(__file__).resolve().parents[2] / "docs" / "configs.md").read_text("utf-8")
+    page = (Path(__file__).resolve().parents[3] / "docs" / "configs.md").read_text("utf-8")
     written = tuple(f".{text}" for text in re.findall(r"`([\w.]+)`", page))
-    keys = set(all_keys(schema))
+    keys = set(_all_keys(schema))
     leaves = (key for key in keys if not any(other.startswith(f"{key}.") for other in keys))
     assert sorted(key for key in leaves if not f".{key}".endswith(written)) == []
 
@@ -128,7 +129,7 @@ def test_every_fleetrec_key_is_accepted_and_the_idle_ones_reported_once(tmp_path
     (idle,) = (str(warning.message) for warning in caught)
     assert [idle.count(key) for key in unused] == [1] * len(unused)
     train = config.runs[0]
-    assert config.optimizer == OptimizerConfig("sgd", 0.05, 0.01)
+    assert astuple(config.optimizer) == ("sgd", 0.05, 0.01)
     assert (train.warm_start.path, train.initial_model.path) == (Path("warm"), Path("first"))
     assert (train.by_epoch.save_last, train.export.fetch_varnames) == (False, ("b", "c"))
 
@@ -144,14 +145,14 @@ def test_mode_selects_runners_and_the_others_may_ask_for_anything(tmp_path):
 @pytest.mark.parametrize("name", [".", "fleetrec.models.tdm", "models/tdm", "/no/such/checkout"])
 def test_a_workspace_that_holds_nothing_means_the_configs_folder(tmp_path, name):
     config = load_config(write_project(tmp_path), [f"workspace={name}"])
-    assert config.runs[0].data.places[0].path == tmp_path / "train"
+    assert config.runs[0].data.paths[0].path == tmp_path / "train"
 
 
 def test_a_workspace_is_tried_against_the_current_folder_first(tmp_path, elsewhere):
     path = write_config(tmp_path, document("paddlerec") | {"workspace": "job"})
     for folder in (tmp_path, elsewhere):
         (folder / "job" / "train").mkdir(parents=True)
-        assert load_config(path).runs[0].data.places[0].path == folder / "job" / "train"
+        assert load_config(path).runs[0].data.paths[0].path == folder / "job" / "train"
 
 
 @pytest.mark.parametrize("key", ["runner.learn", "runner.0", "runner[0]"])
@@ -163,7 +164,7 @@ def test_set_picks_a_list_entry_by_name_or_index(tmp_path, key):
 def test_a_path_stays_as_typed(tmp_path, text):
     path = write_config(tmp_path, "fleetrec")
     config = load_config(path, [f"train.save.increment.dirname={text}"])
-    assert config.runs[0].by_epoch.place.path == Path(text)
+    assert config.runs[0].by_epoch.folder.path == Path(text)
 
 
 def test_set_changes_one_use_of_an_anchor(tmp_path):
@@ -298,7 +299,7 @@ def test_merge_keys_work_within_the_limits():
         "evaluate: {reader: {<<: *r, test_data_path: b}}"
     )
     (run,) = load_config("config.yaml", task="infer").runs
-    assert (run.data.batch_size, run.data.places[0].path) == (5, Path("b"))
+    assert (run.data.batch_size, run.data.paths[0].path) == (5, Path("b"))
 
 
 def test_another_encoding_is_refused_with_its_line():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm.recommender._events import Histories
-from jaxfluid.tdm.recommender._trained import TrainedLog
+from jaxfluid.tdm.recommender._data import Histories
+from jaxfluid.tdm.recommender._leakage import TrainedLog
 
 USERS = 120
 
