@@ -19,10 +19,10 @@ from jaxfluid.errors import FormatError, NotFoundError, StorageError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_EXPANSION = 40_000  # Zstandard, which packs zeros best, stays under 32,768.
+_MAX_EXPANSION = 40_000  # Zstandard, which packs zeros best, stays under 32,768.
 _ATTEMPTS, _PAUSE_SECONDS = 100, 0.002
-_Stamp = tuple[int, ...] | None
-_watched = contextvars.ContextVar[dict[Path, _Stamp] | None]("watched", default=None)
+Stamp = tuple[int, ...] | None
+_watched = contextvars.ContextVar[dict[Path, Stamp] | None]("watched", default=None)
 
 
 def as_path(path: PathLike) -> Path:
@@ -48,15 +48,10 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size. `whole_version` watches it."""
-    watch(path)
-    with _opened(path) as found:
-        yield found
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+def opened(path: Path, *, watched: bool = True) -> Iterator[tuple[BinaryIO, int]]:
+    """The file and its size. If `watched`, `whole_version` starts again should it change."""
+    if watched:
+        watch(path)
     with reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
@@ -67,7 +62,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 def head(path: Path) -> bytes:
     """Enough of a file's start to tell its format."""
-    with _opened(path) as (file, _):
+    with opened(path, watched=False) as (file, _):
         return file.read(64)
 
 
@@ -79,7 +74,7 @@ def whole_version(read: Callable[P, T]) -> Callable[P, T]:
         if _watched.get() is not None:  # The outermost call starts again for all.
             return read(*args, **kwargs)
         for _ in range(_ATTEMPTS):
-            stamps: dict[Path, _Stamp] = {}
+            stamps: dict[Path, Stamp] = {}
             token = _watched.set(stamps)
             try:
                 result = read(*args, **kwargs)
@@ -102,7 +97,7 @@ def whole_version(read: Callable[P, T]) -> Callable[P, T]:
 def watch(path: Path) -> None:
     """Tells `whole_version` that the result depends on `path`, which need not exist."""
     if (stamps := _watched.get()) is not None and path not in stamps:
-        stamps[path] = _stamp(path)
+        stamps[path] = stamp(path)
 
 
 def watched_files() -> list[Path]:
@@ -110,7 +105,8 @@ def watched_files() -> list[Path]:
     return [path for path in _watched.get() or () if path.is_file()]
 
 
-def _stamp(path: Path) -> _Stamp:
+def stamp(path: Path) -> Stamp:
+    """What changes when the file `path` does, or the list of names in the folder `path`."""
     try:
         status = path.stat()
     except OSError:
@@ -118,9 +114,9 @@ def _stamp(path: Path) -> _Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _first_changed(stamps: dict[Path, _Stamp], *, failed: bool) -> Path | None:
+def _first_changed(stamps: dict[Path, Stamp], *, failed: bool) -> Path | None:
     for path, before in stamps.items():
-        if (now := _stamp(path)) != before:
+        if (now := stamp(path)) != before:
             # Other files, such as logs, may come and go in a folder that was read well.
             same_folder = now and before and now[0] == before[0] and path.is_dir()
             if failed or not same_folder:
@@ -130,9 +126,9 @@ def _first_changed(stamps: dict[Path, _Stamp], *, failed: bool) -> Path | None:
 
 def check_size(what: object, claimed: int, stored: int | None = None) -> None:
     """Refuses more bytes of arrays than memory holds, or than `stored` bytes can unpack to."""
-    if stored is not None and claimed > MAX_EXPANSION * stored:
+    if stored is not None and claimed > _MAX_EXPANSION * stored:
         raise FormatError(
-            f"{what} claims {claimed:,} bytes of arrays, over the limit of {MAX_EXPANSION:,} "
+            f"{what} claims {claimed:,} bytes of arrays, over the limit of {_MAX_EXPANSION:,} "
             f"times its own {stored:,}. It is damaged: use another copy of it."
         )
     if claimed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):

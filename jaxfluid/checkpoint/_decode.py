@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import _arrays, _classes, _nodes
+from jaxfluid.checkpoint import _arrays, _nodes
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import RowSharded
@@ -87,7 +87,7 @@ class Decoder:
             return like
         if not _is_container(node):
             raise self._mismatch(path, f"is {_kind(node)}, but like= has {type(like).__name__}")
-        own = dict.fromkeys(_AS_STORED.get(_classes.name_of(type(like)), ()))
+        own = dict.fromkeys(_AS_STORED.get(_nodes.class_name(type(like)), ()))
         children = self._match(own | self._children(node), [key for key, _ in items], path)
         values = {
             key: self.decode(children[key], (*path, key))
@@ -130,7 +130,7 @@ class Decoder:
         return {key: children[name] for key, name in names.items()}
 
     def _class(self, node: Node, stored: list[str], path: KeyPath) -> type:
-        cls: Any = _classes.find(node["class"])
+        cls: Any = _nodes.find_class(node["class"])
         module, _, name = node["class"].partition(":")
         if cls is None:
             raise ArgumentError(
@@ -159,7 +159,7 @@ class Decoder:
         return f"In {self.folder}, {_nodes.describe(path)}"
 
 
-def _build(kind: str, cls: Any, values: dict[str, PyTree]) -> PyTree:
+def _build(kind: str, cls: Any, values: dict[Any, PyTree]) -> PyTree:
     """Makes a container without calling its class's constructor."""
     if kind == "named_tuple":
         return tuple.__new__(cls, [values[name] for name in cls._fields])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import _classes, _nodes, _zarr
+from jaxfluid.checkpoint import _nodes, _zarr
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.checkpoint._shards import Shards
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
@@ -60,7 +60,7 @@ class _Encoder:
         kind, items = parts
         node: dict[str, Any] = {"type": kind}
         if kind not in _nodes.MAPPINGS and kind not in _nodes.SEQUENCES:
-            node["class"] = _classes.name_of(type(value))
+            node["class"] = _nodes.class_name(type(value))
         node["items"] = [
             [self._encode_key(key, path), self.encode(child, (*path, key))] for key, child in items
         ]

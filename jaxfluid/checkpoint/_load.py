@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxfluid import _atomic
+from jaxfluid._files import stamp
 from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax, _zarr
 from jaxfluid.checkpoint._arrays import Source
@@ -69,7 +70,7 @@ def load(
         if not is_checkpoint(path) and (plain := _orbax.find(folder)):
             tree = _read_stock_orbax(plain, like, wanted)
         else:
-            tree = reading(path, functools.partial(read_tree, like=like, wanted=wanted))
+            tree = with_manifest(path, functools.partial(read_tree, like=like, wanted=wanted))
         group.exchange()
     return tree
 
@@ -80,7 +81,7 @@ def read_shapes(path: _atomic.PathLike, *, keys: Iterable[Hashable] | None = Non
     Give the leaves shardings, and it is a `like` that restores a tree too large for one device.
     """
     read = functools.partial(read_tree, like=None, wanted=_key_paths(keys), abstract=True)
-    return reading(path, read)
+    return with_manifest(path, read)
 
 
 def load_with_attachment(path: _atomic.PathLike) -> tuple[PyTree, PyTree, dict[str, Any]]:
@@ -91,23 +92,23 @@ def load_with_attachment(path: _atomic.PathLike) -> tuple[PyTree, PyTree, dict[s
         attached = dataclasses.replace(manifest, tree=manifest.attachment)
         return tree, read_tree(folder, attached, like=None), manifest.metadata
 
-    return reading(path, read)
+    return with_manifest(path, read)
 
 
 def read_metadata(path: _atomic.PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with, or `{}`. No array is read."""
-    return reading(path, lambda _, manifest: manifest.metadata)
+    return with_manifest(path, lambda _, manifest: manifest.metadata)
 
 
 def read_checksums(path: _atomic.PathLike) -> list[str]:
     """The sorted checksums of a checkpoint's array data, which stand for it. No array is read."""
-    arrays = reading(path, lambda _, manifest: manifest.arrays.values())
+    arrays = with_manifest(path, lambda _, manifest: manifest.arrays.values())
     return sorted(chunk.checksum for array in arrays for chunk in array.chunks)
 
 
 def is_managed(path: _atomic.PathLike) -> bool:
     """Whether a `CheckpointManager` saved the checkpoint at `path`."""
-    return reading(path, lambda _, manifest: manifest.entry is not None)
+    return with_manifest(path, lambda _, manifest: manifest.entry is not None)
 
 
 def verify(path: _atomic.PathLike) -> None:
@@ -119,22 +120,22 @@ def verify(path: _atomic.PathLike) -> None:
         for name in manifest.arrays:
             reader.read(name, None)
 
-    reading(path, check)
+    with_manifest(path, check)
 
 
-def reading(path: _atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
+def with_manifest(path: _atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
     """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
     attempts = 0
     while True:
         folder = _atomic.locate(path)
-        before = _identity(folder)
+        before = folder, stamp(folder)
         try:
             if not is_checkpoint(folder):
                 raise _not_a_checkpoint(folder)
             return read(folder, _manifest.read(folder))
         except (FormatError, NotFoundError):
             attempts += 1
-            if attempts == _ATTEMPTS or _identity(_atomic.locate(path)) == before:
+            if attempts == _ATTEMPTS or (now := _atomic.locate(path), stamp(now)) == before:
                 raise
 
 
@@ -221,11 +222,3 @@ def _key_paths(keys: Iterable[Hashable] | None) -> list[KeyPath] | None:
 def _check_orbax_files(folder: Path, manifest: Manifest) -> None:
     for name, checksum in manifest.files.items():
         _files.read(folder / name, checksum)
-
-
-def _identity(folder: Path) -> tuple[Path, int, int] | None:
-    try:
-        status = folder.stat()
-    except OSError:
-        return None
-    return folder, status.st_ino, status.st_ctime_ns

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from jaxfluid import _atomic, _compat
+from jaxfluid._files import Stamp, stamp
 from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import keywords
 from jaxfluid.checkpoint import _files, _load, _manifest, _save
@@ -92,7 +93,7 @@ class CheckpointManager:
         self.ignore = ignore
         self._pending: Future[None] | None = None
         self._listing = _Listing(self.directory)
-        self._last_save: tuple[object, int] | None = None  # the folder's stamp, and the sequence
+        self._last_save: tuple[Stamp, int] | None = None  # the folder's stamp, and the sequence
 
     def save(
         self,
@@ -198,12 +199,12 @@ class CheckpointManager:
             _save.write(path, contents, group, {**entry, "sequence": sequence})
             if group.leads and (self.keep_last is not None or self.keep_best is not None):
                 self._prune()
-            self._last_save = _stamp(self.directory), sequence
+            self._last_save = stamp(self.directory), sequence
             group.exchange()
 
     def _next_sequence(self) -> int:
         """Looks through the folder only if something else has changed it since the last save."""
-        if self._last_save and self._last_save[0] == _stamp(self.directory):
+        if self._last_save and self._last_save[0] == stamp(self.directory):
             return self._last_save[1] + 1
         if self.directory.is_dir():
             _atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
@@ -251,7 +252,6 @@ def _number(metric: SupportsFloat) -> float:
 # Finding the checkpoints in a folder
 
 _Found = tuple[list[CheckpointEntry], list[str]]
-_Stamp = tuple[int, int, int] | None
 
 
 class _Listing:
@@ -259,7 +259,7 @@ class _Listing:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._known: dict[str, tuple[_Stamp, CheckpointEntry | None]] = {}
+        self._known: dict[str, tuple[Stamp, CheckpointEntry | None]] = {}
 
     def scan_together(self, group: ProcessGroup, ignore: Collection[str]) -> _Found:
         """What `scan` finds in the first process, so that all try the same ones in turn."""
@@ -281,12 +281,12 @@ class _Listing:
         known, self._known, failures = self._known, {}, []
         # A link, such as "best", is the user's own name for a checkpoint, not another one.
         for path in (p for p in paths if p.name not in ignore and not p.is_symlink()):
-            now = _stamp(path / _manifest.NAME)
+            now = stamp(path / _manifest.NAME)
             if now is not None and path.name in known and known[path.name][0] == now:
                 self._known[path.name] = known[path.name]
             elif _load.is_checkpoint(path):
                 try:
-                    entry = _entry(path, _load.reading(path, lambda _, manifest: manifest))
+                    entry = _entry(path, _load.with_manifest(path, lambda _, manifest: manifest))
                 except JaxfluidError as error:
                     failures.append(str(error))
                 else:
@@ -295,21 +295,12 @@ class _Listing:
         return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
 
 
-def _stamp(path: Path) -> _Stamp:
-    """What changes when the file `path` does, or the list of names in the folder `path`."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
-
-
 def _try_to_read(path: Path, like: PyTree, group: ProcessGroup) -> tuple[PyTree, str | None]:
     """The tree, or the damage that any process found in the shards that it read."""
     tree = damage = None
     with group.sharing_failure():
         try:
-            tree = _load.reading(path, functools.partial(_load.read_tree, like=like))
+            tree = _load.with_manifest(path, functools.partial(_load.read_tree, like=like))
         except (FormatError, NotFoundError, StorageError) as error:
             damage = str(error)
         found = [report for report in group.exchange(damage) if report is not None]

@@ -1,4 +1,4 @@
-"""What encoding and decoding share: the kinds of node in a stored tree, and their children.
+"""What encoding and decoding share: the nodes of a stored tree, and names for their classes.
 
 A stored tree is JSON. None, booleans, strings and 64-bit integers stand for themselves, and every
 other node is an object with a `type`. A container lists `items`, as `[key, node]` pairs.
@@ -6,6 +6,9 @@ other node is an object with a `type`. A container lists `items`, as `[key, node
 
 import base64
 import dataclasses
+import importlib
+import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -30,6 +33,14 @@ SCALARS: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (lambda value: base64.b64encode(value).decode(), base64.b64decode),
 }
 _BUILT_IN = {cls: kind for kind, cls in (MAPPINGS | SEQUENCES).items()}
+# The only modules that a file can have imported. Not all of JAX and flax, because some of their
+# modules import TensorFlow or parse the command line; nor all of ours, for pyarrow and pydantic.
+_IMPORTABLE = re.compile(
+    r"jaxfluid\.(nn|optimizer|sparse|training)(\.(?!__)\w+)*|optax(\.contrib)?"
+    r"|flax\.(linen|training\.(train_state|dynamic_scale))"
+)
+# Names in stored checkpoints, and where those classes are now.
+_MOVED = {"jaxfluid.jit:TrainState": "jaxfluid.training:TrainState"}
 
 
 def describe(path: KeyPath) -> str:
@@ -94,3 +105,43 @@ def _plain_key(key: object) -> Hashable:
     if isinstance(key, jax.tree_util.DictKey | jax.tree_util.FlattenedIndexKey):
         return key.key
     return str(key)
+
+
+# Naming classes, and finding them again without running a file's code
+
+
+def class_name(cls: type) -> str:
+    """`module:QualifiedName`. Our classes and optax's go by their public export, if any."""
+    parts = cls.__module__.split(".")
+    # jaxfluid's top level re-exports lazily, so its names start at the subpackage.
+    first = {"jaxfluid": 2, "optax": 1}.get(parts[0], len(parts))
+    for length in range(first, len(parts)):
+        module = ".".join(parts[:length])
+        if _look_up(module, cls.__qualname__) is cls:
+            return f"{module}:{cls.__qualname__}"
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find_class(name: str) -> type | None:
+    """The class that `class_name` named, if its module is imported or is one of the trusted few."""
+    module, _, qualname = _MOVED.get(name, name).partition(":")
+    trusted = "optax" if module.startswith("optax.") else module  # It imports all its modules.
+    if _IMPORTABLE.fullmatch(trusted):
+        try:
+            importlib.import_module(trusted)
+        except ModuleNotFoundError:
+            return None
+    found = _look_up(module, qualname)
+    return found if issubclass(type(found), type) else None
+
+
+def _look_up(module: str, qualname: str) -> Any:
+    # Not getattr: a module's __getattr__, or a lazy module, could import or run anything.
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        lookup = type.__getattribute__ if issubclass(type(found), type) else object.__getattribute__
+        try:
+            found = lookup(found, "__dict__")[part]
+        except (AttributeError, KeyError):
+            return None
+    return found

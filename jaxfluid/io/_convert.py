@@ -63,7 +63,7 @@ def convert(
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
     if to == "jaxfluid":
         save_with_attachment(
-            contents.tree, contents.attachment, target, metadata=contents.metadata, any_kind=True
+            contents.value, contents.attachment, target, metadata=contents.metadata, any_kind=True
         )
     else:
         weights, rest = _weights(contents)
@@ -116,7 +116,7 @@ def _format(destination: Path, to: str | None) -> str:
 
 def _weights(contents: Contents) -> tuple[PyTree, list[str]]:
     """The part that a flat format takes, and the other parts in words."""
-    tree, rest = contents.tree, []
+    tree, rest = contents.value, []
     if (parts := as_persistables(tree)) is not None:
         is_state = isinstance(tree, TrainState)
         left_out = (

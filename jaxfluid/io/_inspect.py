@@ -93,7 +93,7 @@ def inspect(
     contents = read_contents(path, names, verify=verify)
     entries = [
         _entry(name, leaf, contents.automatic_names.get(name))
-        for name, leaf in named_leaves(contents.tree, "/")
+        for name, leaf in named_leaves(contents.value, "/")
     ]
     total = sum(entry.bytes for entry in entries)
     verified = verify and contents.has_checksums
@@ -103,8 +103,8 @@ def inspect(
 
 def _program(contents: Contents) -> ProgramSummary | None:
     """A program that this release cannot open is reported, so that its weights are still listed."""
-    if contents.paddle_program:
-        return summarize(contents.paddle_program)
+    if contents.program:
+        return summarize(contents.program)
     if (version := contents.metadata.get(PROGRAM_VERSION_KEY)) is None:
         return None
     if version != VERSION:

@@ -102,20 +102,12 @@ def _refuse_names(path: PathLike, names: Collection[str] | None) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
-    """All that a file or folder holds.
+class Contents(formats.Loaded):
+    """All that a path holds: what a file of weights has, and what a checkpoint adds to that."""
 
-    `attachment` is an exported program, and `files` are the files of weights that were read.
-    """
-
-    format: str
-    tree: PyTree
-    has_checksums: bool = False
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-    attachment: PyTree = None
-    automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
-    files: Sequence[Path] = ()
-    paddle_program: Path | None = None
+    attachment: PyTree = None  # such as an exported program
+    files: Sequence[Path] = ()  # the files of weights that were read
 
 
 @whole_version
@@ -124,17 +116,10 @@ def read_contents(
 ) -> Contents:
     if (kind := classify(path)) is Kind.WEIGHTS:
         loaded = formats.read(path, names=names)
-        tree = loaded.value
+        contents = vars(loaded)
         if loaded.format == "Paddle uncombined folder" and (decays := formats.load_decays(path)):
-            tree = {"state_dict": tree, "optimizers": decays}
-        return Contents(
-            loaded.format,
-            tree,
-            loaded.has_checksums,
-            automatic_names=loaded.automatic_names,
-            files=watched_files(),
-            paddle_program=loaded.program,
-        )
+            contents = contents | {"value": {"state_dict": loaded.value, "optimizers": decays}}
+        return Contents(**contents, files=watched_files())
     _refuse_names(path, names)
     if kind is not Kind.CHECKPOINT:
         return Contents("Orbax checkpoint", checkpoint.load(path))
@@ -142,7 +127,7 @@ def read_contents(
         checkpoint.verify(path)
     tree, attachment, metadata = checkpoint.load_with_attachment(path)
     name = "jaxfluid program" if PROGRAM_VERSION_KEY in metadata else "jaxfluid checkpoint"
-    return Contents(name, tree, True, metadata, attachment)
+    return Contents(name, tree, has_checksums=True, metadata=metadata, attachment=attachment)
 
 
 def named_leaves(tree: PyTree, separator: str) -> Iterator[tuple[str, object]]:

@@ -1,7 +1,6 @@
 """Exported programs: a checkpoint of the weights, with the StableHLO attached."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,7 @@ VERSION = 2
 
 
 def save_program(
-    program: Any,
+    program: object,
     params: Mapping[str, PyTree],
     buffers: Mapping[str, PyTree],
     path: PathLike,

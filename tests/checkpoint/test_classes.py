@@ -8,7 +8,7 @@ import pytest
 from flax import struct
 
 from jaxfluid import checkpoint, training
-from jaxfluid.checkpoint import _classes, _manifest
+from jaxfluid.checkpoint import _manifest, _nodes
 from jaxfluid.errors import ArgumentError, FormatError
 
 constructed = []
@@ -46,14 +46,14 @@ def rewrite(folder, change):
     ],
 )
 def test_library_classes_go_by_their_public_name(cls, name):
-    assert _classes.name_of(cls) == name
-    assert _classes.find(name) is cls
+    assert _nodes.class_name(cls) == name
+    assert _nodes.find_class(name) is cls
 
 
 @pytest.mark.parametrize("module", ["jaxfluid.trainer", "jaxfluid.tdm", "jaxfluid.cli"])
 def test_our_modules_that_import_other_libraries_are_never_imported(module, monkeypatch):
-    monkeypatch.setattr(_classes.importlib, "import_module", pytest.fail)
-    assert _classes.find(f"{module}:X") is None
+    monkeypatch.setattr(_nodes.importlib, "import_module", pytest.fail)
+    assert _nodes.find_class(f"{module}:X") is None
 
 
 def test_constructors_do_not_run(tmp_path):

@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,11 @@ from jaxfluid.errors import (
     JaxfluidWarning,
     NotFoundError,
 )
-from jaxfluid.nn import as_model, model_of
+from jaxfluid.nn import Model, model_of
 from jaxfluid.optimizer import Optimizer, OptimizerState, PerEpoch, ScheduleState, decay
 from jaxfluid.paddle.formats import _pickle
 from jaxfluid.paddle.formats._load import read
-from jaxfluid.paddle.formats._matching import MASTER, Rename, as_slot, match, weights_in
+from jaxfluid.paddle.formats._state_dict import MASTER, Rename, as_slot, match, weights_in
 
 _Slots = dict[str, dict[str, np.ndarray]]  # by parameter, then by Paddle's name for the slot
 
@@ -59,7 +59,7 @@ _log = logging.getLogger("jaxfluid.paddle")
 def load_optimizer(
     path: PathLike,
     optimizer: Optimizer,
-    model: Any,
+    model: object,
     *,
     rename: Rename = None,
     warm_start: bool = False,
@@ -77,22 +77,23 @@ def load_optimizer(
         warm_start: Takes the moments and their step count only. The schedule starts from 0, and
             the learning rate, betas and epsilon may differ from the saved run's.
     """
-    model = model_of(model).module
-    params = as_model(model).variables.params
-    path, state, weights, table, is_fluid = _read(as_path(path))
-    slots = _slots(path, state, {*weights, *table.values(), *params})
+    model = model_of(model)
+    params = model.variables.params
+    saved = _read(as_path(path))
+    path, state = saved.path, saved.state
+    slots = _slots(path, state, {*saved.weights, *saved.table.values(), *params})
     if not slots and getattr(optimizer, "kind", None) != "SGD":
         raise NotFoundError(
             f"{path} holds no optimizer slots. It has only weights, is SGD's, or was saved before "
             "the first step. Start from optimizer.init(params)."
         )
     fields = _fields(path, optimizer, slots)
-    if as_model(model).variables.open_prefixes:
+    if model.variables.open_prefixes:
         raise ArgumentError(
-            f"{type(model).__name__} has stock linen modules, whose parameters are unknown until "
+            f"{model.name} has stock linen modules, whose parameters are unknown until "
             "it is called. Build it from jaxfluid.nn's layers to load Paddle's slots."
         )
-    slots = _by_key(path, model, slots, weights, table, rename)
+    slots = _by_key(saved, model, slots, rename)
     try:
         powers = {
             beta: min(np.asarray(own[slot]).item() for own in slots.values() if slot in own)
@@ -110,7 +111,7 @@ def load_optimizer(
     except (TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"{path} has a damaged step count or schedule: {error}.") from None
     modern_adam = optimizer.kind == "Adam" and not optimizer.arguments["fluid_epsilon"]
-    if modern_adam and not warm_start and is_fluid:
+    if modern_adam and not warm_start and saved.is_fluid:
         warnings.warn(
             f"{path} looks like Paddle 1.x's, whose Adam adds epsilon before the bias correction. "
             "To continue with the same steps, pass Adam(..., fluid_epsilon=True).",
@@ -214,25 +215,18 @@ def _fields(path: Path, optimizer: object, slots: _Slots) -> dict[str, str]:
     return fields
 
 
-def _by_key(
-    path: Path,
-    model: Any,
-    slots: _Slots,
-    weights: dict[str, PyTree],
-    table: dict[str, str],
-    rename: Rename,
-) -> _Slots:
+def _by_key(saved: _Saved, model: Model, slots: _Slots, rename: Rename) -> _Slots:
     """`slots` under the model's keys. Weights without slots keep the layers' order whole."""
+    weights, table = saved.weights, saved.table
     if not slots.keys() <= {table.get(name, name) for name in weights}:
         table = {}
         weights = {owner: max(own.values(), key=np.size) for owner, own in slots.items()}
     found = match(model, weights, rename)
     owners = {key: table.get(names[0], names[0]) for key, names in found.names.items()}
     strays = {table.get(name, name) for name in found.unexpected} & slots.keys()
-    problems = [f"unexpected {name!r}" for name in sorted(strays - {*owners.values()})]
-    if problems:
+    if problems := [f"unexpected {name!r}" for name in sorted(strays - {*owners.values()})]:
         raise ArgumentError(
-            f"The slots in {path} do not fit {type(model).__name__}:\n  "
+            f"The slots in {saved.path} do not fit {model.name}:\n  "
             + "\n  ".join([*found.ambiguities, *problems])
             + "\nKeep the .pdparams beside a .pdopt, or pass rename={saved name: key}."
         )

@@ -35,7 +35,7 @@ def save(
     state_dict: Mapping[str, object],
     path: _atomic.PathLike,
     *,
-    model: Any = None,
+    model: object = None,
     program_only: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -95,7 +95,7 @@ def save_params(
     state_dict: Mapping[str, object],
     path: _atomic.PathLike,
     *,
-    model: Any = None,
+    model: object = None,
     overwrite: bool = False,
 ) -> None:
     """Writes a file for each array, as Fluid's `save_params` does, and swaps the folder in whole.
@@ -134,14 +134,14 @@ def save_params(
                 shutil.copy2(folder / key, staging / key, follow_symlinks=False)
 
 
-def _named(arrays: dict[str, T], model: Any) -> tuple[dict[str, T], dict[str, T]]:
+def _named(arrays: dict[str, T], model: object) -> tuple[dict[str, T], dict[str, T]]:
     """The arrays under Paddle's names, and those of the layers around a program of Paddle's."""
     if model is None:
         return arrays, {}
-    model = nn.model_of(model).module
-    if (found := as_in_program(arrays, model)) is not None:
+    module: Any = nn.model_of(model).module
+    if (found := as_in_program(arrays, module)) is not None:
         return found
-    names = nn.automatic_names(model)
+    names = nn.automatic_names(module)
     known = set(names.values())
     for key in arrays:
         if key not in names and key not in known:

@@ -26,7 +26,7 @@ from jaxfluid.paddle.formats._arrays import Record, Tensor, is_shape
 from jaxfluid.paddle.program import Declared, stored_variables
 from jaxfluid.sparse import SelectedRows
 
-MAX_LOD_LEVELS = 32
+_MAX_LOD_LEVELS = 32
 _MAX_DESCRIPTION_BYTES = 1024
 _NOT_TOGETHER = "They were not saved together, or one of them is damaged."
 
@@ -81,7 +81,7 @@ class _Cursor:
 
     def dense(self) -> Record:
         self._version()
-        if (levels := self._integer(8)) > MAX_LOD_LEVELS:
+        if (levels := self._integer(8)) > _MAX_LOD_LEVELS:
             raise ValueError(f"it claims {levels} LoD levels")
         for _ in range(levels):
             self._skip(self._integer(8))
