@@ -1,6 +1,6 @@
 """Paddle's optimizers as optax transforms whose state holds the learning-rate schedule."""
 
-from jaxfluid.optimizer import decay, lr
+from jaxfluid.optimizer import decay, lr  # importing them registers their schedules
 from jaxfluid.optimizer._algorithms import (
     SGD,
     Adadelta,

@@ -1,23 +1,35 @@
-"""Optimizers with one step size for all weights. See `Optimizer` for the shared keywords."""
+"""Paddle's optimizers, each an update rule handed to `make_optimizer`. See `Optimizer`."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
-from optax import GradientTransformation
+from jax import Array
+from optax import GradientTransformation, OptState, Params, Updates
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.optimizer._checks import check_arguments
-from jaxfluid.optimizer._optimizer import DecoupledOptions, Optimizer, Options, optimizer
-from jaxfluid.optimizer._options import by_key
+from jaxfluid.optimizer._lazy import UpdateResult
+from jaxfluid.optimizer._optimizer import Optimizer, Rule, make_optimizer
+from jaxfluid.optimizer._options import DecoupledOptions, Options, by_key
 from jaxfluid.optimizer._schedule import LearningRate
+from jaxfluid.optimizer._state import Thawed
 
 
 def SGD(learning_rate: LearningRate = 0.001, **options: Unpack[Options]) -> Optimizer:
-    """`p -= lr * g`."""
-    return optimizer(SGD, optax.sgd, learning_rate, {}, options)
+    """Stochastic gradient descent: `p -= lr * g`.
+
+    Example:
+        >>> sgd, params = jf.optimizer.SGD(0.5), {"w": jnp.ones(2)}
+        >>> updates, opt_state = sgd.update({"w": jnp.array([1.0, 2.0])}, sgd.init(params))
+        >>> jf.apply_updates(params, updates)["w"].tolist()
+        [0.5, 0.0]
+    """
+    return make_optimizer(SGD, optax.sgd, learning_rate, {}, options)
 
 
 def Momentum(
@@ -28,12 +40,9 @@ def Momentum(
     **options: Unpack[Options],
 ) -> Optimizer:
     """`u = momentum * u + g; p -= lr * u`, or `lr * (g + momentum * u)` with `use_nesterov`."""
-
-    def rule(rate: Any) -> optax.GradientTransformation:
-        return optax.sgd(rate, momentum, use_nesterov)
-
+    rule = functools.partial(optax.sgd, momentum=momentum, nesterov=use_nesterov)
     arguments = {"momentum": momentum, "use_nesterov": use_nesterov}
-    return optimizer(Momentum, rule, learning_rate, arguments, options)
+    return make_optimizer(Momentum, rule, learning_rate, arguments, options)
 
 
 def Adam(
@@ -47,21 +56,28 @@ def Adam(
     lazy_mode: bool = True,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`p -= lr * m / (sqrt(v) + epsilon)`, with bias-corrected averages of `g` and `g^2`.
+    """`p -= lr * m / (sqrt(v) + epsilon)`, where `m` and `v` average `g` and `g^2`, without bias.
 
     Args:
+        learning_rate: a number or a schedule.
+        beta1: how much of `m` a step keeps.
+        beta2: how much of `v` a step keeps.
+        epsilon: keeps the divisor from 0.
         amsgrad: use the largest `v` so far.
         fluid_epsilon: add epsilon before the bias correction, as Paddle 1.x does.
         lazy_mode: if False, a sparse gradient updates every row, as in Paddle by default.
+        **options: `grad_clip`, `weight_decay` and `frozen`; see `Optimizer`.
+
+    Example:
+        >>> adam, params = jf.optimizer.Adam(0.1, frozen="b"), {"w": jnp.ones(1), "b": jnp.ones(1)}
+        >>> updates, opt_state = adam.update(params, adam.init(params))
+        >>> {key: round(p.item(), 3) for key, p in jf.apply_updates(params, updates).items()}
+        {'w': 0.9, 'b': 1.0}
     """
-    arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
-    arguments |= {"amsgrad": amsgrad, "fluid_epsilon": fluid_epsilon}
-
-    def rule(rate: Any) -> GradientTransformation:
-        return optax.chain(_scale_by_adam(**arguments), optax.scale(-rate))
-
-    shown = arguments | {"lazy_mode": lazy_mode}
-    return optimizer(Adam, rule, learning_rate, shown, options, by_rows=lazy_mode)
+    rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad, fluid_epsilon))
+    arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "amsgrad": amsgrad}
+    arguments |= {"fluid_epsilon": fluid_epsilon, "lazy_mode": lazy_mode}
+    return make_optimizer(Adam, rule, learning_rate, arguments, options, by_rows=lazy_mode)
 
 
 def AdamW(
@@ -78,20 +94,17 @@ def AdamW(
 ) -> Optimizer:
     """Adam, and `p -= lr * weight_decay * p` for the keys that `apply_decay_param_fun` accepts."""
     check_arguments("AdamW's weight_decay", {"coeff": weight_decay})
-    arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
-    arguments["amsgrad"] = amsgrad
 
-    def decay(key: str, update: jax.Array, param: jax.Array) -> jax.Array:
+    def decay(key: str, update: Array, param: Array) -> Array:
         applies = apply_decay_param_fun is None or apply_decay_param_fun(key)
         return update + weight_decay * param if applies else update
 
-    def rule(rate: Any) -> GradientTransformation:
-        return optax.chain(_scale_by_adam(**arguments), _per_key(decay), optax.scale(-rate))
-
-    shown = arguments | {"weight_decay": weight_decay, "lazy_mode": lazy_mode}
-    shown["apply_decay_param_fun"] = apply_decay_param_fun
-    return optimizer(
-        AdamW, rule, learning_rate, shown, options, by_rows=lazy_mode, reads_params=True
+    rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad), _per_key(decay))
+    arguments: dict[str, object] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    arguments |= {"amsgrad": amsgrad, "weight_decay": weight_decay, "lazy_mode": lazy_mode}
+    arguments["apply_decay_param_fun"] = apply_decay_param_fun
+    return make_optimizer(
+        AdamW, rule, learning_rate, arguments, options, by_rows=lazy_mode, reads_params=True
     )
 
 
@@ -104,26 +117,19 @@ def Adamax(
 ) -> Optimizer:
     """`u = max(abs(g), beta2 * u + epsilon); p -= lr * m / u`. optax adds epsilon to `abs(g)`."""
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def step(m: Array, u: Array, age: Array) -> Array:
+        return optax.tree.bias_correction(m, beta1, age) / u
+
+    def update(grads: Updates, state: OptState, _: Params, *, thawed: Thawed) -> UpdateResult:
         count = optax.safe_increment(state.count)
         mu = optax.tree.update_moment(grads, state.mu, beta1, 1)
-        nu = jax.tree.map(
-            lambda g, u: jnp.maximum(jnp.abs(g), beta2 * u + epsilon), grads, state.nu
-        )
-        updates = jax.tree.map(
-            lambda m, u, age: optax.tree.bias_correction(m, beta1, age) / u,
-            mu,
-            nu,
-            _ages(mu, count, extra["thawed"]),
-        )
+        nu = jax.tree.map(lambda g, u: jnp.maximum(abs(g), beta2 * u + epsilon), grads, state.nu)
+        updates = jax.tree.map(step, mu, nu, _ages(mu, count, thawed))
         return updates, optax.ScaleByAdamState(count, mu, nu)
 
-    def rule(rate: Any) -> GradientTransformation:
-        scale = optax.GradientTransformationExtraArgs(optax.scale_by_adamax().init, update)
-        return optax.chain(scale, optax.scale(-rate))
-
+    rule = _descent(optax.GradientTransformationExtraArgs(optax.scale_by_adamax().init, update))
     arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
-    return optimizer(Adamax, rule, learning_rate, arguments, options)
+    return make_optimizer(Adamax, rule, learning_rate, arguments, options)
 
 
 def Lamb(
@@ -137,7 +143,7 @@ def Lamb(
     always_adapt: bool = False,
     **options: Unpack[DecoupledOptions],
 ) -> Optimizer:
-    """AdamW's step `r`, scaled for each parameter by `norm(p) / norm(r)`.
+    """`p -= lr * r * norm(p) / norm(r)`, where `r` is AdamW's step before the rate.
 
     A parameter without decay (`exclude_from_weight_decay_fn` gets its key) is scaled only if
     `always_adapt`. The norms span whole tables, so sparse gradients are made dense.
@@ -145,7 +151,7 @@ def Lamb(
     if "weight_decay" in options:  # it would be a second, coupled decay on top of Lamb's own
         raise ArgumentTypeError("Lamb has no argument 'weight_decay'. Pass lamb_weight_decay.")
 
-    def adapt(key: str, update: jax.Array, param: jax.Array) -> jax.Array:
+    def adapt(key: str, update: Array, param: Array) -> Array:
         excluded = exclude_from_weight_decay_fn is not None and exclude_from_weight_decay_fn(key)
         decay = 0 if excluded else lamb_weight_decay
         if not (decay or always_adapt):
@@ -153,14 +159,11 @@ def Lamb(
         trust = optax.scale_by_trust_ratio()
         return trust.update(update + decay * param, trust.init(param), param)[0]
 
-    def rule(rate: Any) -> GradientTransformation:
-        adam = _scale_by_adam(beta1, beta2, epsilon, amsgrad=False)
-        return optax.chain(adam, _per_key(adapt), optax.scale(-rate))
-
-    arguments: dict[str, Any] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
+    rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad=False), _per_key(adapt))
+    arguments: dict[str, object] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
     arguments |= {"beta2": beta2, "epsilon": epsilon, "always_adapt": always_adapt}
     arguments["exclude_from_weight_decay_fn"] = exclude_from_weight_decay_fn
-    return optimizer(
+    return make_optimizer(
         Lamb,
         rule,
         learning_rate,
@@ -172,41 +175,6 @@ def Lamb(
     )
 
 
-def _per_key(function: Callable[[str, jax.Array, jax.Array], jax.Array]) -> GradientTransformation:
-    return optax.stateless(
-        lambda updates, params: jax.tree.map(function, by_key(str, updates), updates, params)
-    )
-
-
-def _scale_by_adam(
-    beta1: float, beta2: float, epsilon: float, amsgrad: bool, fluid_epsilon: bool = False
-) -> GradientTransformation:
-    stock = optax.scale_by_adam(beta1, beta2, epsilon)
-
-    def step(m: jax.Array, v: jax.Array, age: jax.Array) -> jax.Array:
-        floor = epsilon / jnp.sqrt(1 - beta2**age) if fluid_epsilon else epsilon
-        unbiased = optax.tree.bias_correction
-        return unbiased(m, beta1, age) / (jnp.sqrt(unbiased(v, beta2, age)) + floor)
-
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates, new = stock.update(grads, optax.ScaleByAdamState(*state[:3]))
-        if not (amsgrad or fluid_epsilon or extra["thawed"]):
-            return updates, new
-        count, mu, nu = new
-        if amsgrad:  # optax takes the maximum after the bias correction, Paddle before it
-            nu = jax.tree.map(jnp.maximum, state.nu_max, nu)
-            new = optax.ScaleByAmsgradState(*new, nu)
-        return jax.tree.map(step, mu, nu, _ages(mu, count, extra["thawed"])), new
-
-    init = (optax.scale_by_amsgrad() if amsgrad else stock).init
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _ages(moments: Any, count: jax.Array, thawed: dict[str, jax.Array] | None) -> Any:
-    """For each parameter, how many gradients its moments have seen."""
-    return by_key(lambda key: count - thawed[key] if thawed and key in thawed else count, moments)
-
-
 def Adagrad(
     learning_rate: LearningRate,
     epsilon: float = 1e-6,
@@ -216,17 +184,17 @@ def Adagrad(
 ) -> Optimizer:
     """`a += g^2; p -= lr * g / (sqrt(a) + epsilon)`. optax's has epsilon inside the root."""
 
-    def rule(rate: Any) -> optax.GradientTransformation:
-        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def rule(rate: Array) -> GradientTransformation:
+        def update(grads: Updates, state: OptState, _: Params) -> UpdateResult:
             sums = jax.tree.map(lambda g, a: a + g * g, grads, state.sum_of_squares)
             updates = jax.tree.map(lambda g, a: -rate * g / (jnp.sqrt(a) + epsilon), grads, sums)
             return updates, optax.ScaleByRssState(sums)
 
         init = optax.scale_by_rss(initial_accumulator_value).init
-        return optax.GradientTransformation(init, update)
+        return GradientTransformation(init, update)
 
     arguments = {"epsilon": epsilon, "initial_accumulator_value": initial_accumulator_value}
-    return optimizer(Adagrad, rule, learning_rate, arguments, options)
+    return make_optimizer(Adagrad, rule, learning_rate, arguments, options)
 
 
 def DecayedAdagrad(
@@ -235,13 +203,10 @@ def DecayedAdagrad(
     epsilon: float = 1e-6,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """Adagrad whose `a` is a moving average of `g^2`."""
-
-    def rule(rate: Any) -> optax.GradientTransformation:
-        return optax.rmsprop(rate, decay, epsilon, eps_in_sqrt=False)
-
+    """`a = decay * a + (1 - decay) * g^2; p -= lr * g / (sqrt(a) + epsilon)`."""
+    rule = functools.partial(optax.rmsprop, decay=decay, eps=epsilon, eps_in_sqrt=False)
     arguments = {"decay": decay, "epsilon": epsilon}
-    return optimizer(DecayedAdagrad, rule, learning_rate, arguments, options)
+    return make_optimizer(DecayedAdagrad, rule, learning_rate, arguments, options)
 
 
 def RMSProp(
@@ -257,11 +222,11 @@ def RMSProp(
     `centered` takes the square of the average gradient off `a`.
     """
 
-    def rule(rate: Any) -> optax.GradientTransformation:
+    def rule(rate: Array) -> GradientTransformation:
         return optax.rmsprop(rate, rho, epsilon, centered=centered, momentum=momentum or None)
 
     arguments = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "centered": centered}
-    return optimizer(RMSProp, rule, learning_rate, arguments, options)
+    return make_optimizer(RMSProp, rule, learning_rate, arguments, options)
 
 
 def Adadelta(
@@ -271,18 +236,15 @@ def Adadelta(
     **options: Unpack[Options],
 ) -> Optimizer:
     """`d = g * sqrt((s + epsilon) / (a + epsilon)); p -= lr * d`; `a`, `s` average `g^2`, `d^2`."""
-
-    def rule(rate: Any) -> optax.GradientTransformation:
-        return optax.chain(optax.scale_by_adadelta(rho, epsilon), optax.scale(-rate))
-
-    return optimizer(Adadelta, rule, learning_rate, {"epsilon": epsilon, "rho": rho}, options)
+    rule = _descent(optax.scale_by_adadelta(rho, epsilon))
+    return make_optimizer(Adadelta, rule, learning_rate, {"epsilon": epsilon, "rho": rho}, options)
 
 
 class FtrlState(NamedTuple):
     """The sums of squared gradients, and of gradients less proximal terms; shaped as params."""
 
-    squared: Any
-    linear: Any
+    squared: Params
+    linear: Params
 
 
 def Ftrl(
@@ -292,20 +254,24 @@ def Ftrl(
     lr_power: float = -0.5,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """Follow the regularised leader. `l1` drives weights to exactly 0."""
+    """Follow the regularised leader, whose `l1` drives weights to exactly 0.
 
-    def init(params: Any) -> FtrlState:
+    `n += g^2; s = n ** -lr_power / lr; z += g - p * (the growth of s)`. Then `p` is
+    `(l1 * sign(z) - z) / (s + 2 * l2)` where `abs(z) > l1`, and 0 elsewhere.
+    """
+
+    def init(params: Params) -> FtrlState:
         return FtrlState(optax.tree.zeros_like(params), optax.tree.zeros_like(params))
 
-    def rule(rate: Any) -> optax.GradientTransformation:
-        def accumulate(z: Any, g: Any, p: Any, old: Any, new: Any) -> Any:
+    def rule(rate: Array) -> GradientTransformation:
+        def accumulate(z: Array, g: Array, p: Array, old: Array, new: Array) -> Array:
             return z + g - p * (new**-lr_power - old**-lr_power) / rate
 
-        def move(z: Any, n: Any, p: Any) -> Any:
+        def move(z: Array, n: Array, p: Array) -> Array:
             solution = (l1 * jnp.sign(z) - z) / (n**-lr_power / rate + 2 * l2)
             return jnp.where(jnp.abs(z) > l1, solution, 0) - p
 
-        def update(grads: Any, state: FtrlState, params: Any = None) -> tuple[Any, FtrlState]:
+        def update(grads: Updates, state: FtrlState, params: Params) -> UpdateResult:
             squared = jax.tree.map(lambda n, g: n + g * g, state.squared, grads)
             linear = jax.tree.map(accumulate, state.linear, grads, params, state.squared, squared)
             updates = jax.tree.map(move, linear, squared, params)
@@ -316,7 +282,47 @@ def Ftrl(
                 (optax.tree.zeros_like(grads), state),
             )
 
-        return optax.GradientTransformation(init, update)
+        return GradientTransformation(init, update)
 
     arguments = {"l1": l1, "l2": l2, "lr_power": lr_power}
-    return optimizer(Ftrl, rule, learning_rate, arguments, options, reads_params=True)
+    return make_optimizer(Ftrl, rule, learning_rate, arguments, options, reads_params=True)
+
+
+def _descent(*transforms: GradientTransformation) -> Rule:
+    """The rule that steps against the direction that `transforms` make of the gradient."""
+    return lambda rate: optax.chain(*transforms, optax.scale(-rate))
+
+
+def _per_key(function: Callable[[str, Array, Array], Array]) -> GradientTransformation:
+    return optax.stateless(
+        lambda updates, params: jax.tree.map(function, by_key(str, updates), updates, params)
+    )
+
+
+def _scale_by_adam(
+    beta1: float, beta2: float, epsilon: float, amsgrad: bool, fluid_epsilon: bool = False
+) -> GradientTransformation:
+    stock = optax.scale_by_adam(beta1, beta2, epsilon)
+
+    def step(m: Array, v: Array, age: Array) -> Array:
+        floor = epsilon / jnp.sqrt(1 - beta2**age) if fluid_epsilon else epsilon
+        unbiased = optax.tree.bias_correction
+        return unbiased(m, beta1, age) / (jnp.sqrt(unbiased(v, beta2, age)) + floor)
+
+    def update(grads: Updates, state: OptState, _: Params, *, thawed: Thawed) -> UpdateResult:
+        updates, new = stock.update(grads, optax.ScaleByAdamState(*state[:3]))
+        if not (amsgrad or fluid_epsilon or thawed):
+            return updates, new
+        count, mu, nu = new
+        if amsgrad:  # optax takes the maximum after the bias correction, Paddle before it
+            nu = jax.tree.map(jnp.maximum, state.nu_max, nu)
+            new = optax.ScaleByAmsgradState(*new, nu)
+        return jax.tree.map(step, mu, nu, _ages(mu, count, thawed)), new
+
+    init = (optax.scale_by_amsgrad() if amsgrad else stock).init
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _ages(moments: Updates, count: Array, thawed: Thawed) -> PyTree:
+    """For each parameter, how many gradients its moments have seen."""
+    return by_key(lambda key: count - thawed[key] if thawed and key in thawed else count, moments)

@@ -1,4 +1,4 @@
-"""Checks of optimizer and schedule arguments, by their names."""
+"""Checks of the arguments of optimizers and schedules. An argument's name decides its rule."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxfluid.errors import ArgumentError
 
-_Rule = tuple[str, Callable[[Any], bool]]
+_Test = Callable[[Any], bool]
+_Rule = tuple[str, _Test]  # what a value must be, in words and as a test
 
 
-def _number(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _number(test: _Test) -> _Test:
     return lambda value: isinstance(value, Real) and math.isfinite(value) and test(value)
 
 
@@ -20,7 +21,7 @@ def _whole(least: int) -> _Rule:
     return f"a whole number from {least}", _number(lambda value: value == int(value) >= least)
 
 
-def _numbers(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _numbers(test: _Test) -> _Test:
     return lambda values: (
         isinstance(values, tuple) and all(map(_number(lambda v: v >= 0), values)) and test(values)
     )
@@ -60,14 +61,14 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """`value` in hashable Python types: lists become tuples, NumPy and JAX scalars numbers."""
     if isinstance(value, list | tuple | range):
         return tuple(map(plain, value))
     return plain(np.asarray(value).tolist()) if hasattr(value, "tolist") else value
 
 
-def check_arguments(owner: str, arguments: Mapping[str, Any]) -> None:
+def check_arguments(owner: str, arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         if name in _RULES and not _RULES[name][1](plain(value)):
             raise ArgumentError(f"{owner}: {name} must be {_RULES[name][0]}, got {value!r}.")

@@ -4,23 +4,28 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.tree_util import PyTreeDef
+from optax import GradientTransformation, OptState, Params, Updates
 
 from jaxfluid._repr import brief, keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.optimizer._checks import check_arguments
-from jaxfluid.optimizer._lazy import SparseTransformation, update_rows
+from jaxfluid.optimizer._lazy import (
+    SparseTransformation,
+    UpdateResult,
+    has_selected_rows,
+    update_rows,
+)
 from jaxfluid.optimizer._options import (
     Freezer,
-    Frozen,
-    GradClip,
     L1Decay,
     L2Decay,
-    WeightDecay,
+    Options,
     keys_of,
 )
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
@@ -28,29 +33,17 @@ from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate
 from jaxfluid.optimizer._state import (
     OptimizerState,
     Origin,
+    Thawed,
     another_optimizer,
     check_kind,
     check_schedule,
     is_traced,
     refit,
 )
-from jaxfluid.sparse import densify, is_selected_rows
+from jaxfluid.sparse import densify
 
-# The optax transform for one learning rate.
-Rule = Callable[[Any], optax.GradientTransformation]
-
-
-class DecoupledOptions(TypedDict, total=False):
-    """The shared keywords of the optimizers that have a weight decay of their own."""
-
-    grad_clip: GradClip
-    frozen: Frozen
-
-
-class Options(DecoupledOptions, total=False):
-    """The keywords that every optimizer takes; see `Optimizer`."""
-
-    weight_decay: WeightDecay
+# The optax transform for one learning rate, a scalar array or a float.
+Rule = Callable[[Any], GradientTransformation]
 
 
 class Optimizer(SparseTransformation):
@@ -59,10 +52,12 @@ class Optimizer(SparseTransformation):
     Gradients and updates have the structure and shapes of the parameters, or are `SelectedRows`.
     Every optimizer takes a number or a schedule as `learning_rate`, and these keywords:
 
-        grad_clip: `ClipGradByValue`, `ClipGradByNorm` or `ClipGradByGlobalNorm`.
-        weight_decay: `L1Decay`, `L2Decay` or a number, added to the clipped gradient.
-        frozen: parameters to leave alone: keys, layer names, globs, or a function of the key.
-            It may differ from that of the optimizer that made the state.
+    - `grad_clip`: `ClipGradByValue`, `ClipGradByNorm` or `ClipGradByGlobalNorm`.
+    - `weight_decay`: `L1Decay`, `L2Decay` or a number, added to the clipped gradient.
+    - `frozen`: parameters to leave alone: keys, layer names, globs, or a function of the key.
+      It may differ from that of the optimizer that made the state.
+
+    In the optimizers' formulas `p` is a parameter, `g` its gradient and `lr` the step's rate.
 
     Attributes:
         kind: the name of the function that made it.
@@ -79,11 +74,11 @@ class Optimizer(SparseTransformation):
         return self._call
 
 
-def optimizer(
+def make_optimizer(
     maker: Callable[..., Optimizer],
     rule: Rule,
     learning_rate: LearningRate,
-    arguments: Mapping[str, Any],
+    arguments: Mapping[str, object],
     options: Mapping[str, Any],
     *,
     by_rows: bool = True,
@@ -110,27 +105,27 @@ def optimizer(
     warned = False
     origin = Origin(kind, own := to_spec(schedule))
 
-    def transform(rate: Any, thawed: Any) -> optax.GradientTransformation:
-        def update(grads: Any, moments: Any, params: Any = None) -> tuple[Any, Any]:
+    def transform(rate: jax.Array, thawed: Thawed) -> GradientTransformation:
+        def update(grads: Updates, moments: OptState, params: Params = None) -> UpdateResult:
             grads = grads if clip is None else clip(grads)
             if penalty is not None:
                 grads = jax.tree.map(lambda grad, param: grad + penalty(param), grads, params)
             step = optax.with_extra_args_support(rule(rate))
             return step.update(grads, moments, params, thawed=thawed)
 
-        return optax.GradientTransformation(rule(rate).init, update)
+        return GradientTransformation(rule(rate).init, update)
 
-    def init(params: Any) -> OptimizerState:
+    def init(params: Params) -> OptimizerState:
         freezer.check(params)
         start = ScheduleState.create(schedule, own=True)
         return OptimizerState(start, rule(start.rate).init(freezer.drop(params)), origin)
 
     @functools.cache
-    def outline() -> tuple[list[Any], Any]:
+    def outline() -> tuple[list[jax.ShapeDtypeStruct], PyTreeDef]:
         """The moments of one vector: a vector for each tree of parameters, and any counter."""
         return jax.tree.flatten(jax.eval_shape(rule(0.0).init, np.zeros(1, np.float32)))
 
-    def accept(state: Any, grads: Any, params: Any) -> OptimizerState:
+    def accept(state: OptState, grads: Updates, params: Params) -> OptimizerState:
         """`state`, if it is this optimizer's, with moments for just what is not frozen."""
         if not isinstance(state, OptimizerState):
             raise ArgumentTypeError(f"{kind} needs the state from its init, not {type(state)}.")
@@ -148,30 +143,27 @@ def optimizer(
             return refit(state, init(densify(grads) if params is None else params), repr(result))
         return state
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: Updates, state: OptState, params: Params = None, **extra: Any
+    ) -> UpdateResult:
         nonlocal warned
         state = accept(state, grads, params)
         if params is None and (reads_params or penalty is not None):
             raise ArgumentError(f"{kind} reads the weights: call update(grads, state, params).")
         live = freezer.drop(grads)
-        if not by_rows and any(map(is_selected_rows, jax.tree.leaves(live, is_selected_rows))):
+        if not by_rows and has_selected_rows(live):
             if why_dense and not warned:
                 message = f"{kind} makes sparse gradients dense, because {why_dense}."
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)
             live, warned = densify(live), True
         rate, thawed = next_rate(state.schedule, schedule), state.origin and state.origin.thawed
-        updates, moments = update_rows(
-            transform(rate, thawed),
-            live,
-            state.moments,
-            None if params is None else freezer.drop(params),
-        )
+        weights = None if params is None else freezer.drop(params)
+        updates, moments = update_rows(transform(rate, thawed), live, state.moments, weights)
         # A float32 rate must not widen bfloat16 moments, or the next step would retrace.
         moments = jax.tree.map(lambda new, old: new.astype(old.dtype), moments, state.moments)
         value = None if extra.get("defer_plateau") else extra.get("value")
-        return freezer.restore(updates, grads), OptimizerState(
-            advance(state.schedule, schedule, value), moments, state.origin
-        )
+        state = OptimizerState(advance(state.schedule, schedule, value), moments, state.origin)
+        return freezer.restore(updates, grads), state
 
     result = Optimizer(init, update)
     result.kind, result.arguments = kind, {"learning_rate": learning_rate, **arguments}

@@ -1,17 +1,25 @@
-"""Gradient clipping. An optimizer merges a table's repeated rows before it clips them."""
+"""The keywords that every optimizer takes: `grad_clip`, `weight_decay` and `frozen`.
+
+An optimizer leaves the frozen parameters out, merges a table's repeated rows, clips the gradients
+and then adds the penalty.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
+from optax import Params, Updates
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.optimizer._checks import check_arguments
 from jaxfluid.sharding import is_row_sharded
 from jaxfluid.sparse import SelectedRows, is_selected_rows
+
+Frozen = str | Iterable[str] | Callable[[str], bool] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +35,7 @@ class ClipGradByValue:
         if not self.min <= self.max:  # type: ignore[operator]
             raise ArgumentError(f"ClipGradByValue: min {self.min} is above max {self.max}.")
 
-    def __call__(self, grads: Any) -> Any:
+    def __call__(self, grads: Updates) -> Updates:
         return jax.tree.map(lambda grad: jnp.clip(grad, self.min, self.max), grads)
 
 
@@ -38,7 +46,7 @@ class _NormClip:
     def __post_init__(self) -> None:
         check_arguments(type(self).__name__, vars(self))
 
-    def _scale_together(self, grads: Any) -> Any:
+    def _scale_together(self, grads: Updates) -> Updates:
         # In float32 at least, since squares overflow float16.
         wide = (g.astype(jnp.promote_types(g.dtype, jnp.float32)) for g in jax.tree.leaves(grads))
         norm = jnp.sqrt(sum(jnp.square(grad).sum() for grad in wide))
@@ -49,18 +57,15 @@ class _NormClip:
 class ClipGradByNorm(_NormClip):
     """Scales each parameter's gradient down to an L2 norm of at most `clip_norm`; shapes stay."""
 
-    def __call__(self, grads: Any) -> Any:
+    def __call__(self, grads: Updates) -> Updates:
         return jax.tree.map(self._scale_together, grads)
 
 
 class ClipGradByGlobalNorm(_NormClip):
     """Scales all gradients down together to a joint L2 norm of at most `clip_norm`; shapes stay."""
 
-    def __call__(self, grads: Any) -> Any:
+    def __call__(self, grads: Updates) -> Updates:
         return self._scale_together(grads)
-
-
-GradClip = ClipGradByValue | ClipGradByNorm | ClipGradByGlobalNorm | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,31 +90,8 @@ class L2Decay(_Decay):
         return self.coeff * weight
 
 
-WeightDecay = float | L1Decay | L2Decay | None
-
-
-Frozen = str | Iterable[str] | Callable[[str], bool] | None
-
-
-def dotted(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def by_key(function: Callable[[str], Any], tree: Any) -> Any:
-    """`function` of the dotted key of each parameter in `tree`."""
-    return jax.tree.map_with_path(
-        lambda path, _: function(dotted(path)),
-        tree,
-        is_leaf=lambda leaf: is_selected_rows(leaf) or is_row_sharded(leaf),
-    )
-
-
-def keys_of(tree: Any) -> list[str]:
-    return jax.tree.leaves(by_key(str, tree))
-
-
 class Freezer:
-    """`frozen` is a function of a key, or keys, layer names (`"features"`) and globs."""
+    """Leaves out the parameters that `frozen` picks: by a function, keys, layer names or globs."""
 
     def __init__(self, frozen: Frozen) -> None:
         self._test = frozen if callable(frozen) else None
@@ -128,7 +110,7 @@ class Freezer:
             return bool(self._test(key))
         return any(_matches(key, pattern) for pattern in self._patterns)
 
-    def check(self, params: Any) -> None:
+    def check(self, params: Params) -> None:
         keys = keys_of(params)
         for pattern in self._patterns:
             if not any(_matches(key, pattern) for key in keys):
@@ -137,14 +119,14 @@ class Freezer:
                     f"The keys are {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}."
                 )
 
-    def drop(self, tree: Any) -> Any:
+    def drop(self, tree: PyTree) -> PyTree:
         """`tree` with None for each frozen parameter, which so gets no moments and no decay."""
         return jax.tree.map(lambda frozen, leaf: None if frozen else leaf, by_key(self, tree), tree)
 
-    def restore(self, updates: Any, grads: Any) -> Any:
+    def restore(self, updates: Updates, grads: Updates) -> Updates:
         """`updates` with an update of nothing for each frozen parameter."""
 
-        def fill(frozen: bool, update: Any, grad: Any) -> Any:
+        def fill(frozen: bool, update: Updates, grad: Updates) -> Updates:
             if frozen and is_selected_rows(grad):
                 return SelectedRows(grad.rows[:0], grad.values[:0], grad.height)
             return -jnp.zeros_like(grad) if frozen else update  # x + -0.0 is x, bit for bit
@@ -154,3 +136,33 @@ class Freezer:
 
 def _matches(key: str, pattern: str) -> bool:
     return key == pattern or fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
+
+
+def by_key(function: Callable[[str], object], tree: PyTree) -> PyTree:
+    """`function` of the dotted key of each parameter in `tree`."""
+    return jax.tree.map_with_path(
+        lambda path, _: function(dotted(path)),
+        tree,
+        is_leaf=lambda leaf: is_selected_rows(leaf) or is_row_sharded(leaf),
+    )
+
+
+def keys_of(tree: PyTree) -> list[str]:
+    return jax.tree.leaves(by_key(str, tree))
+
+
+def dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+class DecoupledOptions(TypedDict, total=False):
+    """The shared keywords of the optimizers that have a weight decay of their own."""
+
+    grad_clip: ClipGradByValue | ClipGradByNorm | ClipGradByGlobalNorm | None
+    frozen: Frozen
+
+
+class Options(DecoupledOptions, total=False):
+    """The keywords that every optimizer takes; see `Optimizer`."""
+
+    weight_decay: float | L1Decay | L2Decay | None

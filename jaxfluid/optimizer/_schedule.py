@@ -1,12 +1,16 @@
-"""The base class of schedules, and those that wrap a number, a function or another schedule."""
+"""The base class of schedules, and what those of `lr` and `decay` share.
+
+A schedule is a pure function of the step. `_schedule_state` keeps its position in a state.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid._repr import brief, field_keywords
@@ -16,22 +20,34 @@ from jaxfluid.optimizer._checks import check_arguments, check_choice, plain
 # By the name under which a state stores them, such as "lr.NoamDecay".
 KINDS: dict[str, type["Schedule"]] = {}
 
+# A user's function of the step. It gets a traced scalar or, if it cannot take one, an int.
+StepFunction = Callable[[Any], ArrayLike]
 
-def compatibility(*, default: Any, kw_only: bool) -> Any:
+
+def ignored_field(*, default: object, kw_only: bool) -> Any:
     """A field that Paddle's signature has but that changes nothing here."""
     return dataclasses.field(default=default, kw_only=kw_only, repr=False, compare=False)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, compatibility))
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, ignored_field))
 class Schedule:
     """An immutable optax schedule: `schedule(n)` is the rate of optimizer step n, from 0.
 
-    `n` is an integer, or an array of them, whose shape the rates have. A subclass declares its
+    `n` is an integer, or an array of them, whose shape the rates have. The schedules of
+    `jf.optimizer.lr` and `jf.optimizer.decay` are subclasses. One of your own declares its
     arguments as fields and defines `rate`.
 
     Attributes:
         kind: the name under which a state stores it, such as "lr.NoamDecay".
         counts_epochs: whether an optimizer needs it as `schedule.per_epoch(steps)`.
+
+    Example:
+        >>> class Halving(jf.optimizer.Schedule):
+        ...     start: float
+        ...     def rate(self, n):
+        ...         return self.start * 0.5**n
+        >>> Halving(1.0).per_epoch(2)(jnp.arange(5)).tolist()
+        [1.0, 1.0, 0.5, 0.5, 0.25]
     """
 
     kind: ClassVar[str] = ""
@@ -76,11 +92,11 @@ class Schedule:
         """The formula, for an integer array `n` of any shape; the result broadcasts to that."""
         raise NotImplementedError
 
-    def _following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
+    def _rate_after(self, step: jax.Array, previous: jax.Array) -> jax.Array:
         """`self(step)`, given the rate of the step before."""
         return self(step)
 
-    def _again(self, step: jax.Array, stored: jax.Array) -> jax.Array:
+    def _rate_now(self, step: jax.Array, stored: jax.Array) -> jax.Array:
         """`self(step)`, given the rate that was stored for that step."""
         return self(step)
 
@@ -115,10 +131,10 @@ class Constant(Schedule):
 class Custom(Schedule):
     """Any function of the step, such as an optax schedule."""
 
-    lr_lambda: Callable[[Any], Any]
+    lr_lambda: StepFunction
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return call_user_function(self.lr_lambda, n, as_float=False)
+        return call_at(self.lr_lambda, n, as_float=False)
 
     def __repr__(self) -> str:
         return brief(self.lr_lambda)
@@ -140,10 +156,10 @@ class PerEpoch(Schedule):
         pass
 
 
-LearningRate = float | Schedule | Callable[[Any], Any]
+LearningRate = float | Schedule | StepFunction
 
 
-def as_schedule(learning_rate: Any) -> Schedule:
+def as_schedule(learning_rate: LearningRate) -> Schedule:
     if isinstance(learning_rate, Schedule) and learning_rate.kind:
         return learning_rate
     if isinstance(learning_rate, type):
@@ -151,9 +167,7 @@ def as_schedule(learning_rate: Any) -> Schedule:
     return Custom(learning_rate) if callable(learning_rate) else Constant(learning_rate)
 
 
-def call_user_function(
-    function: Callable[[Any], Any], n: jax.Array, as_float: bool = True
-) -> jax.Array:
+def call_at(function: StepFunction, n: jax.Array, as_float: bool = True) -> jax.Array:
     """`function(n)`, traced if it can be, and otherwise run on the host with a Python int.
 
     Functions written for Paddle often use `if` or `math`. They are traced `as_float`, since
@@ -161,7 +175,7 @@ def call_user_function(
     """
     dtype = jnp.result_type(float)
 
-    def on_host(step: Any) -> Any:
+    def on_host(step: np.ndarray) -> np.generic:
         return dtype.type(function(step.item()))
 
     def one(step: jax.Array) -> jax.Array:
@@ -174,92 +188,8 @@ def call_user_function(
     return jnp.vectorize(one)(n)
 
 
-def passed(n: jax.Array, boundaries: Sequence[float]) -> jax.Array:
-    """How many of `boundaries` are at most n."""
-    return sum((n >= boundary for boundary in boundaries), jnp.zeros(n.shape, jnp.int32))
-
-
-def piecewise(n: jax.Array, boundaries: Sequence[float], values: Sequence[float]) -> jax.Array:
-    return jnp.asarray(values)[passed(n, boundaries)]
-
-
-def power(base: float, exponent: Any) -> jax.Array:
-    # The logarithm is taken in float64: 0.99999 in float32 is 0.1% off after 100,000 steps.
-    return jnp.exp(exponent * math.log(base)) if base else jnp.where(exponent == 0, 1.0, 0.0)
-
-
-def polynomial(
-    n: jax.Array, start: float, end: float, steps: float, exponent: float, cycle: bool
-) -> jax.Array:
-    span = steps * jnp.maximum(1, -(-n // steps)) if cycle else steps
-    return end + (start - end) * (jnp.maximum(span - n, 0) / span) ** exponent
-
-
-def noam(n: jax.Array, d_model: float, warmup_steps: float, scale: float) -> jax.Array:
-    return scale * d_model**-0.5 * jnp.minimum(jnp.maximum(n, 1) ** -0.5, n * warmup_steps**-1.5)
-
-
-def line(fraction: Any, start: float, end: float) -> jax.Array:
-    # Rounding can take a fraction past 1, and so a rate that should end at 0 below it.
-    return jnp.clip(start * (1 - fraction) + end * fraction, min(start, end), max(start, end))
-
-
-def cosine(fraction: Any, start: Any, end: Any) -> jax.Array:
-    # cos(x / 2)^2 is (1 + cos x) / 2, without the cancellation near the end.
-    return end + (start - end) * jnp.cos(jnp.pi / 2 * fraction) ** 2
-
-
-class Piecewise(Schedule):
-    """`values[i]`, where i counts the boundaries that n has reached."""
-
-    boundaries: Sequence[int]
-    values: Sequence[float]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.values) <= len(self.boundaries):
-            raise ArgumentError(
-                f"PiecewiseDecay: {len(self.boundaries)} boundaries need "
-                f"{len(self.boundaries) + 1} values, got {len(self.values)}."
-            )
-
-    def rate(self, n: jax.Array) -> ArrayLike:
-        return piecewise(n, self.boundaries, self.values)
-
-
-class Warmup(Schedule):
-    """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`."""
-
-    learning_rate: float | Schedule
-    warmup_steps: int
-    start_lr: float
-    end_lr: float
-
-    def _unchecked(self) -> tuple[str, ...]:
-        return ("learning_rate",) if callable(self.learning_rate) else ()
-
-    def _later_step(self, n: jax.Array) -> jax.Array:
-        """The step that a schedule given as `learning_rate` has reached."""
-        raise NotImplementedError
-
-    def rate(self, n: jax.Array) -> ArrayLike:
-        warming = line(n / self.warmup_steps, self.start_lr, self.end_lr)
-        later = as_schedule(self.learning_rate)(self._later_step(n))
-        return jnp.where(n < self.warmup_steps, warming, later)
-
-
-class PlateauState(NamedTuple):
-    """The scalars that a plateau schedule remembers; `total` and `seen` are for `per_epoch`."""
-
-    best: jax.Array
-    bad_count: jax.Array
-    cooldown: jax.Array
-    total: jax.Array
-    seen: jax.Array
-
-
 class Plateau(Schedule):
-    """A rate that depends on a metric, not on the step. Subclasses declare the fields."""
+    """A rate that follows a metric, not the step. Subclasses declare the fields, in their order."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -279,52 +209,78 @@ class Plateau(Schedule):
         raise NotImplementedError
 
 
-def plateau_of(schedule: Schedule) -> tuple[Any, int]:
-    """The plateau schedule that `schedule` is, or None, and how many metrics it averages."""
-    inner, steps = (
-        (schedule.schedule, schedule.steps) if isinstance(schedule, PerEpoch) else (schedule, 1)
-    )
-    return (inner if isinstance(inner, Plateau) else None), steps
+class Piecewise(Schedule):
+    """The base of both `PiecewiseDecay` classes, which count their steps differently."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.values) <= len(self.boundaries):
+            raise ArgumentError(
+                f"PiecewiseDecay: {len(self.boundaries)} boundaries need "
+                f"{len(self.boundaries) + 1} values, got {len(self.values)}."
+            )
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        return piecewise(n, self.boundaries, self.values)
 
 
-def start_plateau(plateau: Any) -> PlateauState:
-    real = jnp.result_type(float)
-    return PlateauState(
-        jnp.asarray(jnp.inf if plateau.mode == "min" else -jnp.inf, real),
-        jnp.zeros((), jnp.int32),
-        jnp.zeros((), jnp.int32),
-        jnp.zeros((), real),
-        jnp.zeros((), jnp.int32),
-    )
+class Warmup(Schedule):
+    """The base of both linear warm-ups, which differ in when the later schedule starts."""
+
+    learning_rate: float | Schedule
+    warmup_steps: int
+    start_lr: float
+    end_lr: float
+
+    def _unchecked(self) -> tuple[str, ...]:
+        return ("learning_rate",) if callable(self.learning_rate) else ()
+
+    def _later_step(self, n: jax.Array) -> jax.Array:
+        """The step that a schedule given as `learning_rate` has reached."""
+        raise NotImplementedError
+
+    def rate(self, n: jax.Array) -> ArrayLike:
+        warming = line(n / self.warmup_steps, self.start_lr, self.end_lr)
+        later = as_schedule(self.learning_rate)(self._later_step(n))
+        return jnp.where(n < self.warmup_steps, warming, later)
 
 
-def observe(
-    plateau: Any, rate: jax.Array, state: PlateauState, value: ArrayLike, period: int
-) -> tuple[jax.Array, PlateauState]:
-    """The rate and state after one more metric; the mean of every `period` of them is judged."""
-    total = state.total + jnp.asarray(value, state.total.dtype).reshape(())
-    waiting = rate, state._replace(total=total, seen=state.seen + 1)
-    judged = _judge(plateau, rate, state, total / (state.seen + 1))
-    return jax.tree.map(lambda a, b: jnp.where(state.seen + 1 < period, a, b), waiting, judged)
+# The formulas, of an integer array `n` or of the fraction of the way that it has come.
 
 
-def _judge(
-    plateau: Any, rate: jax.Array, state: PlateauState, value: jax.Array
-) -> tuple[jax.Array, PlateauState]:
-    factor, smallest_change = plateau._cut()
-    sign = 1 if plateau.mode == "min" else -1
-    margin = plateau.threshold * (jnp.abs(state.best) if plateau.threshold_mode == "rel" else 1)
-    improved = jnp.where(
-        jnp.isinf(state.best), jnp.isfinite(value), sign * value < sign * state.best - margin
-    )
-    cooling = state.cooldown > 0  # during which metrics are ignored entirely
-    bad_count = jnp.where(cooling, state.bad_count, jnp.where(improved, 0, state.bad_count + 1))
-    exhausted = bad_count > plateau.patience
-    lower = jnp.maximum(rate * factor, plateau.min_lr)
-    return jnp.where(exhausted & (rate - lower > smallest_change), lower, rate), PlateauState(
-        jnp.where(improved & ~cooling, value, state.best),
-        jnp.where(exhausted, 0, bad_count),
-        jnp.where(exhausted, int(plateau.cooldown), jnp.maximum(state.cooldown - 1, 0)),
-        jnp.zeros_like(state.total),
-        jnp.zeros_like(state.seen),
-    )
+def passed(n: jax.Array, boundaries: Sequence[float]) -> jax.Array:
+    """How many of `boundaries` are at most n."""
+    return sum((n >= boundary for boundary in boundaries), jnp.zeros(n.shape, jnp.int32))
+
+
+def piecewise(n: jax.Array, boundaries: Sequence[float], values: Sequence[float]) -> jax.Array:
+    return jnp.asarray(values)[passed(n, boundaries)]
+
+
+def power(base: float, exponent: ArrayLike) -> jax.Array:
+    # The logarithm is taken in float64: 0.99999 in float32 is 0.1% off after 100,000 steps.
+    return jnp.exp(exponent * math.log(base)) if base else jnp.where(exponent == 0, 1.0, 0.0)
+
+
+def polynomial(
+    n: jax.Array, start: float, end: float, steps: float, exponent: float, cycle: bool
+) -> jax.Array:
+    span = steps * jnp.maximum(1, -(-n // steps)) if cycle else steps
+    return end + (start - end) * (jnp.maximum(span - n, 0) / span) ** exponent
+
+
+def noam(n: jax.Array, d_model: float, warmup_steps: float, scale: float) -> jax.Array:
+    return scale * d_model**-0.5 * jnp.minimum(jnp.maximum(n, 1) ** -0.5, n * warmup_steps**-1.5)
+
+
+def line(fraction: jax.Array, start: float, end: float) -> jax.Array:
+    # Rounding can take a fraction past 1, and so a rate that should end at 0 below it.
+    return jnp.clip(start * (1 - fraction) + end * fraction, min(start, end), max(start, end))
+
+
+def cosine(fraction: jax.Array, start: float, end: float) -> jax.Array:
+    # cos(x / 2)^2 is (1 + cos x) / 2, without the cancellation near the end.
+    return end + (start - end) * jnp.cos(jnp.pi / 2 * fraction) ** 2

@@ -1,17 +1,20 @@
 """An optimizer's state: what it belongs to, and handing it to another optimizer."""
 
 import math
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Literal, NamedTuple, TypeGuard
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, PyTreeDef
 from jax.typing import ArrayLike
+from optax import OptState, Params
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.optimizer._options import dotted
-from jaxfluid.optimizer._schedule import Constant, Schedule, as_schedule
+from jaxfluid.optimizer._schedule import Constant, LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import (
     ScheduleState,
     Spec,
@@ -24,6 +27,10 @@ from jaxfluid.optimizer._schedule_state import (
     to_spec,
 )
 from jaxfluid.sharding import is_row_sharded
+
+# For each key that was frozen at first, the steps that its moments have missed.
+Thawed = dict[str, jax.Array] | None
+
 
 _TAKE_EITHER = (
     "To take the optimizer's, use opt_state = jf.optimizer.with_schedule(opt_state, {given}), "
@@ -44,7 +51,7 @@ class Origin(flax.struct.PyTreeNode):
 
     kind: str | None = flax.struct.field(pytree_node=False)
     learning_rate: Spec | None = flax.struct.field(pytree_node=False)
-    thawed: dict[str, jax.Array] | None = None
+    thawed: Thawed = None
 
 
 class OptimizerState(NamedTuple):
@@ -54,16 +61,27 @@ class OptimizerState(NamedTuple):
     """
 
     schedule: ScheduleState
-    moments: Any
+    moments: OptState
     origin: Origin | None = None
 
 
-def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None) -> Any:
+def with_schedule(
+    opt_state: OptState, schedule: LearningRate | OptState, *, position: int | None = None
+) -> OptState:
     """`opt_state` with another schedule, which overrides the optimizer's, and the same moments.
 
     Args:
-        schedule: a number or a schedule, which starts at its beginning or at `position`; or a saved
-            optimizer or schedule state, which brings its own position.
+        opt_state: the state of one optimizer of `jf.optimizer`, alone or in an optax chain.
+        schedule: a number or a schedule; or a saved optimizer or schedule state, which brings its
+            own position.
+        position: the step at which a new schedule starts; by default 0.
+
+    Example:
+        >>> opt_state = jf.optimizer.Adam(0.5).init({"w": jnp.ones(2)})
+        >>> steps = jf.optimizer.lr.PiecewiseDecay([100], [0.25, 0.125])
+        >>> opt_state = jf.optimizer.with_schedule(opt_state, steps, position=100)
+        >>> float(jf.optimizer.current_lr(opt_state))
+        0.125
     """
     only_schedule(opt_state)
     if not schedules_in(schedule):
@@ -73,7 +91,7 @@ def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None)
     else:
         raise ArgumentError("A saved state has its own position. Leave position out.")
 
-    def overridden(node: Any) -> Any:
+    def overridden(node: object) -> object:
         if not _is_state(node):
             return node
         return node._replace(origin=(node.origin or Origin(None, None)).replace(learning_rate=None))
@@ -83,13 +101,13 @@ def with_schedule(opt_state: Any, schedule: Any, *, position: int | None = None)
 
 def adopt_state(
     optimizer: optax.GradientTransformation,
-    opt_state: Any,
-    params: Any,
+    opt_state: OptState,
+    params: Params,
     *,
     steps: ArrayLike | None = None,
     schedule: Literal["state", "optimizer"] | None = None,
     advice: str = _TAKE_EITHER,
-) -> Any:
+) -> OptState:
     """`opt_state` as `optimizer` will step it, with the moments that its `frozen=` calls for.
 
     The state of another kind of optimizer is refused. `jf.minimize` and `jf.Trainer` call this, and
@@ -97,6 +115,7 @@ def adopt_state(
 
     Args:
         optimizer: an optimizer, or an optax transform that holds some.
+        opt_state: the state to go on from.
         params: the parameters, whose shapes and shardings new moments get.
         steps: the steps taken, which tell whether `with_schedule` changed a state without `origin`.
         schedule: whose rate or schedule to take if they differ; by default that is an error.
@@ -116,9 +135,9 @@ def adopt_state(
     # Only an optimizer that stands alone shows its schedule's functions, and steps every time.
     own = getattr(optimizer, "arguments", {}).get("learning_rate")
     steps = steps if own is not None else None
-    fresh: dict[Any, OptimizerState] = {}
+    fresh: dict[KeyPath, OptimizerState] = {}
 
-    def adopt(path: Any, state: OptimizerState) -> OptimizerState:
+    def adopt(path: KeyPath, state: OptimizerState) -> OptimizerState:
         template = templates[path]
         assert template.origin is not None and template.origin.learning_rate is not None
         kind, given = template.origin.kind, template.origin.learning_rate
@@ -183,7 +202,7 @@ def refit(state: OptimizerState, fresh: OptimizerState, name: str) -> OptimizerS
     missed = dict((state.origin and state.origin.thawed) or {})
     count = _count(state)
 
-    def choose(path: Any, new: Any, old: Any) -> Any:
+    def choose(path: KeyPath, new: PyTree, old: PyTree) -> PyTree:
         if new is None:
             missed.pop(dotted(path[2:]), None)
         elif old is None and count is not None:
@@ -210,7 +229,7 @@ def _saved_rate(state: OptimizerState, given: Spec) -> Spec | None:
     return None if saved is None or _alike(saved, given) else saved
 
 
-def _alike(one: Any, other: Any) -> bool:
+def _alike(one: object, other: object) -> bool:
     """Whether two specs are equal, but for the rounding of float32 and which function they hold."""
     if isinstance(one, tuple) and isinstance(other, tuple):
         functions = one[:1] == other[:1] == ("function",)
@@ -220,11 +239,11 @@ def _alike(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _has_other_function(state: ScheduleState, own: Any) -> bool:
+def _has_other_function(state: ScheduleState, own: LearningRate | None) -> bool:
     """Whether the function that the optimizer supplies to `state` gives another rate than it."""
     if own is None or state.spec is None or not has_function(state.spec):
         return False
-    schedule: Schedule = from_spec(state.spec, as_schedule(own))
+    schedule = from_spec(state.spec, as_schedule(own))
     return not math.isclose(schedule(state.count), state.rate, rel_tol=1e-4, abs_tol=1e-12)
 
 
@@ -244,11 +263,11 @@ def _count(state: OptimizerState) -> jax.Array | None:
     return first.count if is_adam else None
 
 
-def _structure(state: OptimizerState) -> Any:
+def _structure(state: OptimizerState) -> PyTreeDef:
     return jax.tree.structure(state.moments, is_row_sharded)
 
 
-def _states_in(tree: Any) -> dict[Any, OptimizerState]:
+def _states_in(tree: OptState) -> dict[KeyPath, OptimizerState]:
     return {path: n for path, n in jax.tree.leaves_with_path(tree, _is_state) if _is_state(n)}
 
 
@@ -256,5 +275,5 @@ def is_traced(state: OptimizerState) -> bool:
     return isinstance(state.schedule.rate, jax.core.Tracer | jax.ShapeDtypeStruct)
 
 
-def _is_state(node: Any) -> TypeGuard[OptimizerState]:
+def _is_state(node: object) -> TypeGuard[OptimizerState]:
     return isinstance(node, OptimizerState)

@@ -1,10 +1,11 @@
 """Fluid's (Paddle 1.x) learning-rate decays.
 
 Optimizer step k, from 0, uses the formula at `n = begin + k * step`. `q` is `n / decay_steps`,
-rounded down if `staircase`. Fluid's `dtype` argument is accepted and changes nothing.
+rounded down if `staircase`. A decay that counts epochs must be told their length before an optimizer
+takes it. Fluid's `dtype` argument is accepted and changes nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -15,10 +16,11 @@ from jaxfluid.optimizer._schedule import (
     Piecewise,
     Plateau,
     Schedule,
+    StepFunction,
     Warmup,
-    call_user_function,
-    compatibility,
+    call_at,
     cosine,
+    ignored_field,
     noam,
     passed,
     polynomial,
@@ -42,7 +44,7 @@ __all__ = [
 
 
 class _Counted(Schedule):
-    dtype: str = compatibility(default="float32", kw_only=True)
+    dtype: str = ignored_field(default="float32", kw_only=True)
 
     def _counter(self: Any, step: jax.Array) -> jax.Array:
         return self.begin + step * self.step
@@ -89,9 +91,10 @@ class InverseTimeDecay(_RateDecay):
 
 
 class PolynomialDecay(_Counted):
-    """Falls to `end_learning_rate` as `(1 - n / decay_steps) ** power`, and stays there.
+    """`end + (learning_rate - end) * (1 - n / decay_steps) ** power`, then `end`.
 
-    With `cycle`, `decay_steps` grows to its next multiple whenever n passes it.
+    `end` is `end_learning_rate`. With `cycle`, `decay_steps` grows to its next multiple whenever n
+    passes it.
     """
 
     learning_rate: float
@@ -109,7 +112,7 @@ class PolynomialDecay(_Counted):
 
 
 class CosineDecay(_Counted):
-    """Half a cosine from `learning_rate` to 0 over `epochs`, after which it rises again."""
+    """`learning_rate * (1 + cos(pi * (n // step_each_epoch) / epochs)) / 2`; it rises again."""
 
     learning_rate: float
     step_each_epoch: int
@@ -128,7 +131,7 @@ class NoamDecay(Schedule):
     warmup_steps: int
     begin: int = 1
     step: int = 1
-    dtype: str = compatibility(default="float32", kw_only=False)
+    dtype: str = ignored_field(default="float32", kw_only=False)
     learning_rate: float = 1.0
 
     _counter = _Counted._counter
@@ -138,7 +141,7 @@ class NoamDecay(Schedule):
 
 
 class LinearLrWarmup(Warmup, _Counted):
-    """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`.
+    """`start_lr + (end_lr - start_lr) * n / warmup_steps` in the warm-up, then `learning_rate`.
 
     That may be a schedule, which advances during the warm-up too.
     """
@@ -156,7 +159,7 @@ class _EpochDecay(Schedule):
 
 
 class StepDecay(_EpochDecay):
-    """Times `decay_rate` every `step_size` epochs. An optimizer takes `.per_epoch(steps)`."""
+    """`learning_rate * decay_rate ** (epoch // step_size)`. Give it `.per_epoch(steps)`."""
 
     step_size: int
     decay_rate: float = 0.1
@@ -166,7 +169,7 @@ class StepDecay(_EpochDecay):
 
 
 class MultiStepDecay(_EpochDecay):
-    """Times `decay_rate` at each epoch in `milestones`. An optimizer takes `.per_epoch(steps)`."""
+    """`learning_rate * decay_rate ** i`, after i of `milestones`. Give it `.per_epoch(steps)`."""
 
     milestones: Sequence[int]
     decay_rate: float = 0.1
@@ -177,15 +180,15 @@ class MultiStepDecay(_EpochDecay):
 
 
 class LambdaDecay(_EpochDecay):
-    """`learning_rate * lr_lambda(epoch)`. An optimizer takes `.per_epoch(steps)`.
+    """`learning_rate * lr_lambda(epoch)`. Give it `.per_epoch(steps)`.
 
     A checkpoint cannot hold the function: to resume, give the optimizer this schedule again.
     """
 
-    lr_lambda: Callable[[Any], Any]
+    lr_lambda: StepFunction
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * call_user_function(self.lr_lambda, n)
+        return self.learning_rate * call_at(self.lr_lambda, n)
 
 
 class ReduceLROnPlateau(Plateau):
@@ -195,13 +198,13 @@ class ReduceLROnPlateau(Plateau):
     mode: str = "min"
     decay_rate: float = 0.1
     patience: int = 10
-    verbose: bool = compatibility(default=False, kw_only=False)
+    verbose: bool = ignored_field(default=False, kw_only=False)
     threshold: float = 1e-4
     threshold_mode: str = "rel"
     cooldown: int = 0
     min_lr: float = 0
     eps: float = 1e-8
-    dtype: str = compatibility(default="float32", kw_only=True)
+    dtype: str = ignored_field(default="float32", kw_only=True)
 
     def _cut(self) -> tuple[float, float]:
         return self.decay_rate, self.eps

@@ -5,9 +5,8 @@ Optimizer step k, from 0, uses the formula at `n = last_epoch + 1 + k`. Where Pa
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,11 @@ from jaxfluid.optimizer._schedule import (
     Piecewise,
     Plateau,
     Schedule,
+    StepFunction,
     Warmup,
-    call_user_function,
-    compatibility,
+    call_at,
     cosine,
+    ignored_field,
     line,
     noam,
     passed,
@@ -54,7 +54,7 @@ __all__ = [
 
 class _Scheduler(Schedule):
     last_epoch: int = dataclasses.field(default=-1, kw_only=True)
-    verbose: bool = compatibility(default=False, kw_only=True)
+    verbose: bool = ignored_field(default=False, kw_only=True)
 
     def _counter(self, step: jax.Array) -> jax.Array:
         return step + (self.last_epoch + 1)
@@ -65,7 +65,7 @@ class PiecewiseDecay(Piecewise, _Scheduler):
 
 
 class PolynomialDecay(_Scheduler):
-    """Falls to `end_lr` as `(1 - n / decay_steps) ** power`, and stays there.
+    """`end_lr + (learning_rate - end_lr) * (1 - n / decay_steps) ** power`, then `end_lr`.
 
     With `cycle`, `decay_steps` grows to its next multiple whenever n passes it.
     """
@@ -120,7 +120,7 @@ class InverseTimeDecay(_GammaDecay):
 
 
 class StepDecay(_Scheduler):
-    """Times `gamma` every `step_size` steps."""
+    """`learning_rate * gamma ** (n // step_size)`."""
 
     learning_rate: float
     step_size: int
@@ -131,7 +131,7 @@ class StepDecay(_Scheduler):
 
 
 class MultiStepDecay(_Scheduler):
-    """Times `gamma` at each step in `milestones`."""
+    """`learning_rate * gamma ** i`, where i counts the `milestones` that n has reached."""
 
     learning_rate: float
     milestones: Sequence[int]
@@ -149,10 +149,10 @@ class LambdaDecay(_Scheduler):
     """
 
     learning_rate: float
-    lr_lambda: Callable[[Any], Any]
+    lr_lambda: StepFunction
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        return self.learning_rate * call_user_function(self.lr_lambda, n)
+        return self.learning_rate * call_at(self.lr_lambda, n)
 
 
 class MultiplicativeDecay(_Scheduler):
@@ -162,24 +162,24 @@ class MultiplicativeDecay(_Scheduler):
     """
 
     learning_rate: float
-    lr_lambda: Callable[[Any], Any]
+    lr_lambda: StepFunction
 
     def rate(self, n: jax.Array) -> ArrayLike:
         first = jnp.asarray(self.learning_rate, jnp.result_type(float))
         return jnp.vectorize(lambda last: jax.lax.fori_loop(1, last + 1, self._times, first))(n)
 
-    def _following(self, step: jax.Array, previous: jax.Array) -> jax.Array:
+    def _rate_after(self, step: jax.Array, previous: jax.Array) -> jax.Array:
         return self._times(self._counter(step), previous)
 
-    def _again(self, step: jax.Array, stored: jax.Array) -> jax.Array:
+    def _rate_now(self, step: jax.Array, stored: jax.Array) -> jax.Array:
         return stored  # the product of all the factors so far
 
     def _times(self, n: jax.Array, rate: jax.Array) -> jax.Array:
-        return rate * call_user_function(self.lr_lambda, n)
+        return rate * call_at(self.lr_lambda, n)
 
 
 class LinearWarmup(Warmup, _Scheduler):
-    """A line from `start_lr` to `end_lr` over `warmup_steps`, then `learning_rate`.
+    """`start_lr + (end_lr - start_lr) * n / warmup_steps` in the warm-up, then `learning_rate`.
 
     That may be a schedule, which starts when the warm-up ends.
     """
@@ -189,7 +189,7 @@ class LinearWarmup(Warmup, _Scheduler):
 
 
 class CosineAnnealingDecay(_Scheduler):
-    """Half a cosine from `learning_rate` to `eta_min` over `T_max` steps; then it rises again."""
+    """`eta_min + (learning_rate - eta_min) * (1 + cos(pi * n / T_max)) / 2`; it rises again."""
 
     learning_rate: float
     T_max: int
@@ -200,7 +200,10 @@ class CosineAnnealingDecay(_Scheduler):
 
 
 class CosineAnnealingWarmRestarts(_Scheduler):
-    """Half a cosine down to `eta_min` in each of the periods `T_0`, `T_0 * T_mult`, ..."""
+    """`eta_min + (learning_rate - eta_min) * (1 + cos(pi * t / T)) / 2`, t steps into a period.
+
+    The periods T are `T_0`, `T_0 * T_mult`, and so on.
+    """
 
     learning_rate: float
     T_0: int
@@ -220,7 +223,7 @@ class CosineAnnealingWarmRestarts(_Scheduler):
 
 
 class LinearLR(_Scheduler):
-    """`learning_rate` times a factor that moves in a line over `total_steps`, then stays."""
+    """`learning_rate * (start_factor + (end_factor - start_factor) * min(n / total_steps, 1))`."""
 
     learning_rate: float
     total_steps: int
@@ -254,10 +257,8 @@ class OneCycleLR(_Scheduler):
             raise ArgumentError("OneCycleLR: with three_phase, phase_pct must be below 0.5.")
 
     def rate(self, n: jax.Array) -> ArrayLike:
-        low, peak = (
-            self.max_learning_rate / self.divide_factor,
-            self.phase_pct * self.total_steps - 1,
-        )
+        low = self.max_learning_rate / self.divide_factor
+        peak = self.phase_pct * self.total_steps - 1
         corners = [(0.0, low), (peak, self.max_learning_rate)]
         corners += [(2 * peak, low)] if self.three_phase else []
         corners += [(self.total_steps - 1, self.end_learning_rate)]
@@ -285,7 +286,7 @@ class CyclicLR(_Scheduler):
     step_size_down: int | None = None
     mode: str = "triangular"
     exp_gamma: float = 1.0
-    scale_fn: Callable[[Any], Any] | None = None
+    scale_fn: StepFunction | None = None
     scale_mode: str = "cycle"
 
     def __post_init__(self) -> None:
@@ -301,9 +302,7 @@ class CyclicLR(_Scheduler):
         cycles, elapsed = jnp.divmod(n, up + down)
         height = jnp.where(elapsed <= up, elapsed / up, (up + down - elapsed) / down)
         if self.scale_fn is not None:
-            height *= call_user_function(
-                self.scale_fn, cycles + 1 if self.scale_mode == "cycle" else n
-            )
+            height *= call_at(self.scale_fn, cycles + 1 if self.scale_mode == "cycle" else n)
         elif self.mode == "triangular2":
             height *= power(0.5, cycles)
         elif self.mode == "exp_range":
@@ -323,7 +322,7 @@ class ReduceOnPlateau(Plateau):
     cooldown: int = 0
     min_lr: float = 0
     epsilon: float = 1e-8
-    verbose: bool = compatibility(default=False, kw_only=True)
+    verbose: bool = ignored_field(default=False, kw_only=True)
 
     def _cut(self) -> tuple[float, float]:
         return self.factor, self.epsilon
