@@ -1,3 +1,3 @@
 """The `jaxfluid` command: it parses, calls the library, and prints."""
 
-from jaxfluid.cli._main import main as main
+from jaxfluid.cli._commands import main as main

@@ -1,19 +1,29 @@
-"""The subcommands. The library is imported on first use, so that `--help` does not wait for JAX."""
+"""The entry point and the top-level commands.
+
+The library is imported on first use, so that `--help` does not wait for JAX.
+"""
 
 import dataclasses
+import io
 import json
 import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
 import jaxfluid as jf
-from jaxfluid.cli import _processes, _tdm
-from jaxfluid.cli._help import PlainCommand
-from jaxfluid.cli._listing import listing
-from jaxfluid.cli._options import Force, Quiet, Resume
-from jaxfluid.cli._text import printable, typed
+from jaxfluid.cli import _tdm
+from jaxfluid.cli._terminal import Force, Quiet, Resume, aligned, printable, resumable, typed
+from jaxfluid.errors import JaxfluidError, JaxfluidWarning
+
+if TYPE_CHECKING:
+    from jaxfluid.io import Inspection
+    from jaxfluid.paddle.program import ProgramSummary
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -48,7 +58,44 @@ Names = Annotated[
         help="The variables of a combined Paddle file that has no program. Repeatable.",
     ),
 ]
+Coordinator = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Where process 0 listens. Or JAXFLUID_COORDINATOR."),
+]
+Processes = Annotated[
+    int | None, typer.Option(metavar="N", help="How many processes join. Or JAXFLUID_PROCESSES.")
+]
+ProcessId = Annotated[
+    int | None, typer.Option(metavar="I", help="This one's number, from 0. Or JAXFLUID_PROCESS_ID.")
+]
+AutoDetect = Annotated[
+    bool,
+    typer.Option(
+        "--auto-detect", help="Let JAX find those three from Slurm, MPI, Kubernetes or the cloud."
+    ),
+]
 _ANY_WEIGHTS = "A jaxfluid checkpoint or program, Paddle's weights, safetensors or .npz."
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs the command with `args`, by default the process's own, and exits.
+
+    The library's refusals and warnings become plain lines on standard error.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error, escape what it lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", JaxfluidWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(args, prog_name="jaxfluid")
+        except JaxfluidError as error:
+            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+            sys.exit(1)
+
+
+def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
+    print("warning:", *map(printable, str(message).splitlines()), file=sys.stderr)
 
 
 def _print_version(asked: bool) -> None:
@@ -71,7 +118,7 @@ def _before_any_command(
     """Train and search tree-based retrieval (TDM) models; inspect and convert weights."""
 
 
-@app.command(cls=PlainCommand)
+@app.command()
 def demo(
     keep: Annotated[
         Path | None,
@@ -80,11 +127,11 @@ def demo(
     quiet: Quiet = False,
 ) -> None:
     """Train, resume and search on synthetic data."""
-    with _processes.resumable():
+    with resumable():
         print(jf.tdm.demo(keep, quiet=quiet))
 
 
-@app.command(cls=PlainCommand)
+@app.command()
 def train(
     config: Config,
     overrides: Overrides = None,
@@ -97,18 +144,18 @@ def train(
     ] = False,
     force: Force = False,
     quiet: Quiet = False,
-    coordinator: _processes.Coordinator = None,
-    processes: _processes.Processes = None,
-    process_id: _processes.ProcessId = None,
-    auto_detect: _processes.AutoDetect = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+    auto_detect: AutoDetect = False,
 ) -> None:
     """Run a config's training, and any search that follows it."""
     advice = "To continue from the newest checkpoint, repeat the command with --resume."
-    with _processes.resumable(advice):
-        _processes.join(coordinator, processes, process_id, auto_detect)
+    with resumable(advice):
+        _join(coordinator, processes, process_id, auto_detect)
         flags = ["--resume"] * resume + ["--quiet"] * quiet
         flags += ["--allow-changes"] * allow_changes + ["--force"] * force
-        if (status := _processes.run_local_cluster(config, overrides or (), flags)) is not None:
+        if (status := _run_local_cluster(config, overrides or (), flags)) is not None:
             raise typer.Exit(status)
         with jf.distributed.together():
             jf.tdm.train(
@@ -121,7 +168,7 @@ def train(
             )
 
 
-@app.command(cls=PlainCommand)
+@app.command()
 def infer(
     config: Config,
     overrides: Overrides = None,
@@ -132,13 +179,13 @@ def infer(
         ),
     ] = None,
     force: Force = False,
-    coordinator: _processes.Coordinator = None,
-    processes: _processes.Processes = None,
-    process_id: _processes.ProcessId = None,
-    auto_detect: _processes.AutoDetect = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+    auto_detect: AutoDetect = False,
 ) -> None:
     """Search for a config's test queries, a JSON line each."""
-    _processes.join(coordinator, processes, process_id, auto_detect)
+    _join(coordinator, processes, process_id, auto_detect)
     report = jf.tdm.infer(
         config, overrides or (), output=output, stream=sys.stdout, overwrite=force
     )
@@ -146,7 +193,7 @@ def infer(
         print(report, file=sys.stdout if report.output else sys.stderr)
 
 
-@app.command(cls=PlainCommand)
+@app.command()
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help=_ANY_WEIGHTS)],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -162,12 +209,12 @@ def inspect(
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
         return
-    print(*listing(found), sep="\n")
+    print(*_listing(found), sep="\n")
     if verify:
         print("Every checksum matches." if found.verified else "This format has no checksums.")
 
 
-@app.command(cls=PlainCommand)
+@app.command()
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=_ANY_WEIGHTS)],
     destination: Annotated[
@@ -191,6 +238,59 @@ def convert(
     """Write weights in another format, with their dtypes kept."""
     written = jf.io.convert(source, destination, to=to, names=_split(names), overwrite=force)
     print(f"Wrote {printable(destination)} ({written}).")
+
+
+def _join(
+    coordinator: str | None, processes: int | None, process_id: int | None, auto_detect: bool
+) -> None:
+    """Joins the other processes, if there are any. The first gives the warnings for all."""
+    jf.distributed.initialize(coordinator, processes, process_id, auto_detect=auto_detect)
+    if not jf.distributed.is_first():
+        warnings.simplefilter("ignore", JaxfluidWarning)
+
+
+def _run_local_cluster(path: Path, overrides: Sequence[str], flags: Sequence[str]) -> int | None:
+    """Runs the config in the workers that it asks for, if any, and returns their exit status."""
+    if jf.distributed.process_count() > 1:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # whoever trains reads the config again
+        config = jf.tdm.config.load_config(path, overrides)
+    for run in config.runs:
+        if isinstance(run, jf.tdm.config.TrainRun) and run.cluster and run.cluster.local_workers:
+            # -P keeps the files of the current folder from being imported.
+            command = [sys.executable, "-P", "-m", "jaxfluid.cli", "train"]
+            command += [f"--set={override}" for override in overrides] + [*flags]
+            gpus = run.device.gpus if run.device else ()
+            workers = run.cluster.local_workers
+            return jf.distributed.launch([*command, "--", str(path)], workers, gpus=gpus)
+    return None
+
+
+def _listing(found: "Inspection") -> Iterator[str]:
+    """The lines. An entry has exactly one, however long, so that names can be searched for."""
+    yield f"format: {found.format}"
+    if found.metadata:
+        yield f"metadata: {json.dumps(found.metadata)}"
+    if found.program is not None:
+        yield from map(printable, _program(found.program))
+    rows = [["name", "shape", "dtype", "size", ""]]
+    for entry in found.entries:
+        shape, size = "", ""
+        if entry.shape is not None:
+            shape, size = str(list(entry.shape)), decimal(entry.bytes)
+        note = entry.value or entry.automatic_name or ""
+        rows.append([entry.name, shape, entry.dtype, size, note])
+    yield from aligned(rows)
+    count = len(found.entries)
+    yield f"{count} {'entry' if count == 1 else 'entries'}, {decimal(found.total_bytes)}"
+
+
+def _program(program: "ProgramSummary") -> Iterator[str]:
+    yield from (f"feed: {name} {kind}" for name, kind in program.feeds.items())
+    yield from (f"fetch: {name} {kind}" for name, kind in program.fetches.items())
+    if program.ops:
+        yield "ops: " + ", ".join(f"{name} {count}" for name, count in program.ops.items())
+    yield from (f"unsupported: {problem}" for problem in program.unsupported)
 
 
 def _split(names: list[str] | None) -> list[str] | None:

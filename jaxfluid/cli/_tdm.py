@@ -1,23 +1,24 @@
-"""`jaxfluid tdm`: from a click log to recommendations."""
+"""`jaxfluid tdm`: from a click log to a tree, a recommender and recommendations."""
 
+import functools
+import inspect
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.models import OptionInfo
 
 import jaxfluid as jf
 from jaxfluid.cli import _outputs
-from jaxfluid.cli._build_tree import build_tree
-from jaxfluid.cli._help import PlainCommand
-from jaxfluid.cli._listing import aligned
-from jaxfluid.cli._options import Force, Resume
-from jaxfluid.cli._processes import resumable
-from jaxfluid.cli._tdm_options import Keywords, fitting, group, reading
-from jaxfluid.cli._text import printable, typed
-from jaxfluid.errors import ArgumentError
+from jaxfluid.cli._terminal import Force, Quiet, Resume, aligned, printable, resumable, typed
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from jaxfluid.tdm import Log
 
 app = typer.Typer(
@@ -29,19 +30,138 @@ app = typer.Typer(
 _LOG = "Users, items and times in CSV, TSV, JSON or Parquet, or a user and their items a line."
 _FILE = "A .csv, .jsonl or .parquet file"
 _EXAMPLES = 3  # users that a fit shows, and items for each
+_SAMPLE_ROWS = 1000
+_LOG_ROWS, _LOG_COLUMNS = 10, 5  # the least and the most with which numbers look like a log
+_COLUMN = "NAME|NUMBER"
+
+Command = Callable[..., None]
+Keywords = dict[str, Any]
+
+
+def _count(help: str, least: int = 1) -> OptionInfo:
+    return typer.Option(metavar="N", min=least, help=help)
+
 
 K = Annotated[int, typer.Option("-k", metavar="N", min=1, help="Items for each user.")]
-Beam = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="Nodes that the search keeps in a layer.")
-]
+Beam = Annotated[int | None, _count("Nodes that the search keeps in a layer.")]
 IncludeSeen = Annotated[
     bool, typer.Option("--include-seen", help="Also recommend items from the user's history.")
 ]
 
 
-@app.command(cls=PlainCommand)
-@group(reading)
-@group(fitting)
+def _option_group(options: Callable[..., Keywords]) -> Callable[[Command], Command]:
+    """Gives a command the parameters of `options`, in place of its parameter of that name.
+
+    That parameter gets the result of `options`, without what the user left out.
+    """
+    added = inspect.signature(options).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**given: object) -> None:
+            values = options(**{name: given.pop(name) for name in added})
+            given[options.__name__] = {k: v for k, v in values.items() if v is not None}
+            command(**given)
+
+        own = inspect.signature(command).parameters
+        parameters = [p for p in (own | added).values() if p.name != options.__name__]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        return run
+
+    return decorate
+
+
+def reading(
+    *,
+    user_column: Annotated[
+        str | None, typer.Option(metavar=_COLUMN, help="The log's column of users.")
+    ] = None,
+    item_column: Annotated[
+        str | None, typer.Option(metavar=_COLUMN, help="The log's column of items.")
+    ] = None,
+    time_column: Annotated[
+        str | None, typer.Option(metavar=_COLUMN, help="The log's column of times.")
+    ] = None,
+    file_order: Annotated[
+        bool, typer.Option("--file-order", help="Ignore the log's times.")
+    ] = False,
+    day_first: Annotated[
+        bool | None, typer.Option(help="Whether 01/02/2024 is the first of February.")
+    ] = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(metavar="events|histories", help="Whether a row is an event or a user."),
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether the log's first row names its columns.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What separates the log's cells.")
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The file's, such as gb18030. UTF-8 by default."),
+    ] = None,
+    na_values: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--na-value",
+            metavar="TEXT",
+            help="An id that stands for nobody, in place of NA, null and the like; '' for none. "
+            "Repeatable.",
+        ),
+    ] = None,
+) -> Keywords:
+    """The keywords of `read_log`."""
+    if file_order and time_column is not None:
+        raise typer.BadParameter("Give --file-order or --time-column, not both.")
+    return {
+        "user_column": user_column and typed(user_column),
+        "item_column": item_column and typed(item_column),
+        "time_column": False if file_order else time_column and typed(time_column),
+        "day_first": day_first,
+        "layout": layout,
+        "header": header,
+        "delimiter": delimiter and typed(delimiter),
+        "encoding": encoding,
+        "na_values": [*map(typed, na_values)] if na_values else None,
+    }
+
+
+def fitting(
+    *,
+    seed: Annotated[int | None, _count("Seeds the fit; 0 by default.", least=0)] = None,
+    scorer: Annotated[
+        str | None, typer.Option(metavar="dot|tdm", help="A dot product, or TDM's network.")
+    ] = None,
+    epochs: Annotated[int | None, _count("The most passes over the log.")] = None,
+    dim: Annotated[int | None, _count("The width of the embeddings.")] = None,
+    branching: Annotated[int | None, _count("Children of a tree node.", least=2)] = None,
+    history: Annotated[int | None, _count("How many recent items the model sees.")] = None,
+    dropout: Annotated[
+        float | None, typer.Option(metavar="X", help="On the history's vectors.")
+    ] = None,
+    negatives: Annotated[int | None, _count("Nodes drawn uniformly from each layer.")] = None,
+    beam_negatives: Annotated[
+        int | None, _count("Rivals of each example that a beam finds.", least=0)
+    ] = None,
+    batch_size: Annotated[int | None, _count("Examples in a step.")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="X", help="The optimizer's step size.")
+    ] = None,
+    rebuild: Annotated[
+        bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
+    ] = None,
+    quiet: Quiet = False,
+) -> Keywords:
+    """The keywords of `Recommender.fit`."""
+    return locals() | {"quiet": quiet or None}
+
+
+@app.command()
+@_option_group(reading)
+@_option_group(fitting)
 def fit(
     source: Annotated[str, typer.Argument(metavar="LOG", help=_LOG)],
     *,
@@ -92,9 +212,9 @@ def fit(
         print("", *aligned([["user", "latest items", "recommended"], *rows]), sep="\n")
 
 
-@app.command(cls=PlainCommand)
-@group(reading)
-@group(fitting)
+@app.command()
+@_option_group(reading)
+@_option_group(fitting)
 def evaluate(
     paths: Annotated[
         list[str],
@@ -131,13 +251,13 @@ def evaluate(
     print(result)
 
 
-@app.command(cls=PlainCommand)
-@group(reading)
+@app.command()
+@_option_group(reading)
 def recommend(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model that fit saved.")],
     items: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ITEM]...", help="One history, oldest first."),
+        typer.Argument(metavar="ITEM", help="One history, oldest first."),
     ] = None,
     *,
     source: Annotated[
@@ -186,7 +306,64 @@ def recommend(
         print(line)
 
 
-app.command("build-tree", cls=PlainCommand)(build_tree)
+@app.command("build-tree")
+@_option_group(reading)
+def build_tree(
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="VECTORS",
+            help="A row for each item: .npy, Parquet, CSV, TSV or word2vec's text form.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Argument(metavar="OUTPUT", help="The folder for PaddleRec's four tree files.")
+    ],
+    *,
+    branching: Annotated[int, _count("The most children of a node.", least=2)] = 2,
+    seed: Annotated[int, _count("The same seed gives the same tree.", least=0)] = 0,
+    ids: Annotated[
+        bool | None, typer.Option(help="Whether the first column holds ids, if that is unclear.")
+    ] = None,
+    log: Annotated[
+        bool, typer.Option("--from-log", help="VECTORS is a click log: derive the vectors from it.")
+    ] = False,
+    dim: Annotated[
+        int | None, _count("With --from-log: the vectors' width, 64 by default.")
+    ] = None,
+    force: Force = False,
+    reading: Keywords,
+) -> None:
+    """Cluster items into a balanced tree.
+
+    It takes their vectors, or a click log. --header and --encoding apply to both.
+    """
+    _outputs.check_tree(output, source, force=force)
+    item_ids: list[str] | None
+    if log:
+        if ids is not None:
+            raise typer.BadParameter("--ids and --no-ids describe vectors, not a log.")
+        clicks = jf.tdm.read_log(source, **reading)
+        vectors, item_ids = jf.tdm.vectors_from_log(clicks, dim or 64, seed=seed), [*clicks.items]
+    else:
+        if dim or reading.keys() - {"header", "encoding"}:
+            raise typer.BadParameter("--dim and the options that describe a log need --from-log.")
+        vectors, item_ids = _read_vectors(source, ids=ids, **reading)
+    tree = jf.tdm.build_tree(vectors, branching, seed=seed)
+    tree.save(output, item_ids, overwrite=force)
+    print(f"Wrote a tree of {tree.n_items:,} items to {printable(str(output))}.")
+    if item_ids is not None:
+        print("item_ids.csv there gives each item number's id.")
+    print(
+        "Its sizes, for a config:",
+        f"  max_layers: {tree.n_layers}",
+        f"  node_nums: {tree.n_nodes}",
+        f"  leaf_node_nums: {tree.n_items}",
+        f"  layer_node_num_list: {list(tree.layer_sizes)}",
+        f"  child_nums: {tree.branching}",
+        f"  node_emb_size: {vectors.shape[1]}",
+        sep="\n",
+    )
 
 
 def _history(items: list[str], known: Sequence[str]) -> list[str]:
@@ -216,3 +393,31 @@ def _write(
 ) -> None:
     jf.tdm.write_recommendations(path, users, scored, overwrite=force)
     print(f"Wrote {printable(path)} ({len(users):,} {'user' if len(users) == 1 else 'users'}).")
+
+
+def _read_vectors(source: Path, **options: Any) -> tuple["np.ndarray", list[str] | None]:
+    """`read_vectors`, with advice for a file that may be a click log."""
+    if source.suffix == ".npy":
+        return jf.tdm.read_vectors(source, **options)
+    advice = "If it is a click log, add --from-log."
+    try:
+        vectors, ids = jf.tdm.read_vectors(source, **options)
+    except FormatError as error:
+        raise FormatError(f"{error}\nThe file was read as item vectors. {advice}") from None
+    if options["ids"] is not None:  # which says that they are vectors
+        return vectors, ids
+    if ids is None and _looks_like_log(vectors):
+        raise FormatError(
+            f"{source} starts with two columns of whole numbers that repeat, as users and items "
+            f"do. {advice} If it holds item vectors, add --no-ids."
+        )
+    if not (vectors[:_SAMPLE_ROWS] % 1).any():
+        message = f"{source} was read as item vectors, but starts with whole numbers only. {advice}"
+        warnings.warn(message, JaxfluidWarning, stacklevel=1)
+    return vectors, ids
+
+
+def _looks_like_log(vectors: "np.ndarray") -> bool:
+    pairs = vectors[:_SAMPLE_ROWS, :2]
+    fits = len(vectors) >= _LOG_ROWS and 2 <= vectors.shape[1] <= _LOG_COLUMNS
+    return fits and not (pairs % 1).any() and len(set(vectors[:, 0].tolist())) < len(vectors)

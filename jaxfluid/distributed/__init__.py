@@ -11,8 +11,4 @@ from jaxfluid.distributed._coordination import (
 from jaxfluid.distributed._join import initialize
 from jaxfluid.distributed._launch import deferred_signals, launch, pass_on
 
-__all__ = [
-    "initialize",
-    "is_first",
-    "launch",
-]
+__all__ = ["initialize", "is_first", "launch"]

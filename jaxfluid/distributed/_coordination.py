@@ -1,4 +1,10 @@
-"""Small exchanges that keep the processes in step. In a lone process they cost nothing."""
+"""Keeping the processes in step: small collectives, and a watchdog for when one of them dies.
+
+In a lone process the collectives cost nothing. The watchdog ends this process even while its main
+thread is stuck in a collective. Each process keeps a note in the coordinator's key-value store: a
+count that rises while it works, then how it ended. JAX's own heartbeats miss a process that has
+raised and waits to shut down.
+"""
 
 import atexit
 import contextlib
@@ -8,15 +14,24 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
 from jaxfluid._compat import cluster
 from jaxfluid.errors import JaxfluidError, TrainingError
+
+_ADVICE = "See its output for the cause, then resume from the last whole checkpoint (--resume)."
+_FOLDER = "jaxfluid/processes/"
+_LEFT, _FAILED, _ABORTED = "left", "failed", "aborted"
+_TICK = 0.5
+# Time for this process to reach the same end, or the same error, as one that has just exited.
+_GRACE = 5.0
+_joint_work: list[object] = []  # not empty while this process counts on all the others
 
 
 def process_count() -> int:
@@ -29,7 +44,7 @@ def is_first() -> bool:
     return cluster.process_id == 0
 
 
-def gather(array: Any) -> np.ndarray:
+def gather(array: ArrayLike) -> np.ndarray:
     """Every process's `array`, which has the same shape in all, stacked: `[processes, ...]`."""
     if process_count() == 1:
         return np.asarray(array)[None]
@@ -59,7 +74,7 @@ def together() -> Iterator[None]:
     if process_count() == 1:
         yield
         return
-    joint_work.append(object())
+    _joint_work.append(object())
     try:
         yield
         barrier()
@@ -69,33 +84,23 @@ def together() -> Iterator[None]:
             raise
         raise TrainingError(
             f"Process {jax.process_index()} lost its connection to another process, which has "
-            f"probably died. {ADVICE}"
+            f"probably died. {_ADVICE}"
         ) from error
     finally:
-        joint_work.pop()
+        _joint_work.pop()
 
 
-def _start_gather(array: Any) -> jax.Array:
+def _start_gather(array: ArrayLike) -> jax.Array:
     split, replicate = _exchange()
     return replicate(jax.make_array_from_process_local_data(split, np.asarray(array)[None]))
 
 
 @functools.cache
-def _exchange() -> tuple[NamedSharding, Any]:
+def _exchange() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     firsts = [jax.local_devices(process)[0] for process in range(process_count())]
     mesh = Mesh(np.array(firsts), "processes")
     replicate = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
     return NamedSharding(mesh, PartitionSpec("processes")), replicate
-
-
-ADVICE = "See its output for the cause, then resume from the last whole checkpoint (--resume)."
-_FOLDER = "jaxfluid/processes/"
-_LEFT, _FAILED, _ABORTED = "left", "failed", "aborted"
-_TICK = 0.5
-# Time for this process to reach the same end, or the same error, as one that has just exited.
-_GRACE = 5.0
-
-joint_work: list[object] = []  # not empty while this process counts on all the others
 
 
 def start_watchdog(timeout: float) -> None:
@@ -142,7 +147,7 @@ class _Watchdog(threading.Thread):
                 self._heard[process] = note, now
             age = now - self._heard[process][1]
             if note in (_LEFT, _FAILED):
-                missed = self._ending is None and (note == _FAILED or bool(joint_work))
+                missed = self._ending is None and (note == _FAILED or bool(_joint_work))
                 if missed and age > min(_GRACE, self._timeout):
                     self._abort(f"Process {process} exited before the work was done")
             elif note == _ABORTED and self._ending is not None:
@@ -153,7 +158,7 @@ class _Watchdog(threading.Thread):
     def _abort(self, cause: str | None) -> NoReturn:
         try:
             if cause is not None:
-                message = f"error: {cause}, so process {cluster.process_id} stops. {ADVICE}\n"
+                message = f"error: {cause}, so process {cluster.process_id} stops. {_ADVICE}\n"
                 os.write(2, message.encode())
             self._post(_ABORTED)
             if cluster.process_id == 0:

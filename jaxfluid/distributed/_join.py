@@ -1,4 +1,4 @@
-"""Joins this process to the others."""
+"""Joining this process to the others, with the coordinator listening on one address only."""
 
 import contextlib
 import errno
@@ -33,13 +33,13 @@ def initialize(
     Args:
         coordinator: `"host:port"`, where process 0 listens, and on no other address. Each
             process's CPU collectives listen only on the address from which it reaches that one.
-        processes: How many there are.
-        process_id: This one's number, from 0.
-        auto_detect: Let JAX find what is not given, from Slurm, MPI, Kubernetes or a cloud's
+        processes: how many there are.
+        process_id: this one's number, from 0.
+        auto_detect: let JAX find what is not given, from Slurm, MPI, Kubernetes or a cloud's
             metadata server.
-        timeout: Seconds, 30 by default, for which another process may be silent. Then this one
+        timeout: seconds, 30 by default, for which another process may be silent. Then this one
             prints an error and exits with status 1, whatever it is waiting for.
-        join_timeout: Seconds to wait for all the processes to start.
+        join_timeout: seconds to wait for all the processes to start.
     """
     coordinator = coordinator or os.environ.get(_launch.COORDINATOR) or None
     processes = _number("processes", processes, _launch.PROCESSES, least=1)

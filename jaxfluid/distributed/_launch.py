@@ -1,4 +1,4 @@
-"""Starts a job's processes on this machine."""
+"""Starting a job's processes on this machine, and the signals that stop a process."""
 
 import contextlib
 import os
@@ -12,11 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxfluid.errors import ArgumentError, TrainingError
 
-COORDINATOR, PROCESSES, PROCESS_ID = (
-    "JAXFLUID_COORDINATOR",
-    "JAXFLUID_PROCESSES",
-    "JAXFLUID_PROCESS_ID",
-)
+COORDINATOR = "JAXFLUID_COORDINATOR"
+PROCESSES = "JAXFLUID_PROCESSES"
+PROCESS_ID = "JAXFLUID_PROCESS_ID"
 _LAUNCHED = "JAXFLUID_LAUNCHED"
 _GRACE = 10.0  # seconds for the others to end by themselves after one has failed
 
@@ -24,13 +22,16 @@ _GRACE = 10.0  # seconds for the others to end by themselves after one has faile
 def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) -> int:
     """Runs `command` in `processes` processes that `initialize()` joins over loopback.
 
-    SIGINT and SIGTERM are passed on, and no process outlives the call. Returns 0, or the status of
-    the first process that exited with another. One that a signal kills raises a `TrainingError`.
+    SIGINT and SIGTERM are passed on, and no process outlives the call.
 
     Args:
-        command: The program and its arguments. No shell reads them.
-        processes: How many to start.
-        gpus: The GPUs to share out, where there are any. By default process `i` takes GPU `i`.
+        command: the program and its arguments. No shell reads them.
+        processes: how many to start.
+        gpus: the GPUs to share out, where there are any. By default process `i` takes GPU `i`.
+
+    Returns:
+        0, or the status of the first process that exited with another. One that a signal kills
+        raises a `TrainingError`.
     """
     gpus = gpus or range(processes)
     if processes < 1 or len(gpus) % processes:
@@ -42,37 +43,34 @@ def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) 
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {COORDINATOR: address, PROCESSES: str(processes), _LAUNCHED: "1"}
     workers: list[subprocess.Popen[bytes]] = []
-    passed_on: list[int] = []
+    forwarded: list[int] = []
 
-    def pass_on(number: int) -> None:
-        passed_on.append(number)
+    def forward(number: int) -> None:
+        forwarded.append(number)
         for worker in workers:
             worker.send_signal(number)
 
-    with deferred_signals(pass_on):
+    with deferred_signals(forward):
         try:
             for i in range(processes):
                 devices = ",".join(map(str, gpus[i::processes]))
-                own = {PROCESS_ID: str(i), "JAX_LOCAL_DEVICE_IDS": devices}
+                env = os.environ | shared | {PROCESS_ID: str(i), "JAX_LOCAL_DEVICE_IDS": devices}
                 # In its own session, or Ctrl-C would reach it twice, which means "do not save".
                 workers.append(
                     subprocess.Popen(
-                        command,
-                        env=os.environ | shared | own,
-                        stdin=subprocess.PIPE,
-                        start_new_session=True,
+                        command, env=env, stdin=subprocess.PIPE, start_new_session=True
                     )
                 )
-            if passed_on:  # before all had started
-                return 128 + passed_on[0]
-            return _wait(workers, passed_on)
+            if forwarded:  # before all had started
+                return 128 + forwarded[0]
+            return _wait(workers, forwarded)
         finally:
             for worker in workers:
                 worker.kill()
                 worker.communicate()
 
 
-def _wait(workers: list[subprocess.Popen[bytes]], passed_on: list[int]) -> int:
+def _wait(workers: list[subprocess.Popen[bytes]], forwarded: list[int]) -> int:
     while not any(codes := [worker.poll() for worker in workers]):
         if None not in codes:
             return 0
@@ -84,7 +82,7 @@ def _wait(workers: list[subprocess.Popen[bytes]], passed_on: list[int]) -> int:
     # JAX aborts the others as soon as process 0 dies, so theirs is not the status to report.
     failed = [(process, code) for process, code in enumerate(codes) if code]
     process, code = min(failed, key=lambda pair: pair[1] == -signal.SIGABRT)
-    if code < 0 and -code not in passed_on:
+    if code < 0 and -code not in forwarded:
         raise TrainingError(
             f"Process {process} was killed by signal {-code} ({signal.strsignal(-code)}), so all "
             "have stopped. Resume from the last whole checkpoint (--resume)."

@@ -16,7 +16,4 @@ from jaxfluid.sharding._rows import (
     unpad,
 )
 
-__all__ = [
-    "Layout",
-    "RowSharded",
-]
+__all__ = ["Layout", "RowSharded"]

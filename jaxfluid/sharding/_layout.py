@@ -1,4 +1,4 @@
-"""The setting `mesh=`: which devices to use, and which tables to split over them."""
+"""The setting `mesh=`: which devices to use, and how states and batches are placed on them."""
 
 import dataclasses
 import functools
@@ -9,9 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 from jaxfluid import _pytrees
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sharding._rows import (
     AXIS,
@@ -24,7 +27,7 @@ from jaxfluid.sharding._rows import (
     shard_rows,
 )
 
-LARGE_TABLE_BYTES = 64 * 2**20
+_LARGE_TABLE_BYTES = 64 * 2**20
 
 _EXTRAS = {"gpu": "cuda", "cuda": "cuda", "tpu": "tpu"}
 
@@ -41,7 +44,7 @@ class Layout:
             for none, or None for those of 64 MiB and more and those that are split already.
     """
 
-    devices: int | Sequence[Any] | Mesh | None = None
+    devices: int | Sequence[jax.Device] | Mesh | None = None
     platform: str | None = None
     shard_tables: bool | Collection[str] | None = None
 
@@ -86,13 +89,12 @@ class Layout:
             return False
         if self.shard_tables is None:
             size = math.prod(table.shape) * np.dtype(table.dtype).itemsize
-            return is_row_sharded(table) or size >= LARGE_TABLE_BYTES
-        return (
-            self.shard_tables if isinstance(self.shard_tables, bool) else key in self.shard_tables
-        )
+            return is_row_sharded(table) or size >= _LARGE_TABLE_BYTES
+        chosen = self.shard_tables
+        return chosen if isinstance(chosen, bool) else key in chosen
 
     def _tables_to_split(
-        self, params: Mapping[str, Any], tables: Collection[str] = ()
+        self, params: Mapping[str, PyTree], tables: Collection[str] = ()
     ) -> dict[str, tuple[int, ...]]:
         """The shapes of the `params` to split; `tables` are the keys of the sparse ones."""
         named = self.shard_tables if isinstance(self.shard_tables, tuple) else ()
@@ -106,7 +108,7 @@ class Layout:
             if (key in tables or key in named or is_row_sharded(value)) and self._splits(key, value)
         }
 
-    def place(self, tree: Any, tables: Collection[str] = ()) -> Any:
+    def place(self, tree: PyTree, tables: Collection[str] = ()) -> PyTree:
         """`tree`, which is params, buffers or a `TrainState`, on these devices.
 
         `tables` are the keys of the model's sparse tables. Those to split, and their moments,
@@ -118,10 +120,10 @@ class Layout:
         is_dict = isinstance(params, Mapping)
         return self._place_split(tree, self._tables_to_split(params, tables) if is_dict else {})
 
-    def _place_split(self, tree: Any, split: Mapping[str, tuple[int, ...]]) -> Any:
+    def _place_split(self, tree: PyTree, split: Mapping[str, tuple[int, ...]]) -> PyTree:
         """`place`, splitting whatever has one of the keys of `split` and that key's shape."""
 
-        def place(path: Any, leaf: Any) -> Any:
+        def place(path: KeyPath, leaf: object) -> object:
             keys = (entry.key for entry in path if hasattr(entry, "key"))
             if any(key in split and split[key] == np.shape(leaf) for key in keys):
                 return shard_rows(leaf, self.mesh)
@@ -129,10 +131,10 @@ class Layout:
 
         return jax.tree.map_with_path(place, tree, is_leaf=is_row_sharded)
 
-    def shardings(self, tree: Any) -> Any:
+    def shardings(self, tree: PyTree) -> PyTree:
         """The sharding of each array of `tree`: by row in a `RowSharded`, else replicated."""
 
-        def of(leaf: Any) -> Any:
+        def of(leaf: object) -> object:
             if is_row_sharded(leaf):
                 return dataclasses.replace(leaf, array=by_row(self.mesh))
             return self.replicated
@@ -146,7 +148,9 @@ class Layout:
                 leaf.shape, leaf.dtype, sharding=self.replicated, weak_type=array.weak_type
             )
         if is_row_sharded(leaf):
-            leaf = jax.jit(leaf.__class__.__jax_array__, out_shardings=_whole(array))(leaf)
+            mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+            whole = None if mesh is None else replicated(mesh)
+            leaf = jax.jit(RowSharded.__jax_array__, out_shardings=whole)(leaf)
         if getattr(leaf, "sharding", None) == self.replicated and leaf.committed:
             return leaf
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -169,7 +173,7 @@ class Layout:
 MeshLike = Layout | Mesh | int | None
 
 
-def as_layout(mesh: MeshLike, like: Any = None) -> Layout:
+def as_layout(mesh: MeshLike, like: PyTree = None) -> Layout:
     """The `Layout` that `mesh=` stands for.
 
     None means all devices. But if the arrays of the pytree `like` have been placed, it means their
@@ -188,12 +192,66 @@ def as_layout(mesh: MeshLike, like: Any = None) -> Layout:
     return Layout(mesh)
 
 
-def _whole(array: jax.Array) -> Any:
-    mesh = getattr(getattr(array, "sharding", None), "mesh", None)
-    return None if mesh is None else replicated(mesh)
+def place_batch(batch: PyTree, mesh: MeshLike = None) -> PyTree:
+    """The pytree `batch`, the same on every process, with its arrays split along their first axis.
+
+    An array that does not divide becomes a `RowSharded`. Steps and programs cut its padding off,
+    so losses, batch norm and metrics never see it. Arrays that are placed already stay as they are.
+    """
+    layout = as_layout(mesh)
+    if layout.size == 1:
+        return batch
+    check_integers(batch, "batch")
+
+    def place(leaf: object) -> object:
+        if not isinstance(leaf, np.ndarray | jax.Array) or isinstance(leaf, jax.core.Tracer):
+            return leaf
+        if getattr(getattr(leaf, "sharding", None), "mesh", None) == layout.mesh:
+            return leaf
+        if not (leaf.ndim and leaf.size) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
+            return layout._place_split(leaf, {})
+        return _plain_if_even(shard_rows(leaf, layout.mesh))
+
+    return _pytrees.tree_map(place, batch, is_leaf=is_row_sharded)
 
 
-def _chosen_devices(devices: Any, platform: str | None) -> list[Any]:
+def join_batch(rows: PyTree, counts: Sequence[int], mesh: MeshLike = None) -> PyTree:
+    """`place_batch` of all processes' `rows`, joined in the order of the processes.
+
+    Every process calls it, with a pytree of host arrays `[counts[jax.process_index()], ...]`.
+    A count may be 0.
+    """
+    layout = as_layout(mesh)
+    if layout.size == 1:
+        return rows
+    check_integers(rows, "batch")
+    local = len(layout.mesh.local_devices)
+    room = padded_height(max(counts), local)
+    slots = np.concatenate([room * index + np.arange(n) for index, n in enumerate(counts)])
+
+    def join(leaf: ArrayLike) -> jax.Array | RowSharded:
+        leaf = np.asarray(leaf)
+        if leaf.shape[:1] != (own := counts[jax.process_index()],):
+            raise ArgumentError(f"This process has {own} rows, but an array of shape {leaf.shape}.")
+        spread = jax.make_array_from_process_local_data(by_row(layout.mesh), pad_rows(leaf, room))
+        if len(slots) == len(spread):
+            return spread
+        return _plain_if_even(RowSharded(_close_up(spread, slots, layout), len(slots)))
+
+    return _pytrees.tree_map(join, rows)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _close_up(spread: jax.Array, slots: jax.Array, layout: Layout) -> jax.Array:
+    rows = pad_rows(spread[slots], padded_height(len(slots), layout.size))
+    return jax.lax.with_sharding_constraint(rows, by_row(layout.mesh))
+
+
+def _plain_if_even(rows: RowSharded) -> jax.Array | RowSharded:
+    return rows.array if len(rows.array) == rows.height else rows
+
+
+def _chosen_devices(devices: Any, platform: str | None) -> list[jax.Device]:
     if isinstance(devices, Mesh):
         return list(devices.devices.flat)
     if isinstance(devices, tuple) and devices and all(isinstance(d, jax.Device) for d in devices):
@@ -224,7 +282,7 @@ def _chosen_devices(devices: Any, platform: str | None) -> list[Any]:
     return [device for part in own for device in part[: devices // processes]]
 
 
-def _devices_of(platform: str | None) -> list[Any]:
+def _devices_of(platform: str | None) -> list[jax.Device]:
     if platform not in (None, "cpu", *_EXTRAS):
         raise ArgumentError(f'platform must be "cpu", "gpu" or "tpu", not {platform!r}.')
     try:
@@ -236,62 +294,3 @@ def _devices_of(platform: str | None) -> list[Any]:
             f"JAX finds no {platform.upper()} here. If the machine has one, install its support "
             f'with: pip install "jaxfluid[{_EXTRAS[platform]}]". Otherwise choose "cpu".'
         ) from error
-
-
-def place_batch(batch: Any, mesh: MeshLike = None) -> Any:
-    """The pytree `batch`, the same on every process, with its arrays split along their first axis.
-
-    An array that does not divide becomes a `RowSharded`. Steps and programs cut its padding off,
-    so losses, batch norm and metrics never see it. Arrays that are placed already stay as they are.
-    """
-    layout = as_layout(mesh)
-    if layout.size == 1:
-        return batch
-    check_integers(batch, "batch")
-
-    def place(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | jax.Array) or isinstance(leaf, jax.core.Tracer):
-            return leaf
-        if getattr(getattr(leaf, "sharding", None), "mesh", None) == layout.mesh:
-            return leaf
-        if not (leaf.ndim and leaf.size) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
-            return layout._place_split(leaf, {})
-        return _plain_if_even(shard_rows(leaf, layout.mesh))
-
-    return _pytrees.tree_map(place, batch, is_leaf=is_row_sharded)
-
-
-def join_batch(rows: Any, counts: Sequence[int], mesh: MeshLike = None) -> Any:
-    """`place_batch` of all processes' `rows`, joined in the order of the processes.
-
-    Every process calls it, with a pytree of host arrays `[counts[jax.process_index()], ...]`.
-    A count may be 0.
-    """
-    layout = as_layout(mesh)
-    if layout.size == 1:
-        return rows
-    check_integers(rows, "batch")
-    local = len(layout.mesh.local_devices)
-    room = padded_height(max(counts), local)
-    slots = np.concatenate([room * index + np.arange(n) for index, n in enumerate(counts)])
-
-    def join(leaf: Any) -> Any:
-        leaf = np.asarray(leaf)
-        if leaf.shape[:1] != (own := counts[jax.process_index()],):
-            raise ArgumentError(f"This process has {own} rows, but an array of shape {leaf.shape}.")
-        spread = jax.make_array_from_process_local_data(by_row(layout.mesh), pad_rows(leaf, room))
-        if len(slots) == len(spread):
-            return spread
-        return _plain_if_even(RowSharded(_close_up(spread, slots, layout), len(slots)))
-
-    return _pytrees.tree_map(join, rows)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _close_up(spread: jax.Array, slots: jax.Array, layout: Layout) -> jax.Array:
-    rows = pad_rows(spread[slots], padded_height(len(slots), layout.size))
-    return jax.lax.with_sharding_constraint(rows, by_row(layout.mesh))
-
-
-def _plain_if_even(rows: RowSharded) -> Any:
-    return rows.array if len(rows.array) == rows.height else rows

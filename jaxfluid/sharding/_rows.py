@@ -1,18 +1,22 @@
-"""Arrays of any height, split by row over devices."""
+"""Arrays of any height, split by row over devices, and the constraints that keep them so in jit."""
 
 import dataclasses
 import functools
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxfluid import _pytrees
+from jaxfluid._pytrees import PyTree
 
 # The one axis of every mesh. Batches and tables are both split along it.
 AXIS = "jaxfluid_rows"
+
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +37,7 @@ class RowSharded:
         return (self.height, *self.array.shape[1:])
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype of the rows."""
         return self.array.dtype
 
@@ -50,23 +54,23 @@ class RowSharded:
     def __len__(self) -> int:
         return self.height
 
-    def __getitem__(self, index: Any) -> jax.Array:
+    def __getitem__(self, index: object) -> jax.Array:
         return self.__jax_array__()[index]
 
     def __jax_array__(self) -> jax.Array:
         # Inside jit this is free, since XLA pads an uneven array in the very same way.
         return self.array if len(self.array) == self.height else self.array[: self.height]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(np.asarray(self.array)[: self.height], dtype, copy=copy)
 
 
-def is_row_sharded(value: Any) -> TypeGuard[RowSharded]:
+def is_row_sharded(value: object) -> TypeGuard[RowSharded]:
     """Whether `value` is a `RowSharded`; made for `is_leaf=` in `jax.tree` functions."""
     return isinstance(value, RowSharded)
 
 
-def unpad(tree: Any) -> Any:
+def unpad(tree: PyTree) -> PyTree:
     """`tree` with each `RowSharded` as a plain array, which stays sharded only inside jit."""
     if not any(map(is_row_sharded, _pytrees.leaves(tree, is_row_sharded))):
         return tree
@@ -81,7 +85,7 @@ def padded_height(height: int, devices: int) -> int:
     return height + -height % devices
 
 
-def pad_rows(array: Any, height: int) -> Any:
+def pad_rows(array: _Array, height: int) -> _Array:
     """`array`, of NumPy or JAX, with rows of zeros added to make `height`."""
     if len(array) == height:
         return array
@@ -89,15 +93,15 @@ def pad_rows(array: Any, height: int) -> Any:
     return pad(array, [(0, height - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
-def by_row(mesh: Any) -> NamedSharding:
+def by_row(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXIS))
 
 
-def replicated(mesh: Any) -> NamedSharding:
+def replicated(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def shard_rows(value: Any, mesh: jax.sharding.Mesh, dtype: Any = None) -> RowSharded:
+def shard_rows(value: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> RowSharded:
     """`value` split over `mesh`. Of a host array, each process reads only its own rows."""
     height = value.shape[0]
     shape = (padded_height(height, mesh.size), *value.shape[1:])
@@ -111,14 +115,14 @@ def shard_rows(value: Any, mesh: jax.sharding.Mesh, dtype: Any = None) -> RowSha
     rows = np.asarray(value)
     dtype = jax.dtypes.canonicalize_dtype(dtype or rows.dtype)
 
-    def shard(index: Any) -> np.ndarray:
+    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         # A copy, since a step overwrites its state and a CPU device may share the host's memory.
         return pad_rows(np.array(rows[index], dtype), shape[0] // mesh.size)
 
     return RowSharded(jax.make_array_from_callback(shape, by_row(mesh), shard), height)
 
 
-def mesh_of(tree: Any) -> Any:
+def mesh_of(tree: PyTree) -> AbstractMesh | None:
     """The abstract mesh on which a `Layout` has placed the traced arrays of `tree`, or None."""
     for leaf in _pytrees.leaves(tree):
         if isinstance(leaf, jax.core.Tracer):
@@ -128,12 +132,12 @@ def mesh_of(tree: Any) -> Any:
     return None
 
 
-def share_batch(batch: Any, mesh: Any) -> Any:
-    """`batch` without padding, and with each device working on its own rows."""
+def share_batch(batch: PyTree, mesh: AbstractMesh | None) -> PyTree:
+    """Inside jit: `batch` without padding, and with each device working on its own rows."""
     if mesh is None:
         return unpad(batch)
 
-    def share(leaf: Any) -> Any:
+    def share(leaf: object) -> object:
         if is_row_sharded(leaf):
             leaf = unpad(leaf)
         elif not (isinstance(leaf, jax.core.Tracer) and leaf.ndim):
@@ -146,12 +150,12 @@ def share_batch(batch: Any, mesh: Any) -> Any:
     return _pytrees.tree_map(share, batch, is_leaf=is_row_sharded)
 
 
-def constrain_sharding(tree: Any, mesh: Any) -> Any:
-    """`tree` with each `RowSharded` split by row, and all its other arrays on every device."""
+def constrain_sharding(tree: PyTree, mesh: AbstractMesh | None) -> PyTree:
+    """Inside jit: `tree` with each `RowSharded` split by row, and its other arrays replicated."""
     if mesh is None:
         return tree
 
-    def constrain(leaf: Any) -> Any:
+    def constrain(leaf: object) -> object:
         if is_row_sharded(leaf):
             return jax.lax.with_sharding_constraint(leaf, by_row(mesh))
         if isinstance(leaf, jax.core.Tracer):
@@ -161,7 +165,7 @@ def constrain_sharding(tree: Any, mesh: Any) -> Any:
     return _pytrees.tree_map(constrain, tree, is_leaf=is_row_sharded)
 
 
-def block_on_cpu_devices(tree: Any) -> None:
+def block_on_cpu_devices(tree: PyTree) -> None:
     """Waits for the arrays of `tree` if JAX runs on several CPU devices, and else does nothing.
 
     Those share a few threads. With dozens of calls queued, the waiting calls can take all the

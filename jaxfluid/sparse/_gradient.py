@@ -1,4 +1,9 @@
-"""`value_and_grad` that keeps the gradients of sparse tables sparse."""
+"""`value_and_grad` that keeps the gradients of sparse tables as rows, and scales a float16 loss.
+
+The transpose of a lookup is a scatter-add into a table of zeros. The backward pass is evaluated
+from its jaxpr with those scatters, and sums of them, held symbolically. The table is built only if
+something other than such a sum needs it.
+"""
 
 import dataclasses
 import functools
@@ -10,20 +15,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import JaxprEqn
+from jax.tree_util import KeyPath
 
 from jaxfluid._inputs import check_integers
 from jaxfluid._jaxprs import SPARSE_LOOKUP_SCOPE, bind, interpret
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.sparse._selected_rows import SelectedRows
 
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+# The loss scale's exponents of 2, which scale without rounding.
+_START, _BACKOFF, _LOWEST, _MOST_EXTRA = 14, 4, -32, 48
+
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
     tables: Collection[str] = (),
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `jax.value_and_grad`, but a table read only by sparse lookups gets a `SelectedRows`.
 
     A sparse table that is used in another way too gets its correct dense gradient, and the
@@ -40,16 +52,22 @@ def value_and_grad(
     Returns:
         A function that takes `fun`'s arguments and returns `(fun's result, gradients)`. Each
         gradient has the shape of its array.
+
+    Example:
+        >>> def loss(table):
+        ...     return F.embedding(jnp.array([7, 2]), table, sparse=True).sum()
+        >>> jf.value_and_grad(loss)(jnp.ones((1000, 4)))[1]
+        SelectedRows(rows=[7, 2], values=float32[2, 4], height=1000)
     """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     warned: set[str] = set()
 
-    def gradient(value: jax.Array, path: Any, result: Any) -> Any:
+    def gradient(value: jax.Array, path: KeyPath, result: object) -> jax.Array | SelectedRows:
         key = getattr(path[-1], "key", None) if path else None
-        if isinstance(result, RowSum) and (result.parts or key in tables):
+        if isinstance(result, _RowSum) and (result.parts or key in tables):
             return _after(value, result.selected_rows())
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "the table"
-        if isinstance(result, Densified) and name not in warned:
+        if isinstance(result, _Densified) and name not in warned:
             warned.add(name)
             warnings.warn(
                 f"The gradient of {name} is dense although its lookup is sparse, because "
@@ -58,17 +76,17 @@ def value_and_grad(
                 JaxfluidWarning,
                 stacklevel=2,
             )
-        return jnp.asarray(array) if jnp.isscalar(array := to_array(result)) else array
+        return jnp.asarray(array) if jnp.isscalar(array := _to_array(result)) else array
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         if not all(-len(args) <= position < len(args) for position in positions):
             raise ArgumentError(f"argnums is {argnums}, but the call has {len(args)} arguments.")
         primals = [args[position] for position in positions]
         check_integers(primals)
         _check_differentiable(primals)
 
-        def of_primals(*values: Any) -> tuple[Any, Any]:
+        def of_primals(*values: PyTree) -> tuple[PyTree, PyTree]:
             full = list(args)
             for position, value in zip(positions, values, strict=True):
                 full[position] = value
@@ -79,12 +97,16 @@ def value_and_grad(
         one = jnp.ones_like(value)
         jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(one)
 
-        def gradients(seed: jax.Array) -> Any:
-            results = jax.tree.unflatten(jax.tree.structure(shapes), replay(jaxpr, [seed]))
+        def gradients(seed: jax.Array) -> PyTree:
+            results = jax.tree.unflatten(
+                jax.tree.structure(shapes), interpret(jaxpr, [seed], _evaluate)
+            )
             wanted = results[0] if isinstance(argnums, int) else results
             return jax.tree.map_with_path(functools.partial(gradient, value), wanted)
 
-        grads = with_scaled_loss(gradients, value) if computes_in_float16(jaxpr) else gradients(one)
+        grads = (
+            _with_scaled_loss(gradients, value) if _computes_in_float16(jaxpr) else gradients(one)
+        )
         return ((value, aux) if has_aux else value), grads
 
     return wrapped
@@ -100,7 +122,7 @@ def _after(loss: jax.Array, grad: SelectedRows) -> SelectedRows:
     return SelectedRows(jnp.where(never, grad.height, grad.rows), grad.values, grad.height)
 
 
-def _check_differentiable(primals: list[Any]) -> None:
+def _check_differentiable(primals: list[PyTree]) -> None:
     for primal in primals:
         for path, leaf in jax.tree.leaves_with_path(primal):
             if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.inexact):
@@ -110,7 +132,7 @@ def _check_differentiable(primals: list[Any]) -> None:
                 )
 
 
-def _checked_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def _checked_result(result: PyTree, has_aux: bool) -> tuple[PyTree, PyTree]:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise ArgumentTypeError("With has_aux=True the function must return (loss, aux).")
@@ -125,15 +147,12 @@ def _checked_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return value, aux
 
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-
-
 @dataclasses.dataclass(frozen=True)
-class RowSum:
+class _RowSum:
     """A sum of rows scattered into zeros; with no parts it is plain zeros."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     parts: tuple[tuple[jax.Array, jax.Array], ...] = ()
 
     def selected_rows(self) -> SelectedRows:
@@ -143,52 +162,48 @@ class RowSum:
 
 
 @dataclasses.dataclass(frozen=True)
-class Densified:
+class _Densified:
     """A dense value into which the rows of a sparse lookup had to be added."""
 
     value: jax.Array
     reason: str
 
 
-def replay(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-    """Evaluate `jaxpr`; each result is an array, a `RowSum` or a `Densified`."""
-    return interpret(jaxpr, args, _evaluate)
-
-
-def to_array(value: Any) -> Any:
-    """The dense form of a result of `replay`."""
-    if isinstance(value, RowSum):
+def _to_array(value: Any) -> jax.Array:
+    """The dense form of a result of `_evaluate`."""
+    if isinstance(value, _RowSum):
         if value.parts:
             return value.selected_rows().to_dense()
         return jnp.zeros(value.shape, value.dtype)
-    return value.value if isinstance(value, Densified) else value
+    return value.value if isinstance(value, _Densified) else value
 
 
-def _evaluate(eqn: Any, inputs: list[Any]) -> list[Any]:
+def _evaluate(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """The results of one equation; each is an array, a `_RowSum` or a `_Densified`."""
     name = eqn.primitive.name
     if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]) and len(inputs) == 1:
         aval = eqn.outvars[0].aval
         if jnp.issubdtype(aval.dtype, jnp.floating) and not aval.weak_type:
-            return [RowSum(aval.shape, aval.dtype)]
-    if name == "add_any" and all(isinstance(value, RowSum) for value in inputs):
+            return [_RowSum(aval.shape, aval.dtype)]
+    if name == "add_any" and all(isinstance(value, _RowSum) for value in inputs):
         return [dataclasses.replace(inputs[0], parts=inputs[0].parts + inputs[1].parts)]
-    if _is_lookup_gradient(eqn) and isinstance(inputs[0], RowSum) and _adds_whole_rows(eqn):
-        part = _scattered_rows(eqn, to_array(inputs[1]), to_array(inputs[2]))
+    if _is_lookup_gradient(eqn) and isinstance(inputs[0], _RowSum) and _adds_whole_rows(eqn):
+        part = _scattered_rows(eqn, _to_array(inputs[1]), _to_array(inputs[2]))
         return [dataclasses.replace(inputs[0], parts=(*inputs[0].parts, part))]
 
     tables = set(_looked_up_tables(eqn))
     if name in _CALLS and (tables or any(map(_holds_rows, inputs))):
-        return replay(eqn.params[_CALLS[name]], inputs)
+        return interpret(eqn.params[_CALLS[name]], inputs, _evaluate)
 
-    results = bind(eqn, list(map(to_array, inputs)))
+    results = bind(eqn, list(map(_to_array, inputs)))
     reasons = dict.fromkeys(tables, _inner_reason(name))
     for atom, value in zip(eqn.invars, inputs, strict=True):
-        if isinstance(value, Densified):
+        if isinstance(value, _Densified):
             reasons[atom.aval.shape] = value.reason
         elif _holds_rows(value):
             reasons[value.shape] = _outer_reason(name)
     return [
-        Densified(result, reasons[result.shape]) if jnp.shape(result) in reasons else result
+        _Densified(result, reasons[result.shape]) if jnp.shape(result) in reasons else result
         for result in results
     ]
 
@@ -205,21 +220,21 @@ def _inner_reason(primitive: str) -> str:
     return f"the lookup is inside a {primitive}; look the rows up outside it"
 
 
-def _holds_rows(value: Any) -> bool:
-    return isinstance(value, Densified) or (isinstance(value, RowSum) and bool(value.parts))
+def _holds_rows(value: object) -> bool:
+    return isinstance(value, _Densified) or (isinstance(value, _RowSum) and bool(value.parts))
 
 
-def _is_zero(atom: Any) -> bool:
+def _is_zero(atom: object) -> bool:
     return isinstance(atom, core.Literal) and np.ndim(atom.val) == 0 and atom.val == 0
 
 
-def _is_lookup_gradient(eqn: Any) -> bool:
+def _is_lookup_gradient(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "scatter-add" and SPARSE_LOOKUP_SCOPE in str(
         eqn.source_info.name_stack
     )
 
 
-def _looked_up_tables(eqn: Any) -> Iterator[tuple[int, ...]]:
+def _looked_up_tables(eqn: JaxprEqn) -> Iterator[tuple[int, ...]]:
     """The shapes of the tables whose sparse lookups `eqn` differentiates, at any depth."""
     if _is_lookup_gradient(eqn):
         yield eqn.outvars[0].aval.shape
@@ -228,7 +243,7 @@ def _looked_up_tables(eqn: Any) -> Iterator[tuple[int, ...]]:
             yield from _looked_up_tables(inner)
 
 
-def _adds_whole_rows(eqn: Any) -> bool:
+def _adds_whole_rows(eqn: JaxprEqn) -> bool:
     numbers = eqn.params["dimension_numbers"]
     table, _, updates = (atom.aval.shape for atom in eqn.invars)
     return (
@@ -239,34 +254,36 @@ def _adds_whole_rows(eqn: Any) -> bool:
     )
 
 
-def _scattered_rows(eqn: Any, indices: Any, updates: Any) -> tuple[jax.Array, jax.Array]:
+def _scattered_rows(
+    eqn: JaxprEqn, indices: jax.Array, updates: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     window = eqn.params["dimension_numbers"].update_window_dims
     updates = jnp.moveaxis(updates, window, range(-len(window), 0))
     rows = jnp.ravel(indices)
     return rows, updates.reshape(rows.size, *eqn.outvars[0].aval.shape[1:])
 
 
-# Exponents of 2, which scale without rounding.
-_START, _BACKOFF, _LOWEST, _MOST_EXTRA = 14, 4, -32, 48
-
-
-def computes_in_float16(jaxpr: Any) -> bool:
+def _computes_in_float16(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> bool:
     """Whether anything in `jaxpr`, at any depth, is float16."""
     return any(
         any(getattr(out.aval, "dtype", None) == jnp.float16 for out in eqn.outvars)
         or getattr(eqn.params.get("function"), "computes_in_float16", False)  # an export
-        or any(map(computes_in_float16, core.jaxprs_in_params(eqn.params)))
+        or any(map(_computes_in_float16, core.jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )
 
 
-def with_scaled_loss(gradients: Callable[[jax.Array], Any], loss: jax.Array) -> Any:
-    """`gradients(1)`, computed as `gradients(scale) / scale`. They are linear in their argument."""
+def _with_scaled_loss(gradients: Callable[[jax.Array], PyTree], loss: jax.Array) -> PyTree:
+    """`gradients(1)` as `gradients(scale) / scale`, since float16 rounds all below 6e-8 to zero.
+
+    Each backward pass finds its own scale: it starts high, and is repeated with less while it
+    overflows. So no step is skipped, and a checkpoint needs no scale to resume exactly.
+    """
     loss = jax.lax.stop_gradient(jnp.asarray(loss))
     # A small loss has small gradients: as its square root, near a minimum.
     extra = jnp.clip(-jnp.frexp(loss.astype(jnp.float32))[1] // 2, 0, _MOST_EXTRA)
 
-    def attempt(carry: tuple[jax.Array, Any, Any]) -> tuple[jax.Array, Any, Any]:
+    def attempt(carry: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         exponent = carry[0] - _BACKOFF
         grads = gradients(jnp.ldexp(jnp.float32(1), exponent).astype(loss.dtype))
         finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(grads)]

@@ -6,9 +6,10 @@ from typing import Any, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jaxfluid._inputs import check_integers
-from jaxfluid._pytrees import tree_map
+from jaxfluid._pytrees import PyTree, tree_map
 from jaxfluid._repr import brief, is_readable
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
@@ -21,7 +22,7 @@ _GOLDEN = np.uint32(2654435761)  # 2**32 / the golden ratio, which spreads neigh
 class SelectedRows:
     """A table of `height` rows that is zero except for `values[i]` at row `rows[i]`.
 
-    Repeated rows add up. jit needs fixed shapes, so unused slots stay in place with a row number
+    Repeated rows add up. jit needs fixed shapes, so unused entries stay in place with a row number
     outside `0 <= row < height`; their values count for nothing.
 
     Attributes:
@@ -29,6 +30,11 @@ class SelectedRows:
         values: `[n, ...]`.
         height: the number of rows in the whole table.
         merged: whether it is known that no row repeats.
+
+    Example:
+        >>> grad = jf.SelectedRows(jnp.array([2, 0, 2]), jnp.array([1.0, 5.0, 3.0]), height=4)
+        >>> grad.to_dense().tolist()
+        [5.0, 0.0, 4.0, 0.0]
     """
 
     rows: Any
@@ -48,7 +54,7 @@ class SelectedRows:
         return (self.height, *self.values.shape[1:])
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype of the values."""
         return jnp.result_type(self.values)
 
@@ -57,55 +63,30 @@ class SelectedRows:
         return _add_rows(jnp.zeros(self.shape, self.dtype), self)
 
     def merge(self) -> "SelectedRows":
-        """The same table with each row summed into its first slot, and zeros in the other slots."""
+        """The same table with each row summed into its first entry, and zeros in the others."""
         rows, values = _checked_rows(self), jnp.asarray(self.values)
         if self.merged or rows.size == 0:
             return dataclasses.replace(self, merged=True)
-        first = _first_slots(rows, (rows >= 0) & (rows < self.height))
+        first = _first_occurrences(rows, (rows >= 0) & (rows < self.height))
         is_first = first == jnp.arange(rows.size)
         sums = jnp.where(jnp.expand_dims(is_first, range(1, values.ndim)), values, 0)
         sums = sums.at[jnp.where(is_first, rows.size, first)].add(values, mode="drop")
         return SelectedRows(jnp.where(is_first, rows, self.height), sums, self.height, merged=True)
 
 
-@jax.jit
-def _first_slots(rows: jax.Array, used: jax.Array) -> jax.Array:
-    """For each used slot the first slot with the same row, and `len(rows)` for the others.
-
-    A hash table, since XLA sorts slowly on CPU. In each round the slots still pending claim a
-    bucket, the first claimant wins, and all slots with the winner's row are settled.
-    """
-    count = rows.size
-    bits = min((4 * count).bit_length(), 30)
-    slots = jnp.arange(count, dtype=jnp.int32)
-
-    def settle(carry: Any) -> Any:
-        first, pending, multiplier = carry
-        buckets = ((rows.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
-        claims = jnp.full(1 << bits, count, jnp.int32)
-        winners = claims.at[buckets].min(jnp.where(pending, slots, count))[buckets]
-        settled = pending & (rows.at[winners].get(mode="clip") == rows)
-        return jnp.where(settled, winners, first), pending & ~settled, multiplier * _GOLDEN
-
-    start = (jnp.full_like(slots, count), used, _GOLDEN)
-    return jax.lax.while_loop(lambda carry: carry[1].any(), settle, start)[0]
-
-
-def is_selected_rows(value: Any) -> TypeGuard[SelectedRows]:
+def is_selected_rows(value: object) -> TypeGuard[SelectedRows]:
     """Whether `value` is a `SelectedRows`; made for `is_leaf=` in `jax.tree` functions."""
     return isinstance(value, SelectedRows)
 
 
-def densify(tree: Any) -> Any:
+def densify(tree: PyTree) -> PyTree:
     """`tree` with each `SelectedRows` replaced by its whole table, `[height, ...]`."""
     return tree_map(
-        lambda leaf: leaf.to_dense() if is_selected_rows(leaf) else leaf,
-        tree,
-        is_leaf=is_selected_rows,
+        lambda x: x.to_dense() if is_selected_rows(x) else x, tree, is_leaf=is_selected_rows
     )
 
 
-def apply_updates(params: Any, updates: Any) -> Any:
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """Add `updates` to `params`, like `optax.apply_updates`; an update may be a `SelectedRows`.
 
     Each update has its parameter's shape, and the result has the shapes and dtypes of `params`.
@@ -113,7 +94,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     table is changed in place.
     """
 
-    def add(path: Any, param: Any, update: Any) -> Any:
+    def add(path: KeyPath, param: PyTree, update: PyTree) -> jax.Array | None:
         if param is None or update is None:
             return param
         param = jnp.asarray(param)
@@ -150,3 +131,26 @@ def _checked_rows(selected: SelectedRows) -> jax.Array:
             f"{jnp.shape(selected.values)}."
         )
     return rows if rows.dtype.itemsize >= 4 else rows.astype(jnp.int32)
+
+
+@jax.jit
+def _first_occurrences(rows: jax.Array, used: jax.Array) -> jax.Array:
+    """For each used entry the index of the first with its row, and `len(rows)` for the others.
+
+    A hash table, since XLA sorts slowly on CPU. In each round the entries still pending claim a
+    bucket, the first claimant wins, and all entries with the winner's row are done.
+    """
+    count = rows.size
+    bits = min((4 * count).bit_length(), 30)
+    entries = jnp.arange(count, dtype=jnp.int32)
+
+    def probe(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        first, pending, multiplier = carry
+        buckets = ((rows.astype(jnp.uint32) * multiplier) >> (32 - bits)).astype(jnp.int32)
+        claims = jnp.full(1 << bits, count, jnp.int32)
+        winners = claims.at[buckets].min(jnp.where(pending, entries, count))[buckets]
+        done = pending & (rows.at[winners].get(mode="clip") == rows)
+        return jnp.where(done, winners, first), pending & ~done, multiplier * _GOLDEN
+
+    start: PyTree = (jnp.full_like(entries, count), used, _GOLDEN)
+    return jax.lax.while_loop(lambda carry: carry[1].any(), probe, start)[0]
