@@ -24,8 +24,9 @@ from jaxfluid.optimizer._options import (
     L1Decay,
     L2Decay,
 )
-from jaxfluid.optimizer._schedule import PerEpoch, PlateauState, Schedule
+from jaxfluid.optimizer._schedule import PerEpoch, Schedule
 from jaxfluid.optimizer._schedule_state import (
+    PlateauState,
     ScheduleState,
     current_lr,
     is_schedule,

@@ -171,7 +171,7 @@ def _plateau_of(schedule: Schedule) -> tuple[Any, int]:
     """The plateau schedule that `schedule` is, or None, and how many metrics it averages."""
     period = 1
     if isinstance(schedule, PerEpoch):
-        schedule, period = schedule.schedule, schedule.steps
+        period, schedule = schedule.steps, schedule.schedule
     return (schedule if isinstance(schedule, Plateau) else None), period
 
 

@@ -1,8 +1,8 @@
 """Fluid's (Paddle 1.x) learning-rate decays.
 
 Optimizer step k, from 0, uses the formula at `n = begin + k * step`. `q` is `n / decay_steps`,
-rounded down if `staircase`. A decay that counts epochs must be told their length before an optimizer
-takes it. Fluid's `dtype` argument is accepted and changes nothing.
+rounded down if `staircase`. A decay that counts epochs must be told their length before an
+optimizer takes it. Fluid's `dtype` argument is accepted and changes nothing.
 """
 
 from collections.abc import Sequence

@@ -117,13 +117,13 @@ class Layout:
         if self.is_trivial and not any(map(is_row_sharded, jax.tree.leaves(tree, is_row_sharded))):
             return tree
         params = getattr(tree, "params", tree)
-        is_dict = isinstance(params, Mapping)
-        return self._place_split(tree, self._tables_to_split(params, tables) if is_dict else {})
+        split = self._tables_to_split(params, tables) if isinstance(params, Mapping) else {}
+        return self._place_split(tree, split)
 
     def _place_split(self, tree: PyTree, split: Mapping[str, tuple[int, ...]]) -> PyTree:
         """`place`, splitting whatever has one of the keys of `split` and that key's shape."""
 
-        def place(path: KeyPath, leaf: object) -> object:
+        def place(path: KeyPath, leaf: Any) -> object:
             keys = (entry.key for entry in path if hasattr(entry, "key"))
             if any(key in split and split[key] == np.shape(leaf) for key in keys):
                 return shard_rows(leaf, self.mesh)

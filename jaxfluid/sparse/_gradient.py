@@ -178,7 +178,7 @@ def _to_array(value: Any) -> jax.Array:
     return value.value if isinstance(value, _Densified) else value
 
 
-def _evaluate(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def _evaluate(eqn: Any, inputs: list[Any]) -> list[Any]:
     """The results of one equation; each is an array, a `_RowSum` or a `_Densified`."""
     name = eqn.primitive.name
     if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]) and len(inputs) == 1:
@@ -234,7 +234,7 @@ def _is_lookup_gradient(eqn: JaxprEqn) -> bool:
     )
 
 
-def _looked_up_tables(eqn: JaxprEqn) -> Iterator[tuple[int, ...]]:
+def _looked_up_tables(eqn: Any) -> Iterator[tuple[int, ...]]:
     """The shapes of the tables whose sparse lookups `eqn` differentiates, at any depth."""
     if _is_lookup_gradient(eqn):
         yield eqn.outvars[0].aval.shape
@@ -243,7 +243,7 @@ def _looked_up_tables(eqn: JaxprEqn) -> Iterator[tuple[int, ...]]:
             yield from _looked_up_tables(inner)
 
 
-def _adds_whole_rows(eqn: JaxprEqn) -> bool:
+def _adds_whole_rows(eqn: Any) -> bool:
     numbers = eqn.params["dimension_numbers"]
     table, _, updates = (atom.aval.shape for atom in eqn.invars)
     return (
@@ -255,7 +255,7 @@ def _adds_whole_rows(eqn: JaxprEqn) -> bool:
 
 
 def _scattered_rows(
-    eqn: JaxprEqn, indices: jax.Array, updates: jax.Array
+    eqn: Any, indices: jax.Array, updates: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     window = eqn.params["dimension_numbers"].update_window_dims
     updates = jnp.moveaxis(updates, window, range(-len(window), 0))

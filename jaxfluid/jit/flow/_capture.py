@@ -5,7 +5,7 @@ import dis
 import functools
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as linen
 
@@ -22,16 +22,17 @@ from jaxfluid.jit.flow._context import (
     raise_hidden,
     refusal,
 )
-from jaxfluid.jit.flow._convert import is_user_module
+from jaxfluid.jit.flow._convert import is_user_frame
 from jaxfluid.jit.flow._copies import check_order
 from jaxfluid.jit.flow._numbers import is_undecided
 from jaxfluid.jit.flow._operators import callee
 
+_T = TypeVar("_T")
 # Gets a function through which to pass each of the user's callables before calling it.
-Body = Callable[[Callable[[Any], Any]], Any]
+_Body = Callable[[Callable[[Any], Any]], _T]
 
 
-def capture(body: Body, max_loop_steps: int | None) -> Any:
+def capture(body: _Body[_T], max_loop_steps: int | None) -> _T:
     """Trace the pure `body` as it is, and only if it branches on a traced value, converted."""
     context = Context(max_loop_steps)
 
@@ -47,14 +48,14 @@ def capture(body: Body, max_loop_steps: int | None) -> Any:
         if not (isinstance(error, CONCRETIZATION_ERRORS) or must_convert()):
             raise
 
-    def checked(convert: Any) -> Any:
+    def checked(convert: Callable[[object], object]) -> _T:
         check_order(result := body(convert))
         return result
 
     return _run_converted(checked, Context(max_loop_steps))
 
 
-def capture_inline(body: Body, max_loop_steps: int | None) -> Any:
+def capture_inline(body: _Body[_T], max_loop_steps: int | None) -> _T:
     """Run `body` converted, in the caller's trace. It may write buffers, so it runs only once."""
     outer = current()
     bound = outer.max_loop_steps if max_loop_steps is None else max_loop_steps
@@ -65,7 +66,7 @@ def capture_inline(body: Body, max_loop_steps: int | None) -> Any:
         outer.needs_conversion |= context.needs_conversion
 
 
-def _run(function: Callable[[], Any], context: Context) -> Any:
+def _run(function: Callable[[], _T], context: Context) -> _T:
     _observe()
     with entered(context):
         result = function()
@@ -74,8 +75,8 @@ def _run(function: Callable[[], Any], context: Context) -> Any:
     return result
 
 
-def _run_converted(body: Body, context: Context) -> Any:
-    def converted() -> Any:
+def _run_converted(body: _Body[_T], context: Context) -> _T:
+    def converted() -> _T:
         try:
             with linen.intercept_methods(_convert_method):
                 result = body(callee)
@@ -92,7 +93,9 @@ def _run_converted(body: Body, context: Context) -> Any:
         raise
 
 
-def _convert_method(method: Any, args: Any, kwargs: Any, call: Any) -> Any:
+def _convert_method(
+    method: Callable[..., _T], args: tuple[object, ...], kwargs: dict[str, object], call: Any
+) -> _T:
     """Reaches the methods of sub-layers, which linen calls through wrappers of its own."""
     scope = call.module.scope
     if call.method_name == "setup" or scope is None:
@@ -110,9 +113,9 @@ def _observe() -> None:
     _compat.observe_symbolic_sizes(_on_size)
 
 
-def _on_size(caller: FrameType, question: str, size: Any, other: Any = 0) -> None:
+def _on_size(caller: FrameType, question: str, size: object, other: object = 0) -> None:
     """Stops the user's code from acting on JAX's guess at whether a free size equals something."""
-    if not (is_capturing() and is_user_module(caller.f_globals.get("__name__"))):
+    if not (is_capturing() and is_user_frame(caller)):
         return
     if question != "__hash__" and not is_undecided(size, other):
         return

@@ -1,4 +1,8 @@
-"""What one capture keeps while it traces."""
+"""What one capture keeps while it traces, and its errors, which cite the user's line.
+
+Tracing raises errors that eager execution does not. Each is noted here, so that a handler in the
+user's code cannot swallow one and send the program down another path.
+"""
 
 import contextlib
 import contextvars
@@ -10,12 +14,28 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxfluid.errors import CaptureError, JaxfluidError
-from jaxfluid.jit.flow._convert import is_user_module, lacks_source
+from jaxfluid.jit.flow._convert import is_user_frame, lacks_source
+
+CONCRETIZATION_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.InconclusiveDimensionOperation,
+)
+# Code that names one of JAX's errors is written to be traced, and may handle it.
+_TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
+# How Python's and JAX's plain errors speak of a value that is not known yet.
+_UNHASHABLE = re.compile(r"unhashable type: '\w+Tracer")
+_UNKNOWN_VALUE = re.compile(
+    f"{_UNHASHABLE.pattern}|concrete values|_DimExpr|Tracer.__format__"
+    "|Slice entries must be static|must have static start"
+)
+
+_Line = tuple[FrameType, int]
 
 
 class Copy(NamedTuple):
@@ -26,7 +46,7 @@ class Copy(NamedTuple):
         unordered: for a dict whose order depends on the path, where that began.
     """
 
-    origins: dict[int, Any]
+    origins: dict[int, object]
     unordered: str | None
 
 
@@ -49,9 +69,9 @@ class Context:
     unbound: dict[str, str] = dataclasses.field(default_factory=dict)
     failure: Exception | None = None
     errors: list[Exception] = dataclasses.field(default_factory=list)
-    loops: list[tuple[Any, set[int]]] = dataclasses.field(default_factory=list)
+    loops: list[tuple[jax.Array, set[int]]] = dataclasses.field(default_factory=list)
     copies: dict[int, Copy] = dataclasses.field(default_factory=dict)
-    guarded: dict[int, tuple[Any, list[Any]]] = dataclasses.field(default_factory=dict)
+    guarded: dict[int, tuple[object, list[object]]] = dataclasses.field(default_factory=dict)
 
 
 _current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("capture", default=None)
@@ -75,24 +95,9 @@ def entered(context: Context) -> Iterator[None]:
         _current.reset(token)
 
 
-CONCRETIZATION_ERRORS = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.InconclusiveDimensionOperation,
-)
-# Code that names one of JAX's errors is written to be traced, and may handle it.
-_TRACING_ERROR = re.compile(r"(Tracer|Concretization|NonConcrete|Inconclusive|JAX)\w+")
-# How Python's and JAX's plain errors speak of a value that is not known yet.
-_UNHASHABLE = re.compile(r"unhashable type: '\w+Tracer")
-_UNKNOWN_VALUE = re.compile(
-    f"{_UNHASHABLE.pattern}|concrete values|_DimExpr|Tracer.__format__"
-    "|Slice entries must be static|must have static start"
-)
-
-
 def here() -> str:
     """The file and line of the user's code that is running."""
-    return _place(_user_frame(traceback.walk_stack(sys._getframe())))
+    return _cite(_user_frame(traceback.walk_stack(sys._getframe())))
 
 
 def file_and_line() -> str:
@@ -135,7 +140,7 @@ def raise_hidden(context: Context, start: int = 0) -> None:
     """Refuses the first of the errors from `start` on that the user's code has swallowed."""
     for error in filter(_is_hidden, context.errors[start:]):
         if not isinstance(explanation := explained(error, context, False), CaptureError):
-            explanation = CaptureError(f"{_place(_raiser(error))}\n{_needs_value(None)}")
+            explanation = CaptureError(f"{_cite(_raiser(error))}\n{_needs_value(None)}")
         raise CaptureError(
             f"{explanation}\nThe code catches this error, which eager execution does not raise, so "
             "the program would take another path."
@@ -147,10 +152,10 @@ def _is_hidden(error: Exception) -> bool:
         return False
     catcher = error.__traceback__.tb_frame
     is_meant = any(map(_TRACING_ERROR.fullmatch, catcher.f_code.co_names))
-    return is_user_module(catcher.f_globals.get("__name__")) and not is_meant
+    return is_user_frame(catcher) and not is_meant
 
 
-def _raiser(error: Exception) -> tuple[FrameType, int] | None:
+def _raiser(error: Exception) -> _Line | None:
     return _user_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
@@ -183,12 +188,12 @@ def explained(error: Exception, context: Context, in_block: bool) -> Exception:
         )
     else:
         return error
-    explanation = CaptureError(f"{_place(frame)}\n{problem}")
+    explanation = CaptureError(f"{_cite(frame)}\n{problem}")
     explanation.__cause__ = error
     return explanation
 
 
-def _needs_value(found: tuple[FrameType, int] | None) -> str:
+def _needs_value(found: _Line | None) -> str:
     if found and lacks_source(found[0].f_code):
         return (
             f"{found[0].f_code.co_name} branches on a traced value, but its source cannot be read "
@@ -202,11 +207,11 @@ def _needs_value(found: tuple[FrameType, int] | None) -> str:
     )
 
 
-def _user_frame(frames: Iterable[tuple[FrameType, int]]) -> tuple[FrameType, int] | None:
-    return next((f for f in frames if is_user_module(f[0].f_globals.get("__name__"))), None)
+def _user_frame(frames: Iterable[_Line]) -> _Line | None:
+    return next((f for f in frames if is_user_frame(f[0])), None)
 
 
-def _place(found: tuple[FrameType, int] | None) -> str:
+def _cite(found: _Line | None) -> str:
     if found is None:
         return "In the captured function:"
     file, line = found[0].f_code.co_filename, found[1]

@@ -10,25 +10,25 @@ import operator
 import re
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.export import is_symbolic_dim
+from jax.typing import ArrayLike
 
 from jaxfluid import _compat, _faults
 from jaxfluid.jit.flow._context import current, file_and_line, refusal
 from jaxfluid.jit.flow._copies import update_in_place
 
-_marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_marked: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 # Bools that are Python's on one path and arrays on another.
-_ambiguous: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_ambiguous: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 _TRACER_TEXT = re.compile(r"Tracer[(<]|Traced<")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and_", "or_", "xor")
 # Each operation that can leave the integers' range, as it is on floats.
-_ESTIMATES: dict[str, Callable[..., Any]] = {
+_ESTIMATES: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "neg", "abs")},
     "floordiv": operator.truediv,
     "lshift": lambda a, b: jnp.where(a == 0, 0, a * 2**b),
@@ -39,17 +39,21 @@ _IN_PLACE = {
 }
 
 
-def is_traced_number(value: Any) -> bool:
+# Whether a value is a size that an export leaves free, which JAX calls a symbolic dimension.
+is_free_size: Callable[[Any], bool] = jax.export.is_symbolic_dim
+
+
+def is_traced_number(value: object) -> TypeGuard[jax.Array]:
     return value is not None and _marked.get(id(value)) is value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Whether `value` is a Python number or bool in eager execution."""
     is_plain = isinstance(value, int) or type(value) is float
-    return is_plain or is_traced_number(value) or is_symbolic_dim(value)
+    return is_plain or is_traced_number(value) or is_free_size(value)
 
 
-def mark(scalar: Any) -> Any:
+def mark(scalar: jax.Array) -> Any:
     """Makes `scalar`, which nothing else holds, stand for a Python number."""
     if not isinstance(scalar, jax.core.Tracer):
         return scalar.item() if isinstance(scalar, jax.Array) else scalar
@@ -58,16 +62,16 @@ def mark(scalar: Any) -> Any:
     return scalar
 
 
-def mark_ambiguous(flag: Any) -> Any:
+def mark_ambiguous(flag: jax.Array) -> jax.Array:
     _ambiguous[id(flag)] = flag
     return flag
 
 
-def is_ambiguous(value: Any) -> bool:
+def is_ambiguous(value: object) -> bool:
     return id(value) in _ambiguous
 
 
-def check_text(value: Any) -> None:
+def check_text(value: object) -> None:
     """Refuses to decide anything by a string that was made from a traced value."""
     if type(value) is str and _TRACER_TEXT.search(value):
         raise refusal(
@@ -75,7 +79,7 @@ def check_text(value: Any) -> None:
         )
 
 
-def unmarked(array: Any) -> Any:
+def unmarked(array: jax.Array) -> jax.Array:
     """The same value as another object, if it is marked."""
     return _fresh(array) if is_traced_number(array) else array
 
@@ -84,7 +88,7 @@ def _fresh(array: jax.Array) -> jax.Array:
     return array | False if array.dtype == bool else array * 1
 
 
-def to_number(array: Any, kind: type | None = None) -> Any:
+def to_number(array: ArrayLike, kind: type | None = None) -> Any:
     """`kind(array)` for `bool`, `int` or `float`; by default the one that `.item()` would give."""
     array = jnp.asarray(array).reshape(())
     if (kind := kind or python_type(array)) is bool:
@@ -99,12 +103,12 @@ def to_number(array: Any, kind: type | None = None) -> Any:
 
 
 def python_type(value: Any) -> type:
-    if isinstance(value, int) or is_symbolic_dim(value):
+    if isinstance(value, int) or is_free_size(value):
         return bool if isinstance(value, bool) else int
     return type(np.zeros((), jnp.result_type(value)).item())
 
 
-def check_fits(constant: Any) -> None:
+def check_fits(constant: object) -> None:
     """Refuses a Python int that is about to become traced, if that would change it."""
     if _is_too_large(constant):
         raise refusal(f"A Python int that meets a traced one {_too_large()}")
@@ -130,7 +134,7 @@ def operate(name: str, *operands: Any) -> Any:
     return getattr(operator, name)(*operands)
 
 
-def _calculate(name: str, operands: tuple[Any, ...]) -> Any:
+def _calculate(name: str, operands: tuple[Any, ...]) -> ArrayLike:
     function = getattr(operator, name)
     kinds = {python_type(x) if is_traced_number(x) else type(x) for x in operands}
     is_fraction = name == "pow" and type(operands[1]) is int and operands[1] < 0
@@ -156,7 +160,7 @@ def _calculate(name: str, operands: tuple[Any, ...]) -> Any:
     return to_number(result)
 
 
-def _calculate_floats(name: str, operands: tuple[Any, ...]) -> Any:
+def _calculate_floats(name: str, operands: tuple[Any, ...]) -> ArrayLike:
     floats = [float(x) if isinstance(x, int | float) else jnp.asarray(x, float) for x in operands]
     result = getattr(operator, name)(*floats)
     if name not in _COMPARISONS:
@@ -166,7 +170,7 @@ def _calculate_floats(name: str, operands: tuple[Any, ...]) -> Any:
     return to_number(result)
 
 
-def _checked(result: jax.Array, failed: Any, problem: str) -> jax.Array:
+def _checked(result: jax.Array, failed: jax.Array | bool, problem: str) -> jax.Array:
     if failed is False:
         return result
     message = f"At {file_and_line()}, a Python number that depends on a traced value {problem}"
@@ -178,7 +182,7 @@ def _bits() -> int:
     return jnp.iinfo(jnp.result_type(int)).bits
 
 
-def _is_too_large(value: Any) -> bool:
+def _is_too_large(value: object) -> bool:
     return isinstance(value, int) and not -(2 ** (_bits() - 1)) <= value < 2 ** (_bits() - 1)
 
 
@@ -186,21 +190,21 @@ def _too_large() -> str:
     return f"does not fit a {_bits()}-bit integer. Use a float, or turn on jax_enable_x64."
 
 
-def has_free_size(value: Any) -> bool:
-    """Whether `value` is a symbolic size, or a shape that has one."""
+def has_free_size(value: object) -> bool:
+    """Whether `value` is a free size, or a shape that has one."""
     if isinstance(value, tuple | list):
-        return any(map(is_symbolic_dim, value))
-    return is_symbolic_dim(value)
+        return any(map(is_free_size, value))
+    return is_free_size(value)
 
 
-def is_undecided(size: Any, other: Any) -> bool:
+def is_undecided(size: object, other: object) -> bool:
     """Whether `size == other` depends on the input. JAX calls that False."""
-    if not (type(other) is int or is_symbolic_dim(other)):
+    if not (type(other) is int or is_free_size(other)):
         return isinstance(other, int | float | np.number | np.ndarray | jax.Array)
     return not (size == other or _known("lt", size, other) or _known("gt", size, other))
 
 
-def _known(name: str, a: Any, b: Any) -> bool | None:
+def _known(name: str, a: object, b: object) -> bool | None:
     try:
         return bool(getattr(operator, name)(a, b))
     except (jax.errors.InconclusiveDimensionOperation, ValueError):  # or of another export
@@ -217,34 +221,34 @@ def _compare_sizes(name: str, a: Any, b: Any) -> Any:
         if len(a) != len(b):
             return False
         pairs = [operate("eq", *pair) for pair in zip(a, b, strict=True)]
-        return False if any(same is False for same in pairs) else fold("and_", pairs, True)
-    if name == "eq" and not (is_undecided(a, b) if is_symbolic_dim(a) else is_undecided(b, a)):
+        return False if any(same is False for same in pairs) else _fold("and_", pairs, True)
+    if name == "eq" and not (is_undecided(a, b) if is_free_size(a) else is_undecided(b, a)):
         return a == b
-    are_sizes = all(type(x) is int or is_symbolic_dim(x) for x in (a, b))
+    are_sizes = all(type(x) is int or is_free_size(x) for x in (a, b))
     if name != "eq" and are_sizes and (known := _known(name, a, b)) is not None:
         return known
-    return operate(name, *(to_number(x) if is_symbolic_dim(x) else x for x in (a, b)))
+    return operate(name, *(to_number(x) if is_free_size(x) else x for x in (a, b)))
 
 
-def fold(name: str, values: Iterable[Any], start: Any) -> Any:
+def _fold(name: str, values: Iterable[object], start: object) -> object:
     return functools.reduce(functools.partial(operate, name), values, start)
 
 
-def _folding(builtin: Any, name: str, neutral: int) -> Callable[..., Any]:
-    def folding(values: Iterable[Any], /, start: Any = neutral) -> Any:
+def _folding(builtin: Callable[..., object], name: str, neutral: int) -> Callable[..., object]:
+    def folding(values: Iterable[object], /, start: object = neutral) -> object:
         values = list(values)
         if any(map(is_traced_number, (*values, start))):
-            return fold(name, values, start)
+            return _fold(name, values, start)
         return builtin(values, start=start)
 
     return folding
 
 
-def _cast(kind: type) -> Callable[..., Any]:
-    def cast(*args: Any, **options: Any) -> Any:
+def _cast(kind: type) -> Callable[..., object]:
+    def cast(*args: object, **options: object) -> object:
         if len(args) == 1 and isinstance(args[0], jax.core.Tracer):
             return to_number(args[0], kind)
-        if kind is bool and len(args) == 1 and is_symbolic_dim(args[0]):
+        if kind is bool and len(args) == 1 and is_free_size(args[0]):
             return operate("ne", args[0], 0)
         return kind(*args, **options)
 
@@ -259,26 +263,26 @@ def _round(number: Any, ndigits: Any = None) -> Any:
     return to_number(jnp.round(number, ndigits or 0), int if ndigits is None else None)
 
 
-def _divmod(a: Any, b: Any) -> Any:
+def _divmod(a: Any, b: Any) -> tuple[object, object]:
     if is_traced_number(a) or is_traced_number(b):
         return operate("floordiv", a, b), operate("mod", a, b)
     return divmod(a, b)
 
 
-def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+def _pow(base: Any, exp: Any, mod: Any = None) -> object:
     return operate("pow", base, exp) if mod is None else pow(base, exp, mod)
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
     return isinstance(python_type(value)() if is_traced_number(value) else value, kinds)
 
 
-def _making_an_array(make: Any) -> Callable[..., Any]:
+def _making_an_array(make: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return lambda *args, **options: unmarked(make(*args, **options))
 
 
 # What converted code calls in place of each function.
-OVERLOADS: dict[Any, Any] = {
+OVERLOADS: dict[object, Callable[..., object]] = {
     **{kind: _cast(kind) for kind in (bool, int, float)},
     **{
         getattr(operator, name): functools.partial(operate, name)

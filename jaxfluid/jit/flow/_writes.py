@@ -26,6 +26,8 @@ from jaxfluid.nn import Layer
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "no value"})()
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 
+Named = tuple[object, str]  # an object, and what the user's code calls it
+
 
 @dataclasses.dataclass(frozen=True)
 class Location:
@@ -40,7 +42,7 @@ class Location:
     def is_variable(self) -> bool:
         return isinstance(self.holder, CellType)
 
-    def get(self) -> Any:
+    def get(self) -> object:
         if isinstance(self.holder, dict):
             return self.holder.get(self.key, UNSET)
         try:
@@ -48,7 +50,7 @@ class Location:
         except (ValueError, IndexError):
             return UNSET
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if self.is_variable and value is UNSET:
             del self.holder.cell_contents
         elif self.is_variable:
@@ -60,23 +62,23 @@ class Location:
 
 
 class _ClassAttribute(Location):
-    def get(self) -> Any:
+    def get(self) -> object:
         return vars(self.holder).get(self.key, UNSET)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         setattr(self.holder, self.key, value)
 
 
 class _Member(Location):
     """One of an object's `__slots__`; the key is its descriptor."""
 
-    def get(self) -> Any:
+    def get(self) -> object:
         try:
             return self.key.__get__(self.holder)
         except AttributeError:
             return UNSET
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if value is not UNSET:
             self.key.__set__(self.holder, value)
         elif self.get() is not UNSET:
@@ -86,14 +88,14 @@ class _Member(Location):
 class _Keys(str):
     """The keys of a dict in their order, as one value that paths must agree on."""
 
-    keys: list[Any]
+    keys: list[object]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Order(Location):
     last: list[_Keys] = dataclasses.field(default_factory=list, compare=False)
 
-    def get(self) -> Any:
+    def get(self) -> _Keys:
         if not self.last or self.last[0].keys != list(self.holder):
             self.last[:] = [_Keys(", ".join(map(str, self.holder)))]
             self.last[0].keys = list(self.holder)
@@ -114,13 +116,13 @@ class WriteTracker:
         seen: by id, each object that was reached, with its name.
     """
 
-    def __init__(self, *roots: Any, named: Iterable[tuple[Any, str]] = ()) -> None:
-        self.before: dict[Location, Any] = {}
+    def __init__(self, *roots: object, named: Iterable[Named] = ()) -> None:
+        self.before: dict[Location, object] = {}
         self.layers: set[int] = set()
-        self._dicts: list[tuple[dict[Any, Any], str]] = []
-        self._lists: list[tuple[list[Any], list[Any], str]] = []
-        self._fixed: list[tuple[Callable[[], Any], Any, str]] = []
-        self.seen: dict[int, tuple[Any, str]] = {}
+        self._dicts: list[tuple[dict[object, object], str]] = []
+        self._lists: list[tuple[list[object], list[object], str]] = []
+        self._fixed: list[tuple[Callable[[], object], object, str]] = []
+        self.seen: dict[int, Named] = {}
         self._attributes: set[int] = set()  # dicts whose order means nothing
         pending = collections.deque([*((root, "") for root in roots), *named])
         while pending:
@@ -135,7 +137,7 @@ class WriteTracker:
         ]
         self._add(self._orders)
 
-    def changes(self) -> dict[Location, Any]:
+    def changes(self) -> dict[Location, object]:
         """The locations that hold something else now. A change that JAX cannot carry is refused."""
         changed = [name for items, old, name in self._lists if len(items) != len(old)]
         changed += [name for read, old, name in self._fixed if read() != old]
@@ -148,7 +150,7 @@ class WriteTracker:
         now = {loc: loc.get() for loc in self._all_locations()}
         return {loc: value for loc, value in now.items() if value is not self.original(loc)}
 
-    def original(self, loc: Location) -> Any:
+    def original(self, loc: Location) -> object:
         return self.before.get(loc, UNSET)
 
     def restore(self) -> None:
@@ -163,10 +165,10 @@ class WriteTracker:
         old = (loc for loc in self.before if not isinstance(loc, _Order))
         return [*old, *(loc for loc in entries if loc not in self.before), *self._orders]
 
-    def _add(self, locations: Iterable[Location]) -> list[tuple[Any, str]]:
+    def _add(self, locations: Iterable[Location]) -> list[Named]:
         return [(self.before.setdefault(loc, loc.get()), loc.name) for loc in locations]
 
-    def _visit(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+    def _visit(self, value: object, name: str) -> Iterator[Named]:
         if isinstance(value, dict):
             self._dicts.append((value, name))
             yield from self._add(_entry(value, key, name) for key in value)
@@ -195,7 +197,7 @@ class WriteTracker:
         if (state := state_of(value)) is not None:
             self._fixed.append((partial(state_of, value), state, name))
 
-    def _visit_object(self, value: Any, name: str) -> Iterator[tuple[Any, str]]:
+    def _visit_object(self, value: object, name: str) -> Iterator[Named]:
         kind, attributes = type(value), getattr(value, "__dict__", None)
         if is_user_module(kind.__module__) or kind.__name__ in _NAMESPACES:
             self._attributes.add(id(attributes))
@@ -207,7 +209,7 @@ class WriteTracker:
         if attributes:
             yield attributes.get("__wrapped__"), name
 
-    def _visit_function(self, function: FunctionType) -> Iterator[tuple[Any, str]]:
+    def _visit_function(self, function: FunctionType) -> Iterator[Named]:
         yield vars(function).get("__wrapped__"), function.__name__
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -226,7 +228,7 @@ class WriteTracker:
             for space in (function.__globals__, *spaces):
                 yield from self._add(Location(name, id(space), space, name) for name in names)
 
-    def _visit_module(self, module: Any, name: str) -> Iterator[tuple[Any, str]]:
+    def _visit_module(self, module: Any, name: str) -> Iterator[Named]:
         yield type(module), name
         yield from ((v, f"{name}.{k}") for k, v in vars(module).items() if k != "parent")
         if (scope := module.scope) is None:
@@ -239,18 +241,18 @@ class WriteTracker:
             self._add(_entry(counts, stream, "keys") for stream in _compat.stream_names(scope))
 
 
-def _entry(holder: Any, key: Any, name: str) -> Location:
+def _entry(holder: object, key: object, name: str) -> Location:
     return Location(key, id(holder), holder, f"{name}[{key!r}]")
 
 
-def state_of(value: Any) -> Any:
+def state_of(value: object) -> object:
     """A summary of something mutable without locations, which tells whether it has changed."""
     if isinstance(value, set | collections.deque | bytearray):
         return list(map(id, value))
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        return (
-            value.tobytes() if value.dtype.hasobject else zlib.crc32(np.ravel(value).view("B").data)
-        )
+        if value.dtype.hasobject:
+            return value.tobytes()
+        return zlib.crc32(np.ravel(value).view("B").data)
     if isinstance(value, GeneratorType):
         frame = value.gi_frame
         return (frame.f_lasti, list(map(id, frame.f_locals.values()))) if frame else ()
