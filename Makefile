@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint examples notebooks test-oldest test-newest test-install test-paddle
-.PHONY: bench
+.PHONY: bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
@@ -16,6 +16,10 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/python -m mkdocs build --strict
+	@echo "Open build/site/index.html."
 
 examples: $(VENV)/.installed-notebooks $(VENV)/.ocr-models
 	$(BIN)/python -m pytest -q -n 2 -m examples tests/examples
