@@ -36,7 +36,7 @@ nav:
       - tdm.md
       - configs.md
   - Reference:
-      - reference.md
+      - Modules: reference.md
   - The project:
       - benchmarks.md
       - changelog.md
@@ -47,6 +47,8 @@ theme:
   name: material
   font: false  # the site fetches nothing
   features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+
+extra_css: [site.css]
 
 markdown_extensions:
   - admonition
@@ -66,7 +68,6 @@ plugins:
             extensions: [docs/reference.py]
             docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
-            inherited_members: true
             line_length: 80
             merge_init_into_class: true
             separate_signature: true

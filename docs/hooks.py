@@ -33,7 +33,8 @@ PREFIXES = {
 
 
 def on_config(config):
-    config.nav[config.nav.index({"Reference": ["reference.md"]})]["Reference"] += reference.pages()
+    (section,) = (entry for entry in config.nav if isinstance(entry, dict) and "Reference" in entry)
+    section["Reference"] += reference.pages()
 
 
 def on_files(files, config):

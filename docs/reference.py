@@ -38,11 +38,12 @@ HOMES = {name: home(name) for name in OBJECTS}
 
 def members(name):
     """What the entry of a class lists: its public members, and how an instance is called."""
-    call = getattr(OBJECTS[name], "__call__", None)  # noqa: B004
-    is_told = inspect.isclass(OBJECTS[name]) and inspect.isfunction(call)
-    is_told = is_told and (call.__doc__ or len(inspect.signature(call).parameters) > 2)
     own = [other.rpartition(".")[2] for other in OBJECTS if owner(other) == name]
-    return ["__call__", *own] if is_told else own
+    call = OBJECTS[name].__call__ if inspect.isclass(OBJECTS[name]) else None
+    # A bare `__call__(self, x)` would tell the reader nothing.
+    if inspect.isfunction(call) and (call.__doc__ or len(inspect.signature(call).parameters) > 2):
+        return ["__call__", *own]
+    return own
 
 
 def directive(name, **options):
@@ -56,7 +57,10 @@ def module_page(module):
     if elsewhere:
         links = (f"[`{name.rpartition('.')[2]}`][{HOMES[name]}]" for name in elsewhere)
         parts.append(f"Also here, and described on other pages: {', '.join(links)}.\n")
-    parts += [directive(n, members=members(n) or False) for n in names if n not in elsewhere]
+    for name in names:
+        if name not in elsewhere:
+            listed = members(name) or False
+            parts.append(directive(name, members=listed, inherited_members=listed))
     return f"---\ntitle: {module}\n---\n" + "\n".join(parts)
 
 
