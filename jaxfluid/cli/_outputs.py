@@ -32,10 +32,8 @@ def check_tree(folder: Path, source: Path, *, force: bool) -> None:
 def check_model(path: str) -> None:
     place = _writable(path, ())
     if place.is_dir() and not place.samefile(os.curdir):
-        from jaxfluid.checkpoint import check_same_kind
-
-        _check_replaceable(place)
-        check_same_kind(place, "recommender")
+        jf.checkpoint.check_replaceable(place)
+        jf.checkpoint.check_same_kind(place, "recommender")
     elif place.exists():
         raise StorageError(
             f"Cannot save the model as {path}: it is a file or the current folder. "
@@ -61,7 +59,7 @@ def clear_progress(folder: Path) -> None:
     with contextlib.suppress(OSError, FormatError):  # The model is saved, so this must not fail.
         if jf.checkpoint.is_checkpoint(folder):
             if folder.name.isdigit() or jf.checkpoint.is_managed(folder):
-                _atomic.remove_directory(folder, check=_check_replaceable)
+                _atomic.remove_directory(folder, check=jf.checkpoint.check_replaceable)
             return
         _atomic.clean(folder)
         for child in folder.iterdir():
@@ -70,12 +68,6 @@ def clear_progress(folder: Path) -> None:
             elif child.name.startswith(".jaxfluid-"):  # the trainer's records
                 child.unlink()
         folder.rmdir()
-
-
-def _check_replaceable(folder: Path) -> None:
-    from jaxfluid.checkpoint import check_replaceable
-
-    check_replaceable(folder)
 
 
 def _writable(path: str, others: tuple[str | Path | None, ...]) -> Path:

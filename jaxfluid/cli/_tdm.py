@@ -34,8 +34,8 @@ _SAMPLE_ROWS = 1000
 _LOG_ROWS, _LOG_COLUMNS = 10, 5  # the least and the most with which numbers look like a log
 _COLUMN = "NAME|NUMBER"
 
-Command = Callable[..., None]
-Keywords = dict[str, Any]
+_Command = Callable[..., None]
+_Keywords = dict[str, Any]
 
 
 def _count(help: str, least: int = 1) -> OptionInfo:
@@ -49,14 +49,14 @@ IncludeSeen = Annotated[
 ]
 
 
-def _option_group(options: Callable[..., Keywords]) -> Callable[[Command], Command]:
+def _option_group(options: Callable[..., _Keywords]) -> Callable[[_Command], _Command]:
     """Gives a command the parameters of `options`, in place of its parameter of that name.
 
     That parameter gets the result of `options`, without what the user left out.
     """
     added = inspect.signature(options).parameters
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
         def run(**given: object) -> None:
             values = options(**{name: given.pop(name) for name in added})
@@ -70,6 +70,9 @@ def _option_group(options: Callable[..., Keywords]) -> Callable[[Command], Comma
         return run
 
     return decorate
+
+
+# The groups of options. Each is named as the parameter that gets its result.
 
 
 def reading(
@@ -112,7 +115,7 @@ def reading(
             "Repeatable.",
         ),
     ] = None,
-) -> Keywords:
+) -> _Keywords:
     """The keywords of `read_log`."""
     if file_order and time_column is not None:
         raise typer.BadParameter("Give --file-order or --time-column, not both.")
@@ -154,7 +157,7 @@ def fitting(
         bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
     ] = None,
     quiet: Quiet = False,
-) -> Keywords:
+) -> _Keywords:
     """The keywords of `Recommender.fit`."""
     return locals() | {"quiet": quiet or None}
 
@@ -179,8 +182,8 @@ def fit(
     ] = False,
     beam: Beam = None,
     include_seen: IncludeSeen = False,
-    fitting: Keywords,
-    reading: Keywords,
+    fitting: _Keywords,
+    reading: _Keywords,
 ) -> None:
     """Fit a recommender to a log, and save it.
 
@@ -226,8 +229,8 @@ def evaluate(
     k: K = 10,
     beam: Beam = None,
     include_seen: IncludeSeen = False,
-    fitting: Keywords,
-    reading: Keywords,
+    fitting: _Keywords,
+    reading: _Keywords,
 ) -> None:
     """Measure how well each user's last item is predicted.
 
@@ -274,7 +277,7 @@ def recommend(
     force: Force = False,
     beam: Beam = None,
     include_seen: IncludeSeen = False,
-    reading: Keywords,
+    reading: _Keywords,
 ) -> None:
     """Recommend items for one history, or for the users of a log.
 
@@ -332,7 +335,7 @@ def build_tree(
         int | None, _count("With --from-log: the vectors' width, 64 by default.")
     ] = None,
     force: Force = False,
-    reading: Keywords,
+    reading: _Keywords,
 ) -> None:
     """Cluster items into a balanced tree.
 

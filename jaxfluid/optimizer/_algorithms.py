@@ -56,12 +56,12 @@ def Adam(
     lazy_mode: bool = True,
     **options: Unpack[Options],
 ) -> Optimizer:
-    """`p -= lr * m / (sqrt(v) + epsilon)`, where `m` and `v` average `g` and `g^2`, without bias.
+    """`p -= lr * m / (sqrt(v) + epsilon)`, with bias-corrected averages of `g` and `g^2`.
 
     Args:
         learning_rate: a number or a schedule.
-        beta1: how much of `m` a step keeps.
-        beta2: how much of `v` a step keeps.
+        beta1: how much of `m`, the average of `g`, a step keeps.
+        beta2: how much of `v`, the average of `g^2`, a step keeps.
         epsilon: keeps the divisor from 0.
         amsgrad: use the largest `v` so far.
         fluid_epsilon: add epsilon before the bias correction, as Paddle 1.x does.
@@ -221,10 +221,9 @@ def RMSProp(
 
     `centered` takes the square of the average gradient off `a`.
     """
-
-    def rule(rate: Array) -> GradientTransformation:
-        return optax.rmsprop(rate, rho, epsilon, centered=centered, momentum=momentum or None)
-
+    rule = functools.partial(
+        optax.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=momentum or None
+    )
     arguments = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "centered": centered}
     return make_optimizer(RMSProp, rule, learning_rate, arguments, options)
 

@@ -22,13 +22,11 @@ from jaxfluid.sparse import SelectedRows, is_selected_rows
 
 UpdateResult = tuple[Updates, OptState]
 
-
 # A moment's own mark is its index in the state, and (_SWITCH, index) once a switch has acted on it.
 _Marks = frozenset[str | int | tuple[str, int]]
 _GRADIENT, _WEIGHTS = "a gradient", "a table's weights"
 _EVERY_ROW = "need not be zero in the rows that a batch lacks"
 _COUNTER, _SWITCH = "a scalar of the state", "a test of such a scalar"
-
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "rem"}
 _MOVES_ZERO = {"exp", "exp2", "log", "cos", "cosh", "logistic", "rsqrt"}

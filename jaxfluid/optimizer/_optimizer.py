@@ -21,13 +21,7 @@ from jaxfluid.optimizer._lazy import (
     has_selected_rows,
     update_rows,
 )
-from jaxfluid.optimizer._options import (
-    Freezer,
-    L1Decay,
-    L2Decay,
-    Options,
-    keys_of,
-)
+from jaxfluid.optimizer._options import Freezer, L1Decay, L2Decay, Options, keys_of
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate, to_spec
 from jaxfluid.optimizer._state import (

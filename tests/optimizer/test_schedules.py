@@ -198,3 +198,8 @@ def test_a_rate_that_was_read_outlives_the_donated_state():
     rate = O.current_lr(state)
     jax.jit(optimizer.update, donate_argnums=1)(params, state)
     assert float(rate) == 0.5
+
+
+def test_a_plateau_schedule_that_could_never_cut_is_refused():
+    with pytest.raises(jf.JaxfluidError, match="below 1"):
+        decay.ReduceLROnPlateau(0.1, decay_rate=1.0)

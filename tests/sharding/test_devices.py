@@ -9,7 +9,6 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.sharding import Layout, place_batch
-from jaxfluid.sharding._layout import as_layout
 
 
 def test_on_four_simulated_devices():
@@ -51,4 +50,4 @@ def test_an_absent_platform_names_its_extra(platform, extra):
 )
 def test_a_bad_setting_is_refused(mesh, message):
     with pytest.raises(jf.JaxfluidError, match=message):
-        jf.init(jf.nn.Embedding(4, 2, sparse=True), jax.random.key(0), mesh=as_layout(mesh))
+        jf.init(jf.nn.Embedding(4, 2, sparse=True), jax.random.key(0), mesh=mesh)

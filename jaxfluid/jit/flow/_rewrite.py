@@ -20,8 +20,6 @@ RETURNED, RESULT, SKIP, STOP = (
 )
 
 _Node = ast.stmt | ast.expr
-
-
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 # By their names in the module `operator`.

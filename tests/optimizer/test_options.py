@@ -18,8 +18,3 @@ from jaxfluid import optimizer as opt
 def test_an_option_of_the_wrong_kind_is_refused_by_name(options):
     with pytest.raises(JaxfluidError, match=next(iter(options))):
         opt.SGD(0.1, **options)
-
-
-def test_a_plateau_schedule_that_could_never_cut_is_refused():
-    with pytest.raises(JaxfluidError, match="below 1"):
-        opt.decay.ReduceLROnPlateau(0.1, decay_rate=1.0)
