@@ -13,12 +13,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax.core.scope import LazyRng
+from flax.core.scope import LazyRng, Scope, Variable
 from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
 from jax._src.export import shape_poly
 from jax._src.lib import _jax
 from jax._src.numpy import indexing
+from jax.extend import core
 from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -40,7 +41,7 @@ def weaken(array: jax.Array) -> jax.Array:
     )
 
 
-def with_64_bit_sizes(context: Any) -> Any:
+def with_64_bit_sizes(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """A lowering rule's `context`, for a part of a module that is lowered under `enable_x64`.
 
     JAX takes the width of symbolic sizes from that setting, and caches functions that have them.
@@ -58,13 +59,15 @@ def writable_view(array: jax.Array) -> np.ndarray:
     return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
-def without_dead_code(traced: Any, *, keep_inputs: bool = False) -> tuple[Any, list[bool]]:
+def without_dead_code(
+    traced: core.ClosedJaxpr, *, keep_inputs: bool = False
+) -> tuple[core.Jaxpr, list[bool]]:
     """The open jaxpr of what the outputs of the closed `traced` need, and which inputs it takes."""
     outputs = [True] * len(traced.out_avals)
     return partial_eval.dce_jaxpr(traced.jaxpr, outputs, instantiate=keep_inputs)
 
 
-def keep_when_unused(primitive: Any) -> None:
+def keep_when_unused(primitive: core.Primitive) -> None:
     """Stops JAX from dropping `primitive` as dead code."""
     # The equation is the last of two or three arguments, depending on the release.
     partial_eval.dce_rules[primitive] = lambda *args: ([True] * len(args[-1].invars), args[-1])
@@ -78,12 +81,12 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def is_exporting(lowering_context: Any) -> bool:
+def is_exporting(lowering_context: mlir.LoweringRuleContext) -> bool:
     """Whether a primitive is being lowered for `jax.export`."""
     return lowering_context.module_context.lowering_parameters.for_export
 
 
-def running_module() -> Any:
+def running_module() -> linen_module.Module | None:
     """The innermost linen module whose method is running, or None."""
     return linen_module._context.module_stack[-1]
 
@@ -92,7 +95,7 @@ def observe_tracing_errors(observer: Callable[[Exception], None]) -> None:
     """Shows `observer` each error by which JAX says that it lacks a value, as that is made."""
 
     def observe(kind: Any) -> None:
-        def init(error: Exception, *args: Any, original: Any = kind.__init__) -> None:
+        def init(error: Exception, *args: object, original: Any = kind.__init__) -> None:
             original(error, *args)
             observer(error)
 
@@ -106,10 +109,10 @@ def observe_tracing_errors(observer: Callable[[Exception], None]) -> None:
 def observe_plain_failures(observer: Callable[[], None]) -> None:
     """Calls `observer` where the lack of a value ends in a plain `IndexError` or `TypeError`."""
 
-    def observe(owner: Any, name: str, fails: Callable[..., Any]) -> None:
+    def observe(owner: object, name: str, fails: Callable[..., object]) -> None:
         original = getattr(owner, name)
 
-        def method(*args: Any) -> Any:
+        def method(*args: object) -> object:
             if fails(*args):
                 observer()
             return original(*args)
@@ -129,8 +132,8 @@ def observe_symbolic_sizes(observer: Callable[..., None]) -> None:
     JAX takes such a size to be true, and to be unequal to whatever it is not sure to equal.
     """
 
-    def observe(name: str, original: Callable[..., Any]) -> None:
-        def method(*args: Any) -> Any:
+    def observe(name: str, original: Callable[..., object]) -> None:
+        def method(*args: object) -> object:
             observer(sys._getframe(1), name, *args)
             return original(*args)
 
@@ -140,40 +143,42 @@ def observe_symbolic_sizes(observer: Callable[..., None]) -> None:
         observe(name, getattr(shape_poly._DimExpr, name, lambda _: True))
 
 
-def share_root(scope: Any, other: Any) -> bool:
+def share_root(scope: Scope | None, other: Scope | None) -> bool:
     """Whether two flax scopes belong to the same call of a model."""
-    return scope.root is other.root
+    return scope is not None and other is not None and scope.root is other.root
 
 
-def all_mutable_variables(scope: Any) -> Mapping[str, Any]:
+def all_mutable_variables(scope: Scope) -> Mapping[str, Any]:
     """The live dicts of the whole model that a flax scope belongs to, by mutable collection."""
     return scope.root.mutable_variables()
 
 
-def variable_at(scope: Any, path: Sequence[str], collection: str, make: Callable[[], Any]) -> Any:
+def variable_at(
+    scope: Scope, path: Sequence[str], collection: str, make: Callable[[], jax.Array]
+) -> Variable:
     """Declares a variable at `path` below a flax scope, with no module for the steps between."""
     for part in path[:-1]:
         scope = scope.push(part, reuse=True)
     return scope.variable(collection, path[-1], make)
 
 
-def stream_names(scope: Any) -> list[str]:
+def stream_names(scope: Scope) -> list[str]:
     """The random streams of a flax scope."""
     return list(scope.rngs)
 
 
-def stream_key(scope: Any, name: str) -> jax.Array:
+def stream_key(scope: Scope, name: str) -> jax.Array:
     """The key from which a flax scope draws those of the stream `name`."""
     return scope.rngs[name].as_jax_rng()
 
 
-def draw_counts(scope: Any) -> dict[str, Any]:
+def draw_counts(scope: Scope) -> dict[str, Any]:
     """A flax scope's own dict of how many keys it has drawn from each stream."""
     return scope.rng_counters
 
 
 @contextlib.contextmanager
-def folded_streams(scope: Any, numbers: Iterable[Any]) -> Iterator[None]:
+def folded_streams(scope: Scope, numbers: Iterable[int | jax.Array]) -> Iterator[None]:
     """Folds `numbers`, which may be traced, into each stream of a flax scope for a while."""
     before = dict(scope.rngs)
     for number in numbers:
@@ -190,12 +195,12 @@ def set_up(module: linen_module.Module) -> None:
     module._try_setup()
 
 
-def is_compact(method: Any) -> bool:
+def is_compact(method: object) -> bool:
     """Whether `method` is decorated with `linen.compact`."""
     return hasattr(method, "compact")
 
 
-def module_in_setup(parent: Any) -> Any:
+def module_in_setup(parent: object) -> linen_module.Module | None:
     """The module whose running `setup()` is making a child with this `parent` field, or None."""
     if parent is linen_module._unspecified_parent:
         parent = linen_module._context.module_stack[-1]

@@ -12,8 +12,8 @@ import dataclasses
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid import _compat, _pytrees
 from jaxfluid._jaxprs import bind, interpret
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, JaxfluidError
 
 T = TypeVar("T")
@@ -105,7 +106,7 @@ def collect(function: Callable[[], T]) -> tuple[T, Fault | None]:
     """
     if jax.config.values["jax_disable_jit"]:
         return function(), None
-    found: dict[str, Any] = {}
+    found: dict[str, PyTree] = {}
 
     def arrays() -> list[jax.Array]:
         found["leaves"], found["structure"] = _pytrees.flatten(function())
@@ -147,7 +148,7 @@ def hoisted(function: Callable[[], T]) -> T:
 def spoiled(tree: T, failed: jax.Array | bool) -> T:
     """`tree`, but if `failed` its floats and their gradients are NaN, and its integers 0."""
 
-    def spoil(leaf: Any) -> Any:
+    def spoil(leaf: PyTree) -> PyTree:
         if not _is_traced(leaf) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -157,11 +158,11 @@ def spoiled(tree: T, failed: jax.Array | bool) -> T:
     return _pytrees.tree_map(spoil, tree)
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _error(site: Site, value: Any) -> JaxfluidError:
+def _error(site: Site, value: int) -> JaxfluidError:
     beyond = {_INT32.min: " or less", _INT32.max: " or more"}.get(int(value), "")  # it was clipped
     return site.error(site.message.replace("{}", f"{value}{beyond}"))
 
@@ -181,8 +182,10 @@ def _located(site: Site) -> Site:
 
 
 # A fault's code and value, as the interpreter carries them.
-_Record = tuple[Any, Any]
-_NONE: _Record = (np.int32(0), np.int32(0))
+_Record = tuple[jax.Array, jax.Array]
+_Values = list[jax.Array]
+_Loop = tuple[jax.Array, _Values, _Record]  # whether a while loop goes on, and what it carries
+_NONE = cast(_Record, (np.int32(0), np.int32(0)))
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 
 
@@ -205,8 +208,10 @@ class _Collector:
         self.sites: list[Site] = []
         self._offsets: dict[tuple[Site, ...], int] = {}
 
-    def run(self, jaxpr: Any, args: Sequence[Any], record: _Record) -> tuple[list[Any], _Record]:
-        def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def run(
+        self, jaxpr: core.ClosedJaxpr | core.Jaxpr, args: Sequence[jax.Array], record: _Record
+    ) -> tuple[_Values, _Record]:
+        def rule(eqn: core.JaxprEqn, inputs: _Values) -> _Values:
             nonlocal record
             if not _has_checks(eqn):
                 return bind(eqn, inputs)
@@ -215,7 +220,9 @@ class _Collector:
 
         return interpret(jaxpr, args, rule), record
 
-    def _evaluate(self, eqn: Any, inputs: list[Any], record: _Record) -> tuple[list[Any], _Record]:
+    def _evaluate(
+        self, eqn: core.JaxprEqn, inputs: _Values, record: _Record
+    ) -> tuple[_Values, _Record]:
         name, params = eqn.primitive.name, eqn.params
         if eqn.primitive is _fault_p:
             # The record tells of it now, so nothing need wait for the check or be spoiled by it.
@@ -237,17 +244,19 @@ class _Collector:
             return results, _first(record, found)
         return bind(eqn, inputs), record  # such as shard_map, whose checks become callbacks
 
-    def _renumbered(self, sites: tuple[Site, ...], code: Any, value: Any) -> _Record:
+    def _renumbered(self, sites: tuple[Site, ...], code: jax.Array, value: jax.Array) -> _Record:
         if sites not in self._offsets:
             self._offsets[sites] = len(self.sites)
             self.sites += sites
         offset = np.int32(self._offsets[sites])
         return (code + offset * jnp.sign(code) if offset else code), value
 
-    def _scan(self, params: Any, inputs: list[Any], record: _Record) -> tuple[list[Any], _Record]:
+    def _scan(
+        self, params: Mapping[str, Any], inputs: _Values, record: _Record
+    ) -> tuple[_Values, _Record]:
         fixed, carried = _compat.scan_counts(params)
 
-        def step(carry: Any, sliced: list[Any]) -> Any:
+        def step(carry: tuple[_Values, _Record], sliced: _Values) -> PyTree:
             results, record = self.run(
                 params["jaxpr"], [*inputs[:fixed], *carry[0], *sliced], carry[1]
             )
@@ -261,15 +270,17 @@ class _Collector:
         )
         return [*last, *stacked], record
 
-    def _while(self, params: Any, inputs: list[Any], record: _Record) -> tuple[list[Any], _Record]:
+    def _while(
+        self, params: Mapping[str, Any], inputs: _Values, record: _Record
+    ) -> tuple[_Values, _Record]:
         tested = params["cond_nconsts"]
         fixed = tested + params["body_nconsts"]
 
-        def test(state: list[Any], record: _Record) -> tuple[Any, list[Any], _Record]:
+        def test(state: _Values, record: _Record) -> _Loop:
             (goes_on,), record = self.run(params["cond_jaxpr"], [*inputs[:tested], *state], record)
             return goes_on, state, record
 
-        def step(carry: Any) -> Any:
+        def step(carry: _Loop) -> _Loop:
             _, state, record = carry
             results, record = self.run(
                 params["body_jaxpr"], [*inputs[tested:fixed], *state], record
@@ -288,17 +299,17 @@ class _Collector:
         )
         return last, record
 
-    def _custom_derivative(self, eqn: Any, inputs: list[Any]) -> tuple[list[Any], _Record]:
+    def _custom_derivative(self, eqn: core.JaxprEqn, inputs: _Values) -> tuple[_Values, _Record]:
         """The function with its own derivative, which runs without its checks."""
 
         @jax.custom_jvp
-        def call(*primals: Any) -> tuple[list[Any], _Record]:
+        def call(*primals: jax.Array) -> tuple[_Values, _Record]:
             return self.run(eqn.params["call_jaxpr"], primals, _NONE)
 
-        def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def derivative(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
             moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
-            def original(moved: dict[int, Any]) -> list[Any]:
+            def original(moved: dict[int, jax.Array]) -> _Values:
                 return bind(eqn, [moved.get(i, primal) for i, primal in enumerate(primals)])
 
             at = {i: primals[i] for i in moving}
@@ -310,7 +321,7 @@ class _Collector:
         return call(*inputs)
 
 
-def _raise(code: Any, value: Any, *, sites: tuple[Site, ...]) -> Any:
+def _raise(code: jax.Array, value: jax.Array, *, sites: tuple[Site, ...]) -> Any:
     return report(Fault(code, value, sites), code)
 
 
@@ -322,14 +333,18 @@ def _fail_at_run_time(code: jax.Array, value: jax.Array, *, sites: tuple[Site, .
     return code
 
 
-def _lower(context: Any, code: Any, value: Any, *, sites: tuple[Site, ...]) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, code: object, value: object, *, sites: tuple[Site, ...]
+) -> Any:
     if _compat.is_exporting(context):  # jax.export takes no callback; the NaN is all that is left
         return [code]
     lower = mlir.lower_fun(_fail_at_run_time, multiple_results=False)
     return lower(context, code, value, sites=sites)
 
 
-def _batch(args: Any, axes: Any, *, sites: tuple[Site, ...]) -> tuple[jax.Array, int]:
+def _batch(
+    args: Sequence[jax.Array], axes: object, *, sites: tuple[Site, ...]
+) -> tuple[jax.Array, int]:
     codes, values = jnp.broadcast_arrays(*args)
     if codes.size == 0:
         return codes, 0

@@ -1,17 +1,16 @@
 """Checks of a model's inputs: integers that JAX would wrap, and random keys."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from jaxfluid import _pytrees
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
 _LONG_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
-def check_integers(tree: Any, name: str = "input") -> None:
+def check_integers(tree: PyTree, name: str = "input") -> None:
     """Refuse integers that JAX would wrap when it narrows them to 32 bits.
 
     Without this check the int64 id `2**32 + 3` reads row 3.
@@ -26,7 +25,7 @@ def check_integers(tree: Any, name: str = "input") -> None:
     )
 
 
-def _would_wrap(leaf: Any) -> bool:
+def _would_wrap(leaf: object) -> bool:
     if isinstance(leaf, (np.ndarray, np.generic)):
         if leaf.dtype.kind not in "iu" or leaf.dtype.itemsize < 8 or leaf.size == 0:
             return False
@@ -42,7 +41,7 @@ def _would_wrap(leaf: Any) -> bool:
     return False
 
 
-def check_key(key: Any) -> Any:
+def check_key(key: jax.Array) -> jax.Array:
     """Return `key` if it is one JAX random key, typed or raw."""
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)

@@ -7,26 +7,27 @@ from typing import Any, TypeAlias
 
 import jax
 from flax.core import FrozenDict
-from jax.tree_util import DictKey, PyTreeDef
+from jax.tree_util import DictKey, KeyPath, PyTreeDef
 
 # Arrays in any nest of dicts, tuples and registered classes, which no static type can describe.
 PyTree: TypeAlias = Any
-IsLeaf = Callable[[Any], bool] | None
+IsLeaf = Callable[[PyTree], bool] | None
 
 _SORTED_BY_JAX = frozenset((dict, collections.defaultdict, FrozenDict))
+_Kind = tuple[type, Any]  # of a dict, with the factory of a defaultdict
 
 
-class _InOrder(dict[Any, Any]):
+class _InOrder(dict[Any, PyTree]):
     """Stands for a dict while it is flattened. It is unflattened as the dict that it stood for."""
 
-    kind: tuple[type, Any]
+    kind: _Kind
 
 
-def _kind(mapping: Any) -> tuple[type, Any]:
+def _kind(mapping: object) -> _Kind:
     return type(mapping), getattr(mapping, "default_factory", None)
 
 
-def _make(kind: tuple[type, Any], items: Any) -> Any:
+def _make(kind: _Kind, items: PyTree) -> PyTree:
     made, factory = kind
     return made(factory, items) if made is collections.defaultdict else made(items)
 
@@ -39,26 +40,26 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def is_reordered(node: Any) -> bool:
+def is_reordered(node: PyTree) -> bool:
     """Whether `node` is a dict that JAX would sort."""
     return type(node) in _SORTED_BY_JAX and len(node) > 1
 
 
-def with_values(mapping: Any, values: Sequence[Any]) -> Any:
+def with_values(mapping: PyTree, values: Sequence[PyTree]) -> PyTree:
     """A dict of the same kind and keys as `mapping`."""
     return _make(_kind(mapping), zip(mapping, values, strict=True))
 
 
-def _stops(is_leaf: IsLeaf) -> Callable[[Any], bool]:
+def _stops(is_leaf: IsLeaf) -> Callable[[PyTree], bool]:
     return is_reordered if is_leaf is None else lambda node: is_reordered(node) or is_leaf(node)
 
 
-def _marked(tree: Any, is_leaf: IsLeaf) -> Any:
+def _marked(tree: PyTree, is_leaf: IsLeaf) -> PyTree:
     parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
     return jax.tree.unflatten(structure, [_in_order(part, is_leaf) for part in parts])
 
 
-def _in_order(part: Any, is_leaf: IsLeaf) -> Any:
+def _in_order(part: PyTree, is_leaf: IsLeaf) -> PyTree:
     if not is_reordered(part) or (is_leaf and is_leaf(part)):
         return part
     is_flat = jax.tree_util.all_leaves(part.values())
@@ -67,7 +68,7 @@ def _in_order(part: Any, is_leaf: IsLeaf) -> Any:
     return node
 
 
-def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
+def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[PyTree], PyTreeDef]:
     """The leaves in their own order, and a structure that differs if the order of a dict does."""
     parts, structure = jax.tree_util.tree_flatten(tree, _stops(is_leaf))
     if _SORTED_BY_JAX.isdisjoint(map(type, parts)):
@@ -76,18 +77,20 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     return jax.tree_util.tree_flatten(marked, is_leaf)
 
 
-def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+def leaves(tree: PyTree, is_leaf: IsLeaf = None) -> list[PyTree]:
     return flatten(tree, is_leaf)[0]
 
 
-def leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[Any, Any]]:
+def leaves_with_path(tree: PyTree, is_leaf: IsLeaf = None) -> list[tuple[KeyPath, PyTree]]:
     return jax.tree.leaves_with_path(_marked(tree, is_leaf), is_leaf)
 
 
-def tree_map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map(
+    function: Callable[..., PyTree], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None
+) -> PyTree:
     """`jax.tree.map`. Dicts are matched by key, and those of `tree` give the order."""
 
-    def visit(node: Any, *others: Any) -> Any:
+    def visit(node: PyTree, *others: PyTree) -> PyTree:
         if not is_reordered(node) or (is_leaf and is_leaf(node)):
             return function(node, *others)
         for other in others:
@@ -107,19 +110,19 @@ class Packed:
 
     __slots__ = ("leaves", "structure")
 
-    def __init__(self, leaves: Sequence[Any], structure: PyTreeDef) -> None:
+    def __init__(self, leaves: Sequence[PyTree], structure: PyTreeDef) -> None:
         self.leaves, self.structure = leaves, structure
 
-    def unpack(self) -> Any:
+    def unpack(self) -> PyTree:
         return self.structure.unflatten(self.leaves)
 
-    def tree_flatten(self) -> tuple[Sequence[Any], PyTreeDef]:
+    def tree_flatten(self) -> tuple[Sequence[PyTree], PyTreeDef]:
         return self.leaves, self.structure
 
     @classmethod
-    def tree_unflatten(cls, structure: PyTreeDef, leaves: Sequence[Any]) -> "Packed":
+    def tree_unflatten(cls, structure: PyTreeDef, leaves: Sequence[PyTree]) -> "Packed":
         return cls(leaves, structure)
 
 
-def pack(tree: Any) -> Packed:
+def pack(tree: PyTree) -> Packed:
     return Packed(*flatten(tree))

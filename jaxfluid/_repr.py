@@ -11,7 +11,7 @@ import numpy as np
 _MOST_ITEMS = 12
 
 
-def keywords(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+def keywords(arguments: Mapping[str, object], defaults: Mapping[str, object]) -> list[str]:
     """`name=value` for each argument that does not read the same as its default."""
     return [
         f"{name}={brief(value)}"
@@ -61,14 +61,14 @@ def outline(title: str, rows: Iterable[tuple[str, str]] = ()) -> str:
     return "<" + "\n".join([title, *(f"  {label:{width}}  {text}" for label, text in rows)]) + ">"
 
 
-def is_readable(value: Any) -> bool:
+def is_readable(value: object) -> bool:
     """Whether `value` is an array whose numbers are at hand: not traced, donated or remote."""
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return not value.is_deleted() and (value.is_fully_addressable or value.is_fully_replicated)
     return isinstance(value, np.ndarray)
 
 
-def _wraps_function(value: Any) -> bool:
+def _wraps_function(value: object) -> bool:
     """Whether `value` is such as `jax.jit` and `jax.custom_jvp` return."""
     return inspect.isroutine(inspect.getattr_static(value, "__wrapped__", None)) and isinstance(
         inspect.getattr_static(value, "__name__", None), str

@@ -1,12 +1,12 @@
 """Traces a program into an export: both modes and their gradients, with free sizes."""
 
 import contextlib
+import functools
 import itertools
 import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jax import export
 
 from jaxfluid import _faults, _pytrees
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.export import _stablehlo
 from jaxfluid.export._layers import KEY, KEY_IMPL, ExportedLayer, Mode, Record
@@ -31,15 +32,15 @@ from jaxfluid.nn import model_of
 _FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 # A program that traces the same with its dicts reversed and rotated does not use their order.
-_Reordering = Callable[[list[Any]], list[Any]]
+_Reordering = Callable[[list[str]], list[str]]
 _REORDERINGS: tuple[_Reordering, ...] = (lambda keys: keys[::-1], lambda keys: keys[1:] + keys[:1])
 
 
 def export_program(
-    program: Any,
-    params: Mapping[str, Any],
-    buffers: Mapping[str, Any],
-    input_spec: Sequence[Any] | None,
+    program: object,
+    params: Mapping[str, PyTree],
+    buffers: Mapping[str, PyTree],
+    input_spec: Sequence[PyTree] | None,
     fetch_names: Sequence[str] | None = None,
     gradient: bool = True,
     precision: str | None = None,
@@ -63,17 +64,17 @@ def export_program(
             return model.export.record
         input_spec = signature.input_spec if input_spec is None else input_spec
         fetch_names = signature.fetch_names if fetch_names is None else fetch_names
-    tracer = _Tracer(program, params, buffers, input_spec)
+    arguments = _Arguments(program, params, buffers, input_spec)
     with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
-        evaluate, train = tracer.modes()
+        evaluate, train = _trace_modes(program, arguments)
         names = _fetch_names(evaluate.mode["outputs"], fetch_names)
         same = not isinstance(train, str) and _equal(evaluate.mode, train.mode)
         kept = [evaluate] if same or isinstance(train, str) else [evaluate, train]
-        feeds = {name: order_sensitive(nesting) for name, nesting in tracer.feeds.items()}
-        if feeds != tracer.feeds and all(traced.ignores_order() for traced in kept):
-            feeds = tracer.feeds
-        for traced in kept if gradient else ():
-            traced.mode["backward"] = traced.gradient()
+        feeds = {name: order_sensitive(nesting) for name, nesting in arguments.feeds.items()}
+        if feeds != arguments.feeds and all(trace.ignores_order() for trace in kept):
+            feeds = arguments.feeds
+        for trace in kept if gradient else ():
+            trace.mode["backward"] = trace.gradient()
     return Record(
         jax_version=jax.__version__,
         params=list(params),
@@ -85,35 +86,29 @@ def export_program(
     )
 
 
-class _Traced(NamedTuple):
-    """A mode without its gradient, and functions that trace it again."""
+class _Arguments:
+    """What an export takes: its weights' shapes, and its inputs' nestings and specs."""
 
-    mode: Mode
-    gradient: Callable[[], np.ndarray | str]
-    ignores_order: Callable[[], bool]
-
-
-class _Tracer:
     def __init__(
         self,
         program: PartialProgram,
-        params: Mapping[str, Any],
-        buffers: Mapping[str, Any],
-        input_spec: Sequence[Any] | None,
+        params: Mapping[str, PyTree],
+        buffers: Mapping[str, PyTree],
+        input_spec: Sequence[PyTree] | None,
     ) -> None:
         if not isinstance(input_spec, list | tuple | None):
             raise ArgumentTypeError(
                 f"input_spec is {input_spec!r}. Pass a list with a jf.InputSpec for each input."
             )
-        self.program, self.params, self.buffers = program, list(params), list(buffers)
+        self.params, self.buffers = list(params), list(buffers)
         self.weights = [_weight(key, value) for key, value in (*params.items(), *buffers.items())]
-        self.arguments: list[Nesting] = []
+        self.nestings: list[Nesting] = []
         self.feeds: dict[str, Nesting] = {}
         self.specs: list[InputSpec] = []
         defaults = argument_names(program)
         for i, item in enumerate(input_spec or ()):
-            leaves: list[Any] = []
-            self.arguments.append(nesting_of(item, f"input_spec[{i}]", leaves))
+            leaves: list[PyTree] = []
+            self.nestings.append(nesting_of(item, f"input_spec[{i}]", leaves))
             self.specs += [
                 x if isinstance(x, InputSpec) else InputSpec(x.shape, x.dtype) for x in leaves
             ]
@@ -123,122 +118,123 @@ class _Tracer:
             name = name or (defaults[i] if i < len(defaults) else f"x{i}")
             if name in self.feeds:
                 raise ArgumentError(f"Two inputs are named {name!r}. Rename one in input_spec.")
-            self.feeds[name] = self.arguments[-1]
+            self.feeds[name] = self.nestings[-1]
 
-    def modes(self) -> tuple[_Traced, _Traced | str]:
-        """Eval, and train or why it failed, under the loosest naming of sizes that works."""
-        eval_only, failure = None, None
-        for inputs in _symbolic_inputs(self.specs):
-            evaluate = None
-            try:
-                evaluate = self._trace(self.program.eval(), inputs)
-                return evaluate, self._trace(self.program.train(), inputs)
-            except Exception as error:  # the user's code may raise anything
-                failure = error
-                if evaluate is not None and eval_only is None:
-                    eval_only = evaluate, _reason(error)
-        if eval_only is not None:
-            message = f"Only eval mode is exported, because train mode failed: {eval_only[1]}."
-            warnings.warn(message, JaxfluidWarning, stacklevel=4)
-            return eval_only
-        assert failure is not None
-        advice = "Check that input_spec has an entry of the right shape for each input."
-        if any(not isinstance(size, int) for spec in self.specs for size in spec.shape):
-            advice += (
-                " A None size is symbolic: write x.shape[0], not len(x), and do not loop "
-                "over it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
-            )
-        raise CaptureError(
-            f"Cannot export the program for [{', '.join(map(str, self.specs))}]: "
-            f"{_reason(failure)}. {advice}"
-        ) from failure
 
-    def _trace(
+def _trace_modes(program: PartialProgram, arguments: _Arguments) -> tuple["_Trace", "_Trace | str"]:
+    """Eval, and train or why it failed, under the loosest naming of sizes that works."""
+    eval_only, failure = None, None
+    for inputs in _symbolic_inputs(arguments.specs):
+        evaluate = None
+        try:
+            evaluate = _Trace(program.eval(), arguments, inputs)
+            return evaluate, _Trace(program.train(), arguments, inputs)
+        except Exception as error:  # the user's code may raise anything
+            failure = error
+            if evaluate is not None and eval_only is None:
+                eval_only = evaluate, _reason(error)
+    if eval_only is not None:
+        message = f"Only eval mode is exported, because train mode failed: {eval_only[1]}."
+        warnings.warn(message, JaxfluidWarning, stacklevel=4)
+        return eval_only
+    assert failure is not None
+    advice = "Check that input_spec has an entry of the right shape for each input."
+    if any(not isinstance(size, int) for spec in arguments.specs for size in spec.shape):
+        advice += (
+            " A None size is symbolic: write x.shape[0], not len(x), and do not loop "
+            "over it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
+        )
+    raise CaptureError(
+        f"Cannot export the program for [{', '.join(map(str, arguments.specs))}]: "
+        f"{_reason(failure)}. {advice}"
+    ) from failure
+
+
+class _Trace:
+    """One mode of a program, traced for `inputs`. Its `mode` has no gradient yet."""
+
+    def __init__(
         self,
         program: PartialProgram,
+        arguments: _Arguments,
         inputs: list[jax.ShapeDtypeStruct],
         reorder: _Reordering = list,
-    ) -> _Traced:
-        found: dict[str, Any] = {}
-
-        def forward(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            results, fault = _faults.collect(lambda: unchecked(*arrays))
-            sites = fault.sites if fault else ()
-            found["faults"] = [(site.error.__name__, site.message) for site in sites]
-            return (*results, fault.code, fault.value) if fault else results
-
-        def unchecked(key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-            rest = iter(arrays)
-            params = {name: next(rest) for name in self.params}
-            buffers = {name: next(rest) for name in self.buffers}
-            args = _reordered([unflatten(nesting, rest) for nesting in self.arguments], reorder)
-            call: Any = program
-            if program.model is None:
-                output, after = call(*args), {}
-            else:
-                key = jax.random.wrap_key_data(key, impl=KEY_IMPL)
-                output, after = call(params, buffers, *args, key=key)
-            results: list[jax.Array] = []
-            output = tuple(output) if isinstance(output, list) else output
-            found["outputs"] = nesting_of(output, "The output", results)
-            found["changed"] = [name for name in buffers if after[name] is not buffers[name]]
-            return (*results, *(after[name] for name in found["changed"]))
-
-        arguments = [KEY, *self.weights, *inputs]
-        exported, reads = _stablehlo.lower(forward, arguments)
-        mode = Mode(
+    ) -> None:
+        self._program, self._arguments, self._inputs = program, arguments, inputs
+        self._reorder, self._shapes = reorder, [KEY, *arguments.weights, *inputs]
+        exported, reads = _stablehlo.lower(self._forward, self._shapes)
+        self._results = exported.out_avals
+        self.mode = Mode(
             forward=_as_array(exported),
             backward="it was exported without one",
-            outputs=found["outputs"],
-            changed=found["changed"],
+            outputs=self._outputs,
+            changed=self._changed,
             draws=reads[0],
-            faults=found["faults"],
+            faults=self._faults,
         )
 
-        def ignores_order() -> bool:
-            twin = inlined(program)
-            try:
-                first = self._trace(twin, inputs).mode
-                return all(_equal(first, self._trace(twin, inputs, r).mode) for r in _REORDERINGS)
-            except Exception:  # the user's code may raise anything
-                return False
+    def _forward(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        """The function that `Mode` describes."""
+        results, fault = _faults.collect(lambda: self._call(*arrays))
+        sites = fault.sites if fault else ()
+        self._faults = [(site.error.__name__, site.message) for site in sites]
+        return (*results, fault.code, fault.value) if fault else results
 
-        return _Traced(
-            mode, lambda: _gradient(forward, arguments, exported.out_avals), ignores_order
-        )
+    def _call(self, key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        rest = iter(arrays)
+        params = {name: next(rest) for name in self._arguments.params}
+        buffers = {name: next(rest) for name in self._arguments.buffers}
+        args = _reordered([unflatten(n, rest) for n in self._arguments.nestings], self._reorder)
+        if self._program.model is None:
+            output, after = self._program(*args), {}
+        else:
+            key = jax.random.wrap_key_data(key, impl=KEY_IMPL)
+            output, after = self._program(params, buffers, *args, key=key)
+        results: list[jax.Array] = []
+        output = tuple(output) if isinstance(output, list) else output
+        self._outputs = nesting_of(output, "The output", results)
+        self._changed = [name for name in buffers if after[name] is not buffers[name]]
+        return (*results, *(after[name] for name in self._changed))
+
+    def gradient(self) -> np.ndarray | str:
+        """The serialised gradient, in the form that `Opaque` takes, or why there is none."""
+        count, results = len(self._shapes), self._results
+        sources, targets = _stablehlo.floating(self._shapes), _stablehlo.floating(results)
+        if not (sources and targets):
+            return "no floating-point output depends on a floating-point input"
+
+        def backward(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            def of_floats(*floats: jax.Array) -> list[jax.Array]:
+                given = dict(zip(sources, floats, strict=True))
+                outputs = self._forward(*(given.get(i, arrays[i]) for i in range(count)))
+                return [outputs[i] for i in targets]
+
+            _, pullback = jax.vjp(of_floats, *(arrays[i] for i in sources))
+            return pullback(list(arrays[count:]))
+
+        cotangents = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in targets]
+        try:
+            return _as_array(_stablehlo.lower(backward, [*self._shapes, *cotangents])[0])
+        except Exception as error:  # reported if the loaded program is ever differentiated
+            return _reason(error)
+
+    def ignores_order(self) -> bool:
+        """Whether the program traces the same with the keys of its dicts in other orders."""
+        trace = functools.partial(_Trace, inlined(self._program), self._arguments, self._inputs)
+        try:
+            first = trace().mode
+            return all(_equal(first, trace(reorder).mode) for reorder in _REORDERINGS)
+        except Exception:  # the user's code may raise anything
+            return False
 
 
-def _reordered(tree: Any, reorder: _Reordering) -> Any:
-    def visit(node: Any) -> Any:
+def _reordered(tree: PyTree, reorder: _Reordering) -> PyTree:
+    def visit(node: PyTree) -> PyTree:
         if not _pytrees.is_reordered(node):
             return node
         return {key: _reordered(node[key], reorder) for key in reorder(list(node))}
 
     return jax.tree.map(visit, tree, is_leaf=_pytrees.is_reordered)
-
-
-def _gradient(
-    forward: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Any]
-) -> np.ndarray | str:
-    """The serialised gradient, in the form that `Opaque` takes, or why there is none."""
-    sources, targets = _stablehlo.floating(arguments), _stablehlo.floating(results)
-    if not (sources and targets):
-        return "no floating-point output depends on a floating-point input"
-
-    def backward(*arrays: jax.Array) -> Any:
-        def of_floats(*floats: jax.Array) -> list[jax.Array]:
-            given = dict(zip(sources, floats, strict=True))
-            outputs = forward(*(given.get(i, arrays[i]) for i in range(len(arguments))))
-            return [outputs[i] for i in targets]
-
-        _, pullback = jax.vjp(of_floats, *(arrays[i] for i in sources))
-        return pullback(list(arrays[len(arguments) :]))
-
-    cotangents = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in targets]
-    try:
-        return _as_array(_stablehlo.lower(backward, [*arguments, *cotangents])[0])
-    except Exception as error:  # reported if the loaded program is ever differentiated
-        return _reason(error)
 
 
 def _as_array(exported: export.Exported) -> np.ndarray:
@@ -251,7 +247,7 @@ def _equal(a: Mode, b: Mode) -> bool:
     return first == second and np.array_equal(a["forward"], b["forward"])
 
 
-def _weight(key: str, value: Any) -> jax.ShapeDtypeStruct:
+def _weight(key: str, value: PyTree) -> jax.ShapeDtypeStruct:
     if not isinstance(getattr(value, "dtype", None), np.dtype):
         raise ArgumentTypeError(
             f"{key!r} is a {type(value).__name__}, which an export cannot take as a weight. Keep "
@@ -302,7 +298,9 @@ def _symbolic_inputs(specs: Sequence[InputSpec]) -> Iterator[list[jax.ShapeDtype
         yield [_symbolic(spec, rest, scope) for spec in specs]
 
 
-def _symbolic(spec: InputSpec, names: Iterator[str], scope: Any) -> jax.ShapeDtypeStruct:
+def _symbolic(
+    spec: InputSpec, names: Iterator[str], scope: export.SymbolicScope
+) -> jax.ShapeDtypeStruct:
     text = ", ".join(next(names) if size is None else str(size) for size in spec.shape)
     try:
         shape = export.symbolic_shape(text, scope=scope)

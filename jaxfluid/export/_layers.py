@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import NotRequired, TypedDict, TypeVar
 
 import flax.linen as linen
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _compat, _faults, errors
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type, counted
 from jaxfluid.errors import CaptureError
 from jaxfluid.export import _stablehlo
@@ -34,8 +35,8 @@ T = TypeVar("T")
 class StoredState:
     """The arrays that a file held. It compares by identity, so a layer with one can be hashed."""
 
-    params: Mapping[str, Any]
-    buffers: Mapping[str, Any]
+    params: Mapping[str, PyTree]
+    buffers: Mapping[str, PyTree]
 
     def __repr__(self) -> str:
         return f"StoredState({len(self.params)} params, {len(self.buffers)} buffers)"
@@ -60,7 +61,7 @@ class StoredLayer(Layer):
         raise NotImplementedError
 
     @property
-    def input_spec(self) -> list[Any]:
+    def input_spec(self) -> list[PyTree]:
         """An `InputSpec` for each input, or a nest of them."""
         raise NotImplementedError
 
@@ -69,7 +70,7 @@ class StoredLayer(Layer):
         return f"{type(self).__name__}({feeds} -> {fetches})"
 
     @linen.nowrap
-    def _output_types(self) -> list[Any]:
+    def _output_types(self) -> list[PyTree]:
         """For each output something that prints as its dtype and shape, or a nest of those."""
         raise NotImplementedError
 
@@ -100,15 +101,16 @@ class StoredLayer(Layer):
         return params, {key: self._buffers[key].value for key in self.stored.buffers}
 
     @linen.nowrap
-    def _write_buffers(self, changed: Mapping[str, Any]) -> None:
+    def _write_buffers(self, changed: Mapping[str, PyTree]) -> None:
         """Gives new values to some of the buffers."""
         if not self.is_initializing():
             for key, value in changed.items():
                 self._buffers[key].value = value
 
     @linen.nowrap
-    def _declare(self, collection: str, key: str, value: Any) -> linen.Variable:
+    def _declare(self, collection: str, key: str, value: PyTree) -> linen.Variable:
         # Scopes rather than child modules, because a part of a key may be any word, even "parent".
+        assert self.scope is not None
         make = functools.partial(jnp.array, value)
         return _compat.variable_at(self.scope, key.split("."), collection, make)
 
@@ -141,7 +143,7 @@ def describe_stored(layer: StoredLayer) -> list[tuple[str, str]]:
     return [*rows, ("size", f"{layer._count_ops()}, {params}")]
 
 
-def _types(nest: Any) -> str:
+def _types(nest: PyTree) -> str:
     kind, items = (None, {}) if isinstance(nest, InputSpec) else container_items(nest)
     if kind is None:
         return str(nest)
@@ -210,7 +212,7 @@ class Export:
         return list(map(_spec, self.forward.in_avals[1:]))
 
 
-def _spec(aval: Any) -> InputSpec:
+def _spec(aval: jax.core.ShapedArray) -> InputSpec:
     return InputSpec([d if isinstance(d, int) else str(d) for d in aval.shape], aval.dtype)
 
 
@@ -243,7 +245,7 @@ class ExportedLayer(StoredLayer):
         return tuple(self.export.record["fetch_names"])
 
     @property
-    def input_spec(self) -> list[Any]:
+    def input_spec(self) -> list[PyTree]:
         """An `InputSpec` for each input, or a nest of them. Free sizes have names."""
         record = self.export.record
         specs = iter(self.export.specs[len(record["params"]) + len(record["buffers"]) :])
@@ -254,7 +256,7 @@ class ExportedLayer(StoredLayer):
         ]
 
     @linen.nowrap
-    def _output_types(self) -> list[Any]:
+    def _output_types(self) -> list[PyTree]:
         types = map(array_type, self.export.forward.out_avals)
         outputs = top_level(self.export.record["eval"]["outputs"])
         return [unflatten(nest, types) for nest in outputs.values()]
@@ -263,7 +265,7 @@ class ExportedLayer(StoredLayer):
     def _count_ops(self) -> str:
         return counted(_stablehlo.count_ops(self.export.forward), "StableHLO op")
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **named: PyTree) -> PyTree:
         """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
         record, found = self.export.record, self.export.functions[self.training]
         if isinstance(found, str):

@@ -4,14 +4,16 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
@@ -20,13 +22,17 @@ Size = int | str | None
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class InputSpec:
-    """One input of a program: `InputSpec([None, 1, 28, 28], "float32", name="image")`.
+    """The shape, dtype and name of one input of a program, for `jf.save_program`.
 
     Args:
         shape: Each size is a number; None or -1 for any size from 1; or a name such as `"n"` or
             `"32*n"`, which stands for one size wherever it appears.
         dtype: 64-bit types are narrowed as JAX narrows them.
         name: The feed name; by default that of the argument.
+
+    Example:
+        >>> jf.InputSpec([-1, 1, 28, 28], name="image")
+        InputSpec([None, 1, 28, 28], 'float32', name='image')
     """
 
     shape: tuple[Size, ...]
@@ -34,7 +40,7 @@ class InputSpec:
     name: str | None
 
     def __init__(
-        self, shape: Sequence[Size], dtype: Any = "float32", name: str | None = None
+        self, shape: Sequence[Size], dtype: DTypeLike | None = "float32", name: str | None = None
     ) -> None:
         if not isinstance(shape, list | tuple):
             raise ArgumentTypeError(f"shape is {shape!r}. Pass a list, such as [None, 784].")
@@ -70,7 +76,9 @@ def _dtype(dtype: Any) -> np.dtype:
     return found
 
 
-def order_feeds(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+def order_feeds(
+    names: Sequence[str], args: Sequence[PyTree], named: Mapping[str, PyTree]
+) -> list[PyTree]:
     """A call's inputs in the order of `names`; each was passed by position or by name."""
     given = dict(zip(names, args, strict=False))
     if len(args) > len(names):
@@ -88,7 +96,9 @@ def order_feeds(names: Sequence[str], args: Sequence[Any], named: Mapping[str, A
     )
 
 
-def conform(value: Any, spec: InputSpec, what: str, sizes: dict[str, tuple[int, str]]) -> jax.Array:
+def conform(
+    value: PyTree, spec: InputSpec, what: str, sizes: dict[str, tuple[int, str]]
+) -> jax.Array:
     """`value` as an array that fits `spec`. `sizes` collects the named sizes of one call."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         value = _host_array(value, what)
@@ -109,7 +119,7 @@ def conform(value: Any, spec: InputSpec, what: str, sizes: dict[str, tuple[int, 
     return value
 
 
-def _host_array(value: Any, what: str) -> np.ndarray:
+def _host_array(value: PyTree, what: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -120,7 +130,7 @@ def _host_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
-def _cast(array: Any, dtype: np.dtype, what: str) -> jax.Array:
+def _cast(array: np.ndarray | jax.Array, dtype: np.dtype, what: str) -> jax.Array:
     """Floats are converted; integers only if none can wrap."""
     if jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(array.dtype, jnp.integer):
         fits = np.can_cast(array.dtype, dtype) or (
@@ -147,7 +157,7 @@ _ARRAY_TYPES = (InputSpec, jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.numbe
 _STATIC_TYPES = (type(None), bool, int, float, complex, str, bytes)
 
 
-def nesting_of(tree: Any, what: str, arrays: list[Any]) -> Nesting:
+def nesting_of(tree: PyTree, what: str, arrays: list[PyTree]) -> Nesting:
     """The nesting of `tree`, whose arrays and `InputSpec`s are appended to `arrays`."""
     if type(tree) in _STATIC_TYPES:
         return ("static", tree)
@@ -163,7 +173,7 @@ def nesting_of(tree: Any, what: str, arrays: list[Any]) -> Nesting:
     return (kind, {k: nesting_of(item, f"{what}[{k!r}]", arrays) for k, item in items.items()})
 
 
-def container_items(tree: Any) -> tuple[str | None, dict[Any, Any]]:
+def container_items(tree: PyTree) -> tuple[str | None, dict[Hashable, PyTree]]:
     """The kind of container that `tree` is, or None, and what it holds."""
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return "record", dict(zip(tree._fields, tree, strict=True))
@@ -176,12 +186,12 @@ def container_items(tree: Any) -> tuple[str | None, dict[Any, Any]]:
     return None, {}
 
 
-def top_level(nesting: Nesting) -> dict[Any, Nesting]:
+def top_level(nesting: Nesting) -> dict[Hashable, Nesting]:
     """What a container holds, or else the one value under the key 0."""
     return {0: nesting} if nesting[0] in ("array", "static") else nesting[1]
 
 
-def unflatten(nesting: Nesting, arrays: Iterator[Any]) -> Any:
+def unflatten(nesting: Nesting, arrays: Iterator[PyTree]) -> PyTree:
     """The inverse of `nesting_of`. A record comes back as a named tuple."""
     kind = nesting[0]
     if kind == "array":
@@ -202,7 +212,7 @@ def order_sensitive(nesting: Nesting) -> Nesting:
     return kind, {key: order_sensitive(child) for key, child in nesting[1].items()}
 
 
-def match_nesting(nesting: Nesting, tree: Any, what: str) -> Iterator[tuple[str, Any]]:
+def match_nesting(nesting: Nesting, tree: PyTree, what: str) -> Iterator[tuple[str, PyTree]]:
     """The parts of `tree` that stand where `nesting` has arrays, each with its description."""
     if nesting[0] == "array":
         yield what, tree
@@ -226,5 +236,5 @@ def match_nesting(nesting: Nesting, tree: Any, what: str) -> Iterator[tuple[str,
 
 
 @functools.cache
-def _record(fields: tuple[str, ...]) -> Any:
+def _record(fields: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
     return collections.namedtuple("Record", fields, rename=True)

@@ -1,16 +1,17 @@
-"""Functions to StableHLO bytes and back, without source locations and without foreign code."""
+"""Functions to StableHLO bytes and back, without locations or foreign code, and calling them."""
 
 import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import flatbuffers
 import jax
 import jax.numpy as jnp
 from jax import export
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend import mlir as portable
 from jax.extend.mlir import ir, passmanager
@@ -20,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfluid import _compat
 from jaxfluid.errors import ArgumentError, CaptureError
 
-PLATFORMS = ("cpu", "cuda", "tpu")
+_PLATFORMS = ("cpu", "cuda", "tpu")
 
 # JAX lets a deserialised module call anything registered in the process, Python callbacks and
 # embedded kernels included. These targets only compute on their operands.
@@ -36,19 +37,21 @@ _IN_TREE, _OUT_TREE = 8, 12
 _KIND, _CHILDREN = 4, 6
 _LEAF, _NONE, _TUPLE, _LIST, _DICT = range(5)
 
+_Tangent = jax.Array | ad.Zero
+
 
 def lower(
-    function: Callable[..., Any], arguments: Sequence[Any]
+    function: Callable[..., Sequence[jax.Array]], arguments: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[export.Exported, list[bool]]:
     """`function`, from arrays to arrays, for every platform; and which arguments it reads."""
     traced = jax.make_jaxpr(function)(*arguments)
     # With symbolic sizes JAX keeps dead code, such as the splitting of a key that nothing uses.
     jaxpr, reads = _compat.without_dead_code(traced)
 
-    def program(*arrays: jax.Array) -> tuple[Any, ...]:
+    def program(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.core.eval_jaxpr(jaxpr, traced.consts, *itertools.compress(arrays, reads)))
 
-    return export.export(jax.jit(program), platforms=PLATFORMS)(*arguments), list(reads)
+    return export.export(jax.jit(program), platforms=_PLATFORMS)(*arguments), list(reads)
 
 
 def serialize(exported: export.Exported) -> bytes:
@@ -93,7 +96,7 @@ def count_ops(exported: export.Exported) -> int:
         )
 
 
-def _check_plain(tree: Any) -> None:
+def _check_plain(tree: flatbuffers.table.Table) -> None:
     """JAX hands a custom node's bytes to whatever was registered for it, which may be pickle."""
     if (kind := tree.Offset(_KIND)) and not _LEAF <= tree.Bytes[tree.Pos + kind] <= _DICT:
         raise ValueError("its arguments have a custom pytree type")
@@ -111,7 +114,7 @@ def _check_calls(module: ir.Module) -> None:
                 raise ValueError(f"it calls {target!r}, which is code outside StableHLO")
 
 
-def _operations(operation: Any) -> Iterator[Any]:
+def _operations(operation: ir.Operation) -> Iterator[ir.Operation]:
     yield operation
     for region in operation.regions:
         for block in region:
@@ -121,10 +124,13 @@ def _operations(operation: Any) -> Iterator[Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Opaque:
-    """A function from arrays to a tuple of arrays.
+    """A function from arrays to a tuple of arrays, which exists only as StableHLO.
 
     `gradient` maps the arguments and the cotangents of the floating-point results to those of the
     floating-point arguments. A string says why there is none.
+
+    `jax.export`'s own call fails under `vmap` and `jvp` with errors about JAX's internals, where no
+    caller can catch them. The two primitives below say what is wrong instead.
     """
 
     exported: export.Exported
@@ -142,20 +148,20 @@ class Opaque:
         return re.search(r"[<x]f16>", self.exported.mlir_module()) is not None
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., Any]:
+    def compiled(self) -> Callable[..., Sequence[jax.Array]]:
         return jax.jit(self.exported.call)
 
 
-def floating(arrays: Iterable[Any]) -> list[int]:
+def floating(arrays: Iterable[jax.Array | jax.ShapeDtypeStruct | ShapedArray]) -> list[int]:
     """The positions of the arrays that can have a gradient."""
     return [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.inexact)]
 
 
-def _run(*arrays: Any, function: Opaque) -> Sequence[Any]:
+def _run(*arrays: jax.Array, function: Opaque) -> Sequence[jax.Array]:
     return function.compiled(*arrays)
 
 
-def _shapes(*avals: Any, function: Opaque) -> list[Any]:
+def _shapes(*avals: ShapedArray, function: Opaque) -> list[ShapedArray]:
     try:
         results = jax.eval_shape(
             function.compiled, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
@@ -165,12 +171,14 @@ def _shapes(*avals: Any, function: Opaque) -> list[Any]:
             "The inputs do not have sizes that the program was exported for. Change them, or "
             f"export it with another input_spec. {str(error).partition(' Using the')[0]}"
         ) from None
-    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    return [ShapedArray(result.shape, result.dtype) for result in results]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, function: Opaque) -> Any:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[_Tangent], *, function: Opaque
+) -> tuple[list[jax.Array], list[_Tangent]]:
     results = function(*primals)
-    out: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    out: list[_Tangent] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     moving = tuple(i for i in floating(primals) if not isinstance(tangents[i], ad.Zero))
     if moving and (positions := floating(results)):
         found = _tangent_p.bind(
@@ -181,12 +189,16 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, function: Opaque) -
     return results, out
 
 
-def _tangent_shapes(*avals: Any, function: Opaque, moving: tuple[int, ...]) -> list[Any]:
+def _tangent_shapes(
+    *avals: ShapedArray, function: Opaque, moving: tuple[int, ...]
+) -> list[ShapedArray]:
     results = _shapes(*avals[: -len(moving)], function=function)
     return [results[i] for i in floating(results)]
 
 
-def _transpose(cotangents: Any, *args: Any, function: Opaque, moving: tuple[int, ...]) -> Any:
+def _transpose(
+    cotangents: Sequence[_Tangent], *args: jax.Array, function: Opaque, moving: tuple[int, ...]
+) -> Sequence[jax.Array | None]:
     primals = args[: -len(moving)]
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(args)
@@ -200,14 +212,14 @@ def _transpose(cotangents: Any, *args: Any, function: Opaque, moving: tuple[int,
     return [None] * len(primals) + [by_position[i] for i in moving]
 
 
-def _refuse_vmap(*args: Any, **params: Any) -> NoReturn:
+def _refuse_vmap(*args: object, **params: object) -> NoReturn:
     raise CaptureError(
         "A loaded program cannot run under jax.vmap, or a Jacobian, which uses it. Put the "
         "examples along a dimension that was exported as None, or use jax.lax.map."
     )
 
 
-def _refuse_jvp(*args: Any, **params: Any) -> NoReturn:
+def _refuse_jvp(*args: object, **params: object) -> NoReturn:
     raise CaptureError(
         "A loaded program has no forward-mode derivative (jax.jvp). Use jax.grad or jax.vjp, or "
         "the model's source."

@@ -2,6 +2,7 @@
 
 from jaxfluid.jit._guards import Guards, is_tracing_for_jit
 from jaxfluid.jit._program import (
+    Convert,
     PartialProgram,
     argument_names,
     compiling,

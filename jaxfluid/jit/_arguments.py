@@ -4,13 +4,13 @@ import dataclasses
 import enum
 import sys
 from types import FunctionType, MemberDescriptorType, ModuleType
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxfluid import _pytrees
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError, CaptureError
 
 _ARRAYS = (jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct)
@@ -26,15 +26,18 @@ PYTREE_ADVICE = (
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, slots=True)
-class Skeleton:
+class _Skeleton:
     """A pytree without its arrays. `statics` has each other leaf, and None for each array."""
 
-    structure: Any
-    fingerprints: tuple[Any, ...]
-    statics: tuple[Any, ...] = dataclasses.field(compare=False)
+    structure: jax.tree_util.PyTreeDef
+    fingerprints: tuple[object, ...]
+    statics: tuple[object, ...] = dataclasses.field(compare=False)
 
 
-def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | None]:
+Split = tuple[list[PyTree], _Skeleton | None]
+
+
+def split(tree: PyTree, *, is_result: bool = False) -> Split:
     """The arrays of `tree`, and the rest. A tree that JAX keeps as it is stays whole, with None."""
     leaves, _ = jax.tree_util.tree_flatten(tree, _pytrees.is_reordered)
     if _device_types.issuperset(map(type, leaves)):
@@ -51,12 +54,12 @@ def split(tree: Any, *, is_result: bool = False) -> tuple[list[Any], Skeleton | 
     statics = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
     if is_result and (opaque := next(filter(_holds_tracer, statics), None)) is not None:
         raise CaptureError(f"The result has a {type(opaque).__name__}. {PYTREE_ADVICE}")
-    return arrays, Skeleton(
+    return arrays, _Skeleton(
         structure, tuple(map(id if is_result else _fingerprint, statics)), statics
     )
 
 
-def join(arrays: list[Any], skeleton: Skeleton | None) -> Any:
+def join(arrays: list[PyTree], skeleton: _Skeleton | None) -> PyTree:
     """The inverse of `split`."""
     if skeleton is None:
         return arrays[0].unpack() if isinstance(arrays[0], _pytrees.Packed) else arrays[0]
@@ -66,25 +69,25 @@ def join(arrays: list[Any], skeleton: Skeleton | None) -> Any:
     )
 
 
-def slot_descriptors(kind: type) -> list[Any]:
+def slot_descriptors(kind: type) -> list[MemberDescriptorType]:
     """The descriptor of each of the `__slots__` of a class."""
     spaces = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [v for space in spaces for v in space.values() if isinstance(v, MemberDescriptorType)]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, object]:
     names = (member.__name__ for member in slot_descriptors(type(value)))
     return {**getattr(value, "__dict__", {}), **{n: getattr(value, n, None) for n in names}}
 
 
-def _holds_tracer(value: Any, depth: int = 0) -> bool:
+def _holds_tracer(value: object, depth: int = 0) -> bool:
     if isinstance(value, _ARRAYS + _PLAIN) or depth > _DEEPEST:
         return isinstance(value, jax.core.Tracer)
     parts = _pytrees.leaves(list(_attributes(value).values()))
     return any(_holds_tracer(part, depth + 1) for part in parts)
 
 
-def _fingerprint(value: Any, depth: int = 0) -> Any:
+def _fingerprint(value: object, depth: int = 0) -> object:
     """Equal only for values that trace alike: 1, 1.0 and True differ, and so does a changed set."""
     kind = type(value)
     if value is None or isinstance(value, _PLAIN):
@@ -121,7 +124,7 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
 class Identity:
     """Compares and hashes `value` by its identity."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value  # held, so that its id is not reused
 
     def __eq__(self, other: object) -> bool:

@@ -17,7 +17,7 @@ import os
 import sys
 import sysconfig
 from collections import ChainMap, UserDict, UserList
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from configparser import RawConfigParser, SectionProxy
 from functools import partial
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -32,9 +32,9 @@ from jaxfluid.jit.flow import is_user_module, nested_code
 from jaxfluid.nn import Children, Model, find_model
 
 # In a larger container, only the length and the items that the code names are guarded.
-MOST_GUARDED_ITEMS = 1000
+_MOST_GUARDED_ITEMS = 1000
 _KEPT_VERSIONS = 8
-_ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
+_ABSENT: object = type("Absent", (), {"__repr__": lambda _: "absent"})()
 _SCALARS = (numbers.Number, np.generic, str, bytes, enum.Enum, range, slice, type(None))
 _WRAPPERS = (UserDict, UserList, ChainMap, RawConfigParser, SectionProxy)
 _ONLY_WRITES = ("append", "extend", "add", "update", "clear")
@@ -46,6 +46,10 @@ _SETTINGS_OF_LIBRARIES = {(os, "environ"), (os, "getenv"), (sys, "argv")}
 
 # What follows a load: (".", name) for an attribute, ("[]", key) for a constant key.
 _Steps = tuple[tuple[str, Any], ...]
+# A guarded place: the id of what holds a value, and its key there.
+_Place = tuple[int, object]
+_Reader = Callable[[], object]
+_Same = Callable[[object, object], object]
 
 
 def is_tracing_for_jit() -> bool:
@@ -61,13 +65,13 @@ class Guards:
     Pass `version()` to the function as a static argument, and trace it inside `tracing`.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: object) -> None:
         self.roots = roots
-        self._arguments: dict[int, Any] = {}
-        self._own_state: dict[tuple[int, Any], Any] = {}
+        self._arguments: dict[int, object] = {}
+        self._own_state: dict[_Place, object] = {}
         self._reads: _Reads | None = None
         self._version = 0
-        self._earlier: dict[int, list[Any]] = {}
+        self._earlier: dict[int, list[object]] = {}
 
     def version(self) -> int:
         """A number that is the same only while the guarded values are."""
@@ -81,7 +85,7 @@ class Guards:
         return self._version
 
     @contextlib.contextmanager
-    def tracing(self, *arguments: Any) -> Iterator[dict[str, str]]:
+    def tracing(self, *arguments: object) -> Iterator[dict[str, str]]:
         """Guards what the roots and the static `arguments` read; gives those values by name.
 
         What the trace itself changes, such as a count of calls, is left unguarded from then on.
@@ -113,19 +117,21 @@ class _Reads:
         shown: the text of each value, by the name under which the code reads it.
     """
 
-    def __init__(self, roots: Any, arguments: list[Any], skipped: Mapping[Any, Any]) -> None:
-        self.signature: list[Any] = []
+    def __init__(
+        self, roots: Iterable[object], arguments: list[object], skipped: Mapping[_Place, object]
+    ) -> None:
+        self.signature: list[object] = []
         self.shown: dict[str, str] = {}
         self._skipped = skipped
-        self._places: dict[tuple[int, Any], tuple[Any, Callable[[], Any], Any, Any]] = {}
-        self._seen: dict[tuple[int, bool], Any] = {}
+        self._places: dict[_Place, tuple[object, _Reader, object, _Same]] = {}
+        self._seen: dict[tuple[int, bool], object] = {}
         self._packages: set[str] = set()
         # Which object an attribute is read from is not known, so each is tried on all of them.
         self._attributes: dict[str, dict[_Steps, None]] = collections.defaultdict(dict)
-        self._objects: list[tuple[Any, str, bool]] = []
+        self._objects: list[tuple[object, str, bool]] = []
         self._strings: dict[str, None] = {}
-        self._tried: set[Any] = set()
-        self._pending: collections.deque[tuple[Any, _Steps, str, bool]] = collections.deque()
+        self._tried: set[object] = set()
+        self._pending: collections.deque[tuple[object, _Steps, str, bool]] = collections.deque()
         for root in roots:
             self._packages |= {_package(root), _package(getattr(root, "func", root))}
             self._pending.append((root, (), "self", True))
@@ -154,7 +160,7 @@ class _Reads:
         except (LookupError, ValueError, AttributeError):
             return False
 
-    def changed(self) -> list[tuple[tuple[int, Any], Any, Any]]:
+    def changed(self) -> list[tuple[_Place, object, object]]:
         """Each place that has another value by now, with its holder and its old value."""
         return [
             (at, holder, old)
@@ -162,7 +168,7 @@ class _Reads:
             if not same(_read(read), old)
         ]
 
-    def _guard(self, holder: Any, key: Any, read: Callable[[], Any], same: Any) -> Any:
+    def _guard(self, holder: object, key: object, read: _Reader, same: _Same) -> object:
         """What `read` gives, which is guarded from now on."""
         if (id(holder), key) in self._skipped:
             return _ABSENT
@@ -172,17 +178,23 @@ class _Reads:
         return value
 
     def _take(
-        self, holder: Any, key: Any, read: Any, steps: _Steps, name: str, guarded: bool = True
+        self,
+        holder: object,
+        key: object,
+        read: _Reader,
+        steps: _Steps,
+        name: str,
+        guarded: bool = True,
     ) -> None:
         value = self._guard(holder, key, read, operator.is_) if guarded else _read(read)
         self._pending.append((value, steps, name, guarded))
 
-    def _note(self, name: str, token: Any, text: str | None = None) -> None:
+    def _note(self, name: str, token: object, text: str | None = None) -> None:
         self.signature.append((name, token))
         if text is not None:
             self.shown.setdefault(name, text[:80])
 
-    def _follow(self, value: Any, steps: _Steps, name: str, guarded: bool) -> None:
+    def _follow(self, value: object, steps: _Steps, name: str, guarded: bool) -> None:
         kind, key = steps[0] if steps else ("", None)
         if value is _ABSENT or kind == "=":
             return
@@ -201,7 +213,7 @@ class _Reads:
                 self._read_computed(value, steps, name)
             self._visit(value, name, guarded)
 
-    def _read_computed(self, settings: Any, steps: _Steps, name: str) -> None:
+    def _read_computed(self, settings: object, steps: _Steps, name: str) -> None:
         """Guards the first number or string that `steps` lead to."""
         for count, (kind, key) in enumerate(steps, 1):
             name += f".{key}" if kind == "." else f"[{key!r}]"
@@ -209,13 +221,13 @@ class _Reads:
             if kind == "=" or self._read_scalar(settings, steps[:count], read, name):
                 return
 
-    def _read_scalar(self, holder: Any, key: Any, read: Callable[[], Any], name: str) -> bool:
+    def _read_scalar(self, holder: object, key: object, read: _Reader, name: str) -> bool:
         if is_scalar := isinstance(_read(read), _SCALARS):
             text = self._guard(holder, (key,), lambda: repr(read()), operator.eq)
             self._note(name, text, str(text))
         return is_scalar
 
-    def _visit(self, value: Any, name: str, guarded: bool) -> None:
+    def _visit(self, value: object, name: str, guarded: bool) -> None:
         """Takes in all that the code could read of `value`."""
         if isinstance(value, _SCALARS):
             if isinstance(value, str):
@@ -272,14 +284,14 @@ class _Reads:
                 self._visit(type(value), type(value).__name__, True)
         self._pending += [(part, (), at, guarded) for part, at in inner if part is not None]
 
-    def _visit_items(self, value: Any, name: str, guarded: bool) -> None:
+    def _visit_items(self, value: object, name: str, guarded: bool) -> None:
         if isinstance(value, np.ndarray):
-            if guarded and value.size <= MOST_GUARDED_ITEMS:
+            if guarded and value.size <= _MOST_GUARDED_ITEMS:
                 self._note(name, self._guard(value, _ABSENT, value.tobytes, operator.eq))
             return
         if not isinstance(value, dict | list | tuple | set | collections.deque):
             return
-        is_small = len(value) <= MOST_GUARDED_ITEMS
+        is_small = len(value) <= _MOST_GUARDED_ITEMS
         if guarded and not isinstance(value, tuple):
             summary = list if is_small and isinstance(value, dict | set) else len
             keys = self._guard(value, _ABSENT, partial(summary, value), operator.eq)
@@ -323,7 +335,7 @@ class _Reads:
         self._pending.append((defaults, (), f"the defaults of {function.__name__}", True))
         self._objects.append((function, function.__name__, True))
 
-    def _read_attributes(self, value: Any, name: str, guarded: bool) -> None:
+    def _read_attributes(self, value: object, name: str, guarded: bool) -> None:
         space = getattr(value, "__dict__", {})
         readers = {key: partial(space.get, key) for key in list(space) if isinstance(key, str)}
         if not isinstance(value, type | ModuleType | FunctionType):
@@ -349,29 +361,29 @@ class _Reads:
                     self._take(value, key, read, steps, f"{name}.{key}", guarded)
 
 
-def _read(read: Callable[[], Any]) -> Any:
+def _read(read: _Reader) -> object:
     try:
         return read()
     except (LookupError, ValueError, AttributeError, TypeError):
         return _ABSENT
 
 
-def _step(value: Any, step: tuple[str, Any]) -> Any:
+def _step(value: Any, step: tuple[str, Any]) -> object:
     return getattr(value, step[1]) if step[0] == "." else value[step[1]]
 
 
-def _scalar_text(value: Any) -> str:
+def _scalar_text(value: object) -> str:
     return hex(value) if isinstance(value, int) and abs(value) >= 2**64 else repr(value)
 
 
-def _token(value: Any) -> tuple[Any, str | None]:
+def _token(value: object) -> tuple[object, str | None]:
     """What must stay the same of `value`, beyond those of its parts that are guarded."""
     if isinstance(value, FunctionType) and is_user_module(value.__globals__.get("__name__")):
         return Identity(value.__code__), None
     if type(value) in (dict, list, set, partial, MethodType) or _frozen_model(value):
         return type(value), None
     if isinstance(value, tuple):
-        return (type(value), len(value) <= MOST_GUARDED_ITEMS or Identity(value)), None
+        return (type(value), len(value) <= _MOST_GUARDED_ITEMS or Identity(value)), None
     is_array = isinstance(value, jax.Array | np.ndarray)
     return Identity(value), f"{array_type(value)} at {id(value):#x}" if is_array else None
 
@@ -381,18 +393,18 @@ def _frozen_model(value: object) -> Model | None:
     return None if isinstance(value, Model) else find_model(value)
 
 
-def _computes_attributes(value: Any) -> bool:
+def _computes_attributes(value: object) -> bool:
     """Whether this is a settings object, such as absl's flags, whose attributes are not stored."""
     kind = type(value)
     is_own = is_user_module(kind.__module__) and _frozen_model(value) is None
     return is_own and hasattr(kind, "__getattr__")
 
 
-def _top(module: Any) -> str:
+def _top(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _package(value: Any) -> str:
+def _package(value: object) -> str:
     return _top(getattr(value, "__module__", None))
 
 
@@ -418,7 +430,7 @@ _LOADS = {
 }
 
 
-def _steps(instructions: list[dis.Instruction], position: int) -> Iterator[tuple[str, Any]]:
+def _steps(instructions: list[dis.Instruction], position: int) -> Iterator[tuple[str, object]]:
     """The attributes and constant keys taken from `position` on. "=" ends those that only store."""
     while True:
         ahead = instructions[position : position + 4]

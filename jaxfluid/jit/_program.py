@@ -1,4 +1,4 @@
-"""`to_static`: a model or a function as a compiled, pure function."""
+"""`to_static`: a model or a function as a compiled, pure function, and the log of its traces."""
 
 import contextlib
 import copy
@@ -15,15 +15,17 @@ from jax.extend.core import ClosedJaxpr
 from jaxfluid import _compat, _faults, _pytrees
 from jaxfluid._checks import optional_number
 from jaxfluid._inputs import check_integers
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type, counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, JaxfluidWarning
 from jaxfluid.jit import flow
-from jaxfluid.jit._arguments import join, split
+from jaxfluid.jit._arguments import Split, join, split
 from jaxfluid.jit._guards import Guards, is_tracing_for_jit
 from jaxfluid.nn import (
     Method,
     Model,
     Signature,
+    StateDict,
     as_model,
     bound_method,
     checked_inputs,
@@ -36,7 +38,11 @@ from jaxfluid.nn import (
 )
 from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of, share_batch, unpad
 
+# Gives a function with its control flow converted, if the capture needs that.
+Convert = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
+
 _settings = {"compile": True}
+_SUSPICIOUS = 8  # traces, at which a warning is given
 
 
 class PartialProgram:
@@ -48,9 +54,9 @@ class PartialProgram:
     Arrays are traced, and any other argument is static.
 
     Attributes:
-        model: the module, or None for a plain function.
-        method: which of the model's methods runs; None for `__call__`.
-        max_loop_steps: the bound on each data-dependent loop, or None.
+        model: The module, or None for a plain function.
+        method: Which of the model's methods runs; None for `__call__`.
+        max_loop_steps: The bound on each data-dependent loop, or None.
     """
 
     def __init__(
@@ -91,7 +97,7 @@ class PartialProgram:
         parts.append(f"{counted(self.trace_count, 'signature')} traced")
         return outline(", ".join(parts), self._stored.describe() if self._stored else ())
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> "PartialProgram | MethodType":
         return self if instance is None or self.model is not None else MethodType(self, instance)
 
     @property
@@ -131,18 +137,18 @@ class PartialProgram:
         """The program with dropout off and batch norm fixed; this one is left as it is."""
         return self._in_mode(False)
 
-    def jaxpr(self, *args: Any, **kwargs: Any) -> Any:
+    def jaxpr(self, *args: PyTree, **kwargs: PyTree) -> ClosedJaxpr:
         """The jaxpr of a call with these arguments, to print."""
         traced = self._compiled.trace(*self._arguments(args, kwargs)).jaxpr
         # Without dead code, such as all that was traced before conversion proved necessary.
         live, _ = _compat.without_dead_code(traced, keep_inputs=True)
         return ClosedJaxpr(live, traced.consts)
 
-    def stablehlo(self, *args: Any, **kwargs: Any) -> str:
+    def stablehlo(self, *args: PyTree, **kwargs: PyTree) -> str:
         """The StableHLO text of a call with these arguments."""
         return self._compiled.lower(*self._arguments(args, kwargs)).as_text()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Run the program. Inputs and outputs have the shapes of the model's or the function's."""
         nested = training_mode.value is not None
         if self.model is None and (nested or (args and is_bound(args[0]))):
@@ -166,7 +172,9 @@ class PartialProgram:
         program._training, program._mode_is_chosen = training, True
         return program
 
-    def _arguments(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    def _arguments(
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> tuple[bool, int, PyTree, Split]:
         state = None
         if self.model is not None:
             if len(args) < 2 or not (hasattr(args[0], "keys") and hasattr(args[1], "keys")):
@@ -187,17 +195,19 @@ class PartialProgram:
             arrays = split(checked_inputs(self._model, inputs))
         return self._training, self._guards.version(), state, arrays
 
-    def _trace(self, training: bool, _version: int, state: Any, inputs: Any) -> Any:
+    def _trace(
+        self, training: bool, _version: int, state: PyTree, inputs: Split
+    ) -> tuple[Split, StateDict, _faults.Fault | None]:
         mesh = mesh_of(state)
 
-        def body(convert: Any) -> Any:
+        def body(convert: Convert) -> tuple[PyTree, StateDict]:
             # A copy of the containers, in case a first attempt changes a list.
             args, kwargs = _pytrees.tree_map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
             if self._model is None:
                 with training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}
 
-            def call(net: Any) -> Any:
+            def call(net: object) -> PyTree:
                 return convert(bound_method(net, self.method))(*args, **kwargs)
 
             params, buffers, key = state
@@ -213,6 +223,62 @@ class PartialProgram:
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named, read)
         return split(output, is_result=True), changed, constrain_sharding(fault, mesh)
+
+
+@overload
+def to_static(
+    target: object, *, method: Method = None, max_loop_steps: int | None = None
+) -> PartialProgram: ...
+@overload
+def to_static(
+    *, method: Method = None, max_loop_steps: int | None = None
+) -> Callable[[object], PartialProgram]: ...
+def to_static(
+    target: object = None, *, method: Method = None, max_loop_steps: int | None = None
+) -> PartialProgram | Callable[[object], PartialProgram]:
+    """Capture a model, a function or a method as a compiled program, which starts in train mode.
+
+    Python control flow on traced values is converted. It works as a decorator too.
+
+    Args:
+        target: A model, a method of one, a plain function, or another program.
+        method: For a model, a method's name or a function `(net, *inputs)`.
+        max_loop_steps: A bound on each data-dependent loop, which a gradient through it needs.
+
+    Returns:
+        The program. That of a model is called as `program(params, buffers, *inputs, key=key)` and
+        returns `(output, buffers)`. That of a function is called as the function is.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 2), nn.Dropout(0.5))
+        >>> params, buffers = jf.init(model, jax.random.key(0))
+        >>> y, buffers = jf.to_static(model).eval()(params, buffers, jnp.ones((8, 4)))
+        >>> y.shape
+        (8, 2)
+    """
+    if target is None:
+        return functools.partial(to_static, method=method, max_loop_steps=max_loop_steps)
+    if isinstance(target, PartialProgram):
+        method = method or target.method
+        max_loop_steps = target.max_loop_steps if max_loop_steps is None else max_loop_steps
+        target = target._function if target.model is None else target.model
+    return PartialProgram(target, method=method, max_loop_steps=max_loop_steps)
+
+
+declarative = to_static
+
+
+def enable_to_static(enable: bool) -> None:
+    """With False, every program and training step runs eagerly, for `print` and debuggers."""
+    _settings["compile"] = bool(enable)
+
+
+def compiling() -> contextlib.AbstractContextManager[None]:
+    """The context in which to call a compiled function, so that it obeys `enable_to_static`."""
+    return contextlib.nullcontext() if _settings["compile"] else jax.disable_jit()
+
+
+# What other packages need of a program.
 
 
 def loaded_program(layer: object, max_loop_steps: int | None) -> PartialProgram:
@@ -259,55 +325,8 @@ def argument_names(program: PartialProgram) -> Sequence[str]:
     return names if program.model is None or is_model_method(program._function) else names[1:]
 
 
-@overload
-def to_static(
-    target: Any, *, method: Method = None, max_loop_steps: int | None = None
-) -> PartialProgram: ...
-@overload
-def to_static(
-    *, method: Method = None, max_loop_steps: int | None = None
-) -> Callable[[Any], PartialProgram]: ...
-def to_static(
-    target: Any = None, *, method: Method = None, max_loop_steps: int | None = None
-) -> Any:
-    """Capture a model, a function or a method as a program, which starts in train mode.
-
-        output, buffers = to_static(model)(params, buffers, *inputs, key=key)
-        output = to_static(function)(*inputs)
-
-    Python control flow on traced values is converted. It works as a decorator too.
-
-    Args:
-        method: for a model, a method's name or a function `(net, *inputs)`.
-        max_loop_steps: a bound on each data-dependent loop, which a gradient through it needs.
-    """
-    if target is None:
-        return functools.partial(to_static, method=method, max_loop_steps=max_loop_steps)
-    if isinstance(target, PartialProgram):
-        method = method or target.method
-        max_loop_steps = target.max_loop_steps if max_loop_steps is None else max_loop_steps
-        target = target._function if target.model is None else target.model
-    return PartialProgram(target, method=method, max_loop_steps=max_loop_steps)
-
-
-declarative = to_static
-
-
-def enable_to_static(enable: bool) -> None:
-    """With False, every program and training step runs eagerly, for `print` and debuggers."""
-    _settings["compile"] = bool(enable)
-
-
-def compiling() -> contextlib.AbstractContextManager[None]:
-    """The context in which to call a compiled function, so that it obeys `enable_to_static`."""
-    return contextlib.nullcontext() if _settings["compile"] else jax.disable_jit()
-
-
-_SUSPICIOUS = 8
-
-
 class _TraceLog:
-    """`reasons` has a line for each trace after the first."""
+    """Counts a program's traces. `reasons` says what caused each after the first."""
 
     def __init__(self, name: str, argument_names: Sequence[str]) -> None:
         self.count = 0
@@ -315,7 +334,9 @@ class _TraceLog:
         self._name, self._argument_names = name, argument_names
         self._seen: list[dict[str, str]] = []
 
-    def record(self, args: Sequence[Any], named: dict[str, Any], read: dict[str, str]) -> None:
+    def record(
+        self, args: Sequence[PyTree], named: dict[str, PyTree], read: dict[str, str]
+    ) -> None:
         """Notes a trace for these arguments; `read` shows the globals and such that it read."""
         names = [*self._argument_names[: len(args)]]
         names += [f"args[{position}]" for position in range(len(names), len(args))]
@@ -354,7 +375,7 @@ def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     ]
 
 
-def _describe(leaf: Any) -> str:
+def _describe(leaf: object) -> str:
     if not isinstance(leaf, jax.Array):
         return repr(leaf)
     return "weak " * jax.typeof(leaf).weak_type + array_type(leaf)

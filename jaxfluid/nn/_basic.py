@@ -16,8 +16,18 @@ from jaxfluid.nn.initializer import WithZeroRow, XavierUniform
 class Linear(Layer):
     """`act(x @ weight + bias)`, from `[..., in_features]` to `[..., out_features]`.
 
-    `weight` is `[in_features, out_features]`. `weight_attr` and `bias_attr` are initialisers;
-    `bias_attr=False` leaves the bias out.
+    Attributes:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's. `weight` is `[in_features, out_features]`.
+        weight_attr: The initialiser of `weight`; by default Xavier uniform.
+        bias_attr: The initialiser of `bias`; by default zeros. False leaves the bias out.
+        act: The name of an activation, such as "relu".
+
+    Example:
+        >>> layer = nn.Linear(3, 2, weight_attr=nn.initializer.Constant(1.0), act="relu")
+        >>> params, buffers = jf.init(layer, jax.random.key(0))
+        >>> jf.apply(layer, params, buffers, jnp.array([[1.0, 2.0, 3.0]]))[0].tolist()
+        [[6.0, 6.0]]
     """
 
     aliases = {
@@ -44,9 +54,19 @@ class Linear(Layer):
 class Embedding(Layer):
     """Look integer ids `[...]` up in `weight`, giving `[..., embedding_dim]`.
 
-    With `sparse=True`, `jf.minimize` and `jf.value_and_grad` give the table a `SelectedRows`
-    gradient, so a step costs the same however tall the table is. Row `padding_idx` reads as zeros
-    and is never trained.
+    Attributes:
+        num_embeddings: The number of rows.
+        embedding_dim: The size of each row.
+        padding_idx: A row that reads as zeros and is never trained.
+        sparse: Has `jf.minimize` and `jf.value_and_grad` give the table a `SelectedRows` gradient,
+            so that a step costs the same however tall the table is.
+        weight_attr: The initialiser of `weight`; by default Xavier uniform.
+
+    Example:
+        >>> table = nn.Embedding(10, 2, padding_idx=0, weight_attr=nn.initializer.Constant(1.0))
+        >>> params, buffers = jf.init(table, jax.random.key(0))
+        >>> jf.apply(table, params, buffers, jnp.array([7, 0]))[0].tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
     """
 
     aliases = {

@@ -8,8 +8,10 @@ from typing import Any
 import flax.linen as linen
 import jax
 
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._layer import Layer
+from jaxfluid.nn._model import find_model
 from jaxfluid.nn.initializer import Initializer
 
 
@@ -20,7 +22,7 @@ class Children:
     named: tuple[tuple[str, Any], ...]
 
 
-def hold(layers: Sequence[Any]) -> Children:
+def hold(layers: Sequence[object]) -> Children:
     """`layers`, or `(name, layer)` pairs, as the field of a container."""
     named: list[tuple[str, Any]] = []
     for position, item in enumerate(layers):
@@ -33,7 +35,7 @@ def hold(layers: Sequence[Any]) -> Children:
                 f"Child {position} must be a layer, a function or a (name, layer) pair, not "
                 f"{item!r}. To pass a list of layers, unpack it: Sequential(*layers)."
             )
-        if isinstance(getattr(layer, "model", None), linen.Module) and hasattr(layer, "jaxpr"):
+        if find_model(getattr(layer, "model", None)) and hasattr(layer, "jaxpr"):
             raise ArgumentTypeError(
                 f"Child {position} is a program, whose weights would be left out. "
                 "Pass its layer, program.model."
@@ -68,13 +70,21 @@ class _Container(Layer):
 
 
 class Sequential(_Container):
-    """Call layers, functions or `(name, layer)` pairs in order, each on the last one's result."""
+    """Call layers, functions or `(name, layer)` pairs in order, each on the last one's result.
 
-    def __init__(self, *layers: Any, children: Children | None = None, **module_args: Any) -> None:
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), F.relu, ("head", nn.Linear(8, 2)))
+        >>> list(jf.init(model, jax.random.key(0))[0])
+        ['0.weight', '0.bias', 'head.weight', 'head.bias']
+    """
+
+    def __init__(
+        self, *layers: object, children: Children | None = None, **module_args: Any
+    ) -> None:
         # `children` is how linen's clone() passes the layers back in.
         _Container.__init__(self, children or hold(layers), **module_args)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: PyTree) -> PyTree:
         for layer in self:
             x = layer(x)
         return x
@@ -87,7 +97,7 @@ class LayerList(_Container):
     """
 
     def __init__(
-        self, sublayers: Iterable[Any] = (), *, children: Children | None = None, **args: Any
+        self, sublayers: Iterable[object] = (), *, children: Children | None = None, **args: Any
     ) -> None:
         _Container.__init__(self, children or hold(list(sublayers)), **args)
 

@@ -78,6 +78,12 @@ class Conv2D(_Conv):
 
     `weight` is `[out_channels, in_channels / groups, *kernel_size]`, by default normal with
     deviation `sqrt(2 / (in_channels * prod(kernel_size)))`. `bias_attr=False` leaves the bias out.
+
+    Example:
+        >>> conv = nn.Conv2D(3, 8, kernel_size=3, stride=2, padding=1)
+        >>> params, buffers = jf.init(conv, jax.random.key(0))
+        >>> jf.apply(conv, params, buffers, jnp.ones((1, 3, 16, 16)))[0].shape
+        (1, 8, 8, 8)
     """
 
     rank = 2

@@ -13,9 +13,10 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _compat
-from jaxfluid._pytrees import tree_map
+from jaxfluid._pytrees import PyTree, tree_map
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
 from jaxfluid.nn._model import is_training
 from jaxfluid.nn._structure import describe
@@ -43,23 +44,77 @@ named_layers: contextvars.ContextVar[dict[Path, tuple[Path, str]] | None] = cont
 )
 
 
-class Layer(linen.Module):
-    """A `flax.linen.Module`: declare fields, make children in `setup()`, compute in `__call__`.
+# What to write in place of Paddle's calls on a layer that holds its arrays and its mode.
+_HOW_TO_RUN = (
+    "Run it with jf.apply(model, params, buffers, x) or jf.to_static(model)(params, buffers, x). "
+    "Inside loss_fn(net, *batch), use net, not the model."
+)
 
-    A layer holds no arrays. `jf.init` makes them and `jf.apply` or `jf.to_static` runs it.
+_MODE = (
+    "A layer has no mode of its own. Pass training=True or False to jf.apply, or call the "
+    "program that jf.to_static(model).train() or .eval() returns."
+)
+_READ = (
+    "A layer holds no arrays. They are in params, buffers = jf.init(model, key), or in a "
+    "TrainState's fields of those names, and params | buffers is the state dict."
+)
+_LOAD = "A layer holds no arrays. Write params, buffers = jf.from_state_dict(model, state_dict)."
+_TRAIN = (
+    "A layer holds no arrays, and an optimizer is made without them. They are in params, buffers "
+    "= jf.init(model, key); train them with jf.TrainState.create and jf.minimize."
+)
+
+_HINTS = {
+    **dict.fromkeys(("train", "eval"), _MODE),
+    **dict.fromkeys(("state_dict", "named_parameters", "buffers", "named_buffers"), _READ),
+    **dict.fromkeys(("set_state_dict", "load_state_dict", "set_dict", "load_dict"), _LOAD),
+    **dict.fromkeys(("parameters", "clear_gradients"), _TRAIN),
+    "forward": f"A layer computes in __call__. {_HOW_TO_RUN}",
+}
+_UNBOUND_HINT = (
+    f"If setup() makes it, it exists only while the model runs on its arrays. {_HOW_TO_RUN}"
+)
+
+
+class LayerAttributeError(JaxfluidError, AttributeError):
+    """A layer lacks an attribute, or has it only while it runs."""
+
+
+class Layer(linen.Module):
+    """The base class of layers: declare fields, make children in `setup()`, compute in `__call__`.
+
+    A layer is a `flax.linen.Module` and holds no arrays. `jf.init` makes them, and `jf.apply` or
+    `jf.to_static` runs the layer on them.
+
     A child's keys come from the attribute that holds it. As in Paddle, `name=` does not change
     them, except in a `linen.compact` method, where there is no attribute.
 
     Attributes:
-        compute_dtype: such as "bfloat16", for the products of this layer and of all below it that
+        compute_dtype: Such as "bfloat16", for the products of this layer and of all below it that
             name none of their own. Parameters, norms and losses stay float32.
-        aliases: on the class, from Fluid's keywords to the fields that they stand for.
+        aliases: On the class, from Fluid's keywords to the fields that they stand for.
+
+    Example:
+        >>> class Scaled(nn.Layer):
+        ...     size: int
+        ...
+        ...     def setup(self):
+        ...         self.fc = nn.Linear(self.size, 2)
+        ...         self.gain = self.create_parameter("gain", [1], nn.initializer.Constant(3.0))
+        ...
+        ...     def __call__(self, x):
+        ...         return self.gain[0] * self.fc(x)
+        >>> params, buffers = jf.init(Scaled(4), jax.random.key(0))
+        >>> sorted(params)
+        ['fc.bias', 'fc.weight', 'gain']
+        >>> jf.apply(Scaled(4), params, buffers, jnp.ones((8, 4)))[0].shape
+        (8, 2)
     """
 
     aliases: ClassVar[Aliases] = {}
 
     _: dataclasses.KW_ONLY
-    compute_dtype: Any = dataclasses.field(default=None, repr=False)
+    compute_dtype: DTypeLike | None = dataclasses.field(default=None, repr=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "__init__" in vars(cls) and not cls.__module__.startswith("jaxfluid."):
@@ -125,15 +180,15 @@ class Layer(linen.Module):
         name: str,
         shape: Sequence[int],
         initializer: Initializer | None = None,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
     ) -> jax.Array:
         """A trained array of `shape`. `initializer(key, shape, dtype)` is by default Xavier's."""
         if not all(map(_is_index, shape)):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
-        make: Callable[..., Any] = initializer or XavierUniform()
+        make: Callable[..., PyTree] = initializer or XavierUniform()
         mesh, keys = splitting.value
         if self.scope is not None and self.has_variable("params", name):
-            table: Any = self.get_variable("params", name)
+            table: object = self.get_variable("params", name)
             if is_row_sharded(table):
                 return cast(jax.Array, table)  # linen would take its padding for a wrong shape
         elif keys and ".".join((*self.path, name)) in keys:
@@ -167,14 +222,14 @@ class Layer(linen.Module):
         return None if attr is False else self.create_weight(name, shape, attr, default)
 
     @linen.nowrap
-    def cast(self, *arrays: Any) -> tuple[Any, ...]:
+    def cast(self, *arrays: PyTree) -> tuple[PyTree, ...]:
         """`arrays`, of any shapes, in `compute_dtype` if there is one. None stays None."""
         if self.compute_dtype is None:
             return arrays
         return tree_map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
 
     @linen.nowrap
-    def create_buffer(self, name: str, make: Callable[[], Any]) -> linen.Variable:
+    def create_buffer(self, name: str, make: Callable[[], ArrayLike]) -> linen.Variable:
         """A saved but untrained array, `make()` at first; read and write its `.value`."""
         return self.variable(BUFFERS, name, lambda: jnp.asarray(make()))
 
@@ -228,13 +283,16 @@ def _owners(module: linen.Module) -> Iterator[Layer]:
             yield module
 
 
-def _check_compute_dtype(dtype: Any) -> None:
+def _check_compute_dtype(dtype: object) -> None:
     if getattr(dtype, "__name__", str(dtype)) not in _COMPUTE_DTYPES:
         raise ArgumentError(f"compute_dtype must be one of {_COMPUTE_DTYPES}, not {dtype!r}.")
 
 
 def _is_index(size: Any) -> bool:
     return hasattr(size, "__index__") and size >= 0
+
+
+# Fluid's spellings of a layer's keyword arguments.
 
 
 def _accepting_aliases(cls: Any) -> Callable[..., None]:
@@ -252,7 +310,7 @@ def _accepting_aliases(cls: Any) -> Callable[..., None]:
     )
 
     @functools.wraps(init)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Layer, /, *args: object, **kwargs: object) -> None:
         if not known.issuperset(kwargs):
             kwargs = _translated(cls, known, positional[: len(args)], kwargs)
         if len(args) > len(positional):
@@ -267,7 +325,10 @@ def _accepting_aliases(cls: Any) -> Callable[..., None]:
 
 
 def _check_binding(
-    cls: type, parameters: Sequence[inspect.Parameter], args: Any, kwargs: dict[str, Any]
+    cls: type,
+    parameters: Sequence[inspect.Parameter],
+    args: Sequence[object],
+    kwargs: dict[str, object],
 ) -> None:
     try:
         inspect.Signature(parameters).bind(*args, **kwargs)
@@ -280,9 +341,9 @@ def _check_binding(
 
 
 def _translated(
-    cls: type, known: set[str], by_position: Sequence[str], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    aliases: dict[str, Any] = {}
+    cls: type, known: set[str], by_position: Sequence[str], kwargs: dict[str, object]
+) -> dict[str, object]:
+    aliases: dict[str, str | tuple[str, ...]] = {}
     for base in reversed(cls.__mro__):
         aliases.update(vars(base).get("aliases", {}))
     spelling = {field: field for field in by_position}
@@ -311,7 +372,9 @@ def _translated(
     return fields
 
 
-def _spread(cls: type, keyword: str, target: str | tuple[str, ...], value: Any) -> dict[str, Any]:
+def _spread(
+    cls: type, keyword: str, target: str | tuple[str, ...], value: Any
+) -> dict[str, object]:
     if isinstance(target, str):
         return {target: value}
     if np.shape(value) != (len(target),):
@@ -321,44 +384,9 @@ def _spread(cls: type, keyword: str, target: str | tuple[str, ...], value: Any) 
     return dict(zip(target, value, strict=True))
 
 
-def _check_dtype(cls: type, dtype: Any) -> None:
+def _check_dtype(cls: type, dtype: object) -> None:
     if dtype not in ("float32", np.float32):
         raise ArgumentError(
             f"{cls.__name__} got dtype={dtype!r}, but parameters are float32. To compute in "
             "another type, give the model compute_dtype."
         )
-
-
-_HOW_TO_RUN = (
-    "Run it with jf.apply(model, params, buffers, x) or jf.to_static(model)(params, buffers, x). "
-    "Inside loss_fn(net, *batch), use net, not the model."
-)
-
-_MODE = (
-    "A layer has no mode of its own. Pass training=True or False to jf.apply, or call the "
-    "program that jf.to_static(model).train() or .eval() returns."
-)
-_READ = (
-    "A layer holds no arrays. They are in params, buffers = jf.init(model, key), or in a "
-    "TrainState's fields of those names, and params | buffers is the state dict."
-)
-_LOAD = "A layer holds no arrays. Write params, buffers = jf.from_state_dict(model, state_dict)."
-_TRAIN = (
-    "A layer holds no arrays, and an optimizer is made without them. They are in params, buffers "
-    "= jf.init(model, key); train them with jf.TrainState.create and jf.minimize."
-)
-
-_HINTS = {
-    **dict.fromkeys(("train", "eval"), _MODE),
-    **dict.fromkeys(("state_dict", "named_parameters", "buffers", "named_buffers"), _READ),
-    **dict.fromkeys(("set_state_dict", "load_state_dict", "set_dict", "load_dict"), _LOAD),
-    **dict.fromkeys(("parameters", "clear_gradients"), _TRAIN),
-    "forward": f"A layer computes in __call__. {_HOW_TO_RUN}",
-}
-_UNBOUND_HINT = (
-    f"If setup() makes it, it exists only while the model runs on its arrays. {_HOW_TO_RUN}"
-)
-
-
-class LayerAttributeError(JaxfluidError, AttributeError):
-    """A layer lacks an attribute, or has it only while it runs."""

@@ -1,7 +1,5 @@
 """Losses as layers, which hold the options of their functions."""
 
-from typing import Any
-
 import jax
 from jax.typing import ArrayLike
 
@@ -12,7 +10,7 @@ from jaxfluid.nn._layer import Layer
 class CrossEntropyLoss(Layer):
     """`F.cross_entropy` of logits `[..., classes]` and labels `[...]`; by default a scalar."""
 
-    weight: Any = None
+    weight: ArrayLike | None = None
     ignore_index: int = -100
     reduction: str = "mean"
     soft_label: bool = False
@@ -37,7 +35,7 @@ class CrossEntropyLoss(Layer):
 class NLLLoss(Layer):
     """`F.nll_loss` of `[batch, classes, ...]` and labels `[batch, ...]`; by default a scalar."""
 
-    weight: Any = None
+    weight: ArrayLike | None = None
     ignore_index: int = -100
     reduction: str = "mean"
 
@@ -76,7 +74,7 @@ class SmoothL1Loss(Layer):
 class BCELoss(Layer):
     """`F.binary_cross_entropy` of two arrays of one shape; by default a scalar."""
 
-    weight: Any = None
+    weight: ArrayLike | None = None
     reduction: str = "mean"
 
     def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
@@ -86,9 +84,9 @@ class BCELoss(Layer):
 class BCEWithLogitsLoss(Layer):
     """`F.binary_cross_entropy_with_logits` of two arrays of one shape; by default a scalar."""
 
-    weight: Any = None
+    weight: ArrayLike | None = None
     reduction: str = "mean"
-    pos_weight: Any = None
+    pos_weight: ArrayLike | None = None
 
     def __call__(self, logit: ArrayLike, label: ArrayLike) -> jax.Array:
         return F.binary_cross_entropy_with_logits(

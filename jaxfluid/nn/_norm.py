@@ -110,7 +110,15 @@ class BatchNorm1D(_BatchNormND):
 
 
 class BatchNorm2D(_BatchNormND):
-    """Batch norm of `[N, C, H, W]`, with buffers `_mean` and `_variance`; see `F.batch_norm`."""
+    """Batch norm of `[N, C, H, W]`, with buffers `_mean` and `_variance`; see `F.batch_norm`.
+
+    Example:
+        >>> norm = nn.BatchNorm2D(1, momentum=0.5)
+        >>> params, buffers = jf.init(norm, jax.random.key(0))
+        >>> y, buffers = jf.apply(norm, params, buffers, jnp.full((2, 1, 2, 2), 4.0), training=True)
+        >>> buffers["_mean"].tolist()
+        [2.0]
+    """
 
     ndims = (4,)
 

@@ -1,7 +1,7 @@
 """Pooling layers."""
 
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 from jax.typing import ArrayLike
@@ -62,7 +62,7 @@ class _MaxPool(_SlidingPool):
     ceil_mode: bool = False
     data_format: str | None = None
 
-    def __call__(self, x: ArrayLike) -> Any:
+    def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         window = self.kernel_size, self.stride, self.padding
         return max_pool(self.rank, x, *window, self.return_mask, self.ceil_mode, self.data_format)
 
@@ -162,7 +162,7 @@ class _AdaptiveMaxPool(Layer):
     output_size: OutputSize
     return_mask: bool = False
 
-    def __call__(self, x: ArrayLike) -> Any:
+    def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         return adaptive_max_pool(self.rank, x, self.output_size, self.return_mask)
 
 

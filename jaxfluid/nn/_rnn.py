@@ -1,7 +1,7 @@
 """Recurrent layers and their cells."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import flax.linen as linen
 import jax
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn.initializer import Uniform
 
 _DIRECTIONS = {"forward": ("",), "bidirect": ("", "_reverse"), "bidirectional": ("", "_reverse")}
+_States = jax.Array | tuple[jax.Array, ...]  # `h`, or an LSTM's `(h, c)`
 
 
 class _Recurrent(Layer):
@@ -25,7 +27,7 @@ class _Recurrent(Layer):
     hidden_size: int
 
     @linen.nowrap
-    def _declare(self, inputs: int, suffix: str = "") -> tuple[Any, ...]:
+    def _declare(self, inputs: int, suffix: str = "") -> tuple[jax.Array | None, ...]:
         if self.hidden_size < 1:
             raise ArgumentError(f"hidden_size must be at least 1, got {self.hidden_size}.")
         rows, limit = self.gates * self.hidden_size, self.hidden_size**-0.5
@@ -43,7 +45,7 @@ class _Recurrent(Layer):
         )
 
     @linen.nowrap
-    def _unpack(self, states: Any, *leading: int) -> tuple[jax.Array, ...]:
+    def _unpack(self, states: PyTree, *leading: int) -> tuple[jax.Array, ...]:
         shape, count = (*leading, self.hidden_size), 2 if self.gates == 4 else 1
         if states is None:
             return (jnp.zeros(shape),) * count
@@ -56,13 +58,15 @@ class _Recurrent(Layer):
         return parts
 
     @linen.nowrap
-    def _pack(self, states: Sequence[jax.Array]) -> Any:
+    def _pack(self, states: Sequence[jax.Array]) -> _States:
         return tuple(states) if self.gates == 4 else states[0]
 
     @linen.nowrap
-    def _run(self, x: Any, states: Any, weights: Sequence[Any], **options: Any) -> tuple[Any, Any]:
+    def _run(
+        self, x: jax.Array, states: PyTree, weights: Sequence[jax.Array | None], **options: object
+    ) -> tuple[jax.Array, list[jax.Array]]:
         x, *matrices = self.cast(x, *weights[:2])
-        function: Any = F.lstm if self.gates == 4 else F.gru
+        function: Callable[..., tuple[jax.Array, _States]] = F.lstm if self.gates == 4 else F.gru
         outputs, last = function(x, self._pack(states), *matrices, *weights[2:], **options)
         return self.cast(outputs)[0], jax.tree.leaves(last)
 
@@ -76,7 +80,7 @@ class _Cell(_Recurrent):
     def setup(self) -> None:
         self.weights = self._declare(self.input_size)
 
-    def __call__(self, inputs: ArrayLike, states: Any = None) -> tuple[jax.Array, Any]:
+    def __call__(self, inputs: ArrayLike, states: PyTree = None) -> tuple[jax.Array, _States]:
         x = jnp.asarray(inputs)
         if x.ndim != 2:
             raise ArgumentError(f"A cell takes one step, [batch, input_size], not {x.shape}.")
@@ -121,16 +125,16 @@ class _Stack(_Recurrent):
     def __call__(
         self,
         inputs: ArrayLike,
-        initial_states: Any = None,
+        initial_states: PyTree = None,
         sequence_length: ArrayLike | None = None,
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, _States]:
         x = jnp.asarray(inputs)
         if x.ndim != 3:
             axes = "steps, batch" if self.time_major else "batch, steps"
             raise ArgumentError(f"{type(self).__name__} takes [{axes}, input_size], not {x.shape}.")
         x = x if self.time_major else x.swapaxes(0, 1)
         first = self._unpack(initial_states, sum(map(len, self.weights)), x.shape[1])
-        lasts: list[Any] = []
+        lasts: list[list[jax.Array]] = []
         for depth, sides in enumerate(self.weights):
             if depth:
                 key = self.next_key() if self.training and 0 < self.dropout < 1 else None
@@ -155,6 +159,13 @@ class LSTM(_Stack):
     steps first if `time_major`. Each state is `[num_layers * directions, batch, hidden_size]` and
     starts at zero. Past its length a sequence outputs zeros and keeps its states. `dropout` acts
     between layers, and `direction` is "forward" or "bidirect".
+
+    Example:
+        >>> lstm = nn.LSTM(4, 8)
+        >>> params, buffers = jf.init(lstm, jax.random.key(0))
+        >>> (y, (h, c)), _ = jf.apply(lstm, params, buffers, jnp.ones((2, 5, 4)))
+        >>> y.shape, h.shape
+        ((2, 5, 8), (1, 2, 8))
     """
 
     gates = 4

@@ -9,13 +9,13 @@ import itertools
 import random
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import flax.linen as linen
 import jax
 import numpy as np
 
 from jaxfluid import _compat
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import brief, field_keywords
 
 # These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
@@ -38,7 +38,7 @@ def walk(module: object, seen: set[int] | None = None) -> Iterator[linen.Module]
         return
     seen.add(id(module))
     yield module
-    if is_restacked(module):
+    if _is_restacked(module):
         return
     _compat.set_up(module)
     for name, value in list(vars(module).items()):
@@ -58,10 +58,10 @@ def needs_inputs(module: linen.Module) -> bool:
         return False
     kinds = type(module).__mro__
     compact = any(_compat.is_compact(value) for kind in kinds for value in vars(kind).values())
-    return compact or is_restacked(module)
+    return compact or _is_restacked(module)
 
 
-def is_restacked(module: linen.Module) -> bool:
+def _is_restacked(module: linen.Module) -> bool:
     return any(
         _compat.is_lifted(kind) and not kind.__name__.startswith(_SHAPE_KEEPING_LIFTS)
         for kind in type(module).__mro__
@@ -98,7 +98,9 @@ def _global_seeds_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _text(module: Any, owners: tuple[Any, ...], copy: Any = None) -> str:
+def _text(
+    module: linen.Module, owners: tuple[linen.Module, ...], copy: linen.Module | None = None
+) -> str:
     """`copy` is the root of the model's throwaway copy, the only one whose `setup()` may run."""
     children = _children(module, copy) if not any(module is owner for owner in owners) else {}
     shown = [(name, _child(child, (*owners, module), copy)) for name, child in children.items()]
@@ -113,15 +115,15 @@ def _text(module: Any, owners: tuple[Any, ...], copy: Any = None) -> str:
     return "\n".join([f"{type(module).__name__}(", textwrap.indent("\n".join(lines), "  "), ")"])
 
 
-def _child(child: Any, owners: tuple[Any, ...], copy: Any) -> str:
+def _child(child: linen.Module, owners: tuple[linen.Module, ...], copy: linen.Module | None) -> str:
     # A class's own __repr__ is respected, but for linen's and Layer's.
     standard = type(child).__repr__.__qualname__ in ("Module.__repr__", "Layer.__repr__")
     return _text(child, owners, copy) if standard else brief(child)
 
 
-def _children(module: Any, copy: Any) -> dict[str, Any]:
-    is_copy = copy is not None and module.scope and _compat.share_root(module.scope, copy.scope)
-    if is_copy and not is_restacked(module):
+def _children(module: linen.Module, copy: linen.Module | None) -> dict[str, linen.Module]:
+    is_copy = copy is not None and _compat.share_root(module.scope, copy.scope)
+    if is_copy and not _is_restacked(module):
         with contextlib.suppress(Exception):
             _compat.set_up(module)
     held = dict(getattr(vars(module).get("children"), "named", ()))  # a container's
@@ -134,7 +136,7 @@ def _children(module: Any, copy: Any) -> dict[str, Any]:
     return made if made.keys() - held.keys() else held | made
 
 
-def _holders(module: Any) -> dict[str, Any]:
+def _holders(module: linen.Module) -> dict[str, PyTree]:
     """The attributes that are layers, or lists and dicts with layers in them."""
     return {
         name: value

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._basic import Dropout, Linear
 from jaxfluid.nn._containers import Children, LayerList, hold
@@ -51,7 +52,7 @@ class MultiHeadAttention(Layer):
         key: ArrayLike | None = None,
         value: ArrayLike | None = None,
         attn_mask: ArrayLike | None = None,
-    ) -> Any:
+    ) -> PyTree:
         q = self.q_proj(query)
         k = self.k_proj(query if key is None else key)
         v = self.v_proj(query if value is None else value)

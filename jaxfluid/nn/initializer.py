@@ -7,12 +7,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.sharding import AXIS, RowSharded, by_row, pad_rows, padded_height, shard_rows
@@ -40,7 +40,9 @@ class Constant:
 
     value: float = 0.0
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return jnp.full(shape, self.value, dtype)
 
 
@@ -55,7 +57,9 @@ class Uniform:
         if self.low > self.high:  # JAX would give `low` everywhere
             raise ArgumentError(f"Uniform needs low up to high, got {self.low} and {self.high}.")
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return _draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
 
 
@@ -66,7 +70,9 @@ class Normal:
     mean: float = 0.0
     std: float = 1.0
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return _draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
 
 
@@ -83,7 +89,9 @@ class TruncatedNormal:
         if self.std <= 0 or self.a >= self.b:
             raise ArgumentError(f"{self} needs std above 0, and a below b.")
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return _draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
 
 
@@ -95,7 +103,9 @@ class _Scaled:
     def _std(self, shape: Sequence[int]) -> float:
         raise NotImplementedError
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         if not self._is_uniform:
             return Normal(0.0, self._std(shape))(key, shape, dtype)
         limit = 3**0.5 * self._std(shape)
@@ -151,13 +161,15 @@ class KaimingNormal(_Kaiming):
 class Assign:
     """The given array, of the parameter's shape. It compares by identity, so is never hashed."""
 
-    def __init__(self, value: ArrayLike | Sequence[Any]) -> None:
+    def __init__(self, value: ArrayLike | Sequence[object]) -> None:
         self.value = np.asarray(value)
 
     def __repr__(self) -> str:
         return f"Assign({self.value.dtype}{list(self.value.shape)})"
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return jnp.array(self._checked(shape), dtype)
 
     def _checked(self, shape: Sequence[int]) -> np.ndarray:
@@ -178,19 +190,27 @@ def _fans(shape: Sequence[int]) -> tuple[int, int]:
     return shape[1] * window, shape[0] * window
 
 
-def _uniform(key: jax.Array, shape: Sequence[int], dtype: Any, low: Any, high: Any) -> jax.Array:
+def _uniform(
+    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, low: float, high: float
+) -> jax.Array:
     return jax.random.uniform(key, shape, dtype, low, high)
 
 
-def _normal(key: jax.Array, shape: Sequence[int], dtype: Any, mean: Any, std: Any) -> jax.Array:
+def _normal(
+    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, mean: float, std: float
+) -> jax.Array:
     return mean + std * jax.random.normal(key, shape, dtype)
 
 
-def _truncated(key: jax.Array, shape: Sequence[int], dtype: Any, *arguments: Any) -> jax.Array:
+def _truncated(
+    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, *arguments: float
+) -> jax.Array:
     mean, std, low, high = arguments
     bounds = (low - mean) / std, (high - mean) / std
     return mean + std * jax.random.truncated_normal(key, *bounds, shape, dtype)
 
+
+# Drawing an array of any size in little more than its own memory, also over a mesh.
 
 _BLOCK = 2**20
 
@@ -202,7 +222,7 @@ _drawing_over = jax.make_user_context(default_value=None)
 def _draw(
     sample: Callable[..., jax.Array],
     shape: tuple[int, ...],
-    dtype: Any,
+    dtype: DTypeLike,
     key: jax.Array,
     *arguments: float,
 ) -> jax.Array:
@@ -212,10 +232,10 @@ def _draw(
     rows = max(_BLOCK // math.prod(shape[1:]), 1)
     blocks = -(-shape[0] // rows)
 
-    def values(block: Any) -> jax.Array:
+    def values(block: jax.Array) -> jax.Array:
         return sample(jax.random.fold_in(key, block), (rows, *shape[1:]), dtype, *arguments)
 
-    def fill(block: Any, table: jax.Array) -> jax.Array:
+    def fill(block: jax.Array, table: jax.Array) -> jax.Array:
         # The last block is moved up to fit, over a part of the one before.
         return jax.lax.dynamic_update_slice_in_dim(table, values(block), block * rows, axis=0)
 
@@ -226,7 +246,7 @@ def _draw(
     def shard() -> jax.Array:
         top = jax.lax.axis_index(AXIS) * own
 
-        def fill_own(block: Any, part: jax.Array) -> jax.Array:
+        def fill_own(block: jax.Array, part: jax.Array) -> jax.Array:
             places = jnp.minimum(block * rows, shape[0] - rows) - top + jnp.arange(rows)
             return part.at[places].set(values(block), mode="drop", wrap_negative_indices=False)
 
@@ -249,12 +269,16 @@ class WithZeroRow:
     draw: Initializer
     row: int
 
-    def __call__(self, *args: Any) -> jax.Array:
+    def __call__(self, *args: object) -> jax.Array:
         return jnp.asarray(self.draw(*args)).at[self.row].set(0)
 
 
 def create_sharded(
-    mesh: Any, draw: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any
+    mesh: jax.sharding.Mesh,
+    draw: Initializer,
+    key: jax.Array,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
 ) -> RowSharded:
     """`draw(key, shape, dtype)` split over `mesh`; no device holds more than its own rows."""
     height = shape[0]

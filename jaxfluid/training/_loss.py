@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from jaxfluid._checks import optional_number
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError, JaxfluidError
-from jaxfluid.jit import PartialProgram, flow, to_static, trains_in_train_mode
+from jaxfluid.jit import Convert, PartialProgram, flow, to_static, trains_in_train_mode
 from jaxfluid.nn import Method, bound_method, find_model, model_of
-
-# Gives a function with its control flow converted, if the capture needs that.
-Convert = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
 
 _FORM = "loss_fn must be a function (net, *batch) that calls the model"
 _EXAMPLE = "Write one such as: lambda net, x, y: F.mse_loss(net(x), y)"

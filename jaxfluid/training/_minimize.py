@@ -22,7 +22,7 @@ from jaxfluid._jaxprs import bind, interpret
 from jaxfluid._pytrees import Packed, PyTree
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, JaxfluidWarning
-from jaxfluid.jit import Guards, compiling, flow, is_tracing_for_jit
+from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit
 from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
 from jaxfluid.optimizer import SparseTransformation, adopt_state
 from jaxfluid.sharding import (
@@ -39,7 +39,7 @@ from jaxfluid.sharding import (
     unpad,
 )
 from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_and_grad
-from jaxfluid.training._loss import Convert, Loss, with_method
+from jaxfluid.training._loss import Loss, with_method
 from jaxfluid.training._state import TrainState, check_optimizer, was_donated
 
 # What a call passes to the loss function, by position and by name.

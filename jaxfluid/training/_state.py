@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import flax.struct
 import jax
@@ -11,8 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxfluid._inputs import check_integers, check_key
+from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError
+from jaxfluid.nn import StateDict
 from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, pad_rows, unpad
 
 
@@ -20,16 +21,22 @@ class TrainState(flax.struct.PyTreeNode):
     """Everything that training changes, as one pytree; change it with `replace`.
 
     Attributes:
-        params: the trained arrays, as from `jf.init`.
-        buffers: the other arrays of the model.
-        opt_state: the optimizer's state, with its schedule.
-        key: one random key `[]`, which each step splits.
-        step: int32 `[]`, the number of steps taken.
+        params: The trained arrays, as from `jf.init`.
+        buffers: The other arrays of the model.
+        opt_state: The optimizer's state, with its schedule.
+        key: One random key, which each step splits.
+        step: The number of steps taken, as an int32 scalar.
+
+    Example:
+        >>> params, buffers = jf.init(nn.Linear(4, 2), jax.random.key(0))
+        >>> state = jf.TrainState.create(params, buffers, jf.optimizer.SGD(0.1), jax.random.key(1))
+        >>> int(state.step), sorted(state.params)
+        (0, ['bias', 'weight'])
     """
 
-    params: dict[str, Any]
-    buffers: dict[str, Any]
-    opt_state: Any
+    params: StateDict
+    buffers: StateDict
+    opt_state: optax.OptState
     key: jax.Array
     step: jax.Array
 
@@ -49,8 +56,8 @@ class TrainState(flax.struct.PyTreeNode):
     @classmethod
     def create(
         cls,
-        params: Mapping[str, Any],
-        buffers: Mapping[str, Any],
+        params: Mapping[str, PyTree],
+        buffers: Mapping[str, PyTree],
         optimizer: optax.GradientTransformation,
         key: jax.Array,
         *,
@@ -60,12 +67,17 @@ class TrainState(flax.struct.PyTreeNode):
     ) -> "TrainState":
         """The state at step 0.
 
-        A training step donates its state, so the arrays are copied. With `copy=False`, for huge
-        tables, the first step deletes the caller's JAX arrays instead.
-
-        `mesh` chooses the devices: by default those that `jf.init` put `params` on, or else all.
-        The moments of a sharded table are made shard by shard. `tables` are the keys of sparse
-        tables that come from elsewhere, such as a file, and that `mesh` may shard.
+        Args:
+            params: The trained arrays, as from `jf.init`.
+            buffers: The other arrays of the model.
+            optimizer: Any optax transform, which makes `opt_state`.
+            key: The source of the steps' random numbers.
+            copy: A step donates its state, so the arrays are copied. With False, for huge tables,
+                the first step deletes the caller's JAX arrays instead.
+            mesh: The devices: by default those that `jf.init` put `params` on, or else all. The
+                moments of a sharded table are made shard by shard.
+            tables: The keys of sparse tables that come from elsewhere, such as a file, and that
+                `mesh` may shard.
         """
         check_optimizer(optimizer)
         check_integers(params, "params")
@@ -88,6 +100,7 @@ class TrainState(flax.struct.PyTreeNode):
 
 
 def check_optimizer(optimizer: object) -> None:
+    """Refuses what is no optax transform."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ArgumentTypeError(
             f"optimizer must be an optax transform such as jf.optimizer.Adam(), not {optimizer!r}."
@@ -95,17 +108,18 @@ def check_optimizer(optimizer: object) -> None:
 
 
 def was_donated(state: TrainState) -> bool:
+    """Whether a step has taken the memory of `state`."""
     step = state.step
     return (
         isinstance(step, jax.Array) and not isinstance(step, jax.core.Tracer) and step.is_deleted()
     )
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
-def _sizes(tree: Any) -> str:
+def _sizes(tree: PyTree) -> str:
     from rich.filesize import decimal  # here, so that training alone does not load rich
 
     arrays = list(filter(_is_array, jax.tree.leaves(tree, is_row_sharded)))
@@ -116,24 +130,29 @@ def _sizes(tree: Any) -> str:
     return f"{counted(len(arrays), 'array')}, {counted(values, 'value')}, {decimal(size)}"
 
 
-def _copy(value: Any) -> jax.Array:
+def _copy(value: jax.typing.ArrayLike) -> jax.Array:
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         return jax.device_put(value, may_alias=False)  # jnp.array would compile for each shape
     return jnp.array(value)
 
 
-def _placed_moments(optimizer: Any, params: Any, layout: Layout, split: Any) -> Any:
-    def init(params: Any) -> Any:
+def _placed_moments(
+    optimizer: optax.GradientTransformation,
+    params: StateDict,
+    layout: Layout,
+    split: Mapping[str, tuple[int, ...]],
+) -> optax.OptState:
+    def init(params: StateDict) -> optax.OptState:
         return optimizer.init(unpad(params))
 
     template = layout._place_split(jax.eval_shape(init, params), split)
 
-    def padded(like: Any, moment: Any) -> Any:
+    def padded(like: PyTree, moment: PyTree) -> PyTree:
         if is_row_sharded(like):
             return dataclasses.replace(like, array=pad_rows(moment, like.array.shape[0]))
         return moment
 
-    def create(params: Any) -> Any:
+    def create(params: StateDict) -> optax.OptState:
         return jax.tree.map(padded, template, init(params), is_leaf=is_row_sharded)
 
     return jax.jit(create, out_shardings=layout.shardings(template))(params)
@@ -146,7 +165,7 @@ def _unshare(state: TrainState, kept: Collection[int] = ()) -> TrainState:
     """
     seen = set(kept)
 
-    def unique(leaf: Any) -> Any:
+    def unique(leaf: object) -> object:
         if isinstance(leaf, jax.Array) and id(leaf) in seen:
             return jnp.array(leaf)
         seen.add(id(leaf))
