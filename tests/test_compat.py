@@ -55,6 +55,19 @@ def test_the_variables_of_a_scope():
     assert _compat.share_root(child, scope) and not _compat.share_root(child, other)
 
 
+def test_setup_is_run_once_and_only_on_a_bound_module():
+    runs = []
+
+    class Counted(linen.Module):
+        def setup(self):
+            runs.append(self.scope)
+
+    _compat.set_up(Counted())
+    _compat.set_up(bound := Counted().bind({}))
+    _compat.set_up(bound)
+    assert runs == [bound.scope]
+
+
 def test_compact_methods_and_lifted_classes_are_told_apart():
     assert _compat.is_compact(linen.Dense.__call__) and not _compat.is_compact(linen.Embed.__call__)
     assert _compat.is_lifted(linen.remat(linen.Dense)) and not _compat.is_lifted(linen.Dense)

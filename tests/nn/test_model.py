@@ -97,7 +97,7 @@ def test_the_trainer_trains_evaluates_and_exports(tmp_path):
         quiet=True,
     )
     trainer.run()
-    assert trainer.model is model and trainer.state.buffers["calls"] == 16
+    assert trainer.model is model and trainer.context["state"].buffers["calls"] == 16
     program, params, buffers = jf.load_program(tmp_path / "0")
     np.testing.assert_allclose(program(params, buffers, X)[0], Y, atol=0.1)
 
