@@ -256,7 +256,7 @@ class _IterableLoader(Loader):
     Each of several processes has batches of its own, which are its shards.
     """
 
-    data: Data
+    data: Iterable[PyTree] | Callable[..., Iterable[PyTree]]
     track: bool
     _first_digests: list[str] = field(default_factory=list)
     _whole_epoch: list[int] | None = None

@@ -81,9 +81,9 @@ class _Totals(NamedTuple):
 
     steps: jax.Array | np.uint32
     first_bad: jax.Array | np.uint32  # counted like `steps`, from 1; 0 while all losses are finite
-    period: dict[str, _Array]  # name -> [sum, its rounding error], since the last report
-    epoch: dict[str, _Array]  # the same, since the epoch began
-    counts: dict[str, _Array]  # name -> [low words, high words, the latest batch]
+    period: Mapping[str, _Array]  # name -> [sum, its rounding error], since the last report
+    epoch: Mapping[str, _Array]  # the same, since the epoch began
+    counts: Mapping[str, _Array]  # name -> [low words, high words, the latest batch]
 
 
 class Accumulator:
@@ -197,9 +197,9 @@ def _add(totals: _Totals, loss: jax.Array, metrics: PyTree, rows: jax.Array) -> 
     )
 
 
-def _add_scalars(values: PyTree, rows: jax.Array, sums: dict[str, _Array]) -> dict[str, _Array]:
+def _add_scalars(values: PyTree, rows: jax.Array, sums: Mapping[str, _Array]) -> PyTree:
     """Kahan summation: a plain float32 sum stops growing after some millions of steps."""
-    result: dict[str, _Array] = {}
+    result = {}
     for name, (total, error) in sums.items():
         term = jnp.asarray(values[name], jnp.float32) * rows - error
         result[name] = jnp.stack([total + term, (total + term) - total - term])
