@@ -52,7 +52,7 @@ class _Store:
         )
         self.found = self.manager.entries()  # when the run began
         self.path = path.resolve()
-        self.log, self.folder = HistoryLog(self.path), RunFolder(self.path, [], None)
+        self.log, self.folder = HistoryLog(self.path), RunFolder(self.path, (), (), None)
 
     def unlisted(self) -> list[Path]:
         """The checkpoints that a save could replace, and that are damaged or no manager's."""
@@ -62,8 +62,7 @@ class _Store:
         """Has the first save move away all but `own` and the warm start, if that is `source`."""
         # Oldest first, so that after a crash in between, a resume still finds the newest.
         foreign = [*unlisted, *(entry.path for entry in self.found if entry.path not in own)]
-        stays = source and (self.path / source).exists() and self.path / source not in own
-        self.folder = RunFolder(self.path, foreign, source if stays else None)
+        self.folder = RunFolder(self.path, foreign, own, source)
         if foreign and not own and self.log.path.exists():
             self.folder.to_move.append(self.log.path)
         self.manager.ignore = {path.name for path in foreign}

@@ -33,7 +33,6 @@ from jaxfluid.data import (
     tree_digest,
 )
 from jaxfluid.errors import JaxfluidError
-from jaxfluid.jit import PartialProgram
 from jaxfluid.nn import StateDict
 from jaxfluid.optimizer import Optimizer, schedules_in
 from jaxfluid.trainer._settings import Settings
@@ -63,11 +62,10 @@ class Fingerprint(Seen, total=False):
 
 @dataclasses.dataclass
 class Experiment:
-    """One run's inputs. `loss` makes a program `(params, buffers, *batch)` of the step's loss."""
+    """One run's inputs, of which `builder` has the model, the loss, the optimizer and the data."""
 
     settings: Settings
     builder: StateBuilder
-    loss: Callable[[], PartialProgram]
     eval_loader: Loader | None
     _taken: Fingerprint | None = dataclasses.field(default=None, init=False)
     _inherited: Fingerprint = dataclasses.field(default_factory=Fingerprint, init=False)
@@ -171,7 +169,7 @@ class Experiment:
         return "cold", _computation_digest(self.builder.weights, batch)
 
     def _loss(self, params: StateDict, buffers: StateDict, batch: Batch) -> PyTree:
-        out, buffers = self.loss()(params, buffers, *batch, key=jax.random.key(0))
+        out, buffers = self.builder.loss.program()(params, buffers, *batch, key=jax.random.key(0))
         return out[0] if isinstance(out, tuple | list) else out, buffers
 
     def _update(self, grads: StateDict, params: StateDict) -> PyTree:

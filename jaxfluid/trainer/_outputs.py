@@ -70,12 +70,15 @@ class RunFolder:
     """A folder of one run's checkpoints or exports, in which other runs have left `foreign`.
 
     Those move to `aside` before this run writes anything. `source`, the name of its warm start if
-    that is in the folder, stays.
+    that is in the folder and none of its `own`, stays.
     """
 
-    def __init__(self, path: Path, foreign: Collection[Path], source: str | None) -> None:
-        self.path, self.source = path, source
-        self.to_move = [child for child in foreign if child.name != source]
+    def __init__(
+        self, path: Path, foreign: Collection[Path], own: Collection[Path], source: str | None
+    ) -> None:
+        is_here = source is not None and (path / source).exists() and path / source not in own
+        self.path, self.source = path, source if is_here else None
+        self.to_move = [child for child in foreign if child.name != self.source]
         self.aside = first_unused(lambda n: path / f"earlier_{n}")
 
     def set_aside(self) -> None:
@@ -104,7 +107,10 @@ def metadata_of(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Inference:
-    """What a trainer exports: the `jf.save_program` arguments of the same names."""
+    """What a trainer exports: the `jf.save_program` arguments of the same names.
+
+    A subclass of `Trainer` returns one from `inference`, to export something other than the model.
+    """
 
     program: PartialProgram
     input_spec: Sequence[InputSpec] | None
@@ -122,8 +128,7 @@ def export_folder(path: Path, run: str | None, source: str | None, epochs: int) 
 
     found = numbered_in(path)
     own = set(filter(is_own, found))
-    is_source = source is not None and (path / source).exists() and path / source not in own
-    return RunFolder(path, [p for p in found if p not in own], source if is_source else None)
+    return RunFolder(path, [p for p in found if p not in own], own, source)
 
 
 class Exports:

@@ -1,11 +1,11 @@
 """The first `TrainState` of a run, built without ever holding two copies of it."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,6 @@ _Array = jax.Array | np.ndarray
 class StateBuilder:
     """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
 
-    model: Any
     loss: Loss
     optimizer: optax.GradientTransformation
     loader: Loader
@@ -47,18 +46,17 @@ class StateBuilder:
         if self.given is not None:
             check_integers(self.given, "(params, buffers)")
             return jax.tree.map(self._own, self.given)
-        key, mesh = jax.random.key(self.seed), self.layout
+        key = jax.random.key(self.seed)
+        init = functools.partial(nn.init, self.loss.model, key, mesh=self.layout)
         if self.example_inputs is not None:
-            return nn.init(
-                self.model, key, *self.example_inputs, method=self.loss.method, mesh=mesh
-            )
+            return init(*self.example_inputs, method=self.loss.method)
         try:
-            return nn.init(self.model, key, mesh=mesh)
+            return init()
         except ArgumentError:
             pass  # The model infers its shapes. Any other refusal comes again below.
         batch = self.loader.first() if batch is None else batch
         with self.loss.explaining_arguments(batch, {}):
-            return nn.init(self.model, key, *batch, method=self.loss, mesh=mesh)
+            return init(*batch, method=self.loss)
 
     def renames(self, saved: PyTree, *, certain: bool = False) -> dict[str, str]:
         """The model's key for each of those in `saved` that a layer's `name=` made."""
@@ -67,7 +65,7 @@ class StateBuilder:
             inputs, method = (), None
         elif self.example_inputs is None:
             inputs, method = self.loader.first(), self.loss
-        return key_upgrades(self.model, saved, *inputs, method=method, certain=certain)
+        return key_upgrades(self.loss.model, saved, *inputs, method=method, certain=certain)
 
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
@@ -143,15 +141,16 @@ class StateBuilder:
         return self.layout.place(state, self._tables)
 
     def _warm_from_paddle(self, path: Path) -> TrainState:
+        model = self.loss.model
         try:
-            params, buffers = paddle.from_state_dict(self.model, load_persistables(path)[0])
+            params, buffers = paddle.from_state_dict(model, load_persistables(path)[0])
         except ArgumentError as error:
             raise ArgumentError(
                 f"Cannot warm start from {path}; for more control, give the trainer params= and "
                 f"buffers= from jf.from_state_dict. {error}"
             ) from None
         try:
-            opt_state = paddle.load_optimizer(path, self.optimizer, self.model, warm_start=True)
+            opt_state = paddle.load_optimizer(path, self.optimizer, model, warm_start=True)
         except NotFoundError:  # only weights were saved
             return self.state((params, buffers))
         except (ArgumentError, ArgumentTypeError) as error:

@@ -20,7 +20,7 @@ from jaxfluid._atomic import PathLike
 from jaxfluid._pytrees import PyTree
 from jaxfluid.data import Data
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
-from jaxfluid.export import ExportedLayer, InputSpec
+from jaxfluid.export import InputSpec
 from jaxfluid.jit import to_static
 from jaxfluid.nn import Method, StateDict
 from jaxfluid.sharding import MeshLike
@@ -114,7 +114,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         loss_fn: Callable[..., PyTree],
         optimizer: optax.GradientTransformation,
         train_data: Data,
@@ -170,7 +170,7 @@ class Trainer:
 
     def bind(
         self,
-        model: Any,
+        model: object,
         train_data: Data,
         eval_data: Data = None,
         *,
@@ -180,13 +180,17 @@ class Trainer:
         settings = Settings.from_arguments(vars(self.settings) | {"warm_start": warm_start})
         self._train, self._eval = settings.loaders(train_data, eval_data, self.layout)
         loss = Loss(model, self.loss_fn, settings.max_loop_steps)
-        bound, method = loss.max_loop_steps, loss.method
         self.model, self.settings = loss.model.module, settings
-        self._inference_program = to_static(
-            self.model, method=self._inference_method or method, max_loop_steps=bound
+        self._step = minimize(
+            model,
+            self.loss_fn,
+            self.optimizer,
+            has_aux=None,
+            defer_plateau=True,
+            max_loop_steps=loss.max_loop_steps,
+            mesh=self.layout,
         )
         self._builder = StateBuilder(
-            self.model,
             loss,
             self.optimizer,
             self._train,
@@ -195,17 +199,9 @@ class Trainer:
             self._given,
             self._example_inputs,
         )
-        self._step = minimize(
-            model,
-            self.loss_fn,
-            self.optimizer,
-            has_aux=None,
-            defer_plateau=True,
-            max_loop_steps=bound,
-            mesh=self.layout,
-        )
-        self._loss_program = loss.program
-        self._eval_program = self._loss_program().eval()
+        self._eval_program = loss.program().eval()
+        method, bound = self._inference_method or loss.method, loss.max_loop_steps
+        self._inference_program = to_static(self.model, method=method, max_loop_steps=bound)
         self._reset(resume=False)
 
     def _reset(self, resume: bool, allow_changes: bool = False) -> None:
@@ -219,7 +215,7 @@ class Trainer:
     def __repr__(self) -> str:
         settings, progress = self.settings, self._progress
         parts = {
-            "model": type(self.model).__name__,
+            "model": self._builder.loss.model.name,
             "train_data": self._train,
             "eval_data": self._eval,
             "batch_size": settings.batch_size,
@@ -352,7 +348,7 @@ class Trainer:
 
     def inference(self) -> Inference:
         """What `save_inference_path` gets. A subclass may export something else."""
-        if self._input_spec is None and not isinstance(self.model, ExportedLayer):
+        if self._input_spec is None and self._builder.loss.model.signature is None:
             raise ArgumentError(
                 "save_inference_path is set, but the program's inputs are not known. Give "
                 "save_inference_input_spec=[jf.InputSpec([None, ...], dtype), ...]."
@@ -420,7 +416,7 @@ class Trainer:
 
     @functools.cached_property
     def _experiment(self) -> Experiment:
-        return Experiment(self.settings, self._builder, self._loss_program, self._eval)
+        return Experiment(self.settings, self._builder, self._eval)
 
     @functools.cached_property
     def _checkpoints(self) -> Checkpoints:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -41,6 +43,14 @@ def test_an_export_that_cannot_work_is_refused_before_training(tmp_path):
     with pytest.raises(ArgumentError, match="folder of their own"):
         trainer(nn.Linear(3, 3), save_dir=tmp_path, save_inference_path=tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_paddle_program_is_exported_with_its_own_inputs(tmp_path):
+    source = Path(__file__).parents[1] / "paddle/program/models/v33/convnet"
+    program, images = jf.load_program(source)[0], np.ones((2, 2, 8, 8), np.float32)
+    sgd, options = jf.optimizer.SGD(0.1), {"save_inference_path": tmp_path, "quiet": True}
+    jf.Trainer(program, lambda net, x: net(x).sum(), sgd, images, **options).run()
+    assert jf.load_program(tmp_path / "0")[0].model.feed_names == ("image",)
 
 
 class Shrink(nn.Layer):
