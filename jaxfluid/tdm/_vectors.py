@@ -1,12 +1,10 @@
 """`read_vectors`: which part of a file is the vectors, and which their ids."""
 
-import dataclasses
 import io
 import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -14,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid._atomic import PathLike
-from jaxfluid._files import as_path, reading
+from jaxfluid._files import as_path, head, reading
 from jaxfluid.data import tables
 from jaxfluid.data.tables import NUMBER, Dialect, Table, Text
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
@@ -25,7 +23,7 @@ _IDS_OPTION = "--ids or --no-ids (ids=True or False)"
 _INTEGER = re.compile(r"-?[0-9]+")
 _ID_NAME = re.compile(r"(.*[\W_])?(id|ID|Id)|.*[a-z](Id|ID)")
 _ID_WORDS = {"item", "itemid", "word", "token", "key", "name", "sku", "asin", "product", "label"}
-_INDEX_NAMES = {"", "index", "unnamed: 0", "__index_level_0__"}
+_INDEX_NAMES = {"", "index", "unnamed: 0", _PANDAS_INDEX}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean", "合计", "总计"}
 _ID_AND_VALUE = re.compile(r".*[\t ;,]\[?-?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
 
@@ -60,7 +58,9 @@ def read_vectors(
         ([[0.5, 1.0], [2.0, -1.0]], ['007', '008'])
     """
     name, place, items, lines = os.fsdecode(path), as_path(path), None, None
-    if _is_npy_file(place):  # read straight into the array, which may be large
+    with reading(place):  # A pipe can be read only once.
+        plain_npy = place.is_file() and head(place).startswith(_NPY)
+    if plain_npy:  # read straight into the array, which may be large
         with reading(place), place.open("rb") as file:
             vectors = _from_npy(name, file, ids)
     elif isinstance(content := tables.read_file(path), Table):
@@ -147,14 +147,6 @@ def _check_ids(ids: Sequence[str], where: Callable[[int], str]) -> None:
 # NumPy's files
 
 
-def _is_npy_file(path: Path) -> bool:
-    with reading(path):
-        if not path.is_file():  # a pipe can be read only once
-            return False
-        with path.open("rb") as file:
-            return file.read(len(_NPY)) == _NPY
-
-
 def _from_npy(name: str, file: BinaryIO, ids: bool | None) -> np.ndarray:
     if ids:
         raise ArgumentError(f"{name} has no ids: its row i is item i. Leave out --ids.")
@@ -222,9 +214,7 @@ def _stacked(column: pa.ChunkedArray, name: str, source: str) -> np.ndarray:
 
 def _floats(column: pa.ChunkedArray, name: str, source: str) -> np.ndarray:
     if not _is_number(column.type):
-        raise FormatError(
-            f"{source}: {name!r} holds {column.type}, not numbers. Convert or drop it."
-        )
+        raise FormatError(f"{source}: {name!r} holds {column.type}, not numbers. Cast or drop it.")
     return column.cast(pa.float32(), safe=False).to_numpy()
 
 
@@ -242,49 +232,23 @@ def _from_text(
     text: Text, ids: bool | None, header: bool | None
 ) -> tuple[np.ndarray, list[str] | None, Sequence[int]]:
     """The vectors, the ids if there are any, and each row's line number."""
-    dialect, count = _sniff(text, header)
-    id_column = _id_column(text.name, dialect) if count is None and ids is not False else None
+    dialect = tables.sniff(text, lambda cells: _names_ids(cells[0]), header=header, numeric=True)
+    id_column = None if ids is False else _id_column(text.name, dialect)
     numbers = tables.Numbers(text, dialect, id_column or 0)
     labels, lines = numbers.labels, numbers.lines
-    if count is not None and count != len(lines):
-        raise FormatError(
-            f"{text.name}, line {dialect.skip + 1}: it announces {count} vectors, but "
-            f"{len(lines)} follow. Copy the whole file, or correct that line."
-        )
-    if ids is None and count is None and id_column is None:
+    if ids is None and (id_column is not None or dialect.count is not None):
+        ids = True
+    if ids is None:
         if all(map(_ID_AND_VALUE.fullmatch, labels)):
             raise FormatError(
                 f"{text.name}, line {lines[0]}: {labels[0][:40]!r} looks like an id and a value. "
                 "Use one separator throughout or, if it is an id, give --ids (ids=True)."
             )
         ids = _holds_ids(labels, numbers.values, text.name)
-    if ids is not None and not ids:
+    if not ids:
         return numbers.matrix(with_labels=True), None, lines
     items = tables.unprotect(pa.array(labels, tables.TEXT)).to_pylist()
     return numbers.matrix(with_labels=False), items, lines
-
-
-def _sniff(text: Text, header: bool | None) -> tuple[Dialect, int | None]:
-    """Also the number of vectors, if the first line gives it and their width, as in word2vec."""
-
-    def sniff(header: bool | None, delimiter: str | None = None) -> Dialect:
-        found = tables.sniff(
-            text,
-            lambda cells: _names_ids(cells[0]),
-            delimiter=delimiter,
-            header=header,
-            numeric=True,
-        )
-        if found is None:
-            raise FormatError(f"{text.name} is empty. Give a line for each item.")
-        return found
-
-    plain = sniff(header=False)
-    if shape := re.fullmatch("([0-9]{1,18}) ([0-9]{1,9})", " ".join(plain.first)):
-        count, width = map(int, shape.groups())
-        if width > 1 and plain.widths[:1] == [width + 1]:
-            return dataclasses.replace(plain, header=True, width=width + 1), count
-    return sniff(header, plain.delimiter), None
 
 
 def _id_column(source: str, dialect: Dialect) -> int | None:

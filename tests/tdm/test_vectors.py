@@ -49,7 +49,9 @@ def read(tmp_path):
         (",0,1\n0,0.5,-1.25\n1,2,0.125\n2,-3.5,4\n", ["0", "1", "2"]),
         ('3 2\n" 0.5 -1.25 \n, 2 0.125 \n7 -3.5 4 \n', ['"', ",", "7"]),
         ("a,ItemID,b\n0.5,3,-1.25\n2,02,0.125\n-3.5,1,4\n", ["3", "02", "1"]),
+        ("a,b,id\n0.5,-1.25,x::1\n2,0.125,x::2\n-3.5,4,x::3\n", ["x::1", "x::2", "x::3"]),
         (BARE, None),
+        ("sep=;\n" + BARE.replace(" ", ";"), None),
         ("# x y\n" + BARE, None),
         ("0 1\n" + BARE, None),
         (BARE.replace(" ", ", "), None),
@@ -90,6 +92,7 @@ def test_an_unclear_first_column_or_row_is_settled_by_an_option(read):
     with pytest.warns(JaxfluidWarning, match="read as ids"):
         assert read(text) == ([[0.5], [1.5]], ["07", "8"])
     assert read(text, ids=False) == ([[7, 0.5], [8, 1.5]], None)
+    assert read("Title\n" + BARE, header=True) == (VALUES, None)
     assert read("0,1\n5,3\n5,4\n", header=True) == ([[5, 3], [5, 4]], None)
     assert read("0,1\n5,3\n5,4\n", header=False) == ([[0, 1], [5, 3], [5, 4]], None)
 
@@ -112,6 +115,7 @@ def test_an_unclear_first_column_or_row_is_settled_by_an_option(read):
         ("5,1\n6,3\n", "could hold ids or values"),
         ("1.0 0.5\n2.0 0.3\n", "could hold ids or values"),
         ("0,1\n5,3\n5,4\n", "line 1: this could be a header"),
+        ("Title\n" + BARE, "line 1 could be a title.*--header"),
         ("a\t1,234\nb\t5\n", "line 1: the comma"),
         ("a;1.234\nb;5,5\n", "line 2: the comma"),
         ("a\t0.1,0.2\nb\t0.3,0.4\n", "one separator"),

@@ -11,19 +11,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxfluid.data.tables._cells import TEXT, sample, share
-from jaxfluid.data.tables._dialect import (
-    NUMBER,
-    UNIT_SEPARATOR,
-    Dialect,
-    as_float,
-    split_rows,
-    used_width,
-)
+from jaxfluid.data.tables._dialect import NUMBER, Dialect, as_float, split_rows, used_width
 from jaxfluid.data.tables._table import Table
 from jaxfluid.data.tables._text import Text
 from jaxfluid.errors import FormatError
 
 _BLOCK_BYTES = 1 << 24
+_UNIT_SEPARATOR = "\x1f"  # Stands in for the delimiters that pyarrow cannot split at.
 _SAVETXT = r"^-?\d\.\d{18}e[+-]\d\d$"  # how numpy.savetxt writes whole numbers too
 _QUOTED, _ESCAPED = r'"(?:[^"]|"")*"', r'"(?:[^"\\]|\\.)*"'
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
@@ -33,8 +27,10 @@ def read_columns(text: Text, dialect: Dialect, *, if_ragged: str) -> Table:
     """The cells as typed. `if_ragged` is advice for the error about a row of another length."""
     body = _Body(text, dialect)
     columns = body.columns(if_ragged)
-    again = _repeated_header(body.data, columns, dialect.first) if dialect.header else None
-    if again is not None:
+    # Files that were joined repeat their header, which then counts as a blank row.
+    last = [(c, name) for c, name in zip(columns, dialect.first, strict=True) if name][-2:]
+    if dialect.header and len(last) == 2 and all(name.encode() in body.data for _, name in last):
+        again = pc.and_(*(pc.ends_with(pc.utf8_trim_whitespace(c), name) for c, name in last))
         columns = [pc.if_else(again, "", column) for column in columns]
 
     def fetch(index: int) -> pa.Array:
@@ -44,16 +40,6 @@ def read_columns(text: Text, dialect: Dialect, *, if_ragged: str) -> Table:
         return column
 
     return Table(text.name, dialect.first, fetch, body.where, header=dialect.header, typed=False)
-
-
-def _repeated_header(
-    data: bytes, columns: list[pa.ChunkedArray], names: list[str]
-) -> pa.ChunkedArray | None:
-    """Files that were joined repeat their header, which then counts as a blank row."""
-    last = [(column, name) for column, name in zip(columns, names, strict=True) if name][-2:]
-    if len(last) < 2 or not all(name.encode() in data for _, name in last):
-        return None
-    return pc.and_(*(pc.ends_with(pc.utf8_trim_whitespace(column), name) for column, name in last))
 
 
 class _Body:
@@ -69,8 +55,8 @@ class _Body:
                 for line in data.splitlines()
             )
         elif len(delimiter.encode()) > 1:
-            data = data.replace(delimiter.encode(), UNIT_SEPARATOR.encode())
-            delimiter = UNIT_SEPARATOR
+            data = data.replace(delimiter.encode(), _UNIT_SEPARATOR.encode())
+            delimiter = _UNIT_SEPARATOR
         self.data, self.delimiter, self.width = data, delimiter, dialect.width
         self._mark = rf"\x{ord(delimiter):02x}"
         self._quotes = b'"' in data
@@ -91,7 +77,7 @@ class _Body:
                     delimiter=self.delimiter,
                     quote_char=self._quotes and '"',
                     newlines_in_values=self._quotes,
-                    invalid_row_handler=self._skip_if_blank,
+                    invalid_row_handler=lambda r: "error" if self._is_filled(r.text) else "skip",
                 ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(names, TEXT), check_utf8=False
@@ -105,9 +91,6 @@ class _Body:
     def where(self, row: int) -> str:
         numbers = (line for line, cells, _ in self._records() if cells == self.width)
         return f"line {next(itertools.islice(numbers, row, None))}"
-
-    def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
-        return "error" if self._is_filled(row.text) else "skip"
 
     def _is_filled(self, row: str) -> bool:
         return bool(row.replace(self.delimiter, "").strip(' \t\xa0"\0'))
@@ -140,10 +123,8 @@ class _Body:
         return not single_lines and self._matches(rf"^(?:{row}[\r\n])*{row}$")
 
     def _matches(self, pattern: str) -> bool:
-        offsets = pa.array([0, len(self.data)]).buffers()[1]
-        whole = pa.Array.from_buffers(
-            pa.large_binary(), 1, [None, offsets, pa.py_buffer(self.data)]
-        )
+        buffers = [None, pa.array([0, len(self.data)]).buffers()[1], pa.py_buffer(self.data)]
+        whole = pa.Array.from_buffers(pa.large_binary(), 1, buffers)  # with no copy
         return pc.match_substring_regex(whole, pattern)[0].as_py()
 
     def _as_typed(self, cell: re.Match[bytes]) -> bytes:
@@ -162,9 +143,8 @@ class _Body:
         """Each row's first line, its number of cells, and its text outside quotes."""
         quoted = rf'(?<![^{self._mark}\r\n])"(?:[^"]++|"")*+"' if self._quotes else "(?!)"
         line = self.lines_above + 1
-        for row in re.finditer(
-            rf'((?:{quoted}|[^"\r\n]++|")*+)(?:\r\n?|\n|\Z)', self.data.decode()
-        ):
+        record = rf'((?:{quoted}|[^"\r\n]++|")*+)(?:\r\n?|\n|\Z)'
+        for row in re.finditer(record, self.data.decode()):
             if row[1]:
                 text = re.sub(quoted, lambda cell: "q" * (len(cell[0]) > 2), row[1])
                 yield line, text.count(self.delimiter) + 1, text
@@ -205,6 +185,11 @@ class Numbers:
             self.labels.append(cells.pop(label_column))
             values.extend(self._parse(cells[: width - 1], line))
             self.lines.append(line)
+        if dialect.count not in {None, len(self.lines)}:
+            raise FormatError(
+                f"{text.name}, line {dialect.skip + 1}: it announces {dialect.count} vectors, but "
+                f"{len(self.lines)} follow. Copy the whole file, or correct that line."
+            )
         self.values = np.asarray(values).reshape(len(self.lines), width - 1)
 
     def matrix(self, *, with_labels: bool) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Finds the delimiter and the header of delimited text, from its first lines.
 
-Written by hand because libraries' sniffers drop rows in silence. The evidence is, in order: Excel's
-`sep=` line, where the numbers are in a table of numbers, a row of names that the caller knows, and
-how evenly a delimiter cuts the lines.
+Excel's `sep=` line settles the delimiter. Otherwise, a table of numbers goes by where its numbers
+are; any other by a row of names that the caller knows, or by how evenly a delimiter cuts the lines.
 """
 
 import collections
@@ -16,14 +15,16 @@ from jaxfluid.data.tables._text import Text
 from jaxfluid.errors import FormatError
 
 NUMBER = re.compile(r"[-+\u2212]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+\u2212]?[0-9]+)?")
-UNIT_SEPARATOR = "\x1f"  # Stands in for the delimiters that a parser cannot split at.
 
 _DELIMITERS = ("\t", "::", ";", ",", "|", "\x01", "\N{FULLWIDTH COMMA}", " ")
+_NUMERIC_DELIMITERS = "\t;,| "  # The others would cut a number off an id such as a::1.
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 100_000
 _NUMERIC_ROWS = 50  # Tables of numbers are wide, so fewer of their rows are looked at.
+_COMMENT = re.compile(r"#+(\s|$)")  # numpy.savetxt and others start remarks and the header so.
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?"}
 
 _Rows = dict[int, list[str]]  # cells, by the number of lines above them
+_Row = tuple[int, list[str]]  # a line's number and its cells
 _Known = Callable[[Sequence[str]], int]
 
 
@@ -37,7 +38,8 @@ class Dialect:
         first: The cells of the first row.
         header: Whether the first row names the columns.
         width: The number of columns.
-        widths: The number of cells in each of the next rows.
+        widths: The numbers of cells that the next rows have, unless they are `numeric`.
+        count: The number of rows, where a first line announces it as in word2vec's files.
     """
 
     delimiter: str
@@ -45,7 +47,8 @@ class Dialect:
     first: list[str]
     header: bool
     width: int
-    widths: list[int]
+    widths: frozenset[int] = frozenset()
+    count: int | None = None
 
 
 def sniff(
@@ -56,8 +59,8 @@ def sniff(
     header: bool | None = None,
     numeric: bool = False,
     ragged: bool = False,
-) -> Dialect | None:
-    """The dialect of `text`, or None if it has no rows.
+) -> Dialect:
+    """How `text` is laid out, or an error if it has no rows.
 
     Args:
         text: The file.
@@ -75,20 +78,18 @@ def sniff(
         if hint := re.fullmatch(r'"?sep=(.)"?[,;]*\s*', line, re.IGNORECASE):
             delimiter, skip = delimiter or hint[1], number + 1
             del sample[number]
-    candidates = [delimiter] if delimiter else _DELIMITERS
-    if not numeric:
-        return _among_words(sample, candidates, known, header, ragged)
-    lines = list(sample.values())[:_NUMERIC_ROWS]
-    delimiter = max(candidates, key=lambda mark: _numbers_cut(lines, mark))
-    top = list(
-        itertools.islice(split_rows(text.name, text.lines(), delimiter, skip), _NUMERIC_ROWS)
-    )
-    return _among_numbers(text.name, top, delimiter, known, header) if top else None
+    if numeric:
+        lines = list(itertools.islice(text.lines(), _NUMERIC_ROWS))
+        delimiter = delimiter or max(_NUMERIC_DELIMITERS, key=lambda d: _numbers_cut(lines, d))
+        rows = split_rows(text.name, text.lines(), delimiter, skip)
+        if top := list(itertools.islice(rows, _NUMERIC_ROWS)):
+            return _among_numbers(text.name, top, delimiter, known, header)
+    elif not all(map(_COMMENT.match, sample.values())):
+        return _among_words(sample, delimiter, known, header, ragged)
+    raise FormatError(f"{text.name} is empty. Name a file that has rows of data.")
 
 
-def split_rows(
-    name: str, lines: Iterable[str], delimiter: str, skip: int = 0
-) -> Iterator[tuple[int, list[str]]]:
+def split_rows(name: str, lines: Iterable[str], delimiter: str, skip: int = 0) -> Iterator[_Row]:
     """The line number and the cells of each row that is not blank, below `skip` lines."""
     lines = itertools.islice(lines, skip, None)
     if delimiter == " ":  # Quotes are plain characters here: lists of words include them.
@@ -96,9 +97,7 @@ def split_rows(
             if cells := list(filter(None, line.rstrip("\r\n").replace("\t", " ").split(" "))):
                 yield number, cells
         return
-    if len(mark := delimiter) > 1:
-        lines, mark = (line.replace(delimiter, UNIT_SEPARATOR) for line in lines), UNIT_SEPARATOR
-    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     number = skip + 1
     try:
         for cells in reader:
@@ -123,18 +122,12 @@ def as_float(cell: str) -> float:
 
 
 def _among_words(
-    sample: dict[int, str],
-    candidates: Sequence[str],
-    known: _Known,
-    header: bool | None,
-    ragged: bool,
-) -> Dialect | None:
-    # numpy.savetxt and others put "# " before the header, and before remarks above it.
-    comments = list(itertools.takewhile(lambda n: re.match(r"#+(\s|$)", sample[n]), sample))
+    sample: dict[int, str], given: str | None, known: _Known, header: bool | None, ragged: bool
+) -> Dialect:
+    comments = list(itertools.takewhile(lambda n: _COMMENT.match(sample[n]), sample))
     sample |= {number: sample[number].lstrip("# ") for number in comments}
-    if len(sample) == len(comments):
-        return None
-    tables = {d: {n: _split_line(line, d) for n, line in sample.items()} for d in candidates}
+    marks = [given] if given else _DELIMITERS
+    tables = {d: {n: _split_line(line, d) for n, line in sample.items()} for d in marks}
     for number in sample if header is not False else ():
         for delimiter, rows in tables.items():
             if known(rows[number]) > 1 and not _is_title(tables, delimiter, number, known):
@@ -144,7 +137,7 @@ def _among_words(
             del rows[number]
     # Blanks delimit only where nothing else does, since dates and ids hold them too.
     fitting = [d for d in tables if d != " " and _delimits(tables[d])]
-    delimiter = max(fitting, key=lambda d: _agreement(tables[d]), default=candidates[-1])
+    delimiter = max(fitting, key=lambda d: _agreement(tables[d]), default=given or " ")
     rows = tables[delimiter]
     start = min(rows)
     if delimiter != " " and not ragged:
@@ -203,9 +196,9 @@ def _from_row(delimiter: str, rows: _Rows, start: int, *, header: bool) -> Diale
     first = rows[start]
     below = [cells for number, cells in rows.items() if number > start]
     width = len(first)
-    if len(set(widths := list(map(len, below)))) == 1:
+    if len(widths := frozenset(map(len, below))) == 1:
         # Some programs end the header with a delimiter and the rows without, or the reverse.
-        other = widths[0]
+        (other,) = widths
         if not any(any(cells[min(width, other) :]) for cells in (first, *below)) and header:
             width = other
     first = (first + [""] * width)[:width]
@@ -227,8 +220,13 @@ def _numbers_cut(lines: list[str], delimiter: str) -> tuple[float, int]:
 
 
 def _among_numbers(
-    name: str, top: list[tuple[int, list[str]]], delimiter: str, known: _Known, header: bool | None
+    name: str, top: list[_Row], delimiter: str, known: _Known, header: bool | None
 ) -> Dialect:
+    line, first = top[0]
+    if len(top) > 1 and (shape := re.fullmatch("([0-9]{1,18}) ([0-9]{1,9})", " ".join(first))):
+        count, width = map(int, shape.groups())
+        if 1 < width == used_width(top[1][1]) - 1:
+            return Dialect(delimiter, line - 1, [], True, width + 1, count=count)
     start = 0 if header is False else _first_numbers(name, top, known, header)
     line, first = top[max(start - 1, 0)]
     width = used_width(top[start][1])
@@ -236,13 +234,10 @@ def _among_numbers(
         first = [cell for cell in (first[0].lstrip("# "), *first[1:]) if cell]
     else:
         width = max(width, used_width(first))
-    widths = [used_width(cells) for _, cells in top[start or 1 :]]
-    return Dialect(delimiter, line - 1, first, start > 0, width, widths)
+    return Dialect(delimiter, line - 1, first, start > 0, width)
 
 
-def _first_numbers(
-    name: str, top: list[tuple[int, list[str]]], known: _Known, header: bool | None
-) -> int:
+def _first_numbers(name: str, top: list[_Row], known: _Known, header: bool | None) -> int:
     """Which row is the first below any title and header."""
     single = all(len(cells) == 1 for _, cells in top)
     numeric = [any(map(NUMBER.fullmatch, cells if single else cells[1:])) for _, cells in top]
@@ -270,7 +265,13 @@ def _first_numbers(
             )
     if header:
         return start or 1
-    # Numbers or gaps alone make a damaged row, not a header.
-    if start and not single and all(cell.lower() in _MISSING for cell in top[start - 1][1][1:]):
-        return start - (not top[start - 1][1][0].startswith("#"))
-    return start
+    line, above = top[start - 1]
+    if not start or single or above[0].startswith("#"):
+        return start
+    if start == used_width(above) == 1:
+        raise FormatError(
+            f"{name}, line {line} could be a title, or a row that has lost its values. If it is a "
+            "title, give --header (header=True)."
+        )
+    # Gaps alone make a damaged row, not a header.
+    return start - all(cell.lower() in _MISSING for cell in above[1:])

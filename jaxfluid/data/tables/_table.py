@@ -85,10 +85,13 @@ def from_frame(name: str, frame: Any, keys: list[Hashable], *, header: bool) -> 
     return Table(name, names, fetch, header=header)
 
 
-def from_records(name: str, records: Sequence[Mapping[Hashable, object]]) -> Table:
-    """A row for each record, and a column for each key that any of them has."""
+def from_records(
+    name: str, records: Sequence[Mapping[Hashable, object]], lines: Sequence[int] = ()
+) -> Table:
+    """A row for each record and a column for each key. `lines` places the records in a file."""
     keys = keys_of(records, name)
-    return Table(name, list(map(str, keys)), lambda i: [record.get(keys[i]) for record in records])
+    table = Table(name, list(map(str, keys)), lambda i: [row.get(keys[i]) for row in records])
+    return dataclasses.replace(table, where=lambda row: f"line {lines[row]}") if lines else table
 
 
 def unnest(table: Table, index: int, clear: Callable[[str], bool]) -> Table:

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from jaxfluid.data.tables._table import Table, from_records
 from jaxfluid.errors import ArgumentError, FormatError
@@ -64,8 +64,9 @@ def _not_text(name: str, line: int, encoding: str) -> FormatError:
 
 
 def is_json(text: Text) -> bool:
-    start = rb"""\s*((\[\s*)?\{\s*["'][^\n]*?["']\s*:|\[\s*\[|\[[^\[\]]*\]\s*\[)"""
-    return bool(re.match(start, text.data))
+    """True too below a remark, so that the error names that line."""
+    records = rb"""((#|//|```).*\n\s*)?(\[\s*)?\{\s*["'][^\n]*?["']\s*:"""
+    return bool(re.match(rb"\s*(%b|\[\s*\[|\[[^\[\]]*\]\s*\[)" % records, text.data))
 
 
 def read_json(text: Text, is_header: Callable[[Sequence[str]], bool]) -> object:
@@ -77,7 +78,7 @@ def read_json(text: Text, is_header: Callable[[Sequence[str]], bool]) -> object:
     if len(values) == 1:
         return _unwrapped(values[0], is_header)
     if all(isinstance(value, dict) for value in values):
-        return _from_lines(text.name, values, numbers)
+        return from_records(text.name, values, numbers)
     return list(values)
 
 
@@ -114,14 +115,6 @@ def _unwrapped(value: object, is_header: Callable[[Sequence[str]], bool]) -> obj
     return value if all(isinstance(column, list) for column in inner) else [value]
 
 
-def _from_lines(
-    name: str, records: Sequence[Mapping[Hashable, object]], numbers: Sequence[int]
-) -> Table:
-    table = from_records(name, records)
-    table.where = lambda row: f"line {numbers[row]}"
-    return table
-
-
 # PaddleRec's `slot:value` lines
 
 
@@ -129,9 +122,8 @@ def has_slots(text: Text) -> bool:
     rows = list(itertools.islice(filter(None, map(_SLOT.findall, text.lines())), _SAMPLE_LINES))
     if not rows or not all(re.match(r"[\w.-]+[:=]([^:=]|$)", word) for row in rows for word in row):
         return False
-    if not any(":" in word for row in rows for word in row) and all(
-        word.endswith("=") for word in rows[0]
-    ):
+    colons = any(":" in word for row in rows for word in row)
+    if not colons and all(word.endswith("=") for word in rows[0]):
         return False  # ids in Base64
     names = {_SLOT_VALUE.sub(r"\1", word) for row in rows for word in row}
     return len(names) > 1 and not all(map(str.isdecimal, names)) and max(map(len, rows)) > 1
@@ -152,4 +144,4 @@ def read_slots(text: Text) -> Table:
         if row:
             numbers.append(number)
             rows.append({slot: v if len(v) > 1 else v[0] for slot, v in row.items()})
-    return _from_lines(text.name, rows, numbers)
+    return from_records(text.name, rows, numbers)

@@ -123,14 +123,13 @@ def user_and_item(table: Table, options: Options) -> tuple[int, int]:
     if user is None and item is None and not table.header and (usual := _by_shape(table)):
         return usual
     if user is None or item is None:
-        unknown = [
-            (r, n) for r, n, found in (("user", 1, user), ("item", 2, item)) if found is None
-        ]
+        unknown = {"user": 1} if user is None else {}
+        unknown |= {"item": 2} if item is None else {}
         raise FormatError(
-            f"{table.name}: no column is named as the {' or the '.join(r for r, _ in unknown)}. "
+            f"{table.name}: no column is named as the {' or the '.join(unknown)}. "
             f"The columns are {table.listing()}. Give names or numbers, as in "
-            f"{' and '.join(option(f'{r}_column', n) for r, n in unknown)}, and time_column "
-            "(--time-column) if there is one. If each row is one user's history, pass "
+            f"{' and '.join(option(f'{r}_column', n) for r, n in unknown.items())}, and "
+            "time_column (--time-column) if there is one. If each row is one user's history, pass "
             f"{option('layout', 'histories')}."
         )
     return user, item

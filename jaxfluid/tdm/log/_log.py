@@ -192,11 +192,8 @@ def _with_earlier(log: Log, events: Events, rows: np.ndarray, options: Options) 
                 f"{FILE_ORDER} if the rows are in order, or name one item_column (--item-column)."
             )
     first = events.earlier.take(rows[starts])
-    owners = [
-        np.repeat(np.arange(len(starts)), n)
-        for n in (pc.list_value_length(first), np.diff(log.offsets))
-    ]
-    users = pa.array(log.users, TEXT).take(np.concatenate(owners))
+    lengths = np.concatenate([pc.list_value_length(first), np.diff(log.offsets)])
+    users = pa.array(log.users, TEXT).take(np.repeat(np.tile(np.arange(len(starts)), 2), lengths))
     items = pa.concat_arrays([first.flatten(), own])
 
     def where(row: int) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -62,8 +62,6 @@ def _from_delimited(text: Text, options: Options) -> Events:
         header=options.header,
         ragged=options.layout == "histories",
     )
-    if dialect is None:
-        raise FormatError(f"{text.name} is empty. A log needs a row for each event.")
     if _may_be_histories(text, dialect, options) and (events := _by_line(text, dialect, options)):
         return events
     movielens = dialect.delimiter == "::" and dialect.width == 4  # user::movie::rating::timestamp
@@ -82,7 +80,7 @@ def _may_be_histories(text: Text, dialect: Dialect, options: Options) -> bool:
         return False
     named = _columns.is_header(dialect.first, options)
     if options.layout == "histories":
-        regular = set(dialect.widths) <= {dialect.width}
+        regular = dialect.widths <= {dialect.width}
         return not (named and regular and (b'"' in text.data or dialect.width > 2))
     if named:  # "user items", above a user and their items
         wider = max(dialect.widths, default=0) > dialect.width
@@ -100,9 +98,7 @@ def _by_line(text: Text, dialect: Dialect, options: Options) -> Events | None:
     numbers = numbers[numbers >= dialect.skip]
     words = _words(rows.take(numbers), dialect.delimiter)
     first = f"{name}, line {numbers[0] + 1}"
-    skipped = (
-        int(dialect.header) if options.header is not None else _title_lines(first, words, dialect)
-    )
+    skipped = _title_lines(first, words, dialect) if options.header is None else int(dialect.header)
     if options.layout is None and _is_table(words, skipped, dialect):
         return None
     if skipped and options.header is None and not _columns.roles_named(dialect.first, options):
@@ -221,15 +217,14 @@ def _holds_columns(source: Mapping[Hashable, object], options: Options) -> bool:
     names = list(map(str, source)) if len(source) <= 100 else []
     if options.layout is not None:
         return options.layout == "events" or _columns.is_header(names, options)
-    if not names:
-        return False
     if _columns.roles_named(names, options):
         return True
-    sizes = {len(value) if hasattr(value, "__len__") else 0 for value in source.values()}
-    if len(sizes) > 1 or 0 in sizes:
+    columns = source.values() if names else ()
+    sizes = {len(column) if isinstance(column, Sized) else 0 for column in columns}
+    if len(sizes) != 1 or 0 in sizes:
         return False
     # Rectangular, and far longer than wide or with times in it: the reader will ask which it is.
-    return sizes.pop() > 10 * len(source) or _unlike_items(source.values())
+    return sizes.pop() > 10 * len(source) or _unlike_items(columns)
 
 
 def _unlike_items(columns: Iterable[object]) -> bool:
@@ -256,9 +251,8 @@ def _from_rows(name: str, rows: Sequence[Any], options: Options) -> Events:
         (isinstance(rows[0], tuple) and (len(rows[0]) <= 5 or hasattr(rows[0], "_fields")))
         or _unlike_items(map(column, range(len(rows[0]))))
     )
-    if not options.names_columns and (
-        options.layout == "histories" or not (options.layout or records)
-    ):
+    histories = options.layout == "histories" if options.layout else not records
+    if histories and not options.names_columns:
         return _from_histories(name, list(range(len(rows))), rows, options)
     if not regular:
         raise ArgumentError("The log's rows differ in length, so they are not events in columns.")
@@ -289,9 +283,8 @@ def _from_histories(
 
     if items and all(isinstance(item, Mapping) for item in items):
         inner = tables.from_records(name, items)
-        table = Table(
-            name, ["user", *inner.names], lambda i: inner.fetch(i - 1) if i else user_ids, where
-        )
+        names = ["user", *inner.names]
+        table = Table(name, names, lambda i: inner.fetch(i - 1) if i else user_ids, where)
         return table_events(table, dataclasses.replace(options, user_column=1))
     values = as_array(items, name)
     if tables.is_list(values.type):

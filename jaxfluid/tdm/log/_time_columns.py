@@ -118,7 +118,7 @@ def found(table: Table, taken: Sequence[int], users: pa.Array, items: pa.Array) 
 
 
 def _among(table: Table, free: list[int], items: pa.Array) -> list[Times]:
-    named = [i for i in free if _is_telling(table, i)]
+    named = [i for i in free if table.header and _is_telling(table.names[i])]
     columns = _candidates(table, named, items)
     if not any(c.rank == _CERTAIN and c.kind in {"date", "unix"} for c in columns.values()):
         columns |= _candidates(table, [i for i in free if i not in named], items)
@@ -142,7 +142,7 @@ def _among(table: Table, free: list[int], items: pa.Array) -> list[Times]:
         times = [_as(numbers[0], "main"), *(_as(c, "doubtful") for c in numbers[1:])]
         times += [_as(c, "rival") for c in moments[:1] if not _follows(c, items, 10)]
     else:
-        times = _by_calendar(others, items) or _unreadable(table, named, columns, others, items)
+        times = _by_calendar(others, items) or _unreadable(table, named, columns, items)
     finer = _COUNTERS
     if times and times[0].role == "main":
         if clocks and not moments and clocks[0].title != times[0].title:
@@ -171,12 +171,9 @@ def _rank(name: str) -> int:
     return _LIKELY if _EVENT_WORD.search(words) else _POSSIBLE
 
 
-def _is_telling(table: Table, index: int) -> bool:
-    name = table.names[index]
+def _is_telling(name: str) -> bool:
     parts = "|".join([*_CALENDAR, *_WITHIN_DAY, *_COUNTERS])
-    return table.header and bool(
-        _rank(name) < _UNNAMED or re.fullmatch(parts, _columns.plain(name))
-    )
+    return _rank(name) < _UNNAMED or bool(re.fullmatch(parts, _columns.plain(name)))
 
 
 def _candidates(table: Table, indices: list[int], items: pa.Array) -> dict[int, _Candidate]:
@@ -190,7 +187,7 @@ def _candidates(table: Table, indices: list[int], items: pa.Array) -> dict[int, 
             if not len(cells):
                 cells = _times.sample_text(raw.filter(_times.prepare(raw).is_valid()))
             kind = _times.kind(cells)
-            telling = len(cells) and (_is_telling(table, index) or share(cells, _TIME_LIKE) > 0.5)
+            telling = len(cells) and (_is_telling(name) or share(cells, _TIME_LIKE) > 0.5)
             if len(raw) == len(items) and (kind or telling):
                 values = _times.prepare(raw)
                 plain, title = _columns.plain(name), table.title(index)
@@ -292,11 +289,7 @@ def _resembles_times(column: _Candidate, items: pa.Array) -> bool:
 
 
 def _unreadable(
-    table: Table,
-    named: list[int],
-    columns: dict[int, _Candidate],
-    others: list[_Candidate],
-    items: pa.Array,
+    table: Table, named: list[int], columns: dict[int, _Candidate], items: pa.Array
 ) -> list[Times]:
     """Columns that are named or look like times, but not plainly. Sorting tells what is amiss."""
     for index in named:
@@ -308,8 +301,9 @@ def _unreadable(
             return given(table, [index])
     return [
         _as(column, "doubtful")
-        for column in others
-        if (column.rank < _UNNAMED or _resembles_times(column, items))
+        for column in columns.values()
+        if column.kind not in {"date", "unix"}
+        and (column.rank < _UNNAMED or _resembles_times(column, items))
         and share(column.cells, r"\d") > 0.5
         and share(column.cells, "^[01]$") < 1
         and not _DURATION.search(column.words)

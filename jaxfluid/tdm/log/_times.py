@@ -148,7 +148,7 @@ def order(
     rows = np.sort(users.astype(np.int64) << 32 | np.arange(len(users))) & 0xFFFFFFFF
     ties = users[rows].astype(np.int64)  # numbers the runs of rows that nothing has parted yet
     for column in times:
-        if column.role != "rival" and column.role != "main" and (np.diff(ties) > 0).all():
+        if column.role not in {"main", "rival"} and (np.diff(ties) > 0).all():
             continue
         try:
             readings = _keys(column.values, day_first, place)
@@ -162,9 +162,8 @@ def order(
             outcomes = [(r, keys) for r, keys in outcomes if _ascends(users, keys, r[known[r]])]
             if not outcomes and column.role == "rival":
                 raise FormatError(
-                    f"{name}: the columns {times[0].title!r} and "
-                    f"{column.title!r} put events in different orders. Pass "
-                    f"{option('time_column', times[0].title)} or "
+                    f"{name}: the columns {times[0].title!r} and {column.title!r} put events in "
+                    f"different orders. Pass {option('time_column', times[0].title)} or "
                     f"{option('time_column', column.title)}."
                 )
             if not outcomes:
@@ -175,7 +174,13 @@ def order(
             continue
         for other, _ in outcomes[1:]:
             if (differs := ordered != other).any():
-                raise _ambiguous(column, int(ordered[differs.argmax()]), place)
+                row = int(ordered[differs.argmax()])
+                raise FormatError(
+                    f"{place(row)}: the dates, such as {column.values[row].as_py()!r}, do not show "
+                    "whether the day or the month comes first, and the order of events depends on "
+                    f"it. Pass {option('day_first', True)} or {option('day_first', False)}. "
+                    "A year that comes first needs four digits."
+                )
         rows = ordered
         if column is not times[-1]:
             keys = keys[rows]
@@ -199,15 +204,6 @@ def _check_idle(
             "say when events happened, and their order depends on it. If it does, pass "
             f"{option('time_column', both)}; if not, {without}."
         )
-
-
-def _ambiguous(column: Times, row: int, place: _Place) -> FormatError:
-    return FormatError(
-        f"{place(row)}: the dates, such as {column.values[row].as_py()!r}, do not show whether the "
-        "day or the month comes first, and the order of events depends on it. Pass "
-        f"{option('day_first', True)} or {option('day_first', False)}. "
-        "A year that comes first needs four digits."
-    )
 
 
 def _sort_groups(owners: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -2,8 +2,7 @@
 
 import codecs
 import json
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,7 +36,7 @@ def write_recommendations(
             returns them.
         overwrite: Also replaces a file that this function did not write, or that was edited.
     """
-    write = _WRITERS[recommendations_format(path)]
+    write = _writer(path)
     if len(users) != len(scored):
         raise ArgumentError(f"There are {len(users)} users but {len(scored)} lists of items.")
     replacement = _atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
@@ -47,18 +46,16 @@ def write_recommendations(
 
 def check_recommendations(path: _atomic.PathLike, *, overwrite: bool) -> None:
     """Refuses, before the work is done, a name or a file that the writing would refuse."""
-    recommendations_format(path)
+    _writer(path)
     if not overwrite:
         _atomic.check_own(_atomic.local_path(path), _SIGNER)
 
 
-def recommendations_format(path: _atomic.PathLike) -> str:
-    """The suffix of `path`, if it is one that `write_recommendations` knows."""
-    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
-        raise ArgumentError(
-            f"The name {os.fsdecode(path)} gives no format. End it in .csv, .jsonl or .parquet."
-        )
-    return suffix
+def _writer(path: _atomic.PathLike) -> Callable[[BinaryIO, Sequence[str], Scored], None]:
+    writers = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}
+    if (suffix := Path(path).suffix.lower()) not in writers:
+        raise ArgumentError(f"{Path(path)} names no format. End it in .csv, .jsonl or .parquet.")
+    return writers[suffix]
 
 
 def _table(users: Sequence[str], scored: Scored) -> pa.Table:
@@ -87,6 +84,3 @@ def _jsonl(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
 
 def _parquet(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
     pq.write_table(_table(users, scored), file)
-
-
-_WRITERS = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}

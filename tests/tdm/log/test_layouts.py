@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from jaxfluid import errors
-from jaxfluid.tdm.log import read_log
+from jaxfluid.tdm import read_log
 
 # Each row is a user, an item and a time. No user's rows are in time order, or in the reverse.
 EVENTS = [
@@ -246,6 +246,7 @@ def test_whole_json_files(read):
         ("user,item\n1,5 6\n1,6\n1,5 6 7", "one id or a list"),
         ("user,history,item\n1,5,6\n1,8 9,7", "line 3: the list in 'history' does not continue"),
         ('{"user": 1, "item": 2}\n{"user": 1, "it', "line 2 is not JSON"),
+        ('// clicks\n{"user": 1, "item": 2}', "line 1 is not JSON"),
         ("user,item\n1,a\n1,b\0\0", "line 3 has a NUL"),
         ("user,item,time\n1,a,\n1,b,\n1,c,5", "empty in 2 of 3 rows"),
     ],

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxfluid import errors
-from jaxfluid.tdm.log import read_log
+from jaxfluid.tdm import read_log
 
 CLEAN = (
     "user,item,timestamp\n007,é,30\nNA,1e5,5\n007,null,10\nNA,é,5\n007,12345678901234567890,20\n"

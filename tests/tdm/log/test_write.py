@@ -4,7 +4,7 @@ import json
 import pytest
 
 from jaxfluid import errors
-from jaxfluid.tdm.log import read_log, write_recommendations
+from jaxfluid.tdm import read_log, write_recommendations
 
 AT_RISK = ["=1+1", "+1", "-2", "@SUM(A1)", "\t=1", "007", "1" * 20, "1e5", "1.50", "3-4", "MARCH1"]
 AT_RISK += ["TRUE", "'007", "'7", "''=x", '="7"', " a", "a ", "12:30 pm", "$5"]
