@@ -12,6 +12,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 OPTIMISED = os.environ.get("JAXFLUID_TEST_OPTIMISED") == "1"
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The package must work for users who forbid implicit broadcasts between ranks.
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(scope="session")
