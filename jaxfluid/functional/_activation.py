@@ -58,6 +58,11 @@ def elu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
     return jax.nn.elu(x, alpha)
 
 
+def celu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`. Keeps the shape."""
+    return jax.nn.celu(x, alpha)
+
+
 def selu(
     x: ArrayLike, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
 ) -> jax.Array:
@@ -129,6 +134,21 @@ def hardsigmoid(x: ArrayLike, slope: float = 1 / 6, offset: float = 0.5) -> jax.
 def hardswish(x: ArrayLike) -> jax.Array:
     """`x * hardsigmoid(x)`. Keeps the shape."""
     return hardsigmoid(x) * x
+
+
+def hardshrink(x: ArrayLike, threshold: float = 0.5) -> jax.Array:
+    """`x`, or 0 where it is nearer to 0 than `threshold`. Keeps the shape."""
+    return jnp.where(jnp.abs(x) < threshold, 0, x)
+
+
+def softshrink(x: ArrayLike, threshold: float = 0.5) -> jax.Array:
+    """`x` moved towards 0 by `threshold`, and no further than 0. Keeps the shape."""
+    return jnp.where(jnp.abs(x) <= threshold, 0, x - jnp.sign(x) * threshold)
+
+
+def thresholded_relu(x: ArrayLike, threshold: float = 1.0, value: float = 0.0) -> jax.Array:
+    """`x` where it is over `threshold`, else `value`. Keeps the shape."""
+    return jnp.where(jnp.less_equal(x, threshold), value, x)
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> jax.Array:

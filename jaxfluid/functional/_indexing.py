@@ -1,17 +1,26 @@
-"""Table lookups that never wrap or clamp an id."""
+"""Table lookups, and reading and writing at positions that an array gives.
+
+As in Paddle, a position from `-size` to -1 counts from the end, but a negative id is out of range.
+What is out of range is an error, where JAX would wrap or clamp it.
+"""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _faults
 from jaxfluid._jaxprs import SPARSE_LOOKUP_SCOPE
-from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.sharding import is_row_sharded
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
+from jaxfluid.functional._arrays import array, cast, is_integer, namespace, operands
+from jaxfluid.functional._spatial import is_static
+from jaxfluid.sharding import RowSharded, is_row_sharded
+
+REDUCTIONS = {"assign": "set", "add": "add", "mul": "multiply", "multiply": "multiply"}
 
 
 def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = None) -> jax.Array:
@@ -52,7 +61,7 @@ def embedding(
     an error.
     """
     check_padding_idx(padding_idx)
-    table: Any = weight if is_row_sharded(weight) else jnp.asarray(weight)
+    table = weight if is_row_sharded(weight) else jnp.asarray(weight)
     height = table.shape[0]
     ids = checked_ids(x, height)
     if padding_idx is None:
@@ -66,10 +75,10 @@ def embedding(
 
 
 def take_rows(
-    table: jax.Array, ids: jax.Array, *, sparse: bool = False, fill: float = np.nan
+    table: jax.Array | RowSharded, ids: jax.Array, *, sparse: bool = False, fill: float = np.nan
 ) -> jax.Array:
     """Rows `ids` of `table`; an id out of range reads as `fill` and gets no gradient."""
-    if is_row_sharded(table):  # its padding rows are out of range too
+    if isinstance(table, RowSharded):  # its padding rows are out of range too
         table, ids = table.array, jnp.where(ids < table.height, ids, len(table.array))
     numbers = jax.lax.GatherDimensionNumbers(
         offset_dims=tuple(range(ids.ndim, ids.ndim + table.ndim - 1)),
@@ -86,3 +95,157 @@ def take_rows(
         inside = ((ids >= 0) & (ids < table.shape[0])).astype(table.dtype)
         rows *= jax.lax.broadcast_in_dim(inside, rows.shape, range(ids.ndim))
     return rows
+
+
+def one_hot(x: ArrayLike, num_classes: int) -> jax.Array:
+    """Float32 `[..., num_classes]`, with a 1 at each id of `x`."""
+    return jax.nn.one_hot(checked_ids(x, num_classes), num_classes, dtype=np.float32)
+
+
+def sequence_mask(x: ArrayLike, maxlen: int | None = None, dtype: DTypeLike = "int64") -> jax.Array:
+    """`[..., maxlen]`, with as many leading ones as each length in `x`; by default the longest."""
+    if maxlen is None and isinstance(x, jax.core.Tracer):
+        raise CaptureError("The length of a sequence mask depends on the data. Give a maxlen.")
+    shape = (*np.shape(x), int(np.max(np.asarray(x))) if maxlen is None else maxlen)
+    x = array(x)
+    return cast(jax.lax.broadcasted_iota(x.dtype, shape, x.ndim) < x[..., None], dtype)
+
+
+def checked_index(index: ArrayLike, size: int) -> jax.Array:
+    """`index`, for an axis of `size`. A position outside that is a fault."""
+    index, message = array(index), f"The index {{}} is outside an axis of size {size}."
+    if not is_integer(index) and index.size:
+        raise ArgumentTypeError(f"An index must hold integers, but the dtype is {index.dtype}.")
+    if index.dtype.itemsize < 4 or not is_integer(index):
+        index = index.astype(np.int32)
+    end = jnp.asarray(size) if jax.export.is_symbolic_dim(size) else size
+    failed = _faults.check((index < -end) | (index >= end), message, index)
+    return index if failed is False else jnp.where(failed, end, index)
+
+
+def _places(x: jax.Array, indices: Sequence[ArrayLike]) -> tuple[jax.Array, ...]:
+    """Checked indices for the first axes of `x`."""
+    if any(array(index).dtype == bool for index in indices):
+        raise CaptureError(
+            "A mask among the indices selects a number of rows that depends on the data."
+        )
+    if len(indices) > x.ndim:
+        raise ArgumentError(f"There are {len(indices)} indices for an array of shape {x.shape}.")
+    return tuple(map(checked_index, indices, x.shape))
+
+
+def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array:
+    """The slices `index` of `x` along `axis`, the first by default. A scalar drops that axis.
+
+    >>> F.gather(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, 0])).tolist()
+    [[5, 6], [1, 2]]
+    """
+    x, index, axis = array(x), array(index), axis or 0
+    if index.shape[1:] not in ((), (1,)):
+        raise ArgumentError(
+            f"gather takes an index of shape [n] or [n, 1], not {index.shape}. For one position "
+            "in each row, use take_along_axis."
+        )
+    index = checked_index(index.ravel() if index.ndim else index, x.shape[axis])
+    if namespace() is np:
+        return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
+    return jnp.take(x, index, axis, mode="fill")
+
+
+def gather_nd(x: ArrayLike, index: ArrayLike) -> jax.Array:
+    """For each row `[i, j, ...]` along the last axis of `index`, the slice `x[i, j, ...]`."""
+    x = array(x)
+    return x.at[_places(x, jnp.unstack(array(index), axis=-1))].get(mode="fill")
+
+
+def _along(x: jax.Array, index: jax.Array, axis: int) -> tuple[jax.Array, ...]:
+    others = (a for a in range(x.ndim) if a != axis % x.ndim)
+    if index.ndim != x.ndim or any(
+        is_static([index.shape[a], x.shape[a]]) and index.shape[a] > x.shape[a] for a in others
+    ):
+        raise ArgumentError(
+            f"The index {index.shape} must have the rank of the input {x.shape}, and be no larger "
+            f"along another axis than {axis}."
+        )
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[axis] = checked_index(index, x.shape[axis])
+    return tuple(places)
+
+
+def _stretched(x: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+    """`x`, broadcast along each axis but `axis` to the size of `like`."""
+    pairs = enumerate(zip(x.shape, like.shape, strict=False))
+    shape = [m if n == 1 and a != axis % x.ndim else n for a, (n, m) in pairs]
+    return jnp.broadcast_to(x, shape) if x.ndim == like.ndim else x
+
+
+def take_along_axis(
+    arr: ArrayLike, indices: ArrayLike, axis: int, broadcast: bool = True
+) -> jax.Array:
+    """The elements of `arr` at `indices` along `axis`, and at their own place along the others."""
+    arr, indices = array(arr), array(indices)
+    if broadcast:
+        arr, indices = _stretched(arr, indices, axis), _stretched(indices, arr, axis)
+    return arr.at[_along(arr, indices, axis)].get(mode="fill")
+
+
+def put_along_axis(
+    arr: ArrayLike,
+    indices: ArrayLike,
+    values: ArrayLike,
+    axis: int,
+    reduce: str = "assign",
+    *,
+    broadcast: bool = True,
+) -> jax.Array:
+    """`arr`, with `values` put where `take_along_axis` reads, by "assign", "add" or "mul"."""
+    if reduce not in REDUCTIONS:
+        raise ArgumentError(f"Unknown reduce {reduce!r}. Choose from {', '.join(REDUCTIONS)}.")
+    arr, indices, values = array(arr), array(indices), array(values)
+    if broadcast:
+        indices = _stretched(indices, arr, axis)
+    elif values.ndim == indices.ndim:
+        values = values[tuple(map(slice, indices.shape))]
+    return getattr(arr.at[_along(arr, indices, axis)], REDUCTIONS[reduce])(values.astype(arr.dtype))
+
+
+def scatter(
+    x: ArrayLike, index: ArrayLike, updates: ArrayLike, overwrite: bool = True
+) -> jax.Array:
+    """`x` with the rows `index` replaced by `updates`: the last for a row, or else their sum."""
+    x = array(x)
+    index = checked_index(array(index).ravel(), x.shape[0])
+    updates = array(updates).reshape(-1, *x.shape[1:])[: index.size]
+    if overwrite:  # XLA's scatter leaves the order of equal positions open
+        order = jnp.arange(index.size)
+        last = jnp.zeros(x.shape[0], order.dtype).at[index].max(order)
+        return x.at[jnp.where(last[index] == order, index, x.shape[0])].set(updates, mode="drop")
+    return x.at[index].set(0).at[index].add(updates)
+
+
+def scatter_nd_add(x: ArrayLike, index: ArrayLike, updates: ArrayLike) -> jax.Array:
+    """`x`, with `updates` added where `gather_nd` reads."""
+    return index_put(x, jnp.unstack(array(index), axis=-1), updates, accumulate=True)
+
+
+def index_put(
+    x: ArrayLike, indices: Sequence[ArrayLike], value: ArrayLike, accumulate: bool = False
+) -> jax.Array:
+    """`x` after `x[indices] = value`, or `+=`. There is an index for each axis, or one mask."""
+    x, value = array(x), array(value)
+    if len(indices) != 1 or (mask := array(indices[0])).dtype != bool:
+        place = x.at[_places(x, indices)]
+        return place.add(value) if accumulate else place.set(value)
+    if value.ndim > x.ndim - mask.ndim and len(value) > 1:  # one for each chosen row
+        message = f"The mask chooses {{}} rows, but there are {len(value)} values."
+        _faults.check(mask.sum() != len(value), message, mask.sum())
+        value = value[mask.cumsum().reshape(mask.shape) - 1]
+    chosen, old, value = operands(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, value)
+    y = jnp.where(chosen, old + value if accumulate else value, old)
+    return y.astype(x.dtype).reshape(x.shape)
+
+
+def index_add(x: ArrayLike, index: ArrayLike, axis: int, value: ArrayLike) -> jax.Array:
+    """`x`, with `value` added to its slices `index` along `axis`."""
+    x, value = array(x).swapaxes(0, axis), array(value).swapaxes(0, axis)
+    return index_put(x, [index], value, accumulate=True).swapaxes(0, axis)

@@ -1,4 +1,4 @@
-"""The affine map."""
+"""Matrix products."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import widened
+from jaxfluid.functional._arrays import array, operands, widened
 
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> jax.Array:
@@ -21,6 +21,28 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> ja
     y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight
     y = y if bias is None else y + jnp.broadcast_to(bias, y.shape)
     return y.reshape(*x.shape[:-1], *weight.shape[1:])
+
+
+def matmul(
+    x: ArrayLike, y: ArrayLike, transpose_x: bool = False, transpose_y: bool = False
+) -> jax.Array:
+    """`x @ y`, after swapping the last two axes of either. A vector is never transposed."""
+    x, y = array(x), array(y)
+    x, y = x.mT if transpose_x and x.ndim > 1 else x, y.mT if transpose_y and y.ndim > 1 else y
+    return linear(x, y) if y.ndim == 2 else x @ y
+
+
+def addmm(
+    input: ArrayLike, x: ArrayLike, y: ArrayLike, beta: float = 1.0, alpha: float = 1.0
+) -> jax.Array:
+    """`beta * input + alpha * (x @ y)`."""
+    input, product = operands(input, linear(x, y))
+    return beta * input + alpha * product
+
+
+def dot(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The inner product of two vectors, or of each pair of rows: not NumPy's matrix product."""
+    return jnp.multiply(*operands(x, y)).sum(-1)
 
 
 def attention_weights(

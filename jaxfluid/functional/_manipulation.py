@@ -1,14 +1,17 @@
-"""Padding, flattening and joining."""
+"""Reshaping, splitting, joining and padding."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._spatial import is_channels_last, per_axis
+from jaxfluid.functional._arrays import array, namespace
+from jaxfluid.functional._spatial import is_channels_last, is_static, per_axis
 
 _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -50,12 +53,66 @@ def pad(
     return jnp.pad(x, pairs, _MODES[mode])
 
 
+def reshape(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
+    """`x` in `shape`, where 0 keeps the size of that axis and -1 takes what is left."""
+    x = array(x)
+    return x.reshape([x.shape[a] if n == 0 and a < x.ndim else n for a, n in enumerate(shape)])
+
+
+def squeeze(x: ArrayLike, axis: int | Sequence[int] | None = None) -> jax.Array:
+    """Drop the axes of size 1, or those among `axis`. A longer one stays, without an error."""
+    x = array(x)
+    axes = np.arange(x.ndim or 1)[np.ravel(axis)] if axis or axis == 0 else range(x.ndim)
+    return x.reshape([n for a, n in enumerate(x.shape) if n != 1 or a not in axes])
+
+
+def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> jax.Array:
+    """Add an axis of size 1 at each of `axis`, which counts those added before it."""
+    x = array(x)
+    for place in np.ravel(axis).tolist():
+        x = namespace().expand_dims(x, place)
+    return x
+
+
+def expand(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
+    """Broadcast `x` to `shape`, where -1 keeps the size of that axis."""
+    x = array(x)
+    sizes = [x.shape[a] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
+    return namespace().broadcast_to(x, sizes)
+
+
+def split(x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0) -> list[jax.Array]:
+    """Cut `x` into that many equal parts, or into parts of those sizes, one of which may be -1.
+
+    NumPy takes the places of the cuts instead.
+
+    >>> [part.tolist() for part in F.split(np.arange(6), [1, -1, 2])]
+    [[0], [1, 2, 3], [4, 5]]
+    """
+    size = (x := array(x)).shape[axis]
+    if isinstance(num_or_sections, int | np.integer):
+        sizes = [size // int(num_or_sections) for _ in range(num_or_sections)]
+    else:
+        sizes = [size - sum(num_or_sections) - 1 if n == -1 else n for n in num_or_sections]
+    if is_static([size, *sizes]) and (sum(sizes) != size or min(sizes, default=-1) < 0):
+        raise ArgumentError(
+            f"Cannot split an axis of {size} into {num_or_sections}. Give a number of parts that "
+            "divides it, or sizes that add up to it."
+        )
+    return namespace().split(x, list(itertools.accumulate(sizes[:-1])), axis)
+
+
+def unbind(input: ArrayLike, axis: int = 0) -> list[jax.Array]:
+    """The slices of `input` along `axis`, each without that axis."""
+    return [part.squeeze(axis) for part in split(input, np.shape(input)[axis], axis)]
+
+
 def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array:
     """Merge the axes from `start_axis` to `stop_axis`, both included, into one.
 
     `[2, 3, 4, 5]` with 1 and 2 gives `[2, 12, 5]`.
     """
-    x = jnp.atleast_1d(x)
+    x = namespace().atleast_1d(array(x))
     start, stop = (axis + x.ndim if axis < 0 else axis for axis in (start_axis, stop_axis))
     if not 0 <= start <= stop < x.ndim:
         raise ArgumentError(
@@ -71,10 +128,10 @@ def concat(x: Sequence[ArrayLike], axis: int = 0) -> jax.Array:
     On CPU this beats `jnp.concatenate` on the channels of `[N, C, H, W]` between convolutions,
     because it keeps the order of axes that they compute in.
     """
-    arrays = [jnp.asarray(part) for part in x]
-    if axis in (1, -3) and {part.ndim for part in arrays} == {4}:
+    arrays = list(map(array, x))
+    if namespace() is jnp and axis in (1, -3) and {part.ndim for part in arrays} == {4}:
         return _join_channels(*arrays)
-    return jnp.concatenate(arrays, axis)
+    return namespace().concatenate(arrays, axis)
 
 
 @jax.jit

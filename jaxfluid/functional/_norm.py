@@ -1,4 +1,4 @@
-"""Batch, layer, group and instance normalisation.
+"""Batch, layer, group, instance and local response normalisation.
 
 Statistics are biased, and are taken in at least float32. The result has the input's dtype.
 """
@@ -118,6 +118,22 @@ def instance_norm(
         raise ArgumentError(f"instance_norm needs a spatial axis: [N, C, L], not {x.shape}.")
     y = _standardise(x, *_moments(x, range(2, x.ndim)), eps)
     return from_channels_first(_scale_channels(y, weight, bias).astype(x.dtype), data_format)
+
+
+def local_response_norm(
+    x: ArrayLike,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    data_format: str | None = None,
+) -> jax.Array:
+    """`x / (k + alpha * m) ** beta`, where `m` is the mean square of `size` channels around."""
+    x = to_channels_first(x, data_format, None, "local_response_norm")
+    window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
+    window[1], padding[1] = size, (size // 2, (size - 1) // 2)
+    sums = lax.reduce_window(x * x, 0.0, lax.add, window, [1] * x.ndim, padding)
+    return from_channels_first(x / (k + alpha / size * sums) ** beta, data_format)
 
 
 def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:

@@ -91,6 +91,50 @@ def resize(
     return y.astype(jnp.result_type(x)) if mode == "nearest" else y
 
 
+def _images(x: ArrayLike, data_format: str) -> jax.Array:
+    return jnp.moveaxis(x, -1 if _spatial.is_channels_last(data_format) else 1, 1)
+
+
+def pixel_shuffle(x: ArrayLike, upscale_factor: int, data_format: str = "NCHW") -> jax.Array:
+    """Turn channels into pixels: `[N, C * r * r, H, W]` gives `[N, C, H * r, W * r]`."""
+    (n, _, h, w), r = (x := _images(x, data_format)).shape, upscale_factor
+    y = x.reshape(n, -1, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return _spatial.from_channels_first(y.reshape(n, -1, h * r, w * r), data_format)
+
+
+def pixel_unshuffle(x: ArrayLike, downscale_factor: int, data_format: str = "NCHW") -> jax.Array:
+    """The inverse of `pixel_shuffle`."""
+    (n, c, h, w), r = (x := _images(x, data_format)).shape, downscale_factor
+    y = x.reshape(n, c, h // r, r, w // r, r).transpose(0, 1, 3, 5, 2, 4)
+    return _spatial.from_channels_first(y.reshape(n, -1, h // r, w // r), data_format)
+
+
+def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
+    """Interleave the channels of `groups` equal runs, as ShuffleNet does."""
+    x = _images(x, data_format)
+    y = x.reshape(x.shape[0], groups, -1, *x.shape[2:]).swapaxes(1, 2)
+    return _spatial.from_channels_first(y.reshape(x.shape), data_format)
+
+
+def unfold(
+    x: ArrayLike, kernel_sizes: Sizes, strides: Sizes = 1, paddings: Sizes = 0, dilations: Sizes = 1
+) -> jax.Array:
+    """The windows of `[N, C, H, W]`, as `[N, C * kh * kw, windows]`.
+
+    Four `paddings` are top, left, bottom and right.
+    """
+    sides = per_axis(paddings, 4 if np.size(paddings) == 4 else 2, "paddings", least=0)
+    patches = jax.lax.conv_general_dilated_patches(
+        to_channels_first(x, None, 2, "unfold"),
+        per_axis(kernel_sizes, 2, "kernel_sizes"),
+        per_axis(strides, 2, "strides"),
+        list(zip(sides[:2], sides[-2:], strict=True)),
+        rhs_dilation=per_axis(dilations, 2, "dilations"),
+        precision=jax.lax.Precision.HIGHEST,
+    )
+    return patches.reshape(*patches.shape[:2], math.prod(patches.shape[2:]))
+
+
 def affine_grid(
     theta: ArrayLike, out_shape: Sequence[int], align_corners: bool = True
 ) -> jax.Array:

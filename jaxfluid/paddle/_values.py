@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults
 from jaxfluid._inputs import check_integers
 from jaxfluid.paddle import _wide
 
@@ -56,17 +55,6 @@ def on_device(value: Any, what: str = "A constant of the program") -> Any:
     if value.size > 1 and (value == value.flat[0]).all():  # keeps a big fill out of the program
         return jnp.broadcast_to(jnp.asarray(value.flat[0]), value.shape)
     return jnp.asarray(value)
-
-
-def checked_index(index: Any, size: Any) -> Any:
-    """`index`, for an axis of `size`. A position outside that is a fault."""
-    message = f"The index {{}} is outside an axis of size {size}."
-    if index.dtype.itemsize < 4:
-        index = index.astype(np.int32)
-    size = jnp.asarray(size) if jax.export.is_symbolic_dim(size) else size
-    outside = (index < -size) | (index >= size)
-    failed = _faults.check(outside, message, index)
-    return index if failed is False else jnp.where(failed, size, index)
 
 
 def joined(function: Callable[[list[jax.Array]], jax.Array], parts: list[Any]) -> Any:

@@ -17,6 +17,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import take_rows
 from jaxfluid.sharding import (
+    RowSharded,
     block_on_cpu_devices,
     constrain_sharding,
     is_row_sharded,
@@ -164,15 +165,17 @@ def _score_fn(net: TDM, queries: jax.Array) -> ScoreFn:
 
 
 def _node_terms(
-    table: jax.Array, nodes: jax.Array, ids: np.ndarray, weight: jax.Array
+    table: jax.Array | RowSharded, nodes: jax.Array, ids: np.ndarray, weight: jax.Array
 ) -> jax.Array:
     """`table[nodes] @ weight`, for nodes `[B, n]` of the layer that has `ids`."""
     low, high = int(ids.min()), int(ids.max()) + 1
 
     def by_row() -> jax.Array:  # the queries' beams overlap, so multiply each row only once
         # To slice a sharded table, XLA would move whole shards.
-        whole = mesh_of(table) is None and not is_row_sharded(table)
-        rows = table[low:high] if whole else take_rows(table, jnp.arange(low, high))
+        if isinstance(table, RowSharded) or mesh_of(table) is not None:
+            rows = take_rows(table, jnp.arange(low, high))
+        else:
+            rows = table[low:high]
         return take_rows(rows @ weight, nodes - low)
 
     def by_node() -> jax.Array:

@@ -1,24 +1,25 @@
 """Activation functions, with Fluid's defaults for what old files leave out, and dropout."""
 
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Tensor, layout, unary
+from jaxfluid.paddle.ops._common import Tensor, bind, layout, unary
 from jaxfluid.paddle.ops._table import OpContext, op
 
-_PLAIN: dict[str, Callable[..., Tensor]] = {
-    "relu": F.relu,
-    "sigmoid": F.sigmoid,
-    "logsigmoid": F.log_sigmoid,
-    "silu": F.silu,
-    "softsign": F.softsign,
-    "tanh_shrink": lambda x: x - F.tanh(x),
-}
-for _name, _function in _PLAIN.items():
-    unary(_name)(_function)
+for _name in ("relu", "sigmoid", "silu", "softsign", "elu", "celu", "selu", "gelu", "softplus"):
+    bind(getattr(F, _name), _name)
+bind(F.log_sigmoid, "logsigmoid")
+unary("tanh_shrink")(lambda x: x - F.tanh(x))
+bind(F.thresholded_relu, "thresholded_relu")
+bind(F.softshrink, "softshrink", rename={"lambda": "threshold"})
+bind(F.hardsigmoid, "hard_sigmoid", pir="hardsigmoid", defaults={"slope": 0.2})
+bind(
+    F.hardtanh,
+    "brelu",
+    pir="hardtanh",
+    rename={"t_min": "min", "t_max": "max"},
+    defaults={"min": 0.0, "max": 24.0},
+)
 
 
 @unary("relu6")
@@ -39,26 +40,6 @@ def prelu(x: Tensor, alpha: Tensor, *, mode: str = "all", data_format: str = "NC
     return F.prelu(x, alpha.reshape(shape), layout(data_format))
 
 
-@unary("elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return F.elu(x, alpha)
-
-
-@unary("celu")
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return jax.nn.celu(x, alpha)
-
-
-@unary("selu")
-def selu(x: Tensor, *, scale: float, alpha: float) -> Tensor:
-    return F.selu(x, scale, alpha)
-
-
-@unary("gelu")
-def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
-    return F.gelu(x, approximate)
-
-
 @unary("swish")
 def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
     return F.swish(x) if beta == 1 else x * F.sigmoid(beta * x)
@@ -69,24 +50,9 @@ def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
     return x * F.tanh(F.softplus(x, threshold=threshold))
 
 
-@unary("softplus")
-def softplus(x: Tensor, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return F.softplus(x, beta, threshold)
-
-
 @unary("stanh")
 def stanh(x: Tensor, *, scale_a: float, scale_b: float) -> Tensor:
     return scale_b * F.tanh(scale_a * x)
-
-
-@unary("brelu", "hardtanh")
-def hardtanh(x: Tensor, *, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
-    return F.hardtanh(x, t_min, t_max)
-
-
-@unary("hard_sigmoid", "hardsigmoid")
-def hardsigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
-    return F.hardsigmoid(x, slope, offset)
 
 
 @unary("hard_swish", "hardswish")
@@ -100,17 +66,8 @@ def hardswish(
 
 @unary("hard_shrink", "hardshrink")
 def hardshrink(x: Tensor, *, ctx: OpContext, threshold: float = 0.5) -> Tensor:
-    return jnp.where(abs(x) <= threshold if ctx.release < (3, 1) else abs(x) < threshold, 0, x)
-
-
-@unary("softshrink", rename={"lambda": "threshold"})
-def softshrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
-    return jnp.where(abs(x) <= threshold, 0, x - jnp.sign(x) * threshold)
-
-
-@unary("thresholded_relu")
-def thresholded_relu(x: Tensor, *, threshold: float = 1.0, value: float = 0.0) -> Tensor:
-    return jnp.where(x <= threshold, value, x)
+    y = F.hardshrink(x, threshold)
+    return jnp.where(abs(x) == threshold, 0, y) if ctx.release < (3, 1) else y
 
 
 @unary("softmax", ignore="data_format")

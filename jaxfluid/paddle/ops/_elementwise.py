@@ -9,16 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults
-from jaxfluid.paddle._values import astype
-from jaxfluid.paddle.ops._common import (
-    DType,
-    Tensor,
-    is_integer,
-    selecting,
-    truncated,
-    unary,
-)
+from jaxfluid import functional as F
+from jaxfluid.paddle._values import astype, is_symbolic
+from jaxfluid.paddle.ops._common import Tensor, bind, selecting, unary
 from jaxfluid.paddle.ops._table import OpContext, op
 
 # Each word is `name`, `name:NumPy's name`, or `protobuf's name:PIR's name:NumPy's name`.
@@ -56,142 +49,87 @@ def _unary(name: str) -> Callable[..., Tensor]:
     return entry
 
 
-def _binary(name: str) -> Callable[..., Tensor]:
-    def entry(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
-        return getattr(xp, name)(*_aligned(x, y, axis))
+def _binary(protobuf: str, pir: str, function: str | Callable[..., Tensor]) -> None:
+    """Registers NumPy's function of that name, or `function(x, y)`."""
 
-    return entry
+    @op(f"{protobuf}(X, Y) -> Out", pir=f"{pir}(x, y)", ignore=_FOR_ONEDNN)
+    def entry(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
+        return (function if callable(function) else getattr(xp, function))(*_aligned(x, y, axis))
 
 
 for _protobuf, _pir, _name in map(_names, _UNARY.split()):
     unary(_protobuf, _pir)(_unary(_name))
 for _protobuf, _pir, _name in map(_names, _BINARY.split()):
-    op(f"{_protobuf}(X, Y) -> Out", pir=f"{_pir}(x, y)", ignore=_FOR_ONEDNN)(_binary(_name))
+    _binary(_protobuf, _pir, _name)
+_binary("elementwise_pow", "elementwise_pow", F.pow)
+_binary("elementwise_fmax", "fmax", F.fmax)
+_binary("elementwise_fmin", "fmin", F.fmin)
+bind(F.abs, "abs", host=True)
+unary("rsqrt")(lambda x: jax.lax.rsqrt(x))
+unary("erf")(lambda x: jax.lax.erf(x))
+bind(F.round, "round", host=True, by_release=lambda release: {"half_to_even": release >= (3, 1)})
+op("atan2(X1, X2) -> Out", pir="atan2(x, y)")(lambda x, y: jnp.arctan2(x, y))
+bind(
+    F.scale, "scale(X, scale=ScaleTensor) -> Out", pir="scale(x, scale)", traced="scale", host=True
+)
+bind(
+    F.clip,
+    "clip(X, min=Min, max=Max) -> Out",
+    pir="clip(x, min, max)",
+    traced="min max",
+    host=True,
+    by_release=lambda release: {"closed": release >= (3, 1)},
+)
+bind(F.lerp, "lerp(X, Y, Weight) -> Out", pir="lerp(x, y, weight)")
+op(pir="masked_fill(x, mask, value)")(F.masked_fill)
 
 
 def _elementwise(protobuf: str, pir: str) -> Any:
     return op(f"elementwise_{protobuf}(X, Y) -> Out", pir=f"{pir}(x, y)", ignore=_FOR_ONEDNN)
 
 
-def _divisible(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    if is_integer(x) and is_integer(y):
-        _faults.check(y == 0, "An integer is divided by zero.")
-    return _aligned(x, y, axis)
-
-
 @_elementwise("div", "divide")
 def divide(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
-    x, y = _divisible(x, y, axis)
-    return truncated(x, y) if is_integer(x) and is_integer(y) else x / y
+    x, y = _aligned(x, y, axis)
+    return F.truncated_divide(x, y) if F.is_integer(x) and F.is_integer(y) else x / y
 
 
 @_elementwise("floordiv", "floor_divide")
 def floor_divide(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
-    x, y = _divisible(x, y, axis)
-    return truncated(x, y) if is_integer(x) and ctx.release < (2, 6) else x // y
+    truncates = F.is_integer(x) and ctx.release < (2, 6)
+    return (F.truncated_divide if truncates else F.floor_divide)(*_aligned(x, y, axis))
 
 
 @_elementwise("mod", "remainder")
 def remainder(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
-    x, y = _divisible(x, y, axis)
-    return x - y * truncated(x, y) if is_integer(x) and ctx.release < (2, 0) else x % y
-
-
-@_elementwise("pow", "elementwise_pow")
-def elementwise_pow(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
     x, y = _aligned(x, y, axis)
-    if is_integer(x) and is_integer(y):  # a fraction is rounded towards zero
-        return xp.where((y < 0) & (abs(x) > 1), 0, x ** abs(y))
-    return xp.where((x == 0) & (y == 0), 1, x) ** y  # or the gradient of 0 ** 0 is NaN
+    truncates = F.is_integer(x) and ctx.release < (2, 0)
+    return x - y * F.truncated_divide(x, y) if truncates else F.remainder(x, y)
 
 
 def _extreme(name: str, beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def entry(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
         x, y = _aligned(x, y, axis)
-        if is_integer(x):
-            return getattr(xp, name)(x, y)
-        if name.startswith("f"):  # a tie's gradient goes to x
-            return xp.where(beats(y, x) | xp.isnan(x), y, x)
-        # Before 3.1 it goes to y, which also wins against a NaN.
-        return xp.where(beats(x, y), x, y) if ctx.release < (3, 1) else getattr(xp, name)(x, y)
+        if ctx.release < (3, 1) and not F.is_integer(x):  # y wins a tie, and against a NaN
+            return xp.where(beats(x, y), x, y)
+        return getattr(xp, name)(x, y)
 
     return entry
 
 
 _elementwise("max", "maximum")(_extreme("maximum", operator.gt))
 _elementwise("min", "minimum")(_extreme("minimum", operator.lt))
-_elementwise("fmax", "fmax")(_extreme("fmax", operator.gt))
-_elementwise("fmin", "fmin")(_extreme("fmin", operator.lt))
-
-
-@unary("abs")
-def absolute(x: Tensor, *, xp: Any) -> Tensor:
-    return abs(x) if xp is np else jnp.where(x == 0, 0, abs(x))  # with no gradient at zero
-
-
-@op("atan2(X1, X2) -> Out", pir="atan2(x, y)")
-def atan2(x: Tensor, y: Tensor) -> Tensor:
-    return jnp.arctan2(x, y)
-
-
-@unary("rsqrt")
-def rsqrt(x: Tensor) -> Tensor:
-    return jax.lax.rsqrt(x)
-
-
-@unary("erf")
-def erf(x: Tensor) -> Tensor:
-    return jax.lax.erf(x)
-
-
-@unary("round")
-def rounded(x: Tensor, *, ctx: OpContext, xp: Any, decimals: int = 0) -> Tensor:
-    """Halves go to the even neighbour, and before 3.1 away from zero."""
-    if is_integer(x):
-        return x
-    unit = 10.0 ** abs(decimals)
-    x = x * unit if decimals >= 0 else x / unit
-    y = xp.round(x)
-    if ctx.release < (3, 1):
-        y = xp.where(abs(x - xp.trunc(x)) == 0.5, xp.trunc(x) + xp.sign(x), y)
-    return y / unit if decimals >= 0 else y * unit
-
-
-@op("scale(X, scale=ScaleTensor) -> Out", pir="scale(x, scale)", traced="scale")
-def scale(
-    x: Tensor, *, xp: Any, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
-) -> Tensor:
-    traced = isinstance(scale, jax.Array)
-    if not traced and scale == 1 and bias == 0:
-        return x
-    if is_integer(x):
-        scale, bias = astype(scale, x.dtype) if traced else int(scale), int(bias)
-    return x * scale + bias if bias_after_scale else (x + bias) * scale
 
 
 @op("pow(X, factor=FactorTensor) -> Out", pir="pow(x)", rename={"y": "factor"}, traced="factor")
 def power(x: Tensor, *, xp: Any, factor: float = 1.0) -> Tensor:
-    if is_integer(x):
-        exponent = astype(factor, x.dtype) if isinstance(factor, jax.Array) else int(factor)
-        return elementwise_pow(x, xp.asarray(exponent), xp=xp).astype(x.dtype)
-    whole = isinstance(factor, float) and factor.is_integer() and factor >= 0
-    return astype(x ** (int(factor) if whole else factor), x.dtype)
-
-
-@op("clip(X, min=Min, max=Max) -> Out", pir="clip(x, min, max)", traced="min max")
-def clip(x: Tensor, *, ctx: OpContext, xp: Any, min: float, max: float) -> Tensor:
-    if is_integer(x) and isinstance(min, float | int) and isinstance(max, float | int):
-        limits = jnp.iinfo(x.dtype)  # a missing bound is written as a number beyond these
-        min = limits.min if min <= limits.min else int(min)
-        max = limits.max if max >= limits.max else int(max)
-    # From 3.1, a value on a bound has a gradient.
-    below, above = (x <= min, x >= max) if ctx.release < (3, 1) else (x < min, x > max)
-    return xp.where(below, min, xp.where(above, max, x)).astype(x.dtype)
+    y = F.pow(x, F.whole(factor, x) if F.is_integer(x) else factor)
+    return y if is_symbolic(x) else F.cast(y, x.dtype)
 
 
 @op("increment(X) -> Out", pir="increment(x)", rename={"value": "step"})
 def increment(x: Tensor, *, xp: Any, step: float = 1.0) -> Tensor:
-    return x + (int(step) if is_integer(x) else step)
+    return x + (int(step) if F.is_integer(x) else step)
 
 
 @op("sum(X*) -> Out", pir="add_n(xs)")
@@ -204,22 +142,6 @@ def where(condition: Tensor, x: Tensor, y: Tensor, *, xp: Any) -> Tensor:
     return xp.where(condition, x, y)
 
 
-@op(pir="masked_fill(x, mask, value)")
-def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    return jnp.where(mask, value.astype(x.dtype), x)
-
-
-@op("lerp(X, Y, Weight) -> Out", pir="lerp(x, y, weight)")
-def lerp(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-    return x + weight * (y - x)
-
-
 @unary("cast", rename={"dtype": "out_dtype"}, ignore="in_dtype")
-def cast(x: Tensor, *, xp: Any, out_dtype: DType) -> Tensor:
-    if (
-        x.dtype.kind == "f"
-        and out_dtype is not None
-        and out_dtype.name in ("int8", "uint8", "int16")
-    ):
-        x = astype(x, np.int32)  # from which it wraps, where XLA would saturate
-    return astype(x, out_dtype)
+def cast(x: Tensor, *, xp: Any, out_dtype: np.dtype) -> Tensor:
+    return (astype if is_symbolic(x) else F.cast)(x, out_dtype)

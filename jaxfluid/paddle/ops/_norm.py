@@ -1,10 +1,9 @@
 """Normalisation."""
 
-import jax
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._common import Tensor, layout
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _LAYOUT = {"data_layout": "data_format"}
@@ -86,6 +85,4 @@ def affine_channel(x: Tensor, scale: Tensor, bias: Tensor, *, data_format: str =
 def local_response_norm(
     x: Tensor, *, n: int, k: float, alpha: float, beta: float, data_format: str = "NCHW"
 ) -> Tensor:
-    x = channels_first(x, data_format)
-    sums = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, (1, n, 1, 1), (1, 1, 1, 1), "SAME")
-    return channels_back(x / (k + alpha * sums) ** beta, data_format)
+    return F.local_response_norm(x, n, alpha * n, beta, k, layout(data_format))

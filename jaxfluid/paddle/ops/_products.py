@@ -5,12 +5,20 @@ import math
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Ints, Tensor
+from jaxfluid.paddle.ops._common import Ints, Tensor, bind
 from jaxfluid.paddle.ops._table import op
 
 _UNFUSED: dict[str, list[Ints]] = {
     f"fused_{step}_{slot}": [[]] for step in ("reshape", "transpose") for slot in ("X", "Y", "Out")
 }
+
+bind(F.dot, "dot(X, Y) -> Out", pir="dot(x, y)")
+bind(
+    F.addmm,
+    "addmm(Input, X, Y) -> Out",
+    pir="addmm(input, x, y)",
+    rename={"Alpha": "alpha", "Beta": "beta"},
+)
 
 
 @op(
@@ -23,8 +31,7 @@ _UNFUSED: dict[str, list[Ints]] = {
 def matmul(
     x: Tensor, y: Tensor, *, trans_x: bool = False, trans_y: bool = False, alpha: float = 1.0
 ) -> Tensor:
-    x, y = x.mT if trans_x and x.ndim > 1 else x, y.mT if trans_y and y.ndim > 1 else y
-    product = F.linear(x, y) if y.ndim == 2 else x @ y
+    product = F.matmul(x, y, trans_x, trans_y)
     return product if alpha == 1 else alpha * product
 
 
@@ -33,18 +40,6 @@ def mul(x: Tensor, y: Tensor, *, x_num_col_dims: int = 1, y_num_col_dims: int = 
     rows, columns = x.shape[:x_num_col_dims], y.shape[y_num_col_dims:]
     product = F.linear(x.reshape(math.prod(rows), -1), y.reshape(-1, math.prod(columns)))
     return product.reshape(*rows, *columns)
-
-
-@op(
-    "addmm(Input, X, Y) -> Out", pir="addmm(start, x, y)", rename={"Alpha": "alpha", "Beta": "beta"}
-)
-def addmm(start: Tensor, x: Tensor, y: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return beta * start + alpha * F.linear(x, y)
-
-
-@op("dot(X, Y) -> Out", pir="dot(x, y)")
-def dot(x: Tensor, y: Tensor) -> Tensor:
-    return (x * y).sum(-1)
 
 
 @op("einsum(Operands*) -> Out", pir="einsum(xs)")

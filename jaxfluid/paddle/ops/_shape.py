@@ -1,41 +1,54 @@
 """Reshaping, joining, splitting and repeating."""
 
-import itertools
 import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Ints, Tensor, selecting, unary
+from jaxfluid.paddle.ops._common import Ints, Tensor, bind, selecting, unary
 from jaxfluid.paddle.ops._table import op
 
-
-@selecting("reshape2(X, shape=ShapeTensor|Shape) -> Out", pir="reshape(x, shape)")
-def reshape(x: Tensor, *, xp: Any, shape: Ints) -> Tensor:
-    return x.reshape([x.shape[a] if n == 0 and a < x.ndim else n for a, n in enumerate(shape)])
-
-
-@selecting("squeeze2(X) -> Out", pir="squeeze(x, axes)")
-def squeeze(x: Tensor, *, xp: Any, axes: Ints) -> Tensor:
-    return x.reshape(
-        [n for a, n in enumerate(x.shape) if n != 1 or (axes and not {a, a - x.ndim} & {*axes})]
-    )
-
-
-@selecting("unsqueeze2(X, axes=AxesTensorList|AxesTensor) -> Out", pir="unsqueeze(x, axes)")
-def unsqueeze(x: Tensor, *, xp: Any, axes: Ints) -> Tensor:
-    for axis in axes:  # each counts the axes added before it
-        x = xp.expand_dims(x, axis)
-    return x
-
-
-@unary("flatten_contiguous_range", "flatten", selects=True)
-def flatten(x: Tensor, *, xp: Any, start_axis: int = 1, stop_axis: int = 1) -> Tensor:
-    shape = x.shape or (1,)
-    start, stop = start_axis % len(shape), stop_axis % len(shape) + 1
-    return x.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+bind(
+    F.reshape,
+    "reshape2(X, shape=ShapeTensor|Shape) -> Out",
+    pir="reshape(x, shape)",
+    selects=True,
+    host=True,
+)
+bind(
+    F.squeeze,
+    "squeeze2(X) -> Out",
+    pir="squeeze(x, axis)",
+    rename={"axes": "axis"},
+    selects=True,
+    host=True,
+)
+bind(
+    F.unsqueeze,
+    "unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
+    pir="unsqueeze(x, axis)",
+    rename={"axes": "axis"},
+    selects=True,
+    host=True,
+)
+bind(
+    F.flatten,
+    "flatten_contiguous_range",
+    pir="flatten",
+    defaults={"start_axis": 1, "stop_axis": 1},
+    selects=True,
+    host=True,
+)
+bind(
+    F.expand,
+    "expand_v2(X, shape=Shape|expand_shapes_tensor) -> Out",
+    pir="expand(x, shape)",
+    selects=True,
+    host=True,
+)
+bind(F.unbind, "unbind(X) -> Out*", pir="unbind(input)", selects=True, host=True)
+bind(F.unbind, "unstack(X) -> Y*", pir="unstack(input)", ignore="num", selects=True, host=True)
 
 
 @selecting("flatten2(X) -> Out")
@@ -50,7 +63,7 @@ def transpose(x: Tensor, *, xp: Any, axis: Ints) -> Tensor:
 
 @selecting("concat(X*, axis=AxisTensor) -> Out", pir="concat(xs, axis)")
 def concat(xs: list[Tensor], *, xp: Any, axis: int = 0) -> Tensor:
-    return (np.concatenate if xp is np else F.concat)([xp.atleast_1d(x) for x in xs], axis)
+    return F.concat([xp.atleast_1d(x) for x in xs], axis)
 
 
 @selecting("stack(X*) -> Y", pir="stack(xs)")
@@ -65,22 +78,7 @@ def stack(xs: list[Tensor], *, xp: Any, axis: int = 0) -> Tensor:
 def split(
     x: Tensor, *, xp: Any, axis: int = 0, num: int = 0, sections: Ints | None = None
 ) -> list[Tensor]:
-    if not sections:
-        return xp.split(x, num, axis)
-    sizes = [x.shape[axis] - sum(sections) - 1 if n == -1 else n for n in sections]
-    return xp.split(x, list(itertools.accumulate(sizes[:-1])), axis)
-
-
-@selecting("unstack(X) -> Y*", pir="unstack(x)", ignore="num")
-@selecting("unbind(X) -> Out*", pir="unbind(x)")
-def unstack(x: Tensor, *, xp: Any, axis: int = 0) -> list[Tensor]:
-    return [part.squeeze(axis) for part in xp.split(x, x.shape[axis], axis)]
-
-
-@selecting("expand_v2(X, shape=Shape|expand_shapes_tensor) -> Out", pir="expand(x, shape)")
-def expand(x: Tensor, *, xp: Any, shape: Ints) -> Tensor:
-    sizes = [x.shape[a] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
-    return xp.broadcast_to(x, sizes)
+    return F.split(x, sections or num, axis)
 
 
 @selecting("expand_as_v2(X, Y) -> Out", pir="expand_as(x, y)")

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
+from jaxfluid.functional import checked_index
 from jaxfluid.paddle._graph import Declared
-from jaxfluid.paddle._values import checked_index, on_device
+from jaxfluid.paddle._values import on_device
 from jaxfluid.paddle.ops._common import Ints, Tensor, selecting
 from jaxfluid.paddle.ops._table import OpContext, op
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxfluid.errors import CaptureError
-from jaxfluid.paddle._values import checked_index, host_sizes, joined
+from jaxfluid.functional import checked_index
+from jaxfluid.paddle._values import host_sizes, joined
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _LONGEST_GAP = 10_000

@@ -1,23 +1,22 @@
 """The op table. One entry, a decorated plain function, serves protobuf and PIR programs alike.
 
-    @op("matmul_v2(X, Y) -> Out", pir="matmul(x, y)", rename={"transpose_x": "trans_x"})
-    def matmul(x, y, *, trans_x: bool = False): ...
+    bind(F.scatter, "scatter(X, Ids, Updates) -> Out", pir="scatter(x, index, updates)")
 
-    @op(
-        "concat(X*, axis=AxisTensor) -> Out",
-        pir="concat(xs, axis)",
-    )
-    def concat(xs, *, xp, axis: int = 0):
-        return xp.concatenate(xs, axis)
+    @op("mul(X, Y) -> Out", ignore="scale_x scale_y")
+    def mul(x, y, *, x_num_col_dims: int = 1): ...
+
+The arithmetic is in `functional`. An entry translates the op's arguments for it, or for a function
+of `jax.numpy` that means the same, and knows where older releases of Paddle differ.
 
 **The function.** Positional parameters are tensors; one with a default may be missing.
 Keyword-only parameters are attributes, with a default where old files lack them. List attributes
 are lists. `dtype`, `in_dtype` and `out_dtype` arrive as `np.dtype` or None. It returns one value
 for each output, as a tuple if there are several. Two keywords are special:
 
-- `ctx`, a `OpContext`: the mode, random keys, the op's name and its declared outputs.
+- `ctx`, an `OpContext`: the mode, random keys, the op's name and its declared outputs.
 - `xp` marks an op that can run on the host. It is `numpy` if every input is a host value, and
-  otherwise `jax.numpy`. Other entries get only JAX arrays, and dtypes as JAX narrows them.
+  otherwise `jax.numpy`; the functions of `functional` that use `namespace()` follow it. Other
+  entries get only JAX arrays, and dtypes as JAX narrows them.
 
 An op with int64 or float64 results runs under `jax.enable_x64()`, and gets 64-bit arrays. If it has
 float inputs it runs again in 32 bits, for the gradient.

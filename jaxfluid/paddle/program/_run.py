@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults
+from jaxfluid import _faults, functional
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
@@ -67,7 +67,8 @@ class _Run:
             op.type, self.graph.pir, self.training, self._next_key, declared, self.graph.release
         )
         try:
-            with _faults.within(f"op {op.type}"):
+            # Paddle's ops broadcast, whatever the caller has told JAX.
+            with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
                 results = _evaluate(call, self.values, self.graph.variables, context, step.on_host)
             for slot, result in zip(call.entry.outputs, results, strict=True):
                 if slot is not None and slot in op.outputs:
@@ -336,7 +337,7 @@ def _resized(x: jax.Array, dtype: np.dtype | None) -> jax.Array:
 def _on_host(call: Call, arguments: dict[str, Any], symbolic: bool) -> list[Any] | None:
     """None if NumPy cannot do this with symbolic sizes."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), functional.on_host():
             return jax.tree.map(_as_array, _results(call, arguments | {"xp": np}))
     except Exception:  # symbols refuse what they cannot do with many kinds of error
         if not symbolic:

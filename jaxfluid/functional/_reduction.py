@@ -1,0 +1,147 @@
+"""Reductions, norms, running sums and orders. An `axis` that is None or empty means all axes."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxfluid.functional._arrays import array, cast, is_float, is_integer, namespace
+from jaxfluid.functional._math import truncated_divide
+
+Axes = int | Sequence[int] | None
+
+
+def reduced_axes(x: jax.Array, axis: Axes) -> tuple[int, ...] | None:
+    return None if axis is None or not x.ndim else tuple(np.ravel(axis).tolist()) or None
+
+
+def sum(
+    x: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, keepdim: bool = False
+) -> jax.Array:
+    """The sum along `axis`, after a cast to `dtype`."""
+    x = array(x) if dtype is None else cast(x, dtype)
+    return x.sum(reduced_axes(x, axis), keepdims=keepdim)
+
+
+def prod(
+    x: ArrayLike, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+) -> jax.Array:
+    """The product along `axis`, after a cast to `dtype`."""
+    x = array(x) if dtype is None else cast(x, dtype)
+    return x.prod(reduced_axes(x, axis), keepdims=keepdim)
+
+
+def mean(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+    """The mean along `axis`. That of integers is rounded towards zero."""
+    axes = reduced_axes(x := array(x), axis)
+    if not is_integer(x):
+        return x.mean(axes, keepdims=keepdim)
+    count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
+    return truncated_divide(x.sum(axes, keepdims=keepdim), count)
+
+
+def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
+    """The variance along `axis`. Unlike NumPy's, it divides by `n - 1` unless told otherwise."""
+    x = array(x)
+    return x.var(reduced_axes(x, axis), ddof=int(unbiased), keepdims=keepdim)
+
+
+def std(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
+    """The square root of `var`.
+
+    >>> float(F.std(np.array([1.0, 2.0, 3.0])))
+    1.0
+    """
+    return jnp.sqrt(var(x, axis, unbiased, keepdim))
+
+
+def _extreme(name: str, x: jax.Array, axis: Axes, keepdim: bool) -> jax.Array:
+    y = getattr(x, name)(axes := reduced_axes(x, axis), keepdims=keepdim)
+    if namespace() is np or not is_float(x):
+        return y
+    return jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), jnp.nan, y)  # XLA:CPU drops it
+
+
+def max(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+    """The largest value along `axis`, or NaN if there is one. Ties share the gradient."""
+    return _extreme("max", array(x), axis, keepdim)
+
+
+def min(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+    """The smallest value along `axis`, or NaN if there is one. Ties share the gradient."""
+    return _extreme("min", array(x), axis, keepdim)
+
+
+def logsumexp(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+    """`log(sum(exp(x)))` along `axis`, without overflow."""
+    return jax.nn.logsumexp(x := array(x), reduced_axes(x, axis), keepdims=keepdim)
+
+
+def norm(
+    x: ArrayLike, p: float | str | None = None, axis: Axes = None, keepdim: bool = False
+) -> jax.Array:
+    """The `p`-norm along `axis`, 2 by default. For two axes that is the spectral, not "fro"."""
+    axes = reduced_axes(x := array(x), axis)
+    order = 2 if p is None or p == "fro" else p
+    if isinstance(order, str) or (p != "fro" and len(axes or ()) == 2):
+        return jnp.linalg.norm(x, order, axes, keepdim)
+    if order == 0:
+        return sum(x != 0, axes, x.dtype, keepdim)
+    if math.isinf(order):
+        return (max if order > 0 else min)(abs(x), axes, keepdim)
+    total = (jnp.where(x == 0, 0, abs(x)) ** order).sum(axes, keepdims=keepdim)
+    # The gradient at zero is zero, not NaN.
+    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+
+
+def cumsum(
+    x: ArrayLike,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> jax.Array:
+    """Running sums along `axis`, or of the flattened `x`. `exclusive` ones start at zero."""
+    x = array(x) if dtype is None else cast(x, dtype)
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    x = jnp.flip(x, axis) if reverse else x
+    sums = jnp.cumulative_sum(x, axis=axis, include_initial=exclusive)
+    sums = jax.lax.slice_in_dim(sums, 0, x.shape[axis], axis=axis)
+    return jnp.flip(sums, axis) if reverse else sums
+
+
+def _without_nan(x: jax.Array, value: float) -> jax.Array:
+    return jnp.where(jnp.isnan(x), value, x) if is_float(x) else x
+
+
+def argmax(
+    x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
+) -> jax.Array:
+    """The position of the first largest value along `axis`, passing over NaN."""
+    return cast(jnp.argmax(_without_nan(array(x), -np.inf), axis, keepdims=keepdim), dtype)
+
+
+def argmin(
+    x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
+) -> jax.Array:
+    """The position of the first smallest value along `axis`, passing over NaN."""
+    return cast(jnp.argmin(_without_nan(array(x), np.inf), axis, keepdims=keepdim), dtype)
+
+
+def topk(
+    x: ArrayLike, k: int, axis: int | None = None, largest: bool = True, sorted: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """The `k` largest or smallest values along `axis`, the last by default, and their positions.
+
+    They are always sorted, and a NaN counts as the largest.
+    """
+    x, axis = array(x), -1 if axis is None else axis
+    ranked = _without_nan(x, np.nan)  # XLA would go by a NaN's sign
+    if not largest:
+        ranked = -ranked if is_float(x) else ~ranked
+    order = jnp.moveaxis(jax.lax.top_k(jnp.moveaxis(ranked, axis, -1), k)[1], -1, axis)
+    return jnp.take_along_axis(x, order, axis), order

@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import functional as F
+from tests.functional.fixtures.cases import CASES, X, listed, weighting
+
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+with np.load(Path(__file__).with_name("fixtures") / "paddle33.npz") as archive:
+    PADDLE = dict(archive)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_call_gives_paddles_values_and_gradients(name):
+    call, *arrays = CASES[name]
+    moving = {i: x for i, x in enumerate(arrays) if f"{name}/dx{i}" in PADDLE}
+
+    def loss(moving):
+        ys = listed(call(F, *(moving.get(i, x) for i, x in enumerate(arrays))))
+        assert all(isinstance(y, jax.Array) for y in ys)
+        floats = [y for y in ys if y.dtype == np.float32]
+        return sum(((y * weighting(y.shape)).sum() for y in floats), jnp.zeros(())), ys
+
+    grads, ys = jax.jit(jax.grad(loss, has_aux=True))(moving)
+    found = {f"y{i}": y for i, y in enumerate(ys)} | {f"dx{i}": g for i, g in grads.items()}
+    expected = {k.partition("/")[2]: v for k, v in PADDLE.items() if k.startswith(f"{name}/")}
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        np.testing.assert_allclose(found[key], value.astype(dtype), 1e-4, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: F.split(X, 2), "Cannot split an axis of 3 into 2"),
+        (lambda: F.split(X, 0), "Cannot split an axis of 3 into 0"),
+        (lambda: F.split(X, [1, 1]), "sizes that add up"),
+        (lambda: F.split(X, [5, -1]), "sizes that add up"),
+        (lambda: F.gather(X, [3]), "index 3 is outside an axis of size 3"),
+        (lambda: F.gather(X, [0.5]), "must hold integers"),
+        (lambda: F.gather(X, np.array([2**32])), "does not fit"),
+        (lambda: F.gather(X, [[0, 1]]), "use take_along_axis"),
+        (lambda: F.gather_nd(X, [[0, 1, 2]]), "3 indices"),
+        (lambda: F.take_along_axis(X, [0], 1), "must have the rank"),
+        (lambda: F.put_along_axis(X, [[0]], 1.0, 1, "amax"), "Unknown reduce"),
+        (lambda: F.scatter(X, [-4], X[:1]), "index -4 is outside"),
+        (lambda: F.one_hot([4], 4), "id 4 is outside"),
+        (lambda: F.floor_divide(1, 0), "divided by zero"),
+        (lambda: jax.jit(F.sequence_mask)(np.array([1])), "Give a maxlen"),
+        (lambda: jf.to_static(lambda i: F.gather(X, i))(np.array([7])), "index 7 is outside"),
+    ],
+)
+def test_what_paddle_refuses_is_refused(call, words):
+    with pytest.raises(jf.JaxfluidError, match=words):
+        call()
