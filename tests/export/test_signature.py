@@ -24,7 +24,7 @@ def exported(tmp_path):
 def centred(x):
     if x.shape[0] == 0:
         raise ValueError("no rows")
-    return x if x.shape[0] == 1 else x - x.mean(0)
+    return x if x.shape[0] == 1 else x - x.mean(0, keepdims=True)
 
 
 def asks_about_sizes(x):

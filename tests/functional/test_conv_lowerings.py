@@ -44,7 +44,7 @@ def both(case):
 
     def plain(x, weight, bias):
         y = lax.conv_general_dilated(x, weight, stride, pairs, None, dilation, None, groups)
-        return y + bias.reshape(-1, *[1] * len(stride))
+        return y + bias.reshape(1, -1, *[1] * len(stride))
 
     return ours, plain, (normal(*x_shape), normal(*shape) / shape[1], normal(shape[0]))
 

@@ -26,7 +26,7 @@ def block(x, weight, bias):
 
 def plain_block(x, weight, bias):
     y = lax.conv_general_dilated(x, weight, (2, 1), [(1, 0), (2, 1)], rhs_dilation=(1, 2))
-    y = jax.nn.relu(y + bias[:, None, None])
+    y = jax.nn.relu(y + bias[None, :, None, None])
     return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 3), (1, 1, 2, 3), "VALID")
 
 

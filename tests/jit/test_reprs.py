@@ -50,7 +50,7 @@ def test_a_program_shows_its_target_its_mode_and_its_signatures():
 def test_an_imported_program_shows_its_inputs_outputs_and_ops():
     path = MODELS / "v33/text"
     program, params, _ = jf.load_program(path)
-    ops, size = sum(jf.io.inspect(path).ops.values()), sum(p.size for p in params.values())
+    ops, size = sum(jf.io.inspect(path).program.ops.values()), sum(p.size for p in params.values())
     assert repr(program).splitlines() == [
         "<PartialProgram of ImportedLayer, eval mode, 0 signatures traced",
         "  input   ids: int64[None, 3]",

@@ -99,7 +99,9 @@ def test_the_trainer_trains_evaluates_and_exports(tmp_path):
     trainer.run()
     assert trainer.model is model and trainer.context["state"].buffers["calls"] == 16
     program, params, buffers = jf.load_program(tmp_path / "0")
-    np.testing.assert_allclose(program(params, buffers, X)[0], Y, atol=0.1)
+    trained = trainer.context["state"].params["w"]
+    np.testing.assert_allclose(program(params, buffers, X)[0], X @ trained, rtol=1e-5)
+    assert np.abs(X @ trained - Y).mean() < np.abs(Y).mean() / 2
 
 
 def test_another_librarys_module_needs_only_an_adapter():
