@@ -296,15 +296,12 @@ class _Reads:
             summary = list if is_small and isinstance(value, dict | set) else len
             keys = self._guard(value, _ABSENT, partial(summary, value), operator.eq)
             self._note(name, keys if is_small else (keys, Identity(value)))
-        if is_small and not isinstance(value, set):
+        if is_small and isinstance(value, tuple):
+            self._pending += [(value[i], (), f"{name}[{i}]", guarded) for i in range(len(value))]
+        elif is_small and not isinstance(value, set):
+            get = dict.get if isinstance(value, dict) else operator.getitem
             for key in list(value) if isinstance(value, dict) else range(len(value)):
-                read = partial(
-                    dict.get if isinstance(value, dict) else operator.getitem, value, key
-                )
-                if isinstance(value, tuple):
-                    self._pending.append((read(), (), f"{name}[{key}]", guarded))
-                else:
-                    self._take(value, key, read, (), f"{name}[{key!r}]", guarded)
+                self._take(value, key, partial(get, value, key), (), f"{name}[{key!r}]", guarded)
 
     def _visit_function(self, function: FunctionType) -> None:
         space, code = function.__globals__, function.__code__

@@ -42,7 +42,7 @@ from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of,
 Convert = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
 
 _settings = {"compile": True}
-_SUSPICIOUS = 8  # traces, at which a warning is given
+_WARN_AT_TRACES = 8
 
 
 class PartialProgram:
@@ -352,9 +352,9 @@ class _TraceLog:
             self.reasons.append(
                 "; ".join(changes[:3]) or "a container, an object or a JAX setting changed"
             )
-        self._seen = [*self._seen[-_SUSPICIOUS:], signature]
+        self._seen = [*self._seen[-_WARN_AT_TRACES:], signature]
         self.count += 1
-        if self.count == _SUSPICIOUS:
+        if self.count == _WARN_AT_TRACES:
             warnings.warn(
                 f"{self._name} has been traced {self.count} times, last because "
                 f"{self.reasons[-1]}. Pad inputs to a few shapes, and pass changing numbers "

@@ -23,14 +23,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type
 from jaxfluid.errors import CaptureError, LoopBoundError
 from jaxfluid.jit._arguments import PYTREE_ADVICE
-from jaxfluid.jit.flow._context import (
-    current,
-    explained,
-    file_and_line,
-    here,
-    raise_hidden,
-    refusal,
-)
+from jaxfluid.jit.flow._context import current, file_and_line, here, refusal
 from jaxfluid.jit.flow._copies import copy_of, guard, numpy_origins, parts_of, stand_for
 from jaxfluid.jit.flow._numbers import (
     check_fits,
@@ -119,19 +112,17 @@ def branch(
         except _Mismatch as mismatch:
             side = next((i for i in (0, 1) if _is_unread(loc, values[i], jumps[i])), None)
             if side is None:
-                _give_up(loc, f"is {mismatch} on its two paths")
+                _unbind_or_refuse(loc, f"is {mismatch} on its two paths")
             else:
-                types[loc] = _alone(values[1 - side])
+                types[loc] = _type_of_one_path(values[1 - side])
                 unread.add((loc, side))
 
-    def path(side: int) -> Callable[[], list[jax.Array]]:
-        def run() -> list[jax.Array]:
-            values = {loc: tracker.original(loc) for loc in types} | blocks[side].run()
-            return _pack(types, values | {loc: UNSET for loc, i in unread if i == side})
+    def path(side: int) -> list[jax.Array]:
+        values = {loc: tracker.original(loc) for loc in types} | blocks[side].run()
+        return _pack(types, values | {loc: UNSET for loc, i in unread if i == side})
 
-        return run
-
-    _unpack(types, _faults.hoisted(lambda: jax.lax.cond(condition, path(0), path(1))))
+    arrays = _faults.hoisted(lambda: jax.lax.cond(condition, lambda: path(0), lambda: path(1)))
+    _unpack(types, arrays)
 
 
 def _jump(block: _TracedBlock) -> str:
@@ -141,7 +132,7 @@ def _jump(block: _TracedBlock) -> str:
 
 
 def _is_unread(loc: Location, value: object, jump: str) -> bool:
-    """Whether the code that follows a path skips any use of what the path left in `location`."""
+    """Whether the code that follows a path skips any use of what the path left in `loc`."""
     if loc.name == RESULT:
         return value is UNSET
     never_set = value is UNSET and loc.name not in current().unbound
@@ -149,7 +140,7 @@ def _is_unread(loc: Location, value: object, jump: str) -> bool:
 
 
 def _is_local(loc: Location) -> bool:
-    """Whether `location` is a variable of the function that jumps, and so does not outlive it."""
+    """Whether `loc` is a variable of the function that jumps, and so does not outlive it."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         names = frame.f_code.co_cellvars
         if any(name == RETURNED or name.startswith(SKIP) for name in names):
@@ -228,9 +219,13 @@ def _widen(
             continue
         old = types.get(loc, tracker.original(loc))
         try:
-            new = _alone(value) if old is UNSET and loc.name == RESULT else _unify(old, value)
+            new = (
+                _type_of_one_path(value)
+                if old is UNSET and loc.name == RESULT
+                else _unify(old, value)
+            )
         except _Mismatch as mismatch:
-            _give_up(loc, f"is {mismatch} before and after a step of the loop")
+            _unbind_or_refuse(loc, f"is {mismatch} before and after a step of the loop")
             scratch.add(loc)
             types.pop(loc, None)
             again |= old is not UNSET
@@ -244,7 +239,7 @@ def _varying_leaves(tree: PyTree) -> list[_Varying | None]:
     return [leaf if isinstance(leaf, _Varying) else None for leaf in _pytrees.leaves(tree)]
 
 
-def _give_up(loc: Location, problem: str) -> None:
+def _unbind_or_refuse(loc: Location, problem: str) -> None:
     """Leave a variable without a value, which is an error only if it is read. Refuse the rest."""
     advice = "Give it the same structure, shape and dtype on every path."
     if "Tracer" in problem:  # an array inside an object that JAX cannot open
@@ -266,7 +261,7 @@ def _trace(
 
     def traced(*tracers: jax.Array) -> list[jax.core.Tracer]:
         block(*tracers)
-        raise_hidden(context, earlier_errors)
+        context.raise_hidden(earlier_errors)
         outputs: list[jax.core.Tracer] = []
 
         def output(leaf: object) -> object:
@@ -281,7 +276,7 @@ def _trace(
     try:
         return _TracedBlock(jax.make_jaxpr(traced)(*inputs), writes)
     except Exception as error:
-        failure = explained(error, context, in_block=True)
+        failure = context.explained(error, in_block=True)
         context.failure = context.failure or failure
         raise failure from failure.__cause__
     finally:
@@ -313,7 +308,7 @@ def _unify(a: PyTree, b: PyTree) -> PyTree:
     return copy_of([_unify(*pair) for pair in zip(parts, others, strict=True)], a, b)
 
 
-def _alone(value: PyTree) -> PyTree:
+def _type_of_one_path(value: PyTree) -> PyTree:
     """The type of a location that only one path gives a value."""
     return _map(lambda leaf: _type(leaf) if isinstance(leaf, _Output) else leaf, value)
 
@@ -332,7 +327,7 @@ def _pack(types: _Values, values: _Values) -> list[jax.Array]:
 
 
 def _unpack(types: _Values, arrays: Sequence[jax.Array]) -> None:
-    """Set each location from a result of `pack`."""
+    """Set each location from a result of `_pack`."""
     rest = iter(arrays)
 
     def fill(kind: object) -> object:

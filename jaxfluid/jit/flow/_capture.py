@@ -8,20 +8,11 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import flax.linen as linen
+from flax.linen.module import InterceptorContext
 
 from jaxfluid import _compat
 from jaxfluid.errors import CaptureError
-from jaxfluid.jit.flow._context import (
-    CONCRETIZATION_ERRORS,
-    Context,
-    current,
-    entered,
-    explained,
-    is_capturing,
-    may_have_hidden,
-    raise_hidden,
-    refusal,
-)
+from jaxfluid.jit.flow._context import CONCRETIZATION_ERRORS, Context, active, current, refusal
 from jaxfluid.jit.flow._convert import is_user_frame
 from jaxfluid.jit.flow._copies import check_order
 from jaxfluid.jit.flow._numbers import is_undecided
@@ -35,17 +26,13 @@ _Body = Callable[[Callable[[Any], Any]], _T]
 def capture(body: _Body[_T], max_loop_steps: int | None) -> _T:
     """Trace the pure `body` as it is, and only if it branches on a traced value, converted."""
     context = Context(max_loop_steps)
-
-    def must_convert() -> bool:
-        return context.needs_conversion or may_have_hidden(context)
-
     # The retry is outside the handler, so that a second error is not chained to the first.
     try:
         result = _run(lambda: body(lambda function: function), context)
-        if not must_convert():
+        if not context.must_convert():
             return result
     except Exception as error:
-        if not (isinstance(error, CONCRETIZATION_ERRORS) or must_convert()):
+        if not (isinstance(error, CONCRETIZATION_ERRORS) or context.must_convert()):
             raise
 
     def checked(convert: Callable[[object], object]) -> _T:
@@ -68,8 +55,11 @@ def capture_inline(body: _Body[_T], max_loop_steps: int | None) -> _T:
 
 def _run(function: Callable[[], _T], context: Context) -> _T:
     _observe()
-    with entered(context):
+    token = active.set(context)
+    try:
         result = function()
+    finally:
+        active.reset(token)
     if context.failure is not None:
         raise context.failure
     return result
@@ -80,10 +70,10 @@ def _run_converted(body: _Body[_T], context: Context) -> _T:
         try:
             with linen.intercept_methods(_convert_method):
                 result = body(callee)
-            raise_hidden(context)
+            context.raise_hidden()
             return result
         except Exception as error:
-            failure = explained(error, context, in_block=False)
+            failure = context.explained(error, in_block=False)
             raise failure from failure.__cause__
 
     try:
@@ -94,7 +84,10 @@ def _run_converted(body: _Body[_T], context: Context) -> _T:
 
 
 def _convert_method(
-    method: Callable[..., _T], args: tuple[object, ...], kwargs: dict[str, object], call: Any
+    method: Callable[..., _T],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    call: InterceptorContext,
 ) -> _T:
     """Reaches the methods of sub-layers, which linen calls through wrappers of its own."""
     scope = call.module.scope
@@ -115,7 +108,7 @@ def _observe() -> None:
 
 def _on_size(caller: FrameType, question: str, size: object, other: object = 0) -> None:
     """Stops the user's code from acting on JAX's guess at whether a free size equals something."""
-    if not (is_capturing() and is_user_frame(caller)):
+    if active.get() is None or not is_user_frame(caller):
         return
     if question != "__hash__" and not is_undecided(size, other):
         return

@@ -73,26 +73,63 @@ class Context:
     copies: dict[int, Copy] = dataclasses.field(default_factory=dict)
     guarded: dict[int, tuple[object, list[object]]] = dataclasses.field(default_factory=dict)
 
+    def must_convert(self) -> bool:
+        """Whether unconverted code went wrong, or may have swallowed an error of tracing."""
+        # JAX turns the one about integers into a plain TypeError, which cannot be followed.
+        return self.needs_conversion or any(
+            _is_hidden(error) or isinstance(error, jax.errors.TracerIntegerConversionError)
+            for error in self.errors
+        )
 
-_current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("capture", default=None)
+    def raise_hidden(self, start: int = 0) -> None:
+        """Refuses the first of the errors from `start` on that the user's code has swallowed."""
+        for error in filter(_is_hidden, self.errors[start:]):
+            if not isinstance(explanation := self.explained(error, in_block=False), CaptureError):
+                explanation = CaptureError(f"{_cite(_raiser(error))}\n{_needs_value(None)}")
+            raise CaptureError(
+                f"{explanation}\nThe code catches this error, which eager execution does not "
+                "raise, so the program would take another path."
+            ) from error
+
+    def explained(self, error: Exception, *, in_block: bool) -> Exception:
+        """`error` as a `CaptureError` if conversion is its cause, else as it is."""
+        frame = _raiser(error)
+        if isinstance(error, JaxfluidError):
+            return error
+        if name := self.unbound_name(error):
+            problem = f"{name} has no value here, because of {self.unbound[name]}"
+        elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
+            problem = str(error)
+        elif isinstance(error, CONCRETIZATION_ERRORS) or _UNHASHABLE.match(str(error)):
+            problem = _needs_value(frame)
+        elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):
+            problem = (
+                "NumPy needs the value of a traced array here. Use jax.numpy, and pass a table "
+                "through jnp.asarray before indexing it with a traced number."
+            )
+        elif in_block:
+            problem = (
+                f"{type(error).__name__}: {error}\nThis was raised under a traced condition. "
+                "Such code is traced whatever the condition's value, so it must work on every "
+                "path. In place of a raise or an assert, return a flag."
+            )
+        else:
+            return error
+        explanation = CaptureError(f"{_cite(frame)}\n{problem}")
+        explanation.__cause__ = error
+        return explanation
+
+    def unbound_name(self, error: Exception) -> str | None:
+        name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+        return name[1] if name and name[1] in self.unbound else None
+
+
+active: contextvars.ContextVar[Context | None] = contextvars.ContextVar("capture", default=None)
 
 
 def current() -> Context:
     # A converted closure can outlive its capture, as the rule of a custom_vjp say.
-    return _current.get() or Context(None)
-
-
-def is_capturing() -> bool:
-    return _current.get() is not None
-
-
-@contextlib.contextmanager
-def entered(context: Context) -> Iterator[None]:
-    token = _current.set(context)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return active.get() or Context(None)
 
 
 def here() -> str:
@@ -122,29 +159,9 @@ def noting_errors() -> Iterator[None]:
         context = current()
         keys = jax.tree.leaves(error.args) if isinstance(error, KeyError) else []
         is_unknown = _UNKNOWN_VALUE.search(str(error)) or any(map(jax.export.is_symbolic_dim, keys))
-        if is_unknown or _unbound_name(error, context):
+        if is_unknown or context.unbound_name(error):
             context.errors.append(error)
         raise
-
-
-def may_have_hidden(context: Context) -> bool:
-    """Whether unconverted code may have swallowed an error that eager execution does not raise."""
-    # JAX turns the one about integers into a plain TypeError, which cannot be followed.
-    return any(
-        _is_hidden(error) or isinstance(error, jax.errors.TracerIntegerConversionError)
-        for error in context.errors
-    )
-
-
-def raise_hidden(context: Context, start: int = 0) -> None:
-    """Refuses the first of the errors from `start` on that the user's code has swallowed."""
-    for error in filter(_is_hidden, context.errors[start:]):
-        if not isinstance(explanation := explained(error, context, False), CaptureError):
-            explanation = CaptureError(f"{_cite(_raiser(error))}\n{_needs_value(None)}")
-        raise CaptureError(
-            f"{explanation}\nThe code catches this error, which eager execution does not raise, so "
-            "the program would take another path."
-        ) from error
 
 
 def _is_hidden(error: Exception) -> bool:
@@ -157,40 +174,6 @@ def _is_hidden(error: Exception) -> bool:
 
 def _raiser(error: Exception) -> _Line | None:
     return _user_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-
-def _unbound_name(error: Exception, context: Context) -> str | None:
-    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
-    return name[1] if name and name[1] in context.unbound else None
-
-
-def explained(error: Exception, context: Context, in_block: bool) -> Exception:
-    """`error` as a `CaptureError` if conversion is its cause, else as it is."""
-    frame = _raiser(error)
-    if isinstance(error, JaxfluidError):
-        return error
-    if name := _unbound_name(error, context):
-        problem = f"{name} has no value here, because of {context.unbound[name]}"
-    elif isinstance(error, jax.errors.InconclusiveDimensionOperation):
-        problem = str(error)
-    elif isinstance(error, CONCRETIZATION_ERRORS) or _UNHASHABLE.match(str(error)):
-        problem = _needs_value(frame)
-    elif in_block and isinstance(error, jax.errors.TracerArrayConversionError):
-        problem = (
-            "NumPy needs the value of a traced array here. Use jax.numpy, and pass a table through "
-            "jnp.asarray before indexing it with a traced number."
-        )
-    elif in_block:
-        problem = (
-            f"{type(error).__name__}: {error}\nThis was raised under a traced condition. Such code "
-            "is traced whatever the condition's value, so it must work on every path. In place of "
-            "a raise or an assert, return a flag."
-        )
-    else:
-        return error
-    explanation = CaptureError(f"{_cite(frame)}\n{problem}")
-    explanation.__cause__ = error
-    return explanation
 
 
 def _needs_value(found: _Line | None) -> str:

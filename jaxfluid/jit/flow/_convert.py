@@ -23,7 +23,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("jax", "jaxlib", "flax", "optax", "orbax", "jaxfluid", "numpy", "scipy", "ml_dtypes"),
     *("IPython", "ipykernel", "rich", "pytest", "_pytest"),
 }
-_TELLING = ("BINARY_OP", "COMPARE_OP", "LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT")
+_COMPARED_OPCODES = ("BINARY_OP", "COMPARE_OP", "LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT")
 _NAME = f"{PREFIX}_function"
 _converted: weakref.WeakKeyDictionary[CodeType, CodeType | None] = weakref.WeakKeyDictionary()
 
@@ -159,7 +159,7 @@ def _compiled(source: str) -> list[CodeType]:
 
 def _same(running: CodeType, read: CodeType) -> bool:
     def gist(code: CodeType) -> object:
-        steps = (step for step in dis.get_instructions(code) if step.opname in _TELLING)
+        steps = (step for step in dis.get_instructions(code) if step.opname in _COMPARED_OPCODES)
         values = [step.argval for step in steps if not isinstance(step.argval, CodeType)]
         return code.co_names, code.co_varnames, values
 

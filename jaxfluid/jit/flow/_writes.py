@@ -228,7 +228,7 @@ class WriteTracker:
             for space in (function.__globals__, *spaces):
                 yield from self._add(Location(name, id(space), space, name) for name in names)
 
-    def _visit_module(self, module: Any, name: str) -> Iterator[Named]:
+    def _visit_module(self, module: linen.Module | linen.Variable, name: str) -> Iterator[Named]:
         yield type(module), name
         yield from ((v, f"{name}.{k}") for k, v in vars(module).items() if k != "parent")
         if (scope := module.scope) is None:
