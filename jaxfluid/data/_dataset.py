@@ -51,13 +51,16 @@ class _Block(NamedTuple):
     digest: int
 
 
+_INDEX = np.dtype([(name, np.int64) for name in _Block._fields])
+
+
 class _Rows(NamedTuple):
     """Non-blank lines of one file, with their line numbers. `top`: none precedes them."""
 
     path: Path
-    lines: list[bytes]
-    numbers: list[int]
-    top: bool = False
+    lines: Sequence[bytes]
+    numbers: Sequence[int]
+    top: bool
 
 
 class Dataset:
@@ -106,7 +109,7 @@ class Dataset:
         self.header = header
         self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
         self._files: list[Path] = []
-        self._index: np.ndarray | None = None  # one `_Block` per row
+        self._index = np.empty(0, _INDEX)  # the blocks, from the first use on
         self._stamps: list[tuple[Path, int, int]] = []
         self._digests = "", ""  # of the samples, and of the lines
 
@@ -115,15 +118,19 @@ class Dataset:
         paths = [repr(str(path)) for path in self.paths]
         paths[3:] = [f"and {len(paths) - 3} more"] if paths[3:] else []
         parser = getattr(self.parser, "__name__", None) or repr(self.parser)
-        counts = "" if self._index is None else f", samples={len(self)}, files={len(self._files)}"
+        counts = f", samples={len(self)}, files={len(self._files)}" if self._index.size else ""
         return f"Dataset([{', '.join(paths)}], {parser}{', header=True' * self.header}{counts})"
 
     def __len__(self) -> int:
-        return int(self._rows_per_block().sum())
+        return self.scan()
 
     def scan(self) -> int:
         """Checks every line, unless that has been done, and returns the number of samples."""
-        return len(self)
+        if not self._index.size:
+            self._files = list(list_files(self.paths))
+            self._stamps = _stamps(self._files)
+            self._index = self._build_index()
+        return int(self._index["rows"].sum())
 
     def batches(
         self,
@@ -178,7 +185,7 @@ class Dataset:
 
     def _buffers(self, entropy: list[int] | None, skip: int) -> Iterator[list[bytes]]:
         """The lines of one pass. Each buffer has its own seed, so a pass can start at any."""
-        rows = self._rows_per_block()
+        rows = self._index["rows"]
         order, size = np.arange(len(rows)), _PARSE_ROWS
         if entropy is not None:
             order = np.random.default_rng([*entropy, 0]).permutation(order)
@@ -197,7 +204,7 @@ class Dataset:
             skip = max(0, skip - count)
 
     def _read(self, number: int) -> list[bytes]:
-        block = _Block(*self._scanned()[number].tolist())
+        block = _Block(*self._index[number].item())
         return _read_block(self._files[block.file], block)
 
     def _parse(self, lines: Sequence[bytes]) -> PyTree:
@@ -209,22 +216,13 @@ class Dataset:
             raise FormatError("the parser returned nothing. It must return numbers or arrays.")
         return batch
 
-    def _rows_per_block(self) -> np.ndarray:
-        return self._scanned()[:, _Block._fields.index("rows")]
-
-    def _scanned(self) -> np.ndarray:
-        if self._index is None:
-            self._files = list(list_files(self.paths))
-            self._stamps = _stamps(self._files)
-            self._index = self._build_index()
-        return self._index
-
     def _digest(self) -> str:
         """Of the samples in order, whatever the files' names, line endings and spacing."""
         self.scan()
         if _stamps(self._files) != self._stamps:
             again = Dataset(self._files, self.parser, header=self.header)
-            if not np.array_equal(again._scanned(), self._scanned()):
+            again.scan()
+            if not np.array_equal(again._index, self._index):
                 raise _changed(", ".join(map(str, self.paths)))
         if isinstance(self.parser, Fields):
             return self._digests[0]
@@ -261,7 +259,7 @@ class Dataset:
                 lines.update(b"".join(line.rstrip(b" \r\n") + b"\n" for line in rows.lines))
         samples = combined(sorted((path, hasher.hexdigest()) for path, hasher in columns.items()))
         self._digests = samples, lines.hexdigest()
-        return np.frombuffer(index, np.int64).reshape(-1, len(_Block._fields))
+        return np.frombuffer(index, _INDEX)
 
     def _check(self, rows: _Rows, expected: str, first: _Rows) -> PyTree:
         """The samples of `rows`."""
@@ -346,19 +344,15 @@ def _cut(path: Path, index: int, header: bool) -> Iterator[tuple[_Block, _Rows]]
     """Reads file number `index` once, from start to end. `header` skips its first row."""
     with reading(path), path.open("rb", buffering=1 << 20) as file:
         _skip_bom(path, file)
-        lines = enumerate(file, 1)
+        filled = (row for row in enumerate(file, 1) if row[1].lstrip(_BLANK))
         if header:
-            next((line for _, line in lines if line.lstrip(_BLANK)), None)
-        start, rows = file.tell(), _Rows(path, [], [], top=not header)
-        for number, line in lines:
-            if line.lstrip(_BLANK):
-                rows.lines.append(line)
-                rows.numbers.append(number)
-                if len(rows.lines) == _BLOCK_ROWS:
-                    yield _block(index, start, file.tell(), rows.lines), rows
-                    start, rows = file.tell(), _Rows(path, [], [])
-        if rows.lines:
-            yield _block(index, start, file.tell(), rows.lines), rows
+            next(filled, None)
+        start, top = file.tell(), not header
+        while rows := list(islice(filled, _BLOCK_ROWS)):
+            numbers, lines = zip(*rows, strict=True)
+            block = _Block(index, start, file.tell() - start, len(lines), _lines_digest(lines))
+            yield block, _Rows(path, lines, numbers, top)
+            start, top = file.tell(), False
 
 
 def _read_block(path: Path, block: _Block) -> list[bytes]:
@@ -389,11 +383,7 @@ def _stamps(files: Iterable[Path]) -> list[tuple[Path, int, int]]:
     return found
 
 
-def _block(index: int, start: int, end: int, lines: list[bytes]) -> _Block:
-    return _Block(index, start, end - start, len(lines), _lines_digest(lines))
-
-
-def _lines_digest(lines: list[bytes]) -> int:
+def _lines_digest(lines: Sequence[bytes]) -> int:
     return xxhash.xxh3_64_intdigest(b"".join(lines)) >> 1  # fits the index's int64
 
 

@@ -75,7 +75,8 @@ def make_loader(
         return _DatasetLoader(name, layout, batch_size, seed, data)
     if _is_arrays(data, batch_size):
         columns, structure = _columns(name, data)
-        return _ArrayLoader(name, layout, batch_size or len(columns[0]), seed, columns, structure)
+        size = batch_size or len(columns[0])
+        return _ArrayLoader(name, layout, size, seed, columns[0], columns, structure)
     if isinstance(data, str | bytes | os.PathLike):
         raise ArgumentTypeError(
             f"{name} is the path {data!r}. To read files, pass Dataset(path, parser)."
@@ -162,15 +163,13 @@ class _SampleLoader(Loader):
 
     batch_size: int
     seed: int | None
-
-    @abc.abstractmethod
-    def _samples(self) -> int: ...
+    samples: Sized
 
     @abc.abstractmethod
     def _read(self, epoch: int, start: int, share: _Share = slice) -> _Batches: ...
 
     def _own_size(self) -> Size:
-        return Size(samples := self._samples(), -(-samples // self.batch_size))
+        return Size(len(self.samples), -(-len(self.samples) // self.batch_size))
 
     def _read_shards(self, epoch: int, start: int) -> _Shards:
         samples, size = self.size().samples or 0, self.batch_size
@@ -203,11 +202,8 @@ class _ArrayLoader(_SampleLoader):
     def digest(self) -> str:
         return tree_digest(self._take(slice(None)))
 
-    def _samples(self) -> int:
-        return len(self.columns[0])
-
     def _read(self, epoch: int, start: int, share: _Share = slice) -> _Batches:
-        samples, order = self._samples(), None
+        samples, order = len(self.samples), None
         if self.seed is not None:
             order = np.random.default_rng([self.seed, epoch]).permutation(samples)
         for i in range(start * self.batch_size, samples, self.batch_size):
@@ -222,27 +218,24 @@ class _ArrayLoader(_SampleLoader):
 
 @dataclass
 class _DatasetLoader(_SampleLoader):
-    dataset: Dataset
+    samples: Dataset
 
     def __str__(self) -> str:
-        return repr(self.dataset)
+        return repr(self.samples)
 
     def order(self) -> dict[str, int | None]:
-        buffer = min(self.dataset.shuffle_buffer, len(self.dataset))
+        buffer = min(self.samples.shuffle_buffer, len(self.samples))
         return super().order() | ({} if self.seed is None else {"shuffle_buffer": buffer})
 
     def first(self) -> Batch:
-        with contextlib.closing(self.dataset.batches(self.batch_size)) as stream:
+        with contextlib.closing(self.samples.batches(self.batch_size)) as stream:
             return _as_batch(next(stream))
 
     def digest(self) -> str:
-        return self.dataset._digest()
-
-    def _samples(self) -> int:
-        return len(self.dataset)
+        return self.samples._digest()
 
     def _read(self, epoch: int, start: int, share: _Share = slice) -> _Batches:
-        stream = self.dataset.batches(
+        stream = self.samples.batches(
             self.batch_size, seed=self.seed, epoch=epoch, start=start, share=share
         )
         with contextlib.closing(stream):
@@ -285,12 +278,11 @@ class _IterableLoader(Loader):
     def _read(self, epoch: int, start: int) -> _Batches:
         batches = self._open(epoch)
         if self.track and epoch == 0 and process_count() == 1:
-            self._first_digests, self._example = [], None
-            batches = self._tracked(self._summed(batches), self._first_digests)
-        elif self.track:
-            batches = self._tracked(batches, None)
+            batches = self._tracked(batches)
         count = 0
         for count, batch in enumerate(batches, 1):
+            if self.track and self._example is None:
+                self._example = abstract(batch)
             if count > start:
                 yield batch
         self._check_reached(epoch, start, count)
@@ -403,27 +395,23 @@ class _IterableLoader(Loader):
         batches = self._open(0)
         if isinstance(self.data, Iterator):
             self.data, batches = itertools.tee(batches)
-        digests: list[str] = []
-        self._example = None
-        for _ in itertools.islice(self._tracked(batches, digests), count):
-            pass
-        return Counter(digests)
+        digests, self._example = Counter[str](), None
+        for batch in itertools.islice(batches, count):
+            self._example = self._example or abstract(batch)
+            digests[tree_digest(batch)] += 1
+        return digests if digests.total() == count else digests + Counter([_END])
 
-    def _tracked(self, batches: Iterator[Batch], digests: list[str] | None) -> Iterator[Batch]:
-        for batch in batches:
-            if self._example is None:
-                self._example = abstract(batch)
-            if digests is not None and len(digests) < _FIRST_BATCHES:
-                digests.append(tree_digest(batch))
+    def _tracked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The `batches` of epoch 0, whose digests it takes for `seen`."""
+        self._first_digests, self._whole_epoch, self._example = [], None, None
+        count = total = 0
+        for count, batch in enumerate(batches, 1):
+            total += rows_digest(batch)
+            if count <= _FIRST_BATCHES:
+                self._first_digests.append(tree_digest(batch))
             yield batch
-        if digests is not None and len(digests) < _FIRST_BATCHES:
-            digests.append(_END)
-
-    def _summed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        self._whole_epoch, count, total = None, 0, 0
-        for batch in batches:
-            count, total = count + 1, total + rows_digest(batch)
-            yield batch
+        if count < _FIRST_BATCHES:
+            self._first_digests.append(_END)
         self._whole_epoch = [count, total % 2**64]
 
 

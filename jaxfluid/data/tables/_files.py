@@ -9,7 +9,7 @@ import re
 import urllib.parse
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -147,9 +147,8 @@ def _read_folder(name: str, folder: Path) -> dict[str, bytes]:
     return {member: (folder / member).read_bytes() for member in members}
 
 
-def _data_files(name: str, files: Iterable[str]) -> list[str]:
+def _data_files(name: str, files: Collection[str]) -> list[str]:
     """Without notes, checksums and markers such as _SUCCESS, and with part-2 before part-10."""
-    files = list(files)
     if any(map(_VERSIONED_TABLE.search, files)):
         raise FormatError(
             f"{name} is a Delta, Hudi or Iceberg table, whose files may hold deleted rows. "
