@@ -233,7 +233,7 @@ class Checkpoints:
                 own = {entry.path for entry, where in found if where is store}
                 sound = [path for path in store.unlisted() if not _damage(path)]  # The rest warn.
                 store.claim(sound, own, self.source)
-            self._has_claimed, stores = True, [_soundest(found)]
+            self._has_claimed, stores = True, [_store_to_restore(found)]
             template = self._as_saved(template, found)
         for store in stores:
             if restored := store.manager.restore_latest(like=template):
@@ -264,7 +264,7 @@ class Checkpoints:
         if saved is None:
             return False
         progress, _ = log.restore(saved["position"])
-        problem = self._misfit(saved, template, progress.batch > 0 or not allow_changes)
+        problem = self._mismatch(saved, template, progress.batch > 0 or not allow_changes)
         if not (problem or allow_changes):
             problem = self._change(entry, progress, template, superseded)
         is_known = problem or self._experiment.can_compare(saved.get("fingerprint", {}))
@@ -281,7 +281,9 @@ class Checkpoints:
             raise ArgumentError(f"{refusal}: {problem}")
         return not problem
 
-    def _misfit(self, saved: dict[str, Any], template: TrainState, with_order: bool) -> str | None:
+    def _mismatch(
+        self, saved: dict[str, Any], template: TrainState, with_order: bool
+    ) -> str | None:
         """Why the checkpoint cannot be continued at all."""
         theirs, ours = saved["shapes"], shapes(template)
         if schedules_in(template.opt_state) and any("/schedule/" in name for name in theirs):
@@ -361,7 +363,7 @@ def _damage(path: Path) -> JaxfluidError | None:
     return None
 
 
-def _soundest(found: _Found) -> _Store:
+def _store_to_restore(found: _Found) -> _Store:
     """The store of the first entry that verifies. Its manager reports on that folder's own."""
     damaged = []
     for entry, store in found if len({store for _, store in found}) > 1 else ():

@@ -10,7 +10,6 @@ import importlib.metadata
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -220,7 +219,7 @@ def _tracer_version() -> str:
     return combined(versions, own, jax.default_backend())
 
 
-def _output_digests(jaxpr: Any, inputs: Sequence[str]) -> list[str]:
+def _output_digests(jaxpr: core.Jaxpr | core.ClosedJaxpr, inputs: Sequence[str]) -> list[str]:
     """A digest for each output, from those of the values that it is computed from."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     digests = dict(zip(jaxpr.constvars, map(tree_digest, consts), strict=False))

@@ -16,7 +16,7 @@ _NOT_METRICS = (*KEYS, "samples", "samples_per_s")
 
 
 @dataclass
-class _SteadySpeed:
+class _StepTimer:
     """Times the steps, but for those that may have waited for a compilation or an import."""
 
     steps: int = 0
@@ -49,7 +49,7 @@ class Reporter:
         self._bar: Progress | None = None
         self._redraw: Callable[[], None] = lambda: None
         self._total: int | None = None
-        self._done, self._speed = 0, _SteadySpeed()
+        self._done, self._speed = 0, _StepTimer()
         self._drawn = time.perf_counter()
 
     def say(self, text: str) -> None:
@@ -65,7 +65,7 @@ class Reporter:
     @contextlib.contextmanager
     def training(self, done: int, total: int | None) -> Iterator[None]:
         """Shows progress from step `done` towards `total`, where that is known."""
-        self._done, self._total, self._speed = done, total, _SteadySpeed()
+        self._done, self._total, self._speed = done, total, _StepTimer()
         if self._quiet or not (self._console.is_interactive or self._console.is_jupyter):
             yield
             return

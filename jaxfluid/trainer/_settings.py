@@ -100,10 +100,8 @@ class Settings:
         """Loaders for `train_data` and `eval_data`, refused if these settings cannot use them."""
         size, seed = self.batch_size, self.seed if self.shuffle else None
         saves = bool(self.save_dir or self.step_save_dir)
-        loader, eval_loader = (
-            make_loader("train_data", train, layout, size, seed, track=saves),
-            None,
-        )
+        loader = make_loader("train_data", train, layout, size, seed, track=saves)
+        eval_loader = None
         if held_out is not None:
             eval_loader = make_loader("eval_data", held_out, layout, size, None, track=False)
         if size and not (loader.batch_size or (eval_loader and eval_loader.batch_size)):

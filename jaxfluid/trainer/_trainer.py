@@ -209,7 +209,8 @@ class Trainer:
         self._allow_changes, self._restored_records = allow_changes, 0
         self.interrupted = False
         self._progress = Progress()
-        for name in ("_experiment", "_checkpoints", "_history_files"):
+        self._experiment = Experiment(self.settings, self._builder, self._eval)
+        for name in ("_checkpoints", "_history_files"):
             self.__dict__.pop(name, None)
 
     def __repr__(self) -> str:
@@ -413,10 +414,6 @@ class Trainer:
 
     def _advice(self) -> str:
         return "Resume to continue." if self._checkpoints.latest else "Nothing was saved."
-
-    @functools.cached_property
-    def _experiment(self) -> Experiment:
-        return Experiment(self.settings, self._builder, self._eval)
 
     @functools.cached_property
     def _checkpoints(self) -> Checkpoints:
