@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import flax.linen as linen
 import jax
@@ -79,9 +79,12 @@ class TDM(nn.Layer):
     def setup(self) -> None:
         tree, width = self.tree, self.node_emb_size
         self.table = self.create_parameter(TABLE_KEY, (tree.n_nodes, width))
-        self.trans = _QueryLayers(tree.n_layers, self.input_emb_size, width)
-        self.cls = _JoinLayers(tree.n_layers, width)
-        self.tdm = _Classifier(width)
+        # These only hold weights. Their nesting spells PaddleRec's names for them.
+        input_fc = nn.Linear(self.input_emb_size, width)
+        layer_fc = _PerLayerLinear(tree.n_layers, width, width)
+        self.trans = nn.LayerList([("input_fc", input_fc), ("layer_fc", layer_fc)])
+        self.cls = nn.LayerList([("concat_fc", _PerLayerLinear(tree.n_layers, 2 * width, width))])
+        self.tdm = nn.LayerList([("cls_fc", nn.Linear(width, 2))])
         self.tables = declare_tables(self, tree)
 
     @linen.nowrap
@@ -136,7 +139,6 @@ def declare_tables(layer: nn.Layer, tree: Tree) -> TreeTables:
     )
 
 
-# These layers only hold weights. Their nesting spells PaddleRec's names for them.
 class _PerLayerLinear(nn.Layer):
     """One weight and bias for each layer of the tree: "weight.0", "bias.0", ..."""
 
@@ -149,31 +151,6 @@ class _PerLayerLinear(nn.Layer):
         self.bias = nn.ParameterList(
             [(self.out_features,)] * self.n_layers, jax.nn.initializers.zeros
         )
-
-
-class _QueryLayers(nn.Layer):
-    n_layers: int
-    in_features: int
-    width: int
-
-    def setup(self) -> None:
-        self.input_fc = nn.Linear(self.in_features, self.width)
-        self.layer_fc = _PerLayerLinear(self.n_layers, self.width, self.width)
-
-
-class _JoinLayers(nn.Layer):
-    n_layers: int
-    width: int
-
-    def setup(self) -> None:
-        self.concat_fc = _PerLayerLinear(self.n_layers, 2 * self.width, self.width)
-
-
-class _Classifier(nn.Layer):
-    width: int
-
-    def setup(self) -> None:
-        self.cls_fc = nn.Linear(self.width, 2)
 
 
 class Scorer:
@@ -190,12 +167,12 @@ class Scorer:
                 f"queries must have shape [batch, {net.input_emb_size}] (input_emb_size), "
                 f"got {queries.shape}."
             )
-        layer_fc, concat_fc, head = net.trans.layer_fc, net.cls.concat_fc, net.tdm.cls_fc
-        self.query = net.trans.input_fc(queries)
+        layer_fc, concat_fc, head = net.trans["layer_fc"], net.cls["concat_fc"], net.tdm["cls_fc"]
+        self.query = net.trans["input_fc"](queries)
         self.batch_size, self.width = self.query.shape
         self.layer_weights, self.layer_biases = layer_fc.weight(), layer_fc.bias()
         self.concat_weights, self.concat_biases = concat_fc.weight(), concat_fc.bias()
-        self.head_weight, self.head_bias = head.weight, cast(jax.Array, head.bias)
+        self.head_weight, self.head_bias = head.weight, head.bias
         self.act = activation(net.act)
 
     def query_terms(self, layers: Sequence[int]) -> jax.Array:
