@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,10 @@ from jaxfluid.errors import (
     JaxfluidWarning,
     NotFoundError,
 )
-from jaxfluid.tdm.tree._tables import Sources, Tables
+from jaxfluid.tdm.tree._tables import Sources
+
+if TYPE_CHECKING:
+    from jaxfluid.tdm.tree._tree import Tree
 
 _LAYERS, _TRAVEL, _INFO = "layer_list.txt", "travel_list.npy", "tree_info.npy"
 _EMBEDDINGS = "tree_emb.npy"
@@ -38,7 +41,7 @@ _NODE_ID = re.compile(r"[0-9]{1,10}")
 class Saved(NamedTuple):
     """A tree as it was read. If its last `save_died`, the tables are those from before it."""
 
-    tables: Tables
+    tables: tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...], np.ndarray | None]
     sources: Sources
     save_died: bool
 
@@ -63,7 +66,7 @@ def read_files(
 ) -> Saved:
     _watch_saves(layer_path := as_path(layers))
     nodes, lines = _read_layers(layer_path)
-    tables = Tables(
+    tables = (
         _read_array(as_path(travel)),
         _read_array(as_path(info)),
         nodes,
@@ -74,19 +77,19 @@ def read_files(
 
 
 def write_folder(
-    folder: Path, tables: Tables, ids: Iterable[str | int] | None, overwrite: bool
+    folder: Path, tree: "Tree", ids: Iterable[str | int] | None, overwrite: bool
 ) -> None:
     """Replaces the tree. The old list of ids goes before it, and the new one comes after."""
-    text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in tables.layers)
+    text = "".join(",".join(map(str, nodes.tolist())) + "\n" for nodes in tree.layers)
     contents: dict[str, Callable[[BinaryIO], object]] = {
         _LAYERS: lambda file: file.write(text.encode()),
-        _TRAVEL: lambda file: np.save(file, tables.travel.astype(np.int64)),
-        _INFO: lambda file: np.save(file, tables.info.astype(np.int64)),
+        _TRAVEL: lambda file: np.save(file, tree.travel.astype(np.int64)),
+        _INFO: lambda file: np.save(file, tree.info.astype(np.int64)),
     }
-    if (embeddings := tables.embeddings) is not None:
+    if (embeddings := tree.embeddings) is not None:
         contents[_EMBEDDINGS] = lambda file: np.save(file, embeddings)
     if ids is not None:
-        contents[ID_LIST] = functools.partial(_write_ids, _id_table(ids, len(tables.travel)))
+        contents[ID_LIST] = functools.partial(_write_ids, _id_table(ids, len(tree.travel)))
 
     listed, previous = folder / ID_LIST, folder / _PREVIOUS_ID_LIST
     with TREE_FILES.stage(folder, contents, overwrite=overwrite) as commit:

@@ -2,27 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfluid.errors import FormatError
 
+if TYPE_CHECKING:
+    from jaxfluid.tdm.tree._tree import Tree
+
 # The columns of the info table.
 ITEM, LAYER, PARENT, CHILDREN = range(4)
 
 _ADVICE = "The tables must describe one tree: correct this one, or build them all again together."
 _PATHS_AT_ONCE = 1 << 15  # keeps the temporaries in cache, and small beside the table
-
-
-class Tables(NamedTuple):
-    """The fields of a `Tree`."""
-
-    travel: np.ndarray
-    info: np.ndarray
-    layers: tuple[np.ndarray, ...]
-    embeddings: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +64,17 @@ def as_ids(values: ArrayLike, source: str, *, ndim: int) -> np.ndarray:
     return ids
 
 
-def check_tree(tables: Tables, sources: Sources) -> None:
+def check_tree(tree: "Tree", sources: Sources) -> None:
     """Raises at the first inconsistency. Each check relies on the ones before it."""
-    travel, info, layers, embeddings = tables
+    travel, info, layers = tree.travel, tree.info, tree.layers
     _check_shapes(travel, info, layers, sources)
     _check_layers(info, layers, sources)
     _check_links(info, sources)
     for start in range(0, len(travel), _PATHS_AT_ONCE):
         _check_paths(travel[start : start + _PATHS_AT_ONCE], start, info, sources)
     _check_leaves(travel, info, sources)
-    if embeddings is not None:
-        _check_embeddings(embeddings, len(info), sources)
+    if tree.embeddings is not None:
+        _check_embeddings(tree.embeddings, len(info), sources)
 
 
 def _fault(where: str, cause: str) -> FormatError:

@@ -13,16 +13,7 @@ from jaxfluid._checks import whole_number
 from jaxfluid._files import as_path
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 from jaxfluid.tdm.tree import _files
-from jaxfluid.tdm.tree._tables import (
-    CHILDREN,
-    ITEM,
-    LAYER,
-    PARENT,
-    Sources,
-    Tables,
-    as_ids,
-    check_tree,
-)
+from jaxfluid.tdm.tree._tables import CHILDREN, ITEM, LAYER, PARENT, Sources, as_ids, check_tree
 
 TRAVEL_KEY, INFO_KEY, LAYER_KEY = "TDM_Tree_Travel", "TDM_Tree_Info", "TDM_Tree_Layer"
 
@@ -71,10 +62,7 @@ class Tree:
 
     def validate(self) -> None:
         """Raises a `FormatError`, naming the file and row, unless the tables describe one tree."""
-        check_tree(self._tables(), self._sources)
-
-    def _tables(self) -> Tables:
-        return Tables(self.travel, self.info, self.layers, self.embeddings)
+        check_tree(self, self._sources)
 
     @property
     def n_items(self) -> int:
@@ -155,7 +143,7 @@ class Tree:
             overwrite: Also replaces or deletes tree files from elsewhere, such as PaddleRec's or a
                 `tree_emb.npy` of your own.
         """
-        _files.write_folder(local_path(path), self._tables(), ids, overwrite)
+        _files.write_folder(local_path(path), self, ids, overwrite)
 
     def buffers(self) -> dict[str, np.ndarray]:
         """The tables under the names that they have in a state dict.
