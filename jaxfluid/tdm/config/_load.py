@@ -46,7 +46,6 @@ def load_config(
     try:
         dialect = _validate(FleetRec if is_fleetrec else PaddleRec, document)
         config = dialect.to_config(path, task)
-        _check_beam(config)
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
     if unused := [*_unused_keys(dialect), *dialect.overruled_keys()]:
@@ -63,14 +62,6 @@ def _check_version(path: Path, document: Document) -> None:
             f"{path} has the layout of PaddleRec 2.x, whose TDM is another model with other tree "
             "files. jaxfluid reads the configs of PaddleRec 1.8.5, where runner is a list, and of "
             "FleetRec. For one to start from, run `jaxfluid demo --keep myjob`."
-        )
-
-
-def _check_beam(config: TdmConfig) -> None:
-    model = config.model
-    if model.beam is not None and model.beam < model.top_k:
-        raise ArgumentError(
-            f"{model.key}.beam is {model.beam}, but should be at least topK, {model.top_k}."
         )
 
 

@@ -212,15 +212,10 @@ class PaddleRec(Section):
         if not names:
             raise ArgumentError("phase is empty. Add an entry with a name and a dataset_name.")
         phases, sets = _by_name(self.phase), _by_name(self.dataset)
-        datasets = [
-            _look_up(
-                _look_up(name, phases, "phase", key).dataset_name,
-                sets,
-                "dataset",
-                f"phase.{name}.dataset_name",
-            )
-            for name in names
-        ]
+        datasets = []
+        for name in names:
+            dataset = _look_up(name, phases, "phase", key).dataset_name
+            datasets.append(_look_up(dataset, sets, "dataset", f"phase.{name}.dataset_name"))
         if not runner.infers and len({dataset.batch_size for dataset in datasets}) > 1:
             raise ArgumentError(
                 f"runner.{runner.name} trains on the phases {', '.join(names)}, whose datasets "

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -140,17 +140,8 @@ class HyperParameters(Section):
     seed: int = Field(0, ge=0, lt=2**31)
 
     def to_model(self, key: str) -> ModelConfig:
-        return ModelConfig(
-            key=key,
-            input_emb_size=self.input_emb_size,
-            node_emb_size=self.node_emb_size,
-            neg_sampling_list=self.neg_sampling_list,
-            output_positive=self.output_positive,
-            act=self.act,
-            top_k=self.top_k,
-            beam=self.beam,
-            seed=self.seed,
-        )
+        names = {field.name for field in fields(ModelConfig)}
+        return ModelConfig(key, **self.model_dump(include=names))
 
 
 class TreeSizes(Section):

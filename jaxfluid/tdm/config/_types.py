@@ -66,6 +66,12 @@ class ModelConfig:
     beam: int | None
     seed: int
 
+    def __post_init__(self) -> None:
+        if self.beam is not None and self.beam < self.top_k:
+            raise ArgumentError(
+                f"{self.key}.beam is {self.beam}, but should be at least topK, {self.top_k}."
+            )
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
