@@ -32,7 +32,6 @@ _FILE = "A .csv, .jsonl or .parquet file"
 _EXAMPLES = 3  # users that a fit shows, and items for each
 _SAMPLE_ROWS = 1000
 _LOG_ROWS, _LOG_COLUMNS = 10, 5  # the least and the most with which numbers look like a log
-_COLUMN = "NAME|NUMBER"
 
 _Command = Callable[..., None]
 _Keywords = dict[str, Any]
@@ -40,6 +39,10 @@ _Keywords = dict[str, Any]
 
 def _count(help: str, least: int = 1) -> OptionInfo:
     return typer.Option(metavar="N", min=least, help=help)
+
+
+def _column(of: str) -> OptionInfo:
+    return typer.Option(metavar="NAME|NUMBER", parser=typed, help=f"The log's column of {of}.")
 
 
 K = Annotated[int, typer.Option("-k", metavar="N", min=1, help="Items for each user.")]
@@ -77,15 +80,9 @@ def _option_group(options: Callable[..., _Keywords]) -> Callable[[_Command], _Co
 
 def reading(
     *,
-    user_column: Annotated[
-        str | None, typer.Option(metavar=_COLUMN, help="The log's column of users.")
-    ] = None,
-    item_column: Annotated[
-        str | None, typer.Option(metavar=_COLUMN, help="The log's column of items.")
-    ] = None,
-    time_column: Annotated[
-        str | None, typer.Option(metavar=_COLUMN, help="The log's column of times.")
-    ] = None,
+    user_column: Annotated[str | None, _column("users")] = None,
+    item_column: Annotated[str | None, _column("items")] = None,
+    time_column: Annotated[str | None, _column("times")] = None,
     file_order: Annotated[
         bool, typer.Option("--file-order", help="Ignore the log's times.")
     ] = False,
@@ -100,7 +97,8 @@ def reading(
         bool | None, typer.Option(help="Whether the log's first row names its columns.")
     ] = None,
     delimiter: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="What separates the log's cells.")
+        str | None,
+        typer.Option(metavar="TEXT", parser=typed, help="What separates the log's cells."),
     ] = None,
     encoding: Annotated[
         str | None,
@@ -111,6 +109,7 @@ def reading(
         typer.Option(
             "--na-value",
             metavar="TEXT",
+            parser=typed,
             help="An id that stands for nobody, in place of NA, null and the like; '' for none. "
             "Repeatable.",
         ),
@@ -119,17 +118,7 @@ def reading(
     """The keywords of `read_log`."""
     if file_order and time_column is not None:
         raise typer.BadParameter("Give --file-order or --time-column, not both.")
-    return {
-        "user_column": user_column and typed(user_column),
-        "item_column": item_column and typed(item_column),
-        "time_column": False if file_order else time_column and typed(time_column),
-        "day_first": day_first,
-        "layout": layout,
-        "header": header,
-        "delimiter": delimiter and typed(delimiter),
-        "encoding": encoding,
-        "na_values": [*map(typed, na_values)] if na_values else None,
-    }
+    return locals() | {"file_order": None, "time_column": False if file_order else time_column}
 
 
 def fitting(
@@ -250,8 +239,7 @@ def evaluate(
     else:
         with resumable():
             recommender = jf.tdm.Recommender.fit(log, hold_out_last=True, beam=beam, **fitting)
-    result = recommender.evaluate(log, k, beam=beam, exclude_seen=not include_seen)
-    print(result)
+    print(recommender.evaluate(log, k, beam=beam, exclude_seen=not include_seen))
 
 
 @app.command()
@@ -293,9 +281,7 @@ def recommend(
     if source is None:
         histories = {"query": _history(items or [], recommender.items)}
     else:
-        histories = _histories(
-            jf.tdm.read_log(source, **reading), [*map(typed, users or ())], source
-        )
+        histories = _histories(jf.tdm.read_log(source, **reading), users or [], source)
     scored = recommender.scored(
         list(histories.values()), k, beam=beam, exclude_seen=not include_seen
     )
@@ -381,6 +367,7 @@ def _history(items: list[str], known: Sequence[str]) -> list[str]:
 
 
 def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]]:
+    users = [*map(typed, users)]
     histories = dict(zip(log.users, log.histories(), strict=True))
     for user in users:
         if user not in histories:
