@@ -1,6 +1,5 @@
 """A whole job on synthetic data: generate, train, resume, search."""
 
-import contextlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +71,11 @@ def demo(folder: PathLike | None = None, *, quiet: bool = False) -> DemoResult:
             By default they are in a temporary one, which is removed.
         quiet: Print nothing.
     """
-    with contextlib.ExitStack() as stack:
-        if folder is None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxfluid-demo-"))
-        return _run(Path(folder).absolute(), quiet)
+    if folder is None:
+        with tempfile.TemporaryDirectory(prefix="jaxfluid-demo-") as temporary:
+            return demo(temporary, quiet=quiet)
+    folder = Path(folder).absolute()
 
-
-def _run(folder: Path, quiet: bool) -> DemoResult:
     def say(text: str) -> None:
         if not quiet:
             print(text, flush=True)

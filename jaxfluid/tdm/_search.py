@@ -11,20 +11,11 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-from jaxfluid import nn
+from jaxfluid import nn, sharding
 from jaxfluid._checks import whole_number
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import take_rows
-from jaxfluid.sharding import (
-    RowSharded,
-    block_on_cpu_devices,
-    constrain_sharding,
-    is_row_sharded,
-    mesh_of,
-    share_batch,
-    unpad,
-)
 from jaxfluid.tdm._network import TDM, Scorer
 from jaxfluid.tdm._sampler import TreeTables
 from jaxfluid.tdm.tree import CHILDREN, ITEM
@@ -75,7 +66,7 @@ def search(
     if beam < k:
         raise ArgumentError(f"A search needs k <= beam, but k is {k} and beam is {beam}.")
     found = _search(model, params, buffers, _as_array(queries), k, beam)
-    block_on_cpu_devices(found)
+    sharding.block_on_cpu_devices(found)
     return found
 
 
@@ -93,7 +84,7 @@ def beam_path(
     An item is lost on the first layer that lacks its node in `model.tree.travel[item]`.
     """
     found = _beam_path(model, params, buffers, _as_array(queries), whole_number("beam", beam))
-    block_on_cpu_devices(found)
+    sharding.block_on_cpu_devices(found)
     return found
 
 
@@ -112,12 +103,12 @@ def _as_array(queries: ArrayLike) -> ArrayLike:
 def _search(
     model: TDM, params: nn.StateDict, buffers: nn.StateDict, queries: jax.Array, k: int, beam: int
 ) -> Ranking:
-    mesh, queries = mesh_of(params), unpad(queries)
+    mesh, queries = sharding.mesh_of(params), sharding.unpad(queries)
 
     def search_block(block: jax.Array) -> Ranking:
-        block = share_batch(block, mesh)
+        block = sharding.share_batch(block, mesh)
         found, _ = nn.apply(model, params, buffers, block, k, beam, method=beam_search)
-        return constrain_sharding(found, mesh)
+        return sharding.constrain_sharding(found, mesh)
 
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
         return search_block(queries)
@@ -131,10 +122,10 @@ def _search(
 def _beam_path(
     model: TDM, params: nn.StateDict, buffers: nn.StateDict, queries: jax.Array, beam: int
 ) -> Ranking:
-    mesh = mesh_of(params)
-    queries = share_batch(unpad(queries), mesh)
+    mesh = sharding.mesh_of(params)
+    queries = sharding.share_batch(sharding.unpad(queries), mesh)
     found, _ = nn.apply(model, params, buffers, queries, beam, method=_kept_nodes)
-    return constrain_sharding(found, mesh)
+    return sharding.constrain_sharding(found, mesh)
 
 
 def _kept_nodes(net: TDM, queries: jax.Array, beam: int) -> Ranking:
@@ -155,7 +146,7 @@ def _kept_nodes(net: TDM, queries: jax.Array, beam: int) -> Ranking:
 
 def _score_fn(net: TDM, queries: jax.Array) -> ScoreFn:
     scorer = Scorer(net, queries)
-    table = net.table if is_row_sharded(net.table) else jnp.asarray(net.table)
+    table = net.table if sharding.is_row_sharded(net.table) else jnp.asarray(net.table)
 
     def score(layer: int, nodes: jax.Array) -> jax.Array:
         terms = _node_terms(table, nodes, net.tree.layers[layer], scorer.node_weight(layer))
@@ -165,14 +156,14 @@ def _score_fn(net: TDM, queries: jax.Array) -> ScoreFn:
 
 
 def _node_terms(
-    table: jax.Array | RowSharded, nodes: jax.Array, ids: np.ndarray, weight: jax.Array
+    table: jax.Array | sharding.RowSharded, nodes: jax.Array, ids: np.ndarray, weight: jax.Array
 ) -> jax.Array:
     """`table[nodes] @ weight`, for nodes `[B, n]` of the layer that has `ids`."""
     low, high = int(ids.min()), int(ids.max()) + 1
 
     def by_row() -> jax.Array:  # the queries' beams overlap, so multiply each row only once
         # To slice a sharded table, XLA would move whole shards.
-        if isinstance(table, RowSharded) or mesh_of(table) is not None:
+        if isinstance(table, sharding.RowSharded) or sharding.mesh_of(table) is not None:
             rows = take_rows(table, jnp.arange(low, high))
         else:
             rows = table[low:high]

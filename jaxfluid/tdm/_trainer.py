@@ -192,22 +192,21 @@ class TdmTrainer(Trainer):
     def _find_model(self, saved: list[Path]) -> tuple[TDM, Path | None]:
         """The model in the newest of `saved`, or else that of a fresh run, and its warm start."""
         config, entry = self.config, self._run.warm_start
-        if saved:
-            path, weights = read_newest(saved, self.layout, warn=False)  # a resume warns
-            act = config.model.act
+        if not saved:
             if entry is None:
-                return _setup.model_from_weights(config, weights, path, act), None
+                return _setup.model_from_files(config), None
+            model, _, path = _setup.load_model(config, entry, self.layout)
+            return model, path
+        path, weights = read_newest(saved, self.layout, warn=False)  # a resume warns
+        act, source = config.model.act, None
+        if entry is not None:
             act = act or activation_for(path, None)  # as its warm start gave it
             # Only for the resume to compare. In the run's own folder, the newest is no longer it.
             source = entry.path
             if not self._is_save_folder(source):
                 with contextlib.suppress(JaxfluidError):
                     source = checkpoints_at(source)[0]
-            return _setup.model_from_weights(config, weights, path, act), source
-        if entry is None:
-            return _setup.model_from_files(config), None
-        model, _, path = _setup.load_model(config, entry, self.layout)
-        return model, path
+        return _setup.model_from_weights(config, weights, path, act), source
 
     def _prepare(self, run: InferRun) -> tuple[InferRun, Dataset | None]:
         """Checks an infer run before training. Its data is returned if it is for this model."""

@@ -45,7 +45,7 @@ class Evaluation:
 
     Attributes:
         beam: What `recommend` gives.
-        brute_force: The same model, score_fn every item.
+        brute_force: The same model, scoring every item.
         popularity: The items with the most events.
         n_left_out: The users who do not count, because the model was trained on their last event.
     """
