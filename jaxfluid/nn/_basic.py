@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import activation, check_padding_idx
-from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn._layer import Attr, Layer, options_of
 from jaxfluid.nn.initializer import WithZeroRow, XavierUniform
 
 
@@ -142,13 +142,4 @@ class Upsample(Layer):
     recompute_scale_factor: bool | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.interpolate(
-            x,
-            self.size,
-            self.scale_factor,
-            self.mode,
-            self.align_corners,
-            self.align_mode,
-            self.data_format,
-            self.recompute_scale_factor,
-        )
+        return F.interpolate(x, **options_of(self, Upsample))

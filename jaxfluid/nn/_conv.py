@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import Padding, Sizes, activation, conv, conv_transpose, per_axis
-from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn._layer import Attr, Spatial
 from jaxfluid.nn.initializer import Normal
 
 
-class _Kernel(Layer):
+class _Kernel(Spatial):
     """What convolutions and their transposes share."""
 
-    rank: ClassVar[int]
     aliases = {
         "num_channels": "in_channels",
         "num_filters": "out_channels",
@@ -67,13 +65,11 @@ class _Conv(_Kernel):
         return activation(self.act)(y)
 
 
-class Conv1D(_Conv):
+class Conv1D(_Conv, rank=1):
     """`[N, in_channels, L]` to `[N, out_channels, L']`; see `F.conv1d`."""
 
-    rank = 1
 
-
-class Conv2D(_Conv):
+class Conv2D(_Conv, rank=2):
     """`[N, in_channels, H, W]` to `[N, out_channels, H', W']`; see `F.conv2d`.
 
     `weight` is `[out_channels, in_channels / groups, *kernel_size]`, by default normal with
@@ -86,13 +82,9 @@ class Conv2D(_Conv):
         (1, 8, 8, 8)
     """
 
-    rank = 2
 
-
-class Conv3D(_Conv):
+class Conv3D(_Conv, rank=3):
     """`[N, in_channels, D, H, W]` to `[N, out_channels, D', H', W']`; see `F.conv3d`."""
-
-    rank = 3
 
 
 class _ConvTranspose(_Kernel):
@@ -125,26 +117,20 @@ class _ConvTranspose(_Kernel):
         return activation(self.act)(y)
 
 
-class Conv1DTranspose(_ConvTranspose):
+class Conv1DTranspose(_ConvTranspose, rank=1):
     """`[N, in_channels, L]` to `[N, out_channels, L']`; see `F.conv1d_transpose`."""
-
-    rank = 1
 
     _: KW_ONLY  # in 1D, Paddle has these in the other order
     dilation: Sizes = 1
     groups: int | None = 1
 
 
-class Conv2DTranspose(_ConvTranspose):
+class Conv2DTranspose(_ConvTranspose, rank=2):
     """`[N, in_channels, H, W]` to `[N, out_channels, H', W']`; see `F.conv2d_transpose`.
 
     `weight` is `[in_channels, out_channels / groups, *kernel_size]`, by default Xavier uniform.
     """
 
-    rank = 2
 
-
-class Conv3DTranspose(_ConvTranspose):
+class Conv3DTranspose(_ConvTranspose, rank=3):
     """`[N, in_channels, D, H, W]` to `[N, out_channels, D', H', W']`; see `F.conv3d_transpose`."""
-
-    rank = 3

@@ -183,7 +183,7 @@ class Layer(linen.Module):
         dtype: DTypeLike = jnp.float32,
     ) -> jax.Array:
         """A trained array of `shape`. `initializer(key, shape, dtype)` is by default Xavier's."""
-        if not all(map(_is_index, shape)):
+        if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
         make: Callable[..., PyTree] = initializer or XavierUniform()
         mesh, keys = splitting.value
@@ -267,6 +267,12 @@ class Layer(linen.Module):
         return ()
 
 
+def options_of(layer: Layer, kind: type[Layer]) -> dict[str, Any]:
+    """The fields that `kind` adds to `Layer`, for a function that takes the same keywords."""
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: getattr(layer, name) for name in names if name not in Layer.__dataclass_fields__}
+
+
 def construction_order(layer: Layer) -> tuple[int, ...]:
     """A key that sorts the layers of one bound model as Paddle would have constructed them.
 
@@ -288,10 +294,6 @@ def _check_compute_dtype(dtype: object) -> None:
         raise ArgumentError(f"compute_dtype must be one of {_COMPUTE_DTYPES}, not {dtype!r}.")
 
 
-def _is_index(size: Any) -> bool:
-    return hasattr(size, "__index__") and size >= 0
-
-
 # Fluid's spellings of a layer's keyword arguments.
 
 
@@ -309,35 +311,29 @@ def _accepting_aliases(cls: Any) -> Callable[..., None]:
         positional, (field.name for field in dataclasses.fields(cls) if field.init)
     )
 
+    def check_binding(args: Sequence[object], kwargs: dict[str, object]) -> None:
+        try:
+            inspect.Signature(parameters).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"Cannot make {cls.__name__}: {error}. By position it takes "
+                f"({', '.join(positional)}); pass any other argument, and any in Fluid's form, "
+                "by keyword."
+            ) from None
+
     @functools.wraps(init)
     def __init__(self: Layer, /, *args: object, **kwargs: object) -> None:
         if not known.issuperset(kwargs):
             kwargs = _translated(cls, known, positional[: len(args)], kwargs)
         if len(args) > len(positional):
-            _check_binding(cls, parameters, args, kwargs)
+            check_binding(args, kwargs)
         try:
             init(self, *args, **kwargs)
         except TypeError:
-            _check_binding(cls, parameters, args, kwargs)
+            check_binding(args, kwargs)
             raise
 
     return __init__
-
-
-def _check_binding(
-    cls: type,
-    parameters: Sequence[inspect.Parameter],
-    args: Sequence[object],
-    kwargs: dict[str, object],
-) -> None:
-    try:
-        inspect.Signature(parameters).bind(*args, **kwargs)
-    except TypeError as error:
-        names = ", ".join(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-        raise ArgumentTypeError(
-            f"Cannot make {cls.__name__}: {error}. By position it takes ({names}); pass any "
-            "other argument, and any in Fluid's form, by keyword."
-        ) from None
 
 
 def _translated(
@@ -390,3 +386,14 @@ def _check_dtype(cls: type, dtype: object) -> None:
             f"{cls.__name__} got dtype={dtype!r}, but parameters are float32. To compute in "
             "another type, give the model compute_dtype."
         )
+
+
+class Spatial(Layer):
+    """The base of layers made for `rank` spatial axes, as in `class Conv2D(_Conv, rank=2)`."""
+
+    rank: ClassVar[int]
+
+    def __init_subclass__(cls, rank: int | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if rank is not None:
+            cls.rank = rank

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Layer
+from jaxfluid.nn._layer import Layer, options_of
 
 
 class CrossEntropyLoss(Layer):
@@ -19,17 +19,7 @@ class CrossEntropyLoss(Layer):
     label_smoothing: float = 0.0
 
     def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.cross_entropy(
-            input,
-            label,
-            self.weight,
-            self.ignore_index,
-            self.reduction,
-            self.soft_label,
-            self.axis,
-            self.use_softmax,
-            self.label_smoothing,
-        )
+        return F.cross_entropy(input, label, **options_of(self, CrossEntropyLoss))
 
 
 class NLLLoss(Layer):

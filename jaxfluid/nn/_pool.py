@@ -1,7 +1,6 @@
 """Pooling layers."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax
 from jax.typing import ArrayLike
@@ -16,7 +15,7 @@ from jaxfluid.functional import (
     avg_pool,
     max_pool,
 )
-from jaxfluid.nn._layer import Layer
+from jaxfluid.nn._layer import Layer, Spatial, options_of
 
 
 class Pool2D(Layer):
@@ -36,22 +35,12 @@ class Pool2D(Layer):
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.pool2d(
-            x,
-            self.pool_size,
-            self.pool_type,
-            self.pool_stride,
-            self.pool_padding,
-            self.global_pooling,
-            ceil_mode=self.ceil_mode,
-            exclusive=self.exclusive,
-            data_format=self.data_format,
-        )
+        options = options_of(self, Pool2D)
+        del options["use_cudnn"]
+        return F.pool2d(x, **options)
 
 
-class _SlidingPool(Layer):
-    rank: ClassVar[int]
-
+class _SlidingPool(Spatial):
     kernel_size: Sizes
     stride: Sizes | None = None
     padding: Padding = 0
@@ -63,26 +52,19 @@ class _MaxPool(_SlidingPool):
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
-        window = self.kernel_size, self.stride, self.padding
-        return max_pool(self.rank, x, *window, self.return_mask, self.ceil_mode, self.data_format)
+        return max_pool(self.rank, x, **options_of(self, _MaxPool))
 
 
-class MaxPool1D(_MaxPool):
+class MaxPool1D(_MaxPool, rank=1):
     """Window maxima, from `[N, C, L]` to `[N, C, L']`; see `F.max_pool1d`."""
 
-    rank = 1
 
-
-class MaxPool2D(_MaxPool):
+class MaxPool2D(_MaxPool, rank=2):
     """Window maxima, from `[N, C, H, W]` to `[N, C, H', W']`; see `F.max_pool2d`."""
 
-    rank = 2
 
-
-class MaxPool3D(_MaxPool):
+class MaxPool3D(_MaxPool, rank=3):
     """Window maxima, from `[N, C, D, H, W]` to `[N, C, D', H', W']`; see `F.max_pool3d`."""
-
-    rank = 3
 
 
 class _AvgPool(_SlidingPool):
@@ -93,44 +75,26 @@ class _AvgPool(_SlidingPool):
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return avg_pool(
-            self.rank,
-            x,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            ceil_mode=self.ceil_mode,
-            exclusive=self.exclusive,
-            divisor_override=self.divisor_override,
-            data_format=self.data_format,
-        )
+        return avg_pool(self.rank, x, **options_of(self, _AvgPool))
 
 
-class AvgPool1D(_AvgPool):
+class AvgPool1D(_AvgPool, rank=1):
     """Window means, from `[N, C, L]` to `[N, C, L']`; see `F.avg_pool1d`."""
-
-    rank = 1
 
     _: KW_ONLY  # in 1D, Paddle has these in the other order
     ceil_mode: bool = False
     exclusive: bool = True
 
 
-class AvgPool2D(_AvgPool):
+class AvgPool2D(_AvgPool, rank=2):
     """Window means, from `[N, C, H, W]` to `[N, C, H', W']`; see `F.avg_pool2d`."""
 
-    rank = 2
 
-
-class AvgPool3D(_AvgPool):
+class AvgPool3D(_AvgPool, rank=3):
     """Window means, from `[N, C, D, H, W]` to `[N, C, D', H', W']`; see `F.avg_pool3d`."""
 
-    rank = 3
 
-
-class _AdaptiveAvgPool(Layer):
-    rank: ClassVar[int]
-
+class _AdaptiveAvgPool(Spatial):
     output_size: OutputSize
     data_format: str | None = None
 
@@ -138,27 +102,19 @@ class _AdaptiveAvgPool(Layer):
         return adaptive_avg_pool(self.rank, x, self.output_size, self.data_format)
 
 
-class AdaptiveAvgPool1D(_AdaptiveAvgPool):
+class AdaptiveAvgPool1D(_AdaptiveAvgPool, rank=1):
     """Bin means, from `[N, C, L]` to `[N, C, *output_size]`; see `F.adaptive_avg_pool1d`."""
 
-    rank = 1
 
-
-class AdaptiveAvgPool2D(_AdaptiveAvgPool):
+class AdaptiveAvgPool2D(_AdaptiveAvgPool, rank=2):
     """Bin means, from `[N, C, H, W]` to `[N, C, *output_size]`; see `F.adaptive_avg_pool2d`."""
 
-    rank = 2
 
-
-class AdaptiveAvgPool3D(_AdaptiveAvgPool):
+class AdaptiveAvgPool3D(_AdaptiveAvgPool, rank=3):
     """Bin means, from `[N, C, D, H, W]` to `[N, C, *output_size]`; see `F.adaptive_avg_pool3d`."""
 
-    rank = 3
 
-
-class _AdaptiveMaxPool(Layer):
-    rank: ClassVar[int]
-
+class _AdaptiveMaxPool(Spatial):
     output_size: OutputSize
     return_mask: bool = False
 
@@ -166,19 +122,13 @@ class _AdaptiveMaxPool(Layer):
         return adaptive_max_pool(self.rank, x, self.output_size, self.return_mask)
 
 
-class AdaptiveMaxPool1D(_AdaptiveMaxPool):
+class AdaptiveMaxPool1D(_AdaptiveMaxPool, rank=1):
     """Bin maxima, from `[N, C, L]` to `[N, C, *output_size]`; see `F.adaptive_max_pool1d`."""
 
-    rank = 1
 
-
-class AdaptiveMaxPool2D(_AdaptiveMaxPool):
+class AdaptiveMaxPool2D(_AdaptiveMaxPool, rank=2):
     """Bin maxima, from `[N, C, H, W]` to `[N, C, *output_size]`; see `F.adaptive_max_pool2d`."""
 
-    rank = 2
 
-
-class AdaptiveMaxPool3D(_AdaptiveMaxPool):
+class AdaptiveMaxPool3D(_AdaptiveMaxPool, rank=3):
     """Bin maxima, from `[N, C, D, H, W]` to `[N, C, *output_size]`; see `F.adaptive_max_pool3d`."""
-
-    rank = 3
