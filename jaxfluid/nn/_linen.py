@@ -11,7 +11,7 @@ import flax.linen as linen
 import jax
 from flax import traverse_util
 
-from jaxfluid._pytrees import PyTree
+from jaxfluid._pytrees import PyTree, pack
 from jaxfluid.errors import ArgumentError
 from jaxfluid.nn._layer import BUFFERS, Layer, Path, named_layers
 from jaxfluid.nn._model import Model, StateDict, Variables, find_model
@@ -136,7 +136,6 @@ def _flatten(variables: Mapping[str, PyTree]) -> tuple[StateDict, StateDict]:
 def _declare(model: linen.Module) -> Variables:
     tables: list[str] = []
     open_prefixes: list[str] = []
-    order: list[list[str]] = []
 
     def visit(net: linen.Module) -> None:
         for module in walk(net):
@@ -146,15 +145,9 @@ def _declare(model: linen.Module) -> Variables:
             if isinstance(module, Layer):
                 tables.extend(prefix + name for name in module.sparse_tables())
 
-    def declare() -> tuple[StateDict, StateDict]:
-        state = _flatten(model.init(jax.random.key(0), method=visit))
-        order.extend(map(list, state))  # eval_shape sorts the keys
-        return state
-
-    shapes, named = trace_names(declare)
-    params, buffers = (
-        {key: part[key] for key in keys} for part, keys in zip(shapes, order, strict=True)
-    )
+    # Packed, or eval_shape would sort the keys.
+    shapes, named = trace_names(lambda: pack(_flatten(model.init(jax.random.key(0), method=visit))))
+    params, buffers = shapes.unpack()
     return Variables(params, buffers, frozenset(tables), tuple(open_prefixes), named)
 
 

@@ -57,9 +57,9 @@ def automatic_names(model: object) -> dict[str, str]:
     Layers of each kind are counted from 0 in the order of construction, as in a new process. The
     arrays of stock linen modules, and of a model whose `keys_are_names`, keep their keys.
     """
-    declared = as_model(model).variables
-    names = {key: key for key in declared.params | declared.buffers}
-    if not getattr(as_model(model).module, "keys_are_names", False):
+    model = as_model(model)
+    names = {key: key for key in model.variables.params | model.variables.buffers}
+    if not getattr(model.module, "keys_are_names", False):
         counts: collections.Counter[str] = collections.Counter()
         for unit in naming(model).units:
             names |= {key: f"{unit.kind}_{counts[unit.kind]}{e}" for e, key in unit.keys.items()}

@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 Initializer = Callable[..., jax.Array]
+Shape = Sequence[int]
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": 2**0.5, "selu": 3 / 4}
 
@@ -40,9 +41,7 @@ class Constant:
 
     value: float = 0.0
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jnp.full(shape, self.value, dtype)
 
 
@@ -57,10 +56,8 @@ class Uniform:
         if self.low > self.high:  # JAX would give `low` everywhere
             raise ArgumentError(f"Uniform needs low up to high, got {self.low} and {self.high}.")
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
-        return _draw(_uniform, tuple(shape), dtype, key, self.low, self.high)
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        return _draw(jax.random.uniform, tuple(shape), dtype, key, self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +67,7 @@ class Normal:
     mean: float = 0.0
     std: float = 1.0
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return _draw(_normal, tuple(shape), dtype, key, self.mean, self.std)
 
 
@@ -89,9 +84,7 @@ class TruncatedNormal:
         if self.std <= 0 or self.a >= self.b:
             raise ArgumentError(f"{self} needs std above 0, and a below b.")
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return _draw(_truncated, tuple(shape), dtype, key, self.mean, self.std, self.a, self.b)
 
 
@@ -100,12 +93,10 @@ class _Scaled:
 
     _is_uniform: ClassVar[bool] = False
 
-    def _std(self, shape: Sequence[int]) -> float:
+    def _std(self, shape: Shape) -> float:
         raise NotImplementedError
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
         if not self._is_uniform:
             return Normal(0.0, self._std(shape))(key, shape, dtype)
         limit = 3**0.5 * self._std(shape)
@@ -118,7 +109,7 @@ class _Xavier(_Scaled):
     fan_out: float | None = None
     gain: float = 1.0
 
-    def _std(self, shape: Sequence[int]) -> float:
+    def _std(self, shape: Shape) -> float:
         fan_in, fan_out = _fans(shape)
         return self.gain * (2 / max((self.fan_in or fan_in) + (self.fan_out or fan_out), 1)) ** 0.5
 
@@ -139,7 +130,7 @@ class _Kaiming(_Scaled):
     negative_slope: float = 0.0
     nonlinearity: str = "relu"
 
-    def _std(self, shape: Sequence[int]) -> float:
+    def _std(self, shape: Shape) -> float:
         gains = _GAINS | {"leaky_relu": (2 / (1 + self.negative_slope**2)) ** 0.5}
         if self.nonlinearity not in gains:
             raise ArgumentError(
@@ -167,12 +158,10 @@ class Assign:
     def __repr__(self) -> str:
         return f"Assign({self.value.dtype}{list(self.value.shape)})"
 
-    def __call__(
-        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
-    ) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jnp.array(self._checked(shape), dtype)
 
-    def _checked(self, shape: Sequence[int]) -> np.ndarray:
+    def _checked(self, shape: Shape) -> np.ndarray:
         """The array, if it has `shape`."""
         if self.value.shape != tuple(shape):
             raise ArgumentError(
@@ -182,7 +171,7 @@ class Assign:
         return self.value
 
 
-def _fans(shape: Sequence[int]) -> tuple[int, int]:
+def _fans(shape: Shape) -> tuple[int, int]:
     """`(fan_in, fan_out)` of a matrix `[in, out]` or a kernel `[out, in, ...]`."""
     if len(shape) <= 2:
         return (shape[0], shape[-1]) if shape else (1, 1)
@@ -190,22 +179,13 @@ def _fans(shape: Sequence[int]) -> tuple[int, int]:
     return shape[1] * window, shape[0] * window
 
 
-def _uniform(
-    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, low: float, high: float
-) -> jax.Array:
-    return jax.random.uniform(key, shape, dtype, low, high)
-
-
-def _normal(
-    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, mean: float, std: float
-) -> jax.Array:
+def _normal(key: jax.Array, shape: Shape, dtype: DTypeLike, mean: float, std: float) -> jax.Array:
     return mean + std * jax.random.normal(key, shape, dtype)
 
 
 def _truncated(
-    key: jax.Array, shape: Sequence[int], dtype: DTypeLike, *arguments: float
+    key: jax.Array, shape: Shape, dtype: DTypeLike, mean: float, std: float, low: float, high: float
 ) -> jax.Array:
-    mean, std, low, high = arguments
     bounds = (low - mean) / std, (high - mean) / std
     return mean + std * jax.random.truncated_normal(key, *bounds, shape, dtype)
 
