@@ -77,7 +77,7 @@ def Adam(
     rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad, fluid_epsilon))
     arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "amsgrad": amsgrad}
     arguments |= {"fluid_epsilon": fluid_epsilon, "lazy_mode": lazy_mode}
-    return make_optimizer(Adam, rule, learning_rate, arguments, options, by_rows=lazy_mode)
+    return make_optimizer(Adam, rule, learning_rate, arguments, options)
 
 
 def AdamW(
@@ -103,9 +103,7 @@ def AdamW(
     arguments: dict[str, object] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     arguments |= {"amsgrad": amsgrad, "weight_decay": weight_decay, "lazy_mode": lazy_mode}
     arguments["apply_decay_param_fun"] = apply_decay_param_fun
-    return make_optimizer(
-        AdamW, rule, learning_rate, arguments, options, by_rows=lazy_mode, reads_params=True
-    )
+    return make_optimizer(AdamW, rule, learning_rate, arguments, options, reads_params=True)
 
 
 def Adamax(
@@ -163,15 +161,9 @@ def Lamb(
     arguments: dict[str, object] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
     arguments |= {"beta2": beta2, "epsilon": epsilon, "always_adapt": always_adapt}
     arguments["exclude_from_weight_decay_fn"] = exclude_from_weight_decay_fn
+    why_dense = "it needs the norm of a whole table"
     return make_optimizer(
-        Lamb,
-        rule,
-        learning_rate,
-        arguments,
-        options,
-        by_rows=False,
-        why_dense="it needs the norm of a whole table",
-        reads_params=True,
+        Lamb, rule, learning_rate, arguments, options, why_dense=why_dense, reads_params=True
     )
 
 

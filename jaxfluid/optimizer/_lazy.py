@@ -125,13 +125,7 @@ def _row_owners(transform: GradientTransformation, grads: Updates) -> dict[KeyPa
     base = 1 + max(max(jnp.shape(leaf), default=0) for leaf in leaves)
 
     def state_shapes(offset: int) -> dict[KeyPath, tuple[int, ...]]:
-        shapes = [
-            jax.ShapeDtypeStruct(
-                (offset + i, *leaf.shape[1:]) if is_selected_rows(leaf) else jnp.shape(leaf),
-                jnp.result_type(_values(leaf)),
-            )
-            for i, leaf in enumerate(leaves)
-        ]
+        shapes = [_abstract(leaf, offset + i) for i, leaf in enumerate(leaves)]
         state = jax.eval_shape(transform.init, jax.tree.unflatten(structure, shapes))
         return {path: leaf.shape for path, leaf in jax.tree.leaves_with_path(state)}
 
@@ -143,6 +137,12 @@ def _row_owners(transform: GradientTransformation, grads: Updates) -> dict[KeyPa
                 raise _refusal("keeps statistics across a table's rows")
             owners[path] = owner
     return owners
+
+
+def _abstract(grad: Updates, height: int) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the parameter that `grad` is for; a table is given `height` rows."""
+    shape = (height, *grad.shape[1:]) if is_selected_rows(grad) else jnp.shape(grad)
+    return jax.ShapeDtypeStruct(shape, jnp.result_type(_values(grad)))
 
 
 def _merged(grad: Updates) -> Updates:
@@ -186,7 +186,7 @@ def _refusal(cause: str) -> ArgumentError:
 
 
 def _check_row_wise(
-    transform: optax.GradientTransformationExtraArgs, grads: Updates, extra: dict[str, object]
+    transform: GradientTransformation, grads: Updates, extra: dict[str, object]
 ) -> None:
     """Refuses `transform` unless leaving out the rows that `grads` lacks only pauses them."""
     height = 2 + max(map(jnp.size, jax.tree.leaves(grads)))  # so that it divides no other axis
@@ -203,19 +203,10 @@ class _RowAnalysis:
         self.constants: list[str] = []
 
     def check(
-        self,
-        transform: optax.GradientTransformationExtraArgs,
-        grads: Updates,
-        extra: dict[str, object],
+        self, transform: GradientTransformation, grads: Updates, extra: dict[str, object]
     ) -> list[str]:
         """The constants that `transform` computes with, unless it is refused."""
-
-        def outline(grad: Updates) -> jax.ShapeDtypeStruct:
-            if is_selected_rows(grad):
-                return jax.ShapeDtypeStruct((self.height, *grad.shape[1:]), grad.dtype)
-            return jax.ShapeDtypeStruct(jnp.shape(grad), jnp.result_type(grad))
-
-        params = jax.tree.map(outline, grads, is_leaf=is_selected_rows)
+        params = jax.tree.map(lambda g: _abstract(g, self.height), grads, is_leaf=is_selected_rows)
         try:
             init, state = jax.make_jaxpr(transform.init, return_shape=True)(params)
             step = jax.make_jaxpr(lambda *xs: transform.update(*xs, **extra))(params, state, params)
@@ -241,7 +232,7 @@ class _RowAnalysis:
                 raise _refusal("keeps a copy or an average of the weights")
         return self.constants
 
-    def held(self, index: int, path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> _Marks:
+    def held(self, index: int, path: KeyPath, leaf: jax.ShapeDtypeStruct) -> _Marks:
         """The marks of a leaf of the state."""
         if self.has_rows(leaf):
             return frozenset({index, _EVERY_ROW})

@@ -75,12 +75,11 @@ def make_optimizer(
     arguments: Mapping[str, object],
     options: Mapping[str, Any],
     *,
-    by_rows: bool = True,
     why_dense: str = "",
     reads_params: bool = False,
 ) -> Optimizer:
-    """The optimizer that `maker` returns. Unless `by_rows` it densifies, and warns `why_dense`."""
-    kind = maker.__name__
+    """The optimizer that `maker` returns. `why_dense` is why its rule cannot work row by row."""
+    kind, by_rows = maker.__name__, arguments.get("lazy_mode", True) and not why_dense
     check_arguments(kind, arguments)
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(dict.fromkeys(["learning_rate", *arguments, *Options.__annotations__]))
