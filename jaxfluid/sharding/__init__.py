@@ -9,6 +9,7 @@ from jaxfluid.sharding._rows import (
     constrain_sharding,
     is_row_sharded,
     mesh_of,
+    pad_like,
     pad_rows,
     padded_height,
     shard_rows,

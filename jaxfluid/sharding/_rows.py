@@ -93,6 +93,19 @@ def pad_rows(array: _Array, height: int) -> _Array:
     return pad(array, [(0, height - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
+def pad_like(template: PyTree, tree: PyTree) -> PyTree:
+    """The inverse of `unpad`: `tree` with a `RowSharded` wherever `template` has one."""
+
+    def pad(like: PyTree, array: PyTree) -> PyTree:
+        if is_row_sharded(like):
+            return RowSharded(pad_rows(array, like.array.shape[0]), like.height)
+        return array
+
+    if not any(map(is_row_sharded, jax.tree.leaves(template, is_row_sharded))):
+        return tree
+    return jax.tree.map(pad, template, tree, is_leaf=is_row_sharded)
+
+
 def by_row(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXIS))
 
@@ -172,9 +185,7 @@ def block_on_cpu_devices(tree: PyTree) -> None:
     threads, and a collective then never gets its last device.
     """
     if _on_several_cpus():
-        for leaf in _pytrees.leaves(tree):
-            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-                leaf.block_until_ready()
+        jax.block_until_ready(_pytrees.leaves(tree))
 
 
 @functools.cache

@@ -27,12 +27,12 @@ from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
 from jaxfluid.optimizer import SparseTransformation, adopt_state
 from jaxfluid.sharding import (
     MeshLike,
-    RowSharded,
     as_layout,
     block_on_cpu_devices,
     constrain_sharding,
     is_row_sharded,
     mesh_of,
+    pad_like,
     pad_rows,
     place_batch,
     share_batch,
@@ -312,7 +312,7 @@ class _Step:
             return apply_updates(params, updates), new
 
         if skip is None:
-            return _sharded_like(old, apply())
+            return pad_like(old, apply())
         jaxpr, shapes = jax.make_jaxpr(apply, return_shape=True)()
         # A skipped step gives these tables and their moments no rows. To choose between old and
         # new would read them all.
@@ -321,7 +321,7 @@ class _Step:
             for path, x in jax.tree.leaves_with_path((params, moments))
         ]
         chosen = _results_unless(skip, jaxpr, olds)
-        return _sharded_like(old, jax.tree.unflatten(jax.tree.structure(shapes), chosen))
+        return pad_like(old, jax.tree.unflatten(jax.tree.structure(shapes), chosen))
 
     def _warn_if_sparse(self, grads: StateDict) -> None:
         tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
@@ -426,15 +426,3 @@ def _padded_like(param: PyTree, grad: PyTree) -> PyTree:
         return pad_rows(grad, height)
     rows = jnp.where(grad.rows < grad.height, grad.rows, height)
     return dataclasses.replace(grad, rows=rows, height=height)
-
-
-def _sharded_like(old: PyTree, new: PyTree) -> PyTree:
-    if not any(map(is_row_sharded, jax.tree.leaves(old, is_row_sharded))):
-        return new
-
-    def wrap(before: PyTree, after: PyTree) -> PyTree:
-        if is_row_sharded(before):
-            return RowSharded(pad_rows(after, len(before.array)), before.height)
-        return after
-
-    return jax.tree.map(wrap, old, new, is_leaf=is_row_sharded)

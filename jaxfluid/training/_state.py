@@ -14,7 +14,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.nn import StateDict
-from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, pad_rows, unpad
+from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, pad_like, unpad
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -147,13 +147,8 @@ def _placed_moments(
 
     template = layout._place_split(jax.eval_shape(init, params), split)
 
-    def padded(like: PyTree, moment: PyTree) -> PyTree:
-        if is_row_sharded(like):
-            return dataclasses.replace(like, array=pad_rows(moment, like.array.shape[0]))
-        return moment
-
     def create(params: StateDict) -> optax.OptState:
-        return jax.tree.map(padded, template, init(params), is_leaf=is_row_sharded)
+        return pad_like(template, init(params))
 
     return jax.jit(create, out_shardings=layout.shardings(template))(params)
 
