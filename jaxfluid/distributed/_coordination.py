@@ -51,11 +51,6 @@ def gather(array: ArrayLike) -> np.ndarray:
     return np.asarray(_start_gather(array))
 
 
-def barrier() -> None:
-    """Waits until every process has come here."""
-    gather(np.int32(0))
-
-
 class Vote:
     """Lets any process raise a number, such as a signal's, that all then see at the same call."""
 
@@ -77,7 +72,7 @@ def together() -> Iterator[None]:
     _joint_work.append(object())
     try:
         yield
-        barrier()
+        gather(np.int32(0))  # waits until every process has come here
     except (RuntimeError, ValueError) as error:
         text = str(error).lower()
         if isinstance(error, JaxfluidError) or not ("gloo" in text or "nccl" in text):
