@@ -165,7 +165,7 @@ class _Trace:
         exported, reads = _stablehlo.lower(self._forward, self._shapes)
         self._results = exported.out_avals
         self.mode = Mode(
-            forward=_as_array(exported),
+            forward=_stablehlo.serialize(exported),
             backward="it was exported without one",
             outputs=self._outputs,
             changed=self._changed,
@@ -214,7 +214,7 @@ class _Trace:
 
         cotangents = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in targets]
         try:
-            return _as_array(_stablehlo.lower(backward, [*self._shapes, *cotangents])[0])
+            return _stablehlo.serialize(_stablehlo.lower(backward, [*self._shapes, *cotangents])[0])
         except Exception as error:  # reported if the loaded program is ever differentiated
             return _reason(error)
 
@@ -235,10 +235,6 @@ def _reordered(tree: PyTree, reorder: _Reordering) -> PyTree:
         return {key: _reordered(node[key], reorder) for key in reorder(list(node))}
 
     return jax.tree.map(visit, tree, is_leaf=_pytrees.is_reordered)
-
-
-def _as_array(exported: export.Exported) -> np.ndarray:
-    return np.frombuffer(_stablehlo.serialize(exported), np.uint8)
 
 
 def _equal(a: Mode, b: Mode) -> bool:

@@ -10,6 +10,7 @@ from typing import NoReturn
 import flatbuffers
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import export
 from jax.core import ShapedArray
 from jax.extend import core
@@ -54,7 +55,7 @@ def lower(
     return export.export(jax.jit(program), platforms=_PLATFORMS)(*arguments), list(reads)
 
 
-def serialize(exported: export.Exported) -> bytes:
+def serialize(exported: export.Exported) -> np.ndarray:
     """The bytes of `exported`. Raises `ValueError` for what `deserialize` would refuse."""
     with _compat.ir_context():
         module = exported.mlir_module(serialized=False)
@@ -64,7 +65,8 @@ def serialize(exported: export.Exported) -> bytes:
             stablehlo.StablehloCompatibilityRequirement.WEEK_4
         )
         stripped = portable.serialize_portable_artifact(module, version, True)
-    return bytes(dataclasses.replace(exported, mlir_module_serialized=stripped).serialize())
+    data = dataclasses.replace(exported, mlir_module_serialized=stripped).serialize()
+    return np.frombuffer(bytes(data), np.uint8)
 
 
 def deserialize(data: bytes) -> export.Exported:

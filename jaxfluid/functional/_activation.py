@@ -164,26 +164,12 @@ def log_softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
     return jax.nn.log_softmax(widened(x), axis)
 
 
-_BY_NAME: dict[str, Activation] = {
-    "elu": elu,
-    "gelu": gelu,
-    "hardsigmoid": hardsigmoid,
-    "hardswish": hardswish,
-    "hardtanh": hardtanh,
-    "leaky_relu": leaky_relu,
-    "log_sigmoid": log_sigmoid,
-    "log_softmax": log_softmax,
-    "mish": mish,
-    "relu": relu,
-    "relu6": relu6,
-    "selu": selu,
-    "sigmoid": sigmoid,
-    "silu": silu,
-    "softmax": softmax,
-    "softplus": softplus,
-    "softsign": softsign,
+_NAMED: list[Activation] = [
+    *(relu, relu6, leaky_relu, elu, selu, gelu, silu, mish, softplus, softsign, sigmoid, tanh),
+    *(hardsigmoid, hardswish, hardtanh, log_sigmoid, softmax, log_softmax),
+]
+_BY_NAME: dict[str, Activation] = {function.__name__: function for function in _NAMED} | {
     "swish": swish,
-    "tanh": tanh,
     # Names that only Fluid has keep its defaults.
     "hard_sigmoid": lambda x: hardsigmoid(x, slope=0.2),
     "hard_swish": hardswish,

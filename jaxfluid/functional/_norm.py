@@ -13,7 +13,12 @@ from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._arrays import widened
-from jaxfluid.functional._spatial import from_channels_first, per_channel, to_channels_first
+from jaxfluid.functional._spatial import (
+    from_channels_first,
+    per_channel,
+    shifted,
+    to_channels_first,
+)
 
 
 def batch_norm(
@@ -151,5 +156,4 @@ def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, epsilon: fl
 
 
 def _scale_channels(y: jax.Array, weight: ArrayLike | None, bias: ArrayLike | None) -> jax.Array:
-    y = y if weight is None else y * per_channel(weight, y, "weight")
-    return y if bias is None else y + per_channel(bias, y, "bias")
+    return shifted(y if weight is None else y * per_channel(weight, y, "weight"), bias)

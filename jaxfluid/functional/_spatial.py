@@ -21,12 +21,8 @@ Pairs = tuple[tuple[int, int], ...]
 Result = TypeVar("Result")
 
 _AXES = {1: "L", 2: "HW", 3: "DHW"}
-_CHANNELS_LAST = {"NC": False, "NCL": False, "NCW": False, "NCHW": False, "NCDHW": False} | {
-    "NLC": True,
-    "NWC": True,
-    "NHWC": True,
-    "NDHWC": True,
-}
+_CHANNELS_LAST = ("NLC", "NWC", "NHWC", "NDHWC")
+_FORMATS = ("NC", "NCL", "NCW", "NCHW", "NCDHW", *_CHANNELS_LAST)
 
 
 def for_ranks(function: Callable[..., Result], name: str) -> list[Callable[..., Result]]:
@@ -46,14 +42,16 @@ def for_ranks(function: Callable[..., Result], name: str) -> list[Callable[..., 
 
 def is_channels_last(data_format: str | None) -> bool:
     """Whether `data_format` puts the channels last. None is channels first."""
-    if data_format is not None and data_format not in _CHANNELS_LAST:
+    if data_format is not None and data_format not in _FORMATS:
         raise ArgumentError(
-            f"Unknown data_format {data_format!r}. Choose from {', '.join(_CHANNELS_LAST)}."
+            f"Unknown data_format {data_format!r}. Choose from {', '.join(_FORMATS)}."
         )
-    return data_format is not None and _CHANNELS_LAST[data_format]
+    return data_format in _CHANNELS_LAST
 
 
-def to_channels_first(x: ArrayLike, data_format: str | None, rank: int | None, what: str) -> Any:
+def to_channels_first(
+    x: ArrayLike, data_format: str | None, rank: int | None, what: str
+) -> jax.Array:
     """`x` as a float `[N, C, *spatial]`, with `rank` spatial axes unless that is None."""
     x, last = jnp.asarray(x), is_channels_last(data_format)
     if x.ndim < 2 or rank not in (None, x.ndim - 2):
@@ -181,6 +179,6 @@ class Steps:
         ]
 
 
-def shifted(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+def shifted(y: jax.Array, bias: ArrayLike | None) -> jax.Array:
     """`[N, C, ...]` plus a `[C]` bias, if there is one."""
     return y if bias is None else y + per_channel(bias, y, "bias")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _spatial
 from jaxfluid.functional._pool import adaptive_avg_pool
-from jaxfluid.functional._spatial import Sizes, per_axis, per_channel, to_channels_first
+from jaxfluid.functional._spatial import Sizes, per_axis, to_channels_first
 
 # The number of spatial axes that each mode takes; None is any.
 _RANKS = {"nearest": None, "area": None, "linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
@@ -173,7 +173,12 @@ def grid_sample(
 
 
 def sample(
-    x: ArrayLike, grid: ArrayLike, mode: str, padding_mode: str, align_corners: bool, to_even: bool
+    x: ArrayLike,
+    grid: ArrayLike,
+    mode: str,
+    padding_mode: str,
+    align_corners: bool,
+    to_even: bool,
 ) -> jax.Array:
     """`grid_sample`. Halfway between two, "nearest" reads the even one, or that further from 0."""
     x, grid = to_channels_first(x, None, None, "grid_sample"), jnp.asarray(grid)
@@ -238,8 +243,7 @@ def deform_conv2d(
         taps *= jnp.reshape(mask, (-1, 1, *kernel, *out))
     grouped = weight.reshape(groups, weight.shape[0] // groups, -1)
     y = jnp.einsum("goi,ngihw->ngohw", grouped, taps.reshape(n, groups, -1, *out))
-    y = y.reshape(n, -1, *out)
-    return y if bias is None else y + per_channel(bias, y, "bias")
+    return _spatial.shifted(y.reshape(n, -1, *out), bias)
 
 
 def _targets(

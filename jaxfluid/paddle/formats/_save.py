@@ -65,8 +65,10 @@ def save(
         ['linear_0.w_0', 'linear_0.b_0']
     """
     combined = is_named_as_combined(as_path(path))
+    dtypes = DTYPES.values() if combined else _pickle.PICKLED_DTYPES
+    place = "a combined file" if combined else "a .pdparams file"
+    arrays, around = _named(host_arrays(state_dict, dtypes, place), model)
     if combined:
-        arrays, around = _named(host_arrays(state_dict, DTYPES.values(), "a combined file"), model)
         if around and not program_only:
             raise ArgumentError(
                 f"{path} can hold only the variables of the Paddle program, so {len(around)} "
@@ -75,9 +77,6 @@ def save(
             )
         _check_not_empty(arrays, path)
     else:
-        arrays, around = _named(
-            host_arrays(state_dict, _pickle.PICKLED_DTYPES, "a .pdparams file"), model
-        )
         arrays = arrays if program_only else around | arrays
         if reserved := arrays.keys() & {_pickle.NAME_TABLE, _pickle.SPLIT_TABLE}:
             raise ArgumentError(f"Paddle keeps the key {min(reserved)!r} for itself. Rename it.")

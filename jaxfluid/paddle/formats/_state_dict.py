@@ -331,7 +331,7 @@ MASTER = "fp32_master"
 
 _SLOT = re.compile(
     r"(.+?)_(velocity|moment[12]?|moment2_max|beta[12]_pow_acc|inf_norm|momentum|mean_square"
-    rf"|mean_grad|_avg_squared_grad|_avg_squared_update|squared|linear|{MASTER})_(\d{{1,9}})"
+    rf"|mean_grad|_avg_squared_grad|_avg_squared_update|squared|linear|{MASTER})_\d{{1,9}}"
 )
 _PARAMETER = re.compile(r".+_\d+\.[wb]_\d+(_deepcopy_\d+)*")
 _BOOKKEEPING = re.compile(
@@ -341,14 +341,10 @@ _BOOKKEEPING = re.compile(
 
 
 class Slot(NamedTuple):
-    """One array of an optimizer, such as the "moment1" of the parameter `owner`.
-
-    `serial` is 1 for a second optimizer on the same parameter.
-    """
+    """One array of an optimizer, such as the "moment1" of the parameter `owner`."""
 
     owner: str
     kind: str
-    serial: int
 
 
 def as_slot(name: object, weights: Container[str]) -> Slot | None:
@@ -362,7 +358,7 @@ def as_slot(name: object, weights: Container[str]) -> Slot | None:
         owner.endswith(f"_{MASTER}_0") or not (owner in weights or _PARAMETER.fullmatch(owner))
     ):
         owner = owner.rpartition("_")[0]
-    return Slot(owner, found[2], int(found[3])) if owner else None
+    return Slot(owner, found[2]) if owner else None
 
 
 def weights_in(state: Mapping[str, PyTree], keep: Container[str] = ()) -> dict[str, PyTree]:

@@ -12,19 +12,15 @@ bind(F.log_sigmoid, "logsigmoid")
 unary("tanh_shrink")(lambda x: x - F.tanh(x))
 bind(F.thresholded_relu, "thresholded_relu")
 bind(F.softshrink, "softshrink", rename={"lambda": "threshold"})
-bind(F.hardsigmoid, "hard_sigmoid", pir="hardsigmoid", defaults={"slope": 0.2})
+bind(F.hardsigmoid, "hard_sigmoid", "hardsigmoid", defaults={"slope": 0.2})
+bind(F.hardtanh, "relu6", rename={"threshold": "max"}, defaults={"min": 0.0, "max": 6.0})
 bind(
     F.hardtanh,
     "brelu",
-    pir="hardtanh",
+    "hardtanh",
     rename={"t_min": "min", "t_max": "max"},
     defaults={"min": 0.0, "max": 24.0},
 )
-
-
-@unary("relu6")
-def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
-    return F.hardtanh(x, 0.0, threshold)
 
 
 @unary("leaky_relu", rename={"negative_slope": "alpha"})

@@ -76,19 +76,9 @@ def full_int_array(*, xp: Any, value: Ints, dtype: DType) -> Tensor:
 
 @op("assign_value() -> Out", pir=["assign_value()", "assign_value_(_)"])
 def assign_value(
-    *,
-    xp: Any,
-    shape: Ints,
-    dtype: DType,
-    values: list[float] | None = None,
-    bool_values: Ints | None = None,
-    int32_values: Ints | None = None,
-    int64_values: Ints | None = None,
-    fp32_values: list[float] | None = None,
-    fp64_values: list[float] | None = None,
+    *, xp: Any, shape: Ints, dtype: DType, values: list[float] | None = None
 ) -> Tensor:
-    given = values or bool_values or int32_values or int64_values or fp32_values or fp64_values
-    return np.array(given or [], dtype).reshape(shape)
+    return np.array(values or [], dtype).reshape(shape)
 
 
 @selecting("assign(X) -> Out", pir=["assign(x)", "assign_out_(x, _)"])
@@ -119,10 +109,7 @@ def arange(
     return terms.cumsum().astype(dtype)
 
 
-@op(
-    "linspace(Start, Stop, count=Num) -> Out",
-    pir="linspace(start, stop, count)",
-)
+@op("linspace(Start, Stop, count=Num) -> Out", pir="linspace(start, stop, count)")
 def linspace(start: Tensor, stop: Tensor, *, xp: Any, count: int, dtype: DType = _FLOAT) -> Tensor:
     return astype(xp.linspace(start.reshape(()), stop.reshape(()), count), dtype)
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Ints, Tensor, channels_back, channels_first, layout
+from jaxfluid.paddle.ops._common import Ints, Tensor, bind, layout
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _UNFUSED: dict[str, list[Any]] = {
@@ -18,10 +20,6 @@ _FOR_KERNELS = """
     fuse_brelu_threshold Scale_in Scale_out Scale_in_eltwise Scale_weights
 """
 _KERNEL_SIZE = {"kernel_size": "ksize"}
-
-
-def _of_rank(name: str, x: Tensor) -> Any:
-    return getattr(F, name.format(x.ndim - 2))
 
 
 def _padding(paddings: Ints, algorithm: str) -> Ints | str:
@@ -47,8 +45,9 @@ def conv(
 ) -> Tensor:
     padding = _padding(paddings, padding_algorithm)
     dilation = 1 if padding == "SAME" else dilations
-    convolve = _of_rank("conv{}d", x)
-    return convolve(x, weight, None, strides, padding, dilation, groups, layout(data_format))
+    return F.conv(
+        x.ndim - 2, x, weight, None, strides, padding, dilation, groups, layout(data_format)
+    )
 
 
 @op(
@@ -74,7 +73,8 @@ def conv_transpose(
     data_format: str = "NCHW",
 ) -> Tensor:
     padding = _padding(paddings, padding_algorithm)
-    return _of_rank("conv{}d_transpose", x)(
+    return F.conv_transpose(
+        x.ndim - 2,
         x,
         weight,
         stride=strides,
@@ -108,15 +108,16 @@ def pool(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Tensor:
-    x = channels_first(x, data_format)
+    channels = -1 if layout(data_format) == "NHWC" else 1
+    x, rank = jnp.moveaxis(x, channels, 1), x.ndim - 2
     if global_pooling or adaptive:
-        y = _of_rank(f"adaptive_{pooling_type}_pool{{}}d", x)(x, 1 if global_pooling else ksize)
+        y = getattr(F, f"adaptive_{pooling_type}_pool")(rank, x, 1 if global_pooling else ksize)
     else:
         counting = {"exclusive": exclusive, "count_overhang": ctx.release < (2, 0)}
         divisor = counting if pooling_type == "avg" else {}
         window = ksize, strides, _padding(paddings, padding_algorithm)
-        y = _of_rank(f"{pooling_type}_pool{{}}d", x)(x, *window, ceil_mode=ceil_mode, **divisor)
-    return channels_back(y, data_format)
+        y = getattr(F, f"{pooling_type}_pool")(rank, x, *window, ceil_mode=ceil_mode, **divisor)
+    return jnp.moveaxis(y, 1, channels)
 
 
 @op(
@@ -135,26 +136,14 @@ def max_pool_with_index(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     if global_pooling or adaptive:
-        return _of_rank("adaptive_max_pool{}d", x)(x, 1 if global_pooling else ksize, True)
-    return _of_rank("max_pool{}d", x)(x, ksize, strides, paddings, True, ceil_mode)
+        return F.adaptive_max_pool(x.ndim - 2, x, 1 if global_pooling else ksize, True)
+    return F.max_pool(x.ndim - 2, x, ksize, strides, paddings, True, ceil_mode)
 
 
-@op(
+bind(
+    F.deform_conv2d,
     "deformable_conv|deformable_conv_v1(Input, Offset, Filter, Mask) -> Output",
-    pir="deformable_conv(x, offset, weight, mask)",
+    "deformable_conv(x, offset, weight, mask)",
+    rename={"strides": "stride", "paddings": "padding", "dilations": "dilation"},
     ignore="im2col_step",
 )
-def deformable_conv(
-    x: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    mask: Tensor = None,
-    *,
-    strides: Ints,
-    paddings: Ints,
-    dilations: Ints,
-    deformable_groups: int = 1,
-    groups: int = 1,
-) -> Tensor:
-    window = strides, paddings, dilations
-    return F.deform_conv2d(x, offset, weight, None, *window, deformable_groups, groups, mask)

@@ -26,6 +26,7 @@ _BINARY = """
     logical_or logical_xor bitwise_and bitwise_or bitwise_xor
 """
 _FOR_ONEDNN = "x_data_format y_data_format Scale_x Scale_y Scale_out"
+_Binary = str | Callable[[Tensor, Tensor], Tensor]  # a string names a function of NumPy
 
 
 def _names(word: str) -> tuple[str, str, str]:
@@ -49,18 +50,45 @@ def _unary(name: str) -> Callable[..., Tensor]:
     return entry
 
 
-def _binary(protobuf: str, pir: str, function: str | Callable[..., Tensor]) -> None:
-    """Registers NumPy's function of that name, or `function(x, y)`."""
+def _binary(
+    protobuf: str, pir: str, function: _Binary, before: tuple[int, int] = (0, 0), old: _Binary = ""
+) -> None:
+    """Registers `function`, and `old` in its place for the files from `before` that release."""
 
     @op(f"{protobuf}(X, Y) -> Out", pir=f"{pir}(x, y)", ignore=_FOR_ONEDNN)
-    def entry(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
-        return (function if callable(function) else getattr(xp, function))(*_aligned(x, y, axis))
+    def entry(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
+        chosen = old if ctx.release < before else function
+        return (chosen if callable(chosen) else getattr(xp, chosen))(*_aligned(x, y, axis))
+
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    return F.truncated_divide(x, y) if F.is_integer(x) and F.is_integer(y) else x / y
+
+
+def _c_quotient(x: Tensor, y: Tensor) -> Tensor:
+    return (F.truncated_divide if F.is_integer(x) else F.floor_divide)(x, y)
+
+
+def _c_remainder(x: Tensor, y: Tensor) -> Tensor:
+    return x - y * F.truncated_divide(x, y) if F.is_integer(x) else F.remainder(x, y)
+
+
+def _extreme(name: str, beats: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """The maximum or minimum in which `y` wins a tie, and against a NaN."""
+    xp = jnp if isinstance(x, jax.Array) else np
+    return getattr(xp, name)(x, y) if F.is_integer(x) else xp.where(beats(x, y), x, y)
 
 
 for _protobuf, _pir, _name in map(_names, _UNARY.split()):
     unary(_protobuf, _pir)(_unary(_name))
 for _protobuf, _pir, _name in map(_names, _BINARY.split()):
     _binary(_protobuf, _pir, _name)
+for _name, _beats in (("maximum", operator.gt), ("minimum", operator.lt)):
+    _old = functools.partial(_extreme, _name, _beats)
+    _binary(f"elementwise_{_name[:3]}", _name, _name, before=(3, 1), old=_old)
+_binary("elementwise_div", "divide", _divide)
+_binary("elementwise_floordiv", "floor_divide", F.floor_divide, before=(2, 6), old=_c_quotient)
+_binary("elementwise_mod", "remainder", F.remainder, before=(2, 0), old=_c_remainder)
 _binary("elementwise_pow", "elementwise_pow", F.pow)
 _binary("elementwise_fmax", "fmax", F.fmax)
 _binary("elementwise_fmin", "fmin", F.fmin)
@@ -69,56 +97,17 @@ unary("rsqrt")(lambda x: jax.lax.rsqrt(x))
 unary("erf")(lambda x: jax.lax.erf(x))
 bind(F.round, "round", host=True, by_release=lambda release: {"half_to_even": release >= (3, 1)})
 op("atan2(X1, X2) -> Out", pir="atan2(x, y)")(lambda x, y: jnp.arctan2(x, y))
-bind(
-    F.scale, "scale(X, scale=ScaleTensor) -> Out", pir="scale(x, scale)", traced="scale", host=True
-)
+bind(F.scale, "scale(X, scale=ScaleTensor) -> Out", "scale(x, scale)", traced="scale", host=True)
 bind(
     F.clip,
     "clip(X, min=Min, max=Max) -> Out",
-    pir="clip(x, min, max)",
+    "clip(x, min, max)",
     traced="min max",
     host=True,
     by_release=lambda release: {"closed": release >= (3, 1)},
 )
-bind(F.lerp, "lerp(X, Y, Weight) -> Out", pir="lerp(x, y, weight)")
+bind(F.lerp, "lerp(X, Y, Weight) -> Out", "lerp(x, y, weight)")
 op(pir="masked_fill(x, mask, value)")(F.masked_fill)
-
-
-def _elementwise(protobuf: str, pir: str) -> Any:
-    return op(f"elementwise_{protobuf}(X, Y) -> Out", pir=f"{pir}(x, y)", ignore=_FOR_ONEDNN)
-
-
-@_elementwise("div", "divide")
-def divide(x: Tensor, y: Tensor, *, xp: Any, axis: int = -1) -> Tensor:
-    x, y = _aligned(x, y, axis)
-    return F.truncated_divide(x, y) if F.is_integer(x) and F.is_integer(y) else x / y
-
-
-@_elementwise("floordiv", "floor_divide")
-def floor_divide(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
-    truncates = F.is_integer(x) and ctx.release < (2, 6)
-    return (F.truncated_divide if truncates else F.floor_divide)(*_aligned(x, y, axis))
-
-
-@_elementwise("mod", "remainder")
-def remainder(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
-    x, y = _aligned(x, y, axis)
-    truncates = F.is_integer(x) and ctx.release < (2, 0)
-    return x - y * F.truncated_divide(x, y) if truncates else F.remainder(x, y)
-
-
-def _extreme(name: str, beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    def entry(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
-        x, y = _aligned(x, y, axis)
-        if ctx.release < (3, 1) and not F.is_integer(x):  # y wins a tie, and against a NaN
-            return xp.where(beats(x, y), x, y)
-        return getattr(xp, name)(x, y)
-
-    return entry
-
-
-_elementwise("max", "maximum")(_extreme("maximum", operator.gt))
-_elementwise("min", "minimum")(_extreme("minimum", operator.lt))
 
 
 @op("pow(X, factor=FactorTensor) -> Out", pir="pow(x)", rename={"y": "factor"}, traced="factor")

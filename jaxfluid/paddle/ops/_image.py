@@ -14,20 +14,27 @@ bind(F.pixel_unshuffle, "pixel_unshuffle")
 bind(
     F.channel_shuffle,
     "channel_shuffle|shuffle_channel",
-    pir="channel_shuffle",
+    "channel_shuffle",
     rename={"group": "groups"},
 )
-bind(F.unfold, "unfold(X) -> Y", pir="unfold(x)")
+bind(F.unfold, "unfold(X) -> Y", "unfold(x)")
 bind(
     F.affine_grid,
     "affine_grid(Theta, out_shape=OutputShape) -> Output",
-    pir="affine_grid(theta, out_shape)",
+    "affine_grid(theta, out_shape)",
     rename={"output_shape": "out_shape"},
+)
+bind(
+    F.sample,
+    "grid_sampler(X, Grid) -> Output",
+    "grid_sample(x, grid)",
+    defaults={"mode": "bilinear", "padding_mode": "zeros", "align_corners": True},
+    by_release=lambda release: {"to_even": release >= (3, 2)},
 )
 bind(
     F.yolo_box,
     "yolo_box(X, ImgSize) -> Boxes, Scores",
-    pir="yolo_box(x, img_size)",
+    "yolo_box(x, img_size)",
     by_release=lambda release: {"square_grid": release < (2, 0)},
 )
 
@@ -82,16 +89,3 @@ def interpolate(
     recent = ctx.release >= (3, 3)
     real = np.float64 if recent else np.float32
     return F.resize(x, size or None, factor, *options, real=real, trilinear_middle=recent)
-
-
-@op("grid_sampler(X, Grid) -> Output", pir="grid_sample(x, grid)")
-def grid_sample(
-    x: Tensor,
-    grid: Tensor,
-    *,
-    ctx: OpContext,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: bool = True,
-) -> Tensor:
-    return F.sample(x, grid, mode, padding_mode, align_corners, to_even=ctx.release >= (3, 2))

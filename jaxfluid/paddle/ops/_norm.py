@@ -3,10 +3,23 @@
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Tensor, layout
+from jaxfluid.paddle.ops._common import Tensor, bind, layout
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _LAYOUT = {"data_layout": "data_format"}
+
+bind(
+    F.group_norm,
+    "group_norm(X, Scale, Bias) -> Y",
+    "group_norm(x, weight, bias)",
+    rename={"groups": "num_groups", **_LAYOUT},
+)
+bind(
+    F.instance_norm,
+    "instance_norm(X, Scale, Bias) -> Y",
+    "instance_norm(x, weight, bias)",
+    rename={"epsilon": "eps"},
+)
 
 
 @op(
@@ -47,26 +60,6 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> Tensor:
     return F.layer_norm(x, x.shape[begin_norm_axis:], scale, bias, epsilon)
-
-
-@op("group_norm(X, Scale, Bias) -> Y", pir="group_norm(x, scale, bias)", rename=_LAYOUT)
-def group_norm(
-    x: Tensor,
-    scale: Tensor = None,
-    bias: Tensor = None,
-    *,
-    groups: int,
-    epsilon: float = 1e-5,
-    data_format: str = "NCHW",
-) -> Tensor:
-    return F.group_norm(x, groups, epsilon, scale, bias, layout(data_format))
-
-
-@op("instance_norm(X, Scale, Bias) -> Y", pir="instance_norm(x, scale, bias)")
-def instance_norm(
-    x: Tensor, scale: Tensor = None, bias: Tensor = None, *, epsilon: float = 1e-5
-) -> Tensor:
-    return F.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
 
 
 @op("norm(X) -> Out, Norm")

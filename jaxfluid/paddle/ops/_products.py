@@ -12,11 +12,11 @@ _UNFUSED: dict[str, list[Ints]] = {
     f"fused_{step}_{slot}": [[]] for step in ("reshape", "transpose") for slot in ("X", "Y", "Out")
 }
 
-bind(F.dot, "dot(X, Y) -> Out", pir="dot(x, y)")
+bind(F.dot, "dot(X, Y) -> Out", "dot(x, y)")
 bind(
     F.addmm,
     "addmm(Input, X, Y) -> Out",
-    pir="addmm(input, x, y)",
+    "addmm(input, x, y)",
     rename={"Alpha": "alpha", "Beta": "beta"},
 )
 

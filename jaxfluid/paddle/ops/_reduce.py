@@ -13,7 +13,7 @@ from jaxfluid.paddle._values import astype
 from jaxfluid.paddle.ops._common import DType, Ints, Tensor, bind, selecting, unary
 from jaxfluid.paddle.ops._table import OpContext, op
 
-_RENAME = {"axis": "dim", "keepdim": "keep_dim", "dtype": "out_dtype"}
+_RENAME = {"dim": "axis", "keep_dim": "keepdim", "dtype": "out_dtype"}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -37,13 +37,13 @@ def _reduction(function: Callable[..., Tensor], *, of_ties: bool = False) -> Cal
         *,
         ctx: OpContext,
         xp: Any,
-        dim: Ints | None = None,
-        keep_dim: bool = False,
+        axis: Ints | None = None,
+        keepdim: bool = False,
         reduce_all: bool = False,
         out_dtype: DType = None,
     ) -> Tensor:
         x = x if out_dtype is None else astype(x, out_dtype)
-        y = function(x, axes := F.reduced_axes(x, None if reduce_all else dim), keepdim=keep_dim)
+        y = function(x, axes := F.reduced_axes(x, None if reduce_all else axis), keepdim=keepdim)
         if of_ties and ctx.release < (3, 1) and xp is jnp and F.is_float(x):
             return _whole_gradient(jax.lax.stop_gradient(y), x, axes)
         return y
@@ -64,43 +64,33 @@ _REDUCTIONS = {
 }
 for _name, _entry in _REDUCTIONS.items():
     # PIR gives the last four their axes as an attribute.
-    _pir = f"{_name}(x)" if _name.startswith("a") else f"{_name}(x, dim)"
+    _pir = f"{_name}(x)" if _name.startswith("a") else f"{_name}(x, axis)"
     _op = selecting if _name[-3:] in ("max", "min") else op
     _op(f"reduce_{_name}(X) -> Out", pir=_pir, rename=_RENAME, ignore="in_dtype")(_entry)
 op("mean(X) -> Out")(lambda x: x.mean())
 bind(
-    F.topk,
-    "top_k|top_k_v2(X, k=K) -> Out, Indices",
-    pir="topk(x, k)",
-    defaults={"k": 1},
-    selects=True,
+    F.topk, "top_k|top_k_v2(X, k=K) -> Out, Indices", "topk(x, k)", defaults={"k": 1}, selects=True
 )
-
-
-@unary("logsumexp", rename=_RENAME)
-def logsumexp(x: Tensor, *, dim: Ints, keep_dim: bool = False, reduce_all: bool = False) -> Tensor:
-    return F.logsumexp(x, None if reduce_all else dim, keep_dim)
-
-
-@op(
+bind(F.cumsum, "cumsum(X) -> Out", "cumsum(x, axis)", all_axes="flatten", defaults={"axis": -1})
+bind(F.logsumexp, "logsumexp", all_axes="reduce_all", rename=_RENAME)
+bind(
+    F.norm,
     "frobenius_norm(X) -> Out",
-    pir="frobenius_norm(x, dim)",
+    "frobenius_norm(x, axis)",
+    all_axes="reduce_all",
     rename=_RENAME,
+    defaults={"p": "fro"},
     ignore="in_dtype",
     only={"out_dtype": [None]},
 )
-def frobenius_norm(
-    x: Tensor, *, dim: Ints, keep_dim: bool = False, reduce_all: bool = False
-) -> Tensor:
-    return F.norm(x, "fro", None if reduce_all else dim, keep_dim)
-
-
-# Its epsilon only guards Paddle's gradient against a division by zero.
-@unary("p_norm", ignore="epsilon")
-def p_norm(
-    x: Tensor, *, porder: float = 2.0, axis: int = -1, keepdim: bool = False, asvector: bool = False
-) -> Tensor:
-    return F.norm(x, porder, None if asvector else axis, keepdim)
+bind(
+    F.norm,
+    "p_norm",
+    all_axes="asvector",
+    rename={"porder": "p"},
+    defaults={"axis": -1},
+    ignore="epsilon",  # which only guards Paddle's gradient against a division by zero
+)
 
 
 def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -125,18 +115,6 @@ selecting("arg_min(X) -> Out", pir="argmin(x, axis)")(_position(F.argmin))
 def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     order = jnp.argsort(x, axis, descending=descending)
     return jnp.take_along_axis(x, order, axis), order
-
-
-@op("cumsum(X) -> Out", pir="cumsum(x, axis)")
-def cumsum(
-    x: Tensor,
-    *,
-    axis: int = -1,
-    flatten: bool = False,
-    exclusive: bool = False,
-    reverse: bool = False,
-) -> Tensor:
-    return F.cumsum(x, None if flatten else axis, exclusive=exclusive, reverse=reverse)
 
 
 @unary("cumprod", only={"exclusive": [False], "reverse": [False]})

@@ -6,49 +6,25 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Ints, Tensor, bind, selecting, unary
+from jaxfluid.paddle.ops._common import Ints, Tensor, bind_move, selecting, unary
 from jaxfluid.paddle.ops._table import op
 
-bind(
-    F.reshape,
-    "reshape2(X, shape=ShapeTensor|Shape) -> Out",
-    pir="reshape(x, shape)",
-    selects=True,
-    host=True,
-)
-bind(
-    F.squeeze,
-    "squeeze2(X) -> Out",
-    pir="squeeze(x, axis)",
-    rename={"axes": "axis"},
-    selects=True,
-    host=True,
-)
-bind(
+_AXES = {"axes": "axis"}
+
+bind_move(F.reshape, "reshape2(X, shape=ShapeTensor|Shape) -> Out", "reshape(x, shape)")
+bind_move(F.squeeze, "squeeze2(X) -> Out", "squeeze(x, axis)", rename=_AXES)
+bind_move(
     F.unsqueeze,
     "unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
-    pir="unsqueeze(x, axis)",
-    rename={"axes": "axis"},
-    selects=True,
-    host=True,
+    "unsqueeze(x, axis)",
+    rename=_AXES,
 )
-bind(
-    F.flatten,
-    "flatten_contiguous_range",
-    pir="flatten",
-    defaults={"start_axis": 1, "stop_axis": 1},
-    selects=True,
-    host=True,
+bind_move(
+    F.flatten, "flatten_contiguous_range", "flatten", defaults={"start_axis": 1, "stop_axis": 1}
 )
-bind(
-    F.expand,
-    "expand_v2(X, shape=Shape|expand_shapes_tensor) -> Out",
-    pir="expand(x, shape)",
-    selects=True,
-    host=True,
-)
-bind(F.unbind, "unbind(X) -> Out*", pir="unbind(input)", selects=True, host=True)
-bind(F.unbind, "unstack(X) -> Y*", pir="unstack(input)", ignore="num", selects=True, host=True)
+bind_move(F.expand, "expand_v2(X, shape=Shape|expand_shapes_tensor) -> Out", "expand(x, shape)")
+bind_move(F.unbind, "unbind(X) -> Out*", "unbind(input)")
+bind_move(F.unbind, "unstack(X) -> Y*", "unstack(input)", ignore="num")
 
 
 @selecting("flatten2(X) -> Out")

@@ -1,5 +1,6 @@
 """Reading and writing slices."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,19 +71,15 @@ def _are_positions(known: Mapping[str, Any], _: Declared) -> list[bool]:
     return [axis in known.get("decrease_axes", []) for axis in known.get("axes", [])]
 
 
-@selecting(
-    f"slice(Input, {_BOUNDS}) -> Out",
-    pir="slice(x, starts, ends)",
-    ignore="infer_flags",
-    traced="starts ends",
-    traced_items=_have_fixed_length,
+_slicing = functools.partial(
+    selecting, ignore="infer_flags", traced="starts ends", traced_items=_have_fixed_length
 )
-@selecting(
+
+
+@_slicing(f"slice(Input, {_BOUNDS}) -> Out", pir="slice(x, starts, ends)")
+@_slicing(
     f"strided_slice(Input, {_BOUNDS}, strides=StridesTensor|StridesTensorList) -> Out",
     pir="strided_slice(x, starts, ends, strides)",
-    ignore="infer_flags",
-    traced="starts ends",
-    traced_items=_have_fixed_length,
 )
 def read_slice(
     x: Tensor,
@@ -133,17 +130,9 @@ def write_slice(
     none_axes: Ints | None = None,
     shape: Ints | None = None,
     values: list[float] | None = None,
-    bool_values: Ints | None = None,
-    int32_values: Ints | None = None,
-    int64_values: Ints | None = None,
-    fp16_values: list[float] | None = None,
-    fp32_values: list[float] | None = None,
-    fp64_values: list[float] | None = None,
 ) -> Tensor:
     if new is None:
-        whole = bool_values or int32_values or int64_values
-        given = values or whole or fp16_values or fp32_values or fp64_values
-        new = on_device(np.reshape(np.array(given), shape or ()))
+        new = on_device(np.reshape(np.array(values), shape or ()))
     dropped = decrease_axes or []
     index: list[Any] = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):

@@ -1,6 +1,6 @@
 """The op table. One entry, a decorated plain function, serves protobuf and PIR programs alike.
 
-    bind(F.scatter, "scatter(X, Ids, Updates) -> Out", pir="scatter(x, index, updates)")
+    bind(F.scatter, "scatter(X, Ids, Updates) -> Out", "scatter(x, index, updates)")
 
     @op("mul(X, Y) -> Out", ignore="scale_x scale_y")
     def mul(x, y, *, x_num_col_dims: int = 1): ...

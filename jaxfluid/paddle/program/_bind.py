@@ -86,22 +86,15 @@ def problems(call: Call, used: Collection[str]) -> Iterator[str]:
     missing = [p.name for p in required if p.name not in given and p.kind != p.VAR_KEYWORD]
     yield from (f"it lacks {name}" for name in missing)
     if entry.check is not None and not missing:
-        yield from filter(None, [_checked(call)])
-
-
-def _checked(call: Call) -> str | None:
-    entry = call.entry
-    assert entry.check is not None
-    defaults = {
-        name: parameter.default
-        for name, parameter in entry.parameters.items()
-        if entry.is_attribute(name) and parameter.default is not parameter.empty
-        if name not in call.keywords
-    }
-    try:
-        return entry.check(defaults | dict(call.attributes))
-    except (TypeError, ValueError, LookupError):
-        return "its attributes are malformed"
+        optional = (p for p in entry.parameters.values() if p.default is not p.empty)
+        defaults = {p.name: p.default for p in optional if entry.is_attribute(p.name)}
+        known = {
+            k: v for k, v in (defaults | dict(call.attributes)).items() if k not in call.keywords
+        }
+        try:
+            yield from filter(None, [entry.check(known)])
+        except (TypeError, ValueError, LookupError):
+            yield "its attributes are malformed"
 
 
 def _parameters(op: Op, entry: Entry) -> dict[str, str]:

@@ -4,7 +4,6 @@ PIR numbers its values. They are named here as Paddle's static graphs name their
 """
 
 import collections
-import json
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,12 +23,12 @@ _OVERWRITTEN: dict[str, int | None] = {"assign_out_": 1}
 _OVERWRITTEN |= dict.fromkeys(["batch_norm_", "sync_batch_norm_", "rnn_", "share_data_"])
 
 
-def stored(data: bytes) -> dict[str, Declared]:
-    return _stored(_top(json.loads(data)))
+def stored(root: Any) -> dict[str, Declared]:
+    parameters = (op for op in _top(root)["ops"] if op["#"] == "p" and op.get("OA", [1])[0])
+    return {str(op["A"][3]): _declared(op["O"]["TT"]) for op in parameters}
 
 
-def parse(data: bytes) -> Graph:
-    root = json.loads(data)
+def parse(root: Any) -> Graph:
     top = _top(root)
     # An export under `no_grad` marks every value, which says nothing about how it is trained.
     parser = _Parser(any(False in _stops(op) for op in top["ops"] if op["#"] == "1.fetch"))
@@ -42,7 +41,7 @@ def parse(data: bytes) -> Graph:
         variables=parser.variables,
         feeds=tuple(parser.feeds),
         fetches=tuple((name, value) for _, name, value in sorted(parser.fetches)),
-        stored=tuple(sorted(_stored(top))),
+        stored=tuple(sorted(stored(root))),
         op_counts={name: n for name, n in parser.counts.items() if "." not in name},
         frozen=frozenset(name for name, (_, stop, trained) in flags.items() if stop or not trained),
     )
@@ -50,11 +49,6 @@ def parse(data: bytes) -> Graph:
 
 def _top(root: Any) -> Any:
     return root["program"]["regions"][0]["blocks"][0]
-
-
-def _stored(top: Any) -> dict[str, Declared]:
-    parameters = (op for op in top["ops"] if op["#"] == "p" and op.get("OA", [1])[0])
-    return {str(op["A"][3]): _declared(op["O"]["TT"]) for op in parameters}
 
 
 def _stops(desc: Any) -> list[bool]:

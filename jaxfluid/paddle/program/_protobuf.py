@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxfluid.paddle._graph import DTYPE_ATTRIBUTES, Block, Declared, Graph, Op
-from jaxfluid.paddle._proto import ARRAY_KIND, ATTRIBUTE_FIELDS, DENSE_KIND, DTYPES, ProgramDesc
+from jaxfluid.paddle._proto import ARRAY_KIND, ATTRIBUTE_FIELDS, DENSE_KIND, DTYPES
 
 _FIELDS = {code: name for code, (_, name, _) in enumerate(ATTRIBUTE_FIELDS)}
 _CONDITIONALS = ("conditional_block", "conditional_block_infer")
+_TYPED_VALUES = [f"{kind}_values" for kind in ("bool", "int32", "int64", "fp16", "fp32", "fp64")]
 
 
-def stored(data: bytes) -> dict[str, Declared]:
-    return _stored(ProgramDesc.FromString(data))
+def stored(program: Any) -> dict[str, Declared]:
+    return {
+        var.name.decode(): _declared(var.type)
+        for var in program.blocks[0].vars
+        if var.persistable and var.type.kind == DENSE_KIND
+    }
 
 
-def parse(data: bytes) -> Graph:
-    program = ProgramDesc.FromString(data)
+def parse(program: Any) -> Graph:
     blocks = dict(enumerate(program.blocks))
     variables = {v.name.decode(): _declared(v.type) for b in program.blocks[::-1] for v in b.vars}
     counts = collections.Counter(op.type.decode() for b in program.blocks for op in b.ops)
@@ -33,7 +37,7 @@ def parse(data: bytes) -> Graph:
         variables=variables,
         feeds=tuple(op.outputs["Out"][0] for op in feeds),
         fetches=tuple((op.inputs["X"][0],) * 2 for op in fetches),
-        stored=tuple(sorted(_stored(program))),
+        stored=tuple(sorted(stored(program))),
         op_counts={name: n for name, n in counts.items() if name not in ("feed", "fetch")},
     )
 
@@ -43,14 +47,6 @@ def _release(program: Any) -> tuple[int, int]:
         return number // 10**6, number // 10**3 % 10**3
     # Builds from source, and releases before 1.6, write none. Only 2.x has the ops' versions.
     return (2, 6) if program.HasField("op_versions") else (1, 8)
-
-
-def _stored(program: Any) -> dict[str, Declared]:
-    return {
-        var.name.decode(): _declared(var.type)
-        for var in program.blocks[0].vars
-        if var.persistable and var.type.kind == DENSE_KIND
-    }
 
 
 def _declared(kind: Any) -> Declared:
@@ -85,6 +81,9 @@ def _op(desc: Any, unread: dict[int, Any], arrays: set[str]) -> Op:
     if kind in _CONDITIONALS and _has_scalar_condition(inputs, attributes):
         body = _block(unread, attributes["sub_block"], arrays)
         return Op("if", {"Condition": inputs["Cond"]}, {}, {}, (body, Block(())))
+    if kind in ("assign_value", "set_value"):  # old files have a list for each dtype, and fill one
+        lists = [attributes.pop(name, None) for name in ("values", *_TYPED_VALUES)]
+        attributes["values"] = next(filter(None, lists), [])
     if kind == "write_to_array":  # which keeps the rest of its output
         inputs["Array"] = outputs["Out"]
     if kind == "slice" and arrays.intersection(inputs["Input"]):

@@ -1,14 +1,16 @@
 """Reading a `__model__`, `.pdmodel` or `.json`, whose format is told by its content."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from jaxfluid._files import opened
 from jaxfluid.errors import FormatError
 from jaxfluid.paddle._graph import Declared, Graph
+from jaxfluid.paddle._proto import ProgramDesc
 from jaxfluid.paddle.program import _pir, _protobuf
 
 Result = TypeVar("Result")
@@ -29,12 +31,11 @@ def stored_variables(path: Path) -> dict[str, Declared]:
     return dict(sorted(_read(path, _protobuf.stored, _pir.stored).items()))
 
 
-def _read(
-    path: Path, protobuf: Callable[[bytes], Result], pir: Callable[[bytes], Result]
-) -> Result:
+def _read(path: Path, protobuf: Callable[[Any], Result], pir: Callable[[Any], Result]) -> Result:
     with opened(path) as (file, _):
         data = file.read()
     try:
-        return pir(data) if data.lstrip()[:1] == b"{" else protobuf(data)
+        is_json = data.lstrip()[:1] == b"{"
+        return pir(json.loads(data)) if is_json else protobuf(ProgramDesc.FromString(data))
     except (DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise FormatError(f"{path} is not a whole Paddle program. Export it again.") from None
