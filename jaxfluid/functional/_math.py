@@ -10,8 +10,9 @@ from jaxfluid.functional._arrays import array, cast, is_integer, namespace, oper
 
 
 def _divisible(x: ArrayLike, y: ArrayLike) -> list[jax.Array]:
+    is_safe = isinstance(y, int) and y != 0  # so that the trace needs no check
     x, y = operands(x, y)
-    if is_integer(x) and is_integer(y):
+    if is_integer(x) and is_integer(y) and not is_safe:
         _faults.check(y == 0, "An integer is divided by zero.")
     return [x, y]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
-from jaxfluid.functional import checked_index
+from jaxfluid.functional import checked_index, on_host
 from jaxfluid.paddle._graph import Declared
 from jaxfluid.paddle._values import on_device
 from jaxfluid.paddle.ops._common import Ints, Tensor, selecting
@@ -138,8 +138,11 @@ def write_slice(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if axis in dropped:
             index[axis] = start
-            if not jax.export.is_symbolic_dim(start):
-                checked_index(start if _is_traced(start) else np.asarray(start), x.shape[axis])
+            if _is_traced(start):
+                checked_index(start, x.shape[axis])
+            elif not jax.export.is_symbolic_dim(start):
+                with on_host():  # which leaves no check in the trace
+                    checked_index(start, x.shape[axis])
         else:
             index[axis] = _range(ctx, x.shape[axis], start, end, step)
     region = jax.eval_shape(lambda: x[tuple(index)]).shape

@@ -151,6 +151,16 @@ def test_an_index_out_of_range_is_an_error_that_names_the_op(folder, row, place,
         program(params, buffers, *inputs)
 
 
+@pytest.mark.parametrize("row", ["v26/set_value", "v33/set_value"])
+def test_a_fixed_index_leaves_no_check_for_run_time(folder, row):
+    program, params, buffers, inputs, _ = load(folder, row)
+    assert "fault[" not in str(jax.make_jaxpr(lambda: program(params, buffers, *inputs))())
+
+
+def test_the_mean_of_integers_leaves_no_check_for_run_time():
+    assert "fault[" not in str(jax.make_jaxpr(F.mean)(np.arange(3)))
+
+
 def test_an_export_under_no_grad_still_has_gradients(folder, tmp_path):
     (x,) = load(folder, "v33/stop_gradient")[3]
     root = json.loads(program_file(folder, "v33/stop_gradient").read_text())
