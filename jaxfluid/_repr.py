@@ -51,7 +51,7 @@ def array_type(array: Any) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Such as "1 op" or "1,200 ops"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def outline(title: str, rows: Iterable[tuple[str, str]] = ()) -> str:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid._checks import optional_number
-from jaxfluid._repr import field_keywords
+from jaxfluid._repr import counted, field_keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 
 _DTYPES = ("float32", "float64", "int32", "int64")
@@ -104,7 +104,7 @@ class Fields:
         if wrong.size:
             layout = ", then a tab, then ".join(map(_describe, self.fields))
             raise FormatError(
-                f"found {_plural(wrong[0], 'tab-separated field')}, expected {expected}. "
+                f"found {counted(wrong[0], 'tab-separated field')}, expected {expected}. "
                 f"Write {layout}."
             )
         return expected
@@ -119,7 +119,7 @@ def _column(field: Field, cells: pa.Array) -> np.ndarray:
     wrong = widths[widths != width]
     if wrong.size:
         raise FormatError(
-            f"{field.name} has {_plural(wrong[0], 'number')}, expected {width}. "
+            f"{field.name} has {counted(wrong[0], 'number')}, expected {width}. "
             f"Correct the line, or the width given for {field.name}."
         )
     _check_range(field, values)
@@ -197,8 +197,4 @@ def _shown(word: pa.Scalar) -> str:
 
 
 def _describe(field: Field) -> str:
-    return f"{field.name} ({_plural(field.width or 1, 'number')}{', optional' * field.optional})"
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{field.name} ({counted(field.width or 1, 'number')}{', optional' * field.optional})"

@@ -144,7 +144,7 @@ from jaxfluid.functional._reduction import (
     var,
 )
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
-from jaxfluid.functional._spatial import Padding, Sizes, is_static, per_axis
+from jaxfluid.functional._spatial import Padding, Sizes, per_axis
 from jaxfluid.functional._vision import (
     affine_grid,
     channel_shuffle,
@@ -154,7 +154,6 @@ from jaxfluid.functional._vision import (
     pixel_shuffle,
     pixel_unshuffle,
     resize,
-    sample,
     unfold,
 )
 

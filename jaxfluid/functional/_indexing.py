@@ -137,8 +137,9 @@ def _places(x: jax.Array, indices: Sequence[ArrayLike]) -> tuple[jax.Array, ...]
 def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array:
     """The slices `index` of `x` along `axis`, the first by default. A scalar drops that axis.
 
-    >>> F.gather(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, 0])).tolist()
-    [[5, 6], [1, 2]]
+    Example:
+        >>> F.gather(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, 0])).tolist()
+        [[5, 6], [1, 2]]
     """
     x, index, axis = array(x), array(index), axis or 0
     if index.shape[1:] not in ((), (1,)):

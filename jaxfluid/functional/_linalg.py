@@ -51,7 +51,7 @@ def attention_weights(
     """How much each query attends to each key: float32 `[batch, heads, queries, keys]`.
 
     Args:
-        query, key: `[batch, queries, heads, width]` and `[batch, keys, heads, width]`.
+        query: `[batch, queries, heads, width]`, as `key` is `[batch, keys, heads, width]`.
         attn_mask: broadcasts to the result. Floats are added to the scores; with booleans or
             integers, a key is hidden where the mask is 0.
     """

@@ -86,8 +86,9 @@ def split(x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0) -> 
 
     NumPy takes the places of the cuts instead.
 
-    >>> [part.tolist() for part in F.split(np.arange(6), [1, -1, 2])]
-    [[0], [1, 2, 3], [4, 5]]
+    Example:
+        >>> [part.tolist() for part in F.split(np.arange(6), [1, -1, 2])]
+        [[0], [1, 2, 3], [4, 5]]
     """
     size = (x := array(x)).shape[axis]
     if isinstance(num_or_sections, int | np.integer):

@@ -52,8 +52,9 @@ def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = 
 def std(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
     """The square root of `var`.
 
-    >>> float(F.std(np.array([1.0, 2.0, 3.0])))
-    1.0
+    Example:
+        >>> float(F.std(np.array([1.0, 2.0, 3.0])))
+        1.0
     """
     return jnp.sqrt(var(x, axis, unbiased, keepdim))
 

@@ -34,8 +34,8 @@ def lstm(
 
     Args:
         states: `(h, c)`, each `[batch, hidden]`. They are kept in float32.
-        weight_ih, weight_hh: `[4 * hidden, in]` and `[4 * hidden, hidden]`; gates i, f, g, o.
-        bias_ih, bias_hh: `[4 * hidden]`.
+        weight_ih: `[4 * hidden, in]`, as `weight_hh` is `[4 * hidden, hidden]`; gates i, f, g, o.
+        bias_ih: `[4 * hidden]`, like `bias_hh`.
         sequence_length: `[batch]`. Past its length a sequence outputs zeros and keeps its states.
         reverse: run from each sequence's last step to its first.
     """

@@ -160,6 +160,8 @@ def grid_sample(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool = True,
+    *,
+    half_to_even: bool = True,
 ) -> jax.Array:
     """Read `[N, C, H, W]` at the places `grid` `[N, h, w, 2]`, giving `[N, C, h, w]`; also in 3D.
 
@@ -168,19 +170,8 @@ def grid_sample(
         mode: "bilinear" or "nearest".
         padding_mode: what lies outside the image: "zeros", "border" or "reflection".
         align_corners: put the edges at the outer pixels' centres, not at their far sides.
+        half_to_even: halfway between two, "nearest" reads the even one, as from Paddle 3.2.
     """
-    return sample(x, grid, mode, padding_mode, align_corners, to_even=True)
-
-
-def sample(
-    x: ArrayLike,
-    grid: ArrayLike,
-    mode: str,
-    padding_mode: str,
-    align_corners: bool,
-    to_even: bool,
-) -> jax.Array:
-    """`grid_sample`. Halfway between two, "nearest" reads the even one, or that further from 0."""
     x, grid = to_channels_first(x, None, None, "grid_sample"), jnp.asarray(grid)
     if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
         raise ArgumentError(
@@ -199,7 +190,7 @@ def sample(
         place = (place + 1) * (size - 1) / 2 if align_corners else ((place + 1) * size - 1) / 2
         place = place if padding_mode == "zeros" else jnp.clip(place, 0, size - 1)
         if mode == "nearest":
-            place = jnp.round(place) if to_even else jax.lax.round(place)
+            place = jnp.round(place) if half_to_even else jax.lax.round(place)
         places.append(place)
     return jax.vmap(_read)(x, places)
 

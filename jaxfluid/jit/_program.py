@@ -12,7 +12,7 @@ from typing import Any, overload
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxfluid import _compat, _faults, _pytrees
+from jaxfluid import _compat, _faults, _pytrees, nn
 from jaxfluid._checks import optional_number
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
@@ -21,21 +21,6 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, Jaxf
 from jaxfluid.jit import flow
 from jaxfluid.jit._arguments import Split, join, split
 from jaxfluid.jit._guards import Guards, is_tracing_for_jit
-from jaxfluid.nn import (
-    Method,
-    Model,
-    Signature,
-    StateDict,
-    as_model,
-    bound_method,
-    checked_inputs,
-    find_model,
-    is_bound,
-    is_model_method,
-    model_of,
-    run,
-    training_mode,
-)
 from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of, share_batch, unpad
 
 # Gives a function with its control flow converted, if the capture needs that.
@@ -60,12 +45,12 @@ class PartialProgram:
     """
 
     def __init__(
-        self, target: Any, *, method: Method = None, max_loop_steps: int | None = None
+        self, target: Any, *, method: nn.Method = None, max_loop_steps: int | None = None
     ) -> None:
-        if is_model_method(target) and not is_bound(target.__self__):
+        if nn.is_model_method(target) and not nn.is_bound(target.__self__):
             target, method = target.__self__, target.__name__
         is_function = callable(target) and not isinstance(target, type) and method is None
-        self._model = None if is_function and find_model(target) is None else as_model(target)
+        self._model = None if is_function and nn.find_model(target) is None else nn.as_model(target)
         if self._model is None:
             function, name = target, getattr(target, "__name__", type(target).__name__)
             functools.update_wrapper(self, function, updated=())
@@ -150,15 +135,15 @@ class PartialProgram:
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Run the program. Inputs and outputs have the shapes of the model's or the function's."""
-        nested = training_mode.value is not None
-        if self.model is None and (nested or (args and is_bound(args[0]))):
+        nested = nn.training_mode.value is not None
+        if self.model is None and (nested or (args and nn.is_bound(args[0]))):
             # It may use bound layers, whose buffers a jit of its own would fill with dead tracers.
             return flow.capture_inline(
                 lambda convert: convert(self._function)(*args, **kwargs), self.max_loop_steps
             )
         arguments = self._arguments(args, kwargs)
         if nested or not _settings["compile"]:
-            with training_mode(None), compiling():
+            with nn.training_mode(None), compiling():
                 output, changed, fault = self._compiled(*arguments)
         else:
             output, changed, fault = self._compiled(*arguments)
@@ -192,27 +177,27 @@ class PartialProgram:
             if self._model is None:
                 check_integers(inputs)  # for a message that says which input it is
                 raise
-            arrays = split(checked_inputs(self._model, inputs))
+            arrays = split(nn.checked_inputs(self._model, inputs))
         return self._training, self._guards.version(), state, arrays
 
     def _trace(
         self, training: bool, _version: int, state: PyTree, inputs: Split
-    ) -> tuple[Split, StateDict, _faults.Fault | None]:
+    ) -> tuple[Split, nn.StateDict, _faults.Fault | None]:
         mesh = mesh_of(state)
 
-        def body(convert: Convert) -> tuple[PyTree, StateDict]:
+        def body(convert: Convert) -> tuple[PyTree, nn.StateDict]:
             # A copy of the containers, in case a first attempt changes a list.
             args, kwargs = _pytrees.tree_map(lambda leaf: leaf, share_batch(join(*inputs), mesh))
             if self._model is None:
-                with training_mode(training):
+                with nn.training_mode(training):
                     return convert(self._function)(*args, **kwargs), {}
 
             def call(net: object) -> PyTree:
-                return convert(bound_method(net, self.method))(*args, **kwargs)
+                return convert(nn.bound_method(net, self.method))(*args, **kwargs)
 
             params, buffers, key = state
             return constrain_sharding(
-                run(self._model, unpad(params), buffers, call, training, key), mesh
+                nn.run(self._model, unpad(params), buffers, call, training, key), mesh
             )
 
         with self._guards.tracing(*(inputs[1].statics if inputs[1] else ())) as read:
@@ -227,14 +212,14 @@ class PartialProgram:
 
 @overload
 def to_static(
-    target: object, *, method: Method = None, max_loop_steps: int | None = None
+    target: object, *, method: nn.Method = None, max_loop_steps: int | None = None
 ) -> PartialProgram: ...
 @overload
 def to_static(
-    *, method: Method = None, max_loop_steps: int | None = None
+    *, method: nn.Method = None, max_loop_steps: int | None = None
 ) -> Callable[[object], PartialProgram]: ...
 def to_static(
-    target: object = None, *, method: Method = None, max_loop_steps: int | None = None
+    target: object = None, *, method: nn.Method = None, max_loop_steps: int | None = None
 ) -> PartialProgram | Callable[[object], PartialProgram]:
     """Capture a model, a function or a method as a compiled program, which starts in train mode.
 
@@ -301,14 +286,14 @@ def trains_in_train_mode(program: PartialProgram) -> bool:
     return program.training or not program._mode_is_chosen
 
 
-@model_of.register
-def _model_of(program: PartialProgram) -> Model:
+@nn.model_of.register
+def _model_of(program: PartialProgram) -> nn.Model:
     if program._model is None:
         raise ArgumentTypeError(f"{program} is a plain function, with no parameters to train.")
     return program._model
 
 
-def signature_of(program: PartialProgram) -> Signature | None:
+def signature_of(program: PartialProgram) -> nn.Signature | None:
     """The inputs and outputs of `program`, if it does nothing but run a model from a file."""
     return None if program._stored is None else program._stored.signature
 
@@ -322,7 +307,7 @@ def argument_names(program: PartialProgram) -> Sequence[str]:
     except (TypeError, ValueError):
         return ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return names if program.model is None or is_model_method(program._function) else names[1:]
+    return names if program.model is None or nn.is_model_method(program._function) else names[1:]
 
 
 class _TraceLog:

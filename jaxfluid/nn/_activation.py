@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Attr, Layer
+from jaxfluid.nn._layer import Attr, FunctionLayer, Layer
 from jaxfluid.nn.initializer import Constant
 
 
@@ -27,153 +27,101 @@ class PReLU(Layer):
         return F.prelu(x, weight, self.data_format)
 
 
-class ReLU(Layer):
+class _Activation(FunctionLayer):
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return self._function(x)
+
+
+class ReLU(_Activation, function=F.relu):
     """`F.relu` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.relu(x)
 
-
-class ReLU6(Layer):
+class ReLU6(_Activation, function=F.relu6):
     """`F.relu6` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.relu6(x)
 
-
-class LeakyReLU(Layer):
+class LeakyReLU(_Activation, function=F.leaky_relu):
     """`F.leaky_relu` as a layer; it keeps the shape."""
 
     negative_slope: float = 0.01
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.leaky_relu(x, self.negative_slope)
 
-
-class ELU(Layer):
+class ELU(_Activation, function=F.elu):
     """`F.elu` as a layer; it keeps the shape."""
 
     alpha: float = 1.0
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.elu(x, self.alpha)
 
-
-class SELU(Layer):
+class SELU(_Activation, function=F.selu):
     """`F.selu` as a layer; it keeps the shape."""
 
     scale: float = 1.0507009873554805
     alpha: float = 1.6732632423543772
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.selu(x, self.scale, self.alpha)
 
-
-class GELU(Layer):
+class GELU(_Activation, function=F.gelu):
     """`F.gelu` as a layer; it keeps the shape."""
 
     approximate: bool = False
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.gelu(x, self.approximate)
 
-
-class Sigmoid(Layer):
+class Sigmoid(_Activation, function=F.sigmoid):
     """`F.sigmoid` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.sigmoid(x)
 
-
-class LogSigmoid(Layer):
+class LogSigmoid(_Activation, function=F.log_sigmoid):
     """`F.log_sigmoid` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.log_sigmoid(x)
 
-
-class Tanh(Layer):
+class Tanh(_Activation, function=F.tanh):
     """`F.tanh` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.tanh(x)
 
-
-class Silu(Layer):
+class Silu(_Activation, function=F.silu):
     """`F.silu` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.silu(x)
 
-
-class Swish(Layer):
+class Swish(_Activation, function=F.swish):
     """`F.swish` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.swish(x)
 
-
-class Mish(Layer):
+class Mish(_Activation, function=F.mish):
     """`F.mish` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.mish(x)
 
-
-class Softplus(Layer):
+class Softplus(_Activation, function=F.softplus):
     """`F.softplus` as a layer; it keeps the shape."""
 
     beta: float = 1.0
     threshold: float = 20.0
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.softplus(x, self.beta, self.threshold)
 
-
-class Softsign(Layer):
+class Softsign(_Activation, function=F.softsign):
     """`F.softsign` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.softsign(x)
 
-
-class Hardtanh(Layer):
+class Hardtanh(_Activation, function=F.hardtanh):
     """`F.hardtanh` as a layer; it keeps the shape."""
 
     min: float = -1.0
     max: float = 1.0
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.hardtanh(x, self.min, self.max)
 
-
-class Hardsigmoid(Layer):
+class Hardsigmoid(_Activation, function=F.hardsigmoid):
     """`F.hardsigmoid` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.hardsigmoid(x)
 
-
-class Hardswish(Layer):
+class Hardswish(_Activation, function=F.hardswish):
     """`F.hardswish` as a layer; it keeps the shape."""
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.hardswish(x)
 
-
-class Softmax(Layer):
+class Softmax(_Activation, function=F.softmax):
     """`F.softmax` as a layer; it keeps the shape."""
 
     axis: int = -1
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.softmax(x, self.axis)
 
-
-class LogSoftmax(Layer):
+class LogSoftmax(_Activation, function=F.log_softmax):
     """`F.log_softmax` as a layer; it keeps the shape."""
 
     axis: int = -1
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return F.log_softmax(x, self.axis)

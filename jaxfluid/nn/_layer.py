@@ -397,3 +397,14 @@ class Spatial(Layer):
         super().__init_subclass__(**kwargs)
         if rank is not None:
             cls.rank = rank
+
+
+class FunctionLayer(Layer):
+    """The base of layers that hold only the keywords of a `function`, as their fields."""
+
+    _function: ClassVar[Callable[..., jax.Array]]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if function is not None:
+            cls._function = lambda layer, *inputs: function(*inputs, **options_of(layer, cls))

@@ -4,10 +4,15 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.nn._layer import Layer, options_of
+from jaxfluid.nn._layer import FunctionLayer, Layer
 
 
-class CrossEntropyLoss(Layer):
+class _Loss(FunctionLayer):
+    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
+        return self._function(input, label)
+
+
+class CrossEntropyLoss(_Loss, function=F.cross_entropy):
     """`F.cross_entropy` of logits `[..., classes]` and labels `[...]`; by default a scalar."""
 
     weight: ArrayLike | None = None
@@ -18,57 +23,39 @@ class CrossEntropyLoss(Layer):
     use_softmax: bool = True
     label_smoothing: float = 0.0
 
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.cross_entropy(input, label, **options_of(self, CrossEntropyLoss))
 
-
-class NLLLoss(Layer):
+class NLLLoss(_Loss, function=F.nll_loss):
     """`F.nll_loss` of `[batch, classes, ...]` and labels `[batch, ...]`; by default a scalar."""
 
     weight: ArrayLike | None = None
     ignore_index: int = -100
     reduction: str = "mean"
 
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.nll_loss(input, label, self.weight, self.ignore_index, self.reduction)
 
-
-class MSELoss(Layer):
+class MSELoss(_Loss, function=F.mse_loss):
     """`F.mse_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
 
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.mse_loss(input, label, self.reduction)
 
-
-class L1Loss(Layer):
+class L1Loss(_Loss, function=F.l1_loss):
     """`F.l1_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
 
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.l1_loss(input, label, self.reduction)
 
-
-class SmoothL1Loss(Layer):
+class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
     """`F.smooth_l1_loss` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
     delta: float = 1.0
 
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.smooth_l1_loss(input, label, self.reduction, self.delta)
 
-
-class BCELoss(Layer):
+class BCELoss(_Loss, function=F.binary_cross_entropy):
     """`F.binary_cross_entropy` of two arrays of one shape; by default a scalar."""
 
     weight: ArrayLike | None = None
     reduction: str = "mean"
-
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.binary_cross_entropy(input, label, self.weight, self.reduction)
 
 
 class BCEWithLogitsLoss(Layer):
@@ -84,14 +71,11 @@ class BCEWithLogitsLoss(Layer):
         )
 
 
-class KLDivLoss(Layer):
+class KLDivLoss(_Loss, function=F.kl_div):
     """`F.kl_div` of two arrays of one shape; by default a scalar."""
 
     reduction: str = "mean"
     log_target: bool = False
-
-    def __call__(self, input: ArrayLike, label: ArrayLike) -> jax.Array:
-        return F.kl_div(input, label, self.reduction, self.log_target)
 
 
 class MarginRankingLoss(Layer):

@@ -6,15 +6,6 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
-from jaxfluid.functional import (
-    OutputSize,
-    Padding,
-    Sizes,
-    adaptive_avg_pool,
-    adaptive_max_pool,
-    avg_pool,
-    max_pool,
-)
 from jaxfluid.nn._layer import Layer, Spatial, options_of
 
 
@@ -24,10 +15,10 @@ class Pool2D(Layer):
     Its stride defaults to 1, where that of `MaxPool2D` and `AvgPool2D` is the window.
     """
 
-    pool_size: Sizes = -1
+    pool_size: F.Sizes = -1
     pool_type: str = "max"
-    pool_stride: Sizes = 1
-    pool_padding: Padding = 0
+    pool_stride: F.Sizes = 1
+    pool_padding: F.Padding = 0
     global_pooling: bool = False
     use_cudnn: bool = True  # XLA picks the kernel
     ceil_mode: bool = False
@@ -41,9 +32,9 @@ class Pool2D(Layer):
 
 
 class _SlidingPool(Spatial):
-    kernel_size: Sizes
-    stride: Sizes | None = None
-    padding: Padding = 0
+    kernel_size: F.Sizes
+    stride: F.Sizes | None = None
+    padding: F.Padding = 0
 
 
 class _MaxPool(_SlidingPool):
@@ -52,7 +43,7 @@ class _MaxPool(_SlidingPool):
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
-        return max_pool(self.rank, x, **options_of(self, _MaxPool))
+        return F.max_pool(self.rank, x, **options_of(self, _MaxPool))
 
 
 class MaxPool1D(_MaxPool, rank=1):
@@ -75,7 +66,7 @@ class _AvgPool(_SlidingPool):
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return avg_pool(self.rank, x, **options_of(self, _AvgPool))
+        return F.avg_pool(self.rank, x, **options_of(self, _AvgPool))
 
 
 class AvgPool1D(_AvgPool, rank=1):
@@ -95,11 +86,11 @@ class AvgPool3D(_AvgPool, rank=3):
 
 
 class _AdaptiveAvgPool(Spatial):
-    output_size: OutputSize
+    output_size: F.OutputSize
     data_format: str | None = None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return adaptive_avg_pool(self.rank, x, self.output_size, self.data_format)
+        return F.adaptive_avg_pool(self.rank, x, self.output_size, self.data_format)
 
 
 class AdaptiveAvgPool1D(_AdaptiveAvgPool, rank=1):
@@ -115,11 +106,11 @@ class AdaptiveAvgPool3D(_AdaptiveAvgPool, rank=3):
 
 
 class _AdaptiveMaxPool(Spatial):
-    output_size: OutputSize
+    output_size: F.OutputSize
     return_mask: bool = False
 
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
-        return adaptive_max_pool(self.rank, x, self.output_size, self.return_mask)
+        return F.adaptive_max_pool(self.rank, x, self.output_size, self.return_mask)
 
 
 class AdaptiveMaxPool1D(_AdaptiveMaxPool, rank=1):

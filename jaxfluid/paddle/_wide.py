@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfluid import _compat, _faults
 
 _INT32 = np.iinfo(np.int32)
+_WIDE = np.int64, np.float64
 
 
 @jax.tree_util.register_dataclass
@@ -56,7 +57,7 @@ def is_wide(value: Any) -> bool:
 
 def is_narrowed(dtype: np.dtype | None) -> bool:
     """Whether `dtype` is int64 or float64, and JAX would make it 32 bits wide."""
-    return dtype in (np.int64, np.float64) and jax.dtypes.canonicalize_dtype(dtype) != dtype
+    return dtype in _WIDE and jax.dtypes.canonicalize_dtype(dtype) != dtype
 
 
 def needs_64_bits(value: Any) -> bool:
@@ -90,7 +91,7 @@ def exactly(function: Callable[..., Any], *args: Any) -> Any:
         results, fault = _faults.collect(lambda: function(*given))
         found["leaves"], found["structure"] = jax.tree.flatten(results)
         arrays = [leaf for leaf in found["leaves"] if isinstance(leaf, jax.Array)]
-        return [Wide(_nearest(x, jnp), x) if _has_64_bits(x) else x for x in arrays], fault
+        return [Wide(_nearest(x, jnp), x) if x.dtype in _WIDE else x for x in arrays], fault
 
     arrays, fault = _sealed(traced)
     _faults.report(fault, None)
@@ -155,10 +156,6 @@ def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
 def _halves(exact: Any) -> list[Any]:
     bits = exact if exact.dtype == np.int64 else exact.view(np.int64)
     return [(bits >> 32).astype(np.int32), bits.astype(np.uint32)]
-
-
-def _has_64_bits(x: jax.Array) -> bool:
-    return x.dtype in (np.int64, np.float64)
 
 
 def _nearest(x: Any, xp: Any) -> Any:

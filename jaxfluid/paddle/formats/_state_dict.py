@@ -16,19 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import nn
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
-from jaxfluid.nn import (
-    BUFFER_KIND,
-    Model,
-    StateDict,
-    Unit,
-    how_to_get_state_dict,
-    init,
-    model_of,
-    naming,
-)
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -38,7 +29,7 @@ _FAMILIES = {
     "prelu": "p_re_lu",
     "depthwise_conv2d": "conv2d",
     "sync_batch_norm": "batch_norm",
-    "generated_tensor": BUFFER_KIND,
+    "generated_tensor": nn.BUFFER_KIND,
     **{f"{norm}{n}d": norm for norm in ("batch_norm", "instance_norm") for n in (1, 2, 3)},
 }
 _MOST_SUGGESTIONS = 50  # each one is a search through all the unexpected names
@@ -51,7 +42,7 @@ def from_state_dict(
     rename: Rename = None,
     strict: bool = True,
     key: jax.Array | None = None,
-) -> tuple[StateDict, StateDict]:
+) -> tuple[nn.StateDict, nn.StateDict]:
     """Fits saved weights to a model: under its keys, and in its dtypes.
 
     Args:
@@ -72,12 +63,12 @@ def from_state_dict(
         >>> list(params)
         ['0.weight', '0.bias']
     """
-    model = model_of(model)
+    model = nn.model_of(model)
     layers = model.variables
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
             f"state_dict must be a dict of arrays, not {type(state_dict).__name__}. "
-            + how_to_get_state_dict(state_dict)
+            + nn.how_to_get_state_dict(state_dict)
         )
     declared = layers.params | layers.buffers
     saved = weights_in(state_dict, {*declared, *(rename if isinstance(rename, Mapping) else ())})
@@ -111,10 +102,10 @@ def from_state_dict(
     if isinstance(masters := state_dict.get("master_weights"), Mapping):
         values |= _masters(values, masters, match(model, masters).names)
     check_integers(values, "state_dict")
-    params: StateDict = {}
-    buffers: StateDict = {}
+    params: nn.StateDict = {}
+    buffers: nn.StateDict = {}
     if declared.keys() - values.keys():
-        params, buffers = init(model, jax.random.key(0) if key is None else key)
+        params, buffers = nn.init(model, jax.random.key(0) if key is None else key)
     for own in declared | values:
         if own in values:
             is_buffer = own in layers.buffers if own in declared else _is_linen_state(own)
@@ -214,7 +205,7 @@ class Match:
 class _Layer(NamedTuple):
     """A saved layer or one of the model's, with the shape of its first array."""
 
-    unit: Unit
+    unit: nn.Unit
     shape: tuple[int, ...]
 
 
@@ -224,15 +215,15 @@ def _shape_of(value: PyTree) -> tuple[int, ...]:
     return tuple(np.shape(leaves[0])) if leaves else ()
 
 
-def match(model: Model, saved: Mapping[str, PyTree], rename: Rename = None) -> Match:
+def match(model: nn.Model, saved: Mapping[str, PyTree], rename: Rename = None) -> Match:
     """Matches by `rename`, then by structured key, then by automatic name."""
-    layers, paddle, result = model.variables, naming(model), Match()
+    layers, paddle, result = model.variables, nn.naming(model), Match()
     declared = layers.params | layers.buffers
     targets = _renamed(saved, rename)
     upgrades = layers.upgrades(targets.values())
     targets = {name: upgrades.get(target, target) for name, target in targets.items()}
     claimed = {target for name, target in targets.items() if target != name}
-    automatic: dict[tuple[str, int], Unit] = {}
+    automatic: dict[tuple[str, int], nn.Unit] = {}
     for name, target in targets.items():
         key = target if target in declared else paddle.spellings.get(target, target)
         if target == name and key in claimed:
@@ -240,7 +231,7 @@ def match(model: Model, saved: Mapping[str, PyTree], rename: Rename = None) -> M
         elif key in declared:
             result.names.setdefault(key, []).append(name)
         elif (found := _AUTOMATIC.fullmatch(key)) and (found[3] or _is_buffer(found[1])):
-            unit = automatic.setdefault((found[1], int(found[2])), Unit(found[1], {}))
+            unit = automatic.setdefault((found[1], int(found[2])), nn.Unit(found[1], {}))
             unit.keys[found[3]] = name
         elif key.rpartition(":")[2].startswith(layers.open_prefixes):
             result.names.setdefault(key, []).append(name)
@@ -276,10 +267,10 @@ def _renamed(names: Iterable[str], rename: Rename) -> dict[str, str]:
 
 
 def _is_buffer(kind: str) -> bool:
-    return _FAMILIES.get(kind, kind) == BUFFER_KIND
+    return _FAMILIES.get(kind, kind) == nn.BUFFER_KIND
 
 
-def _layer(unit: Unit, arrays: Mapping[str, PyTree]) -> _Layer:
+def _layer(unit: nn.Unit, arrays: Mapping[str, PyTree]) -> _Layer:
     return _Layer(unit, _shape_of(arrays[unit.keys.get(".w_0") or min(unit.keys.values())]))
 
 

@@ -25,11 +25,10 @@ bind(
     rename={"output_shape": "out_shape"},
 )
 bind(
-    F.sample,
+    F.grid_sample,
     "grid_sampler(X, Grid) -> Output",
     "grid_sample(x, grid)",
-    defaults={"mode": "bilinear", "padding_mode": "zeros", "align_corners": True},
-    by_release=lambda release: {"to_even": release >= (3, 2)},
+    by_release=lambda release: {"half_to_even": release >= (3, 2)},
 )
 bind(
     F.yolo_box,
