@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid._inputs import check_integers
+from jaxfluid.errors import ArgumentError
 
 _namespace = contextvars.ContextVar[ModuleType]("namespace", default=jnp)
 namespace = _namespace.get
@@ -35,6 +36,14 @@ def array(x: ArrayLike) -> jax.Array:
     if namespace() is jnp:
         check_integers(x, "An array")
     return namespace().asarray(x)
+
+
+def axis_of(x: jax.Array, axis: ArrayLike) -> int:
+    """`axis`, which may be an array of one element, counted from 0. A scalar has the axis 0."""
+    number, rank = np.asarray(axis).item(), x.ndim or 1
+    if not -rank <= number < rank:
+        raise ArgumentError(f"An array of shape {x.shape} has no axis {number}.")
+    return number % rank
 
 
 def operands(*values: ArrayLike) -> list[jax.Array]:

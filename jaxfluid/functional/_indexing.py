@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxfluid import _faults
 from jaxfluid._jaxprs import SPARSE_LOOKUP_SCOPE
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
-from jaxfluid.functional._arrays import array, cast, is_integer, namespace, operands
+from jaxfluid.functional._arrays import array, axis_of, cast, is_integer, namespace, operands
 from jaxfluid.functional._spatial import is_static
 from jaxfluid.sharding import RowSharded, is_row_sharded
 
@@ -108,7 +108,11 @@ def sequence_mask(x: ArrayLike, maxlen: int | None = None, dtype: DTypeLike = "i
         raise CaptureError("The length of a sequence mask depends on the data. Give a maxlen.")
     shape = (*np.shape(x), int(np.max(np.asarray(x))) if maxlen is None else maxlen)
     x = array(x)
-    return cast(jax.lax.broadcasted_iota(x.dtype, shape, x.ndim) < x[..., None], dtype)
+    return cast(
+        jax.lax.broadcasted_iota(jnp.promote_types(x.dtype, np.int32), shape, x.ndim)
+        < x[..., None],
+        dtype,
+    )
 
 
 def checked_index(index: ArrayLike, size: int) -> jax.Array:
@@ -141,7 +145,7 @@ def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array
         >>> F.gather(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, 0])).tolist()
         [[5, 6], [1, 2]]
     """
-    x, index, axis = array(x), array(index), axis or 0
+    index, axis = array(index), axis_of(x := array(x), 0 if axis is None else axis)
     if index.shape[1:] not in ((), (1,)):
         raise ArgumentError(
             f"gather takes an index of shape [n] or [n, 1], not {index.shape}. For one position "
@@ -149,14 +153,15 @@ def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array
         )
     index = checked_index(index.ravel() if index.ndim else index, x.shape[axis])
     if namespace() is np:
-        return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
+        return x[(*[slice(None)] * axis, index, ...)]
     return jnp.take(x, index, axis, mode="fill")
 
 
 def gather_nd(x: ArrayLike, index: ArrayLike) -> jax.Array:
     """For each row `[i, j, ...]` along the last axis of `index`, the slice `x[i, j, ...]`."""
-    x = array(x)
-    return x.at[_places(x, jnp.unstack(array(index), axis=-1))].get(mode="fill")
+    x, index = array(x), array(index)
+    found = x.at[_places(x, jnp.unstack(index, axis=-1))].get(mode="fill")
+    return jnp.broadcast_to(found, (*index.shape[:-1], *x.shape[index.shape[-1] :]))
 
 
 def _along(x: jax.Array, index: jax.Array, axis: int) -> tuple[jax.Array, ...]:
@@ -214,9 +219,16 @@ def scatter(
     x: ArrayLike, index: ArrayLike, updates: ArrayLike, overwrite: bool = True
 ) -> jax.Array:
     """`x` with the rows `index` replaced by `updates`: the last for a row, or else their sum."""
-    x = array(x)
-    index = checked_index(array(index).ravel(), x.shape[0])
-    updates = array(updates).reshape(-1, *x.shape[1:])[: index.size]
+    x, index, updates = array(x), array(index), array(updates)
+    updates = updates[None] if not index.ndim and updates.ndim < x.ndim else updates
+    index = checked_index(index.ravel(), x.shape[0])
+    if updates.ndim != x.ndim or (updates := updates[: index.size]).shape != (
+        index.size,
+        *x.shape[1:],
+    ):
+        raise ArgumentError(
+            f"The updates {updates.shape} are not a row of {x.shape} for each index."
+        )
     if overwrite:  # XLA's scatter leaves the order of equal positions open
         order = jnp.arange(index.size)
         last = jnp.zeros(x.shape[0], order.dtype).at[index].max(order)

@@ -35,9 +35,9 @@ def matmul(
 def addmm(
     input: ArrayLike, x: ArrayLike, y: ArrayLike, beta: float = 1.0, alpha: float = 1.0
 ) -> jax.Array:
-    """`beta * input + alpha * (x @ y)`."""
+    """`beta * input + alpha * (x @ y)`. With a `beta` of 0, a NaN in `input` is ignored."""
     input, product = operands(input, linear(x, y))
-    return beta * input + alpha * product
+    return beta * (input if beta else jnp.zeros_like(input)) + alpha * product
 
 
 def dot(x: ArrayLike, y: ArrayLike) -> jax.Array:

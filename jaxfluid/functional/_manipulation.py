@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import array, namespace
+from jaxfluid.functional._arrays import array, axis_of, namespace
 from jaxfluid.functional._spatial import is_channels_last, is_static, per_axis
 
 _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -62,7 +62,7 @@ def reshape(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
 def squeeze(x: ArrayLike, axis: int | Sequence[int] | None = None) -> jax.Array:
     """Drop the axes of size 1, or those among `axis`. A longer one stays, without an error."""
     x = array(x)
-    axes = np.arange(x.ndim or 1)[np.ravel(axis)] if axis or axis == 0 else range(x.ndim)
+    axes = [axis_of(x, a) for a in np.ravel(() if axis is None else axis)] or range(x.ndim)
     return x.reshape([n for a, n in enumerate(x.shape) if n != 1 or a not in axes])
 
 
@@ -77,7 +77,7 @@ def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> jax.Array:
 def expand(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
     """Broadcast `x` to `shape`, where -1 keeps the size of that axis."""
     x = array(x)
-    sizes = [x.shape[a] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
+    sizes = [x.shape[axis_of(x, a)] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
     return namespace().broadcast_to(x, sizes)
 
 
@@ -90,7 +90,7 @@ def split(x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0) -> 
         >>> [part.tolist() for part in F.split(np.arange(6), [1, -1, 2])]
         [[0], [1, 2, 3], [4, 5]]
     """
-    size = (x := array(x)).shape[axis]
+    size = (x := array(x)).shape[axis := axis_of(x, axis)]
     if isinstance(num_or_sections, int | np.integer):
         sizes = [size // int(num_or_sections) for _ in range(num_or_sections)]
     else:

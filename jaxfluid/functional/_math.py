@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid import _faults
+from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._arrays import array, cast, is_integer, namespace, operands
 
 
@@ -99,16 +100,14 @@ def clip(
     x: ArrayLike, min: float | None = None, max: float | None = None, *, closed: bool = True
 ) -> jax.Array:
     """`x` kept from `min` to `max`. A value on a bound has a gradient if `closed`, as from 3.1."""
-    x, xp = array(x), namespace()
-    low, high = -np.inf if min is None else min, np.inf if max is None else max
-    if is_integer(x):
-        limits = jnp.iinfo(x.dtype)
-        if isinstance(low, float | int):
-            low = limits.min if low <= limits.min else int(low)
-        if isinstance(high, float | int):
-            high = limits.max if high >= limits.max else int(high)
-    below, above = (x < low, x > high) if closed else (x <= low, x >= high)
-    return xp.where(below, low, xp.where(above, high, x)).astype(x.dtype)
+    if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
+        raise ArgumentError(f"clip's min, {min}, is above its max, {max}.")
+    x = y = array(x)
+    if max is not None:
+        y = namespace().where(x > max if closed else x >= max, max, y)
+    if min is not None:
+        y = namespace().where(x < min if closed else x <= min, min, y)
+    return y if is_integer(x) else y.astype(x.dtype)  # a float bound makes integers floats
 
 
 def masked_fill(x: ArrayLike, mask: ArrayLike, value: ArrayLike) -> jax.Array:

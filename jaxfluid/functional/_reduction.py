@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxfluid.functional._arrays import array, cast, is_float, is_integer, namespace
+from jaxfluid.functional._arrays import array, axis_of, cast, is_float, is_integer, namespace
 from jaxfluid.functional._math import truncated_divide
 
 Axes = int | Sequence[int] | None
 
 
 def reduced_axes(x: jax.Array, axis: Axes) -> tuple[int, ...] | None:
-    return None if axis is None or not x.ndim else tuple(np.ravel(axis).tolist()) or None
+    axes = () if axis is None else tuple(axis_of(x, a) for a in np.ravel(axis))
+    return axes if axes and x.ndim else None
 
 
 def sum(
@@ -40,7 +41,19 @@ def mean(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
     if not is_integer(x):
         return x.mean(axes, keepdims=keepdim)
     count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
-    return truncated_divide(x.sum(axes, keepdims=keepdim), count)
+    if namespace() is np or x.dtype in (np.int64, np.uint32, np.uint64) or count == 0:
+        return truncated_divide(x.sum(axes, keepdims=keepdim), count)
+    # The sum may not fit in 32 bits, so the quotients and the remainders are added up apart.
+    x, n = x.astype(np.int32), jnp.full(x.shape, count, np.int32)
+    axes, start = axes or tuple(range(x.ndim)), tuple(np.array([0, 0, 1], np.int32))
+    floor, rest, _ = jax.lax.reduce((x // n, x % n, n), start, _add_mixed, axes)
+    return jnp.expand_dims(floor + ((floor < 0) & (rest > 0)), axes if keepdim else ())
+
+
+def _add_mixed(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """The sum of two mixed numbers, each a whole part, a numerator and a denominator."""
+    rest, n = a[1] + b[1], jnp.maximum(a[2], b[2])
+    return a[0] + b[0] + (rest >= n), rest - n * (rest >= n), n
 
 
 def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
@@ -108,7 +121,7 @@ def cumsum(
 ) -> jax.Array:
     """Running sums along `axis`, or of the flattened `x`. `exclusive` ones start at zero."""
     x = array(x) if dtype is None else cast(x, dtype)
-    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
     x = jnp.flip(x, axis) if reverse else x
     sums = jnp.cumulative_sum(x, axis=axis, include_initial=exclusive)
     sums = jax.lax.slice_in_dim(sums, 0, x.shape[axis], axis=axis)
@@ -140,7 +153,7 @@ def topk(
 
     They are always sorted, and a NaN counts as the largest.
     """
-    x, axis = array(x), -1 if axis is None else axis
+    axis = axis_of(x := array(x), -1 if axis is None else axis)
     ranked = _without_nan(x, np.nan)  # XLA would go by a NaN's sign
     if not largest:
         ranked = -ranked if is_float(x) else ~ranked

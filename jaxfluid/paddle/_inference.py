@@ -9,13 +9,7 @@ from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, reading, whole_version
 from jaxfluid.errors import FormatError
 from jaxfluid.export import InputSpec
-from jaxfluid.paddle.formats import (
-    Loaded,
-    check_fit,
-    find_program,
-    read_for_program,
-    read_info,
-)
+from jaxfluid.paddle import formats
 from jaxfluid.paddle.program import ImportedLayer, make_layer, make_plan, read_graph, state_keys
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
@@ -36,7 +30,7 @@ def import_program(
     `state_dict` is what `weights` holds, where that is not a file of Paddle's.
     """
     path = as_path(path)
-    program = find_program(path)
+    program = formats.find_program(path)
     graph = read_graph(program)
     plan = make_plan(graph, fetch, program)
     if plan.problems:
@@ -48,15 +42,17 @@ def import_program(
         )
     source = path if weights is None else as_path(weights)
     if state_dict is not None:
-        loaded = Loaded("state dict", state_dict)
+        loaded = formats.Loaded("state dict", state_dict)
     else:
         if weights is not None:
             with reading(source):
                 source.stat()
-        loaded = read_for_program(program, source)
+        loaded = formats.read_for_program(program, source)
     # What the export says of its variables holds for other weights too.
     info = program.with_suffix(".pdiparams")
-    names, frozen = ({}, frozenset[str]()) if weights is None else read_info(info, graph.stored)
+    names, frozen = (
+        ({}, frozenset[str]()) if weights is None else formats.read_info(info, graph.stored)
+    )
     keys = state_keys(plan)
     names |= {key: name for name, key in keys.items()}
     # Automatic names depend on what else a process had built, so the export's own keys come first.
@@ -64,7 +60,7 @@ def import_program(
     arrays = _by_variable(loaded.value, others) | _by_variable(loaded.value, names)
     if weights is not None and keys.keys() <= arrays.keys() and {*graph.stored} - arrays.keys():
         # A state dict has no key for a constant, or for what `fetch` cuts off.
-        own = read_for_program(program, path)
+        own = formats.read_for_program(program, path)
         arrays = _by_variable(own.value, own.automatic_names) | arrays
     for name in (*keys, *graph.stored):
         if name not in arrays:
@@ -73,7 +69,7 @@ def import_program(
                 "were saved with it, or its own `params | buffers`."
             )
         arrays[name] = _widened(arrays[name], graph.variables[name].dtype)
-        check_fit(name, graph.variables[name], program, arrays[name], source)
+        formats.check_fit(name, graph.variables[name], program, arrays[name], source)
     stored = {name: arrays[name] for name in graph.stored}
     return make_layer(plan, stored, frozen | loaded.frozen, input_spec)
 

@@ -18,19 +18,9 @@ import xxhash
 from jax.extend import core
 
 import jaxfluid
-from jaxfluid import _pytrees, checkpoint
+from jaxfluid import _pytrees, checkpoint, data
 from jaxfluid._files import opened
 from jaxfluid._pytrees import PyTree
-from jaxfluid.data import (
-    Batch,
-    Loader,
-    Seen,
-    abstract,
-    combined,
-    list_files,
-    stable_repr,
-    tree_digest,
-)
 from jaxfluid.errors import JaxfluidError
 from jaxfluid.nn import StateDict
 from jaxfluid.optimizer import Optimizer, schedules_in
@@ -44,7 +34,7 @@ _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _LABELS = {"name", "sites", "debug_info"}  # an operation's parameters that change no result
 
 
-class Fingerprint(Seen, total=False):
+class Fingerprint(data.Seen, total=False):
     """A run's digests, as its checkpoints hold them. What could not be known is None or absent."""
 
     train_data: str | None
@@ -65,7 +55,7 @@ class Experiment:
 
     settings: Settings
     builder: StateBuilder
-    eval_loader: Loader | None
+    eval_loader: data.Loader | None
     _taken: Fingerprint | None = dataclasses.field(default=None, init=False)
     _inherited: Fingerprint = dataclasses.field(default_factory=Fingerprint, init=False)
 
@@ -138,7 +128,7 @@ class Experiment:
 
     def _take(self, state: TrainState) -> Fingerprint:
         settings, loader, optimizer = self.settings, self.builder.loader, self.builder.optimizer
-        params, buffers, batch = abstract((state.params, state.buffers, loader.example()))
+        params, buffers, batch = data.abstract((state.params, state.buffers, loader.example()))
         plateau = any(schedule.plateau is not None for schedule in schedules_in(state.opt_state))
         steers = bool(plateau or settings.keep_best or settings.patience)
         inputs = sorted(map(str, _pytrees.leaves_with_path(batch)))
@@ -150,24 +140,24 @@ class Experiment:
             "monitor": f"{settings.monitor!r}, {settings.mode or 'min'!r}" if steers else None,
             "start": start,
             "weights": weights,
-            "tracer": combined(_tracer_version(), inputs),
+            "tracer": data.combined(_tracer_version(), inputs),
             "loss": _computation_digest(self._loss, params, buffers, batch),
             "optimizer": _computation_digest(self._update, params, params),
             "optimizer_text": repr(optimizer) if is_ours else None,
             "frozen": sorted(filter(optimizer.frozen, params)) if is_ours else [],
         }
 
-    def _start(self, batch: Batch) -> tuple[str, str | None]:
+    def _start(self, batch: data.Batch) -> tuple[str, str | None]:
         if (source := self.settings.warm_start) is not None:
             with contextlib.suppress(JaxfluidError):  # A resume does not need it to be there.
                 if not checkpoint.holds_checkpoints(source):
                     return "warm", _weights_digest(source)
             return "warm", None
         if self.builder.given is not None:
-            return "given", tree_digest(self.builder.given)
+            return "given", data.tree_digest(self.builder.given)
         return "cold", _computation_digest(self.builder.weights, batch)
 
-    def _loss(self, params: StateDict, buffers: StateDict, batch: Batch) -> PyTree:
+    def _loss(self, params: StateDict, buffers: StateDict, batch: data.Batch) -> PyTree:
         out, buffers = self.builder.loss.program()(params, buffers, *batch, key=jax.random.key(0))
         return out[0] if isinstance(out, tuple | list) else out, buffers
 
@@ -185,9 +175,9 @@ def _is_plain(value: object) -> bool:
 def _weights_digest(path: Path) -> str:
     """Of a checkpoint's arrays, by their recorded checksums, or else of the files at `path`."""
     if checkpoint.is_checkpoint(path):
-        return combined(checkpoint.read_checksums(path))
+        return data.combined(checkpoint.read_checksums(path))
     hasher = xxhash.xxh3_64()
-    for name in list_files([path]):
+    for name in data.list_files([path]):
         with opened(name) as (file, _):
             while chunk := file.read(1 << 20):
                 hasher.update(chunk)
@@ -206,7 +196,7 @@ def _computation_digest(function: Callable[..., PyTree], *args: PyTree) -> str |
     except Exception:  # If that is the user's mistake, the step itself reports it.
         return None
     paths = [jax.tree_util.keystr(path) for path, _ in _pytrees.leaves_with_path(args)]
-    return combined(_output_digests(jaxpr, paths))
+    return data.combined(_output_digests(jaxpr, paths))
 
 
 @functools.cache
@@ -216,17 +206,19 @@ def _tracer_version() -> str:
     # The source, since two checkouts of jaxfluid may differ under one version number.
     sources = sorted(Path(jaxfluid.__file__).parent.rglob("*.py"))
     own = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in sources]
-    return combined(versions, own, jax.default_backend())
+    return data.combined(versions, own, jax.default_backend())
 
 
 def _output_digests(jaxpr: core.Jaxpr | core.ClosedJaxpr, inputs: Sequence[str]) -> list[str]:
     """A digest for each output, from those of the values that it is computed from."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    digests = dict(zip(jaxpr.constvars, map(tree_digest, consts), strict=False))
+    digests = dict(zip(jaxpr.constvars, map(data.tree_digest, consts), strict=False))
     digests.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: core.Var | core.Literal) -> str:
-        return tree_digest(atom.val) if isinstance(atom, core.Literal) else digests.get(atom, "")
+        return (
+            data.tree_digest(atom.val) if isinstance(atom, core.Literal) else digests.get(atom, "")
+        )
 
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, list(map(read, eqn.invars))
@@ -234,7 +226,7 @@ def _output_digests(jaxpr: core.Jaxpr | core.ClosedJaxpr, inputs: Sequence[str])
             results = _output_digests(eqn.params[_CALLS[name]], operands)
         else:
             params = sorted((k, _parameter(v)) for k, v in eqn.params.items() if k not in _LABELS)
-            operation = combined(name, params, operands)
+            operation = data.combined(name, params, operands)
             results = [f"{operation}.{i}" for i in range(len(eqn.outvars))]
         digests.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
@@ -248,4 +240,4 @@ def _parameter(value: object) -> object:
         return list(map(_parameter, value))
     # Callbacks and derivative rules print as where they were defined, or not at all.
     is_code = callable(value) or hasattr(value, "call_wrapped")
-    return None if is_code else stable_repr(value)
+    return None if is_code else data.stable_repr(value)

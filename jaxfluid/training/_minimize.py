@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-from jaxfluid import _faults, _pytrees
+from jaxfluid import _faults, _pytrees, sharding
 from jaxfluid._faults import Fault
 from jaxfluid._jaxprs import bind, interpret
 from jaxfluid._pytrees import Packed, PyTree
@@ -25,19 +25,6 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, Jax
 from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit
 from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
 from jaxfluid.optimizer import SparseTransformation, adopt_state
-from jaxfluid.sharding import (
-    MeshLike,
-    as_layout,
-    block_on_cpu_devices,
-    constrain_sharding,
-    is_row_sharded,
-    mesh_of,
-    pad_like,
-    pad_rows,
-    place_batch,
-    share_batch,
-    unpad,
-)
 from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_and_grad
 from jaxfluid.training._loss import Loss, with_method
 from jaxfluid.training._state import TrainState, check_optimizer, was_donated
@@ -55,7 +42,7 @@ def minimize(
     donate: bool = True,
     max_loop_steps: int | None = None,
     defer_plateau: bool = False,
-    mesh: MeshLike = None,
+    mesh: sharding.MeshLike = None,
 ) -> "TrainStep":
     """Compile one training step: the loss, its gradient and the optimizer's update.
 
@@ -104,12 +91,12 @@ class TrainStep:
     `check` raises it at once. The error's `state` is the state to go on from.
     """
 
-    def __init__(self, step: "_Step", *, donate: bool, mesh: MeshLike) -> None:
+    def __init__(self, step: "_Step", *, donate: bool, mesh: sharding.MeshLike) -> None:
         self._step, self._model, self._donates = step, step.loss.model, donate
         self._compiled = jax.jit(
             step.train_step, static_argnums=4, donate_argnums=(0,) if donate else ()
         )
-        self._mesh, self._layout = mesh, as_layout(mesh)
+        self._mesh, self._layout = mesh, sharding.as_layout(mesh)
         self._is_trivial = self._layout.is_trivial
         self._placed_as: object = None
         self._returned: Callable[[], TrainState | None] = lambda: None
@@ -162,7 +149,7 @@ class TrainStep:
             state = self._adopted(state)
         if not self._is_trivial:
             state, batch = self._place(state, batch)
-            block_on_cpu_devices(state.step)
+            sharding.block_on_cpu_devices(state.step)
         earlier = None if self._unchecked is None else self._unchecked[0]
         arguments = self._arguments(state, earlier, batch)
         with compiling():
@@ -187,10 +174,10 @@ class TrainStep:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch))):
             return state, batch
         if _placement(state) != self._placed_as:  # not what the last step returned
-            self._layout = as_layout(self._mesh, like=state)
+            self._layout = sharding.as_layout(self._mesh, like=state)
             state = self._layout.place(state, self._model.variables.sparse_tables)
             self._placed_as = _placement(state)
-        return state, place_batch(batch, self._layout)
+        return state, sharding.place_batch(batch, self._layout)
 
     def _arguments(
         self, state: TrainState, earlier: Fault | None, batch: _Batch
@@ -225,9 +212,9 @@ def _zero_beside(step: object) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=16)
-def _zero(sharding: jax.sharding.Sharding | None) -> jax.Array:
+def _zero(device: jax.sharding.Sharding | None) -> jax.Array:
     with jax.ensure_compile_time_eval():
-        return jnp.zeros((), jnp.int32, device=sharding)
+        return jnp.zeros((), jnp.int32, device=device)
 
 
 class _Step:
@@ -264,15 +251,15 @@ class _Step:
         """The next state, the loss and any fault. `halted` is the code of the step before's."""
         with self.guards.tracing():
             key, step_key = jax.random.split(state.key)
-            mesh = mesh_of(state)
-            batch = share_batch(inputs.unpack(), mesh)
+            mesh = sharding.mesh_of(state)
+            batch = sharding.share_batch(inputs.unpack(), mesh)
             (loss, (aux, changed, fault)), grads = self._gradient(
-                unpad(state.params), buffers, step_key, batch
+                sharding.unpad(state.params), buffers, step_key, batch
             )
             # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
             # to a table, and XLA would sum whole tables.
             grads = {
-                name: constrain_sharding(grad, mesh) if is_selected_rows(grad) else grad
+                name: sharding.constrain_sharding(grad, mesh) if is_selected_rows(grad) else grad
                 for name, grad in grads.items()
             }
             skip = None if fault is None else (fault.code != 0) | (halted != 0)
@@ -287,7 +274,7 @@ class _Step:
         )
         result = _pytrees.pack(loss if self._has_aux is False else (loss, aux.unpack()))
         self.trace_count += is_tracing_for_jit()
-        return constrain_sharding((state, result, fault), mesh)
+        return sharding.constrain_sharding((state, result, fault), mesh)
 
     def _update(
         self, grads: StateDict, state: TrainState, loss: jax.Array, skip: jax.Array | None
@@ -297,11 +284,11 @@ class _Step:
         if isinstance(optimizer, SparseTransformation):
             # A sharded table is updated with its padding. Padding it anew would touch every row.
             grads = {key: _padded_like(state.params[key], grad) for key, grad in grads.items()}
-            params, moments = jax.tree.map(_with_padding, old, is_leaf=is_row_sharded)
+            params, moments = jax.tree.map(_with_padding, old, is_leaf=sharding.is_row_sharded)
         else:
             self._warn_if_sparse(grads)
             optimizer = optax.with_extra_args_support(optimizer)
-            (params, moments), grads = unpad(old), densify(grads)
+            (params, moments), grads = sharding.unpad(old), densify(grads)
         if skip is not None:
             grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
         tables: dict[str, tuple[int, ...]] = {}  # the shapes of those that are updated by row
@@ -312,7 +299,7 @@ class _Step:
             return apply_updates(params, updates), new
 
         if skip is None:
-            return pad_like(old, apply())
+            return sharding.pad_like(old, apply())
         jaxpr, shapes = jax.make_jaxpr(apply, return_shape=True)()
         # A skipped step gives these tables and their moments no rows. To choose between old and
         # new would read them all.
@@ -321,7 +308,7 @@ class _Step:
             for path, x in jax.tree.leaves_with_path((params, moments))
         ]
         chosen = _results_unless(skip, jaxpr, olds)
-        return pad_like(old, jax.tree.unflatten(jax.tree.structure(shapes), chosen))
+        return sharding.pad_like(old, jax.tree.unflatten(jax.tree.structure(shapes), chosen))
 
     def _warn_if_sparse(self, grads: StateDict) -> None:
         tables = [key for key, grad in grads.items() if is_selected_rows(grad)]
@@ -415,14 +402,14 @@ def _without_rows(grad: PyTree, skip: jax.Array) -> PyTree:
 
 
 def _with_padding(leaf: PyTree) -> PyTree:
-    return leaf.array if is_row_sharded(leaf) else leaf
+    return leaf.array if sharding.is_row_sharded(leaf) else leaf
 
 
 def _padded_like(param: PyTree, grad: PyTree) -> PyTree:
-    if not is_row_sharded(param):
+    if not sharding.is_row_sharded(param):
         return grad
     height = len(param.array)
     if not is_selected_rows(grad):
-        return pad_rows(grad, height)
+        return sharding.pad_rows(grad, height)
     rows = jnp.where(grad.rows < grad.height, grad.rows, height)
     return dataclasses.replace(grad, rows=rows, height=height)

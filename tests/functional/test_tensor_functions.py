@@ -49,6 +49,13 @@ def test_the_same_call_gives_paddles_values_and_gradients(name):
         (lambda: F.take_along_axis(X, [0], 1), "must have the rank"),
         (lambda: F.put_along_axis(X, [[0]], 1.0, 1, "amax"), "Unknown reduce"),
         (lambda: F.scatter(X, [-4], X[:1]), "index -4 is outside"),
+        (lambda: F.scatter(X, [0, 1], np.zeros((4, 2))), "not a row of"),
+        (lambda: F.scatter(X, [0, 1], X[:1]), "not a row of"),
+        (lambda: F.scatter(X[0], [0, 1], X[:2]), "not a row of"),
+        (lambda: F.std(X, 5), "has no axis 5"),
+        (lambda: F.split(X, 2, 7), "has no axis 7"),
+        (lambda: F.expand(X[0], [-1, 4]), "has no axis"),
+        (lambda: F.clip(X, 2, 1), "above its max"),
         (lambda: F.one_hot([4], 4), "id 4 is outside"),
         (lambda: F.floor_divide(1, 0), "divided by zero"),
         (lambda: jax.jit(F.sequence_mask)(np.array([1])), "Give a maxlen"),
@@ -58,3 +65,21 @@ def test_the_same_call_gives_paddles_values_and_gradients(name):
 def test_what_paddle_refuses_is_refused(call, words):
     with pytest.raises(jf.JaxfluidError, match=words):
         call()
+
+
+def test_an_axis_may_be_an_array_and_short_lengths_do_not_wrap():
+    assert F.squeeze(X[None, :, None], jnp.array([0, 2])).shape == X.shape
+    np.testing.assert_array_equal(F.gather(X, [1], jnp.array([1])), X[:, [1]])
+    assert F.sequence_mask(np.uint8([200, 250]), 300).sum(1).tolist() == [200, 250]
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1])
+@pytest.mark.parametrize("low", [-(2**31), 2**30])
+def test_the_mean_of_integers_is_exact_where_their_sum_would_wrap(axis, low):
+    x = np.random.default_rng(0).integers(low, 2**31, (7, 300))
+    expected = np.trunc(x.mean(axis, keepdims=True))
+    np.testing.assert_array_equal(F.mean(x, axis, keepdim=True), expected)
+    (rows,) = jax.export.symbolic_shape("rows")
+    function = jax.jit(lambda x: F.mean(x, axis, True))
+    exported = jax.export.export(function)(jax.ShapeDtypeStruct((rows, 300), np.int32))
+    np.testing.assert_array_equal(exported.call(x.astype(np.int32)), expected)

@@ -98,14 +98,6 @@ unary("erf")(lambda x: jax.lax.erf(x))
 bind(F.round, "round", host=True, by_release=lambda release: {"half_to_even": release >= (3, 1)})
 op("atan2(X1, X2) -> Out", pir="atan2(x, y)")(lambda x, y: jnp.arctan2(x, y))
 bind(F.scale, "scale(X, scale=ScaleTensor) -> Out", "scale(x, scale)", traced="scale", host=True)
-bind(
-    F.clip,
-    "clip(X, min=Min, max=Max) -> Out",
-    "clip(x, min, max)",
-    traced="min max",
-    host=True,
-    by_release=lambda release: {"closed": release >= (3, 1)},
-)
 bind(F.lerp, "lerp(X, Y, Weight) -> Out", "lerp(x, y, weight)")
 op(pir="masked_fill(x, mask, value)")(F.masked_fill)
 
@@ -114,6 +106,15 @@ op(pir="masked_fill(x, mask, value)")(F.masked_fill)
 def power(x: Tensor, *, xp: Any, factor: float = 1.0) -> Tensor:
     y = F.pow(x, F.whole(factor, x) if F.is_integer(x) else factor)
     return y if is_symbolic(x) else F.cast(y, x.dtype)
+
+
+@op("clip(X, min=Min, max=Max) -> Out", pir="clip(x, min, max)", traced="min max")
+def clip(x: Tensor, *, ctx: OpContext, xp: Any, min: float, max: float) -> Tensor:
+    if F.is_integer(x) and isinstance(min, float | int) and isinstance(max, float | int):
+        limits = jnp.iinfo(x.dtype)  # a missing bound is written as a number beyond these
+        min = limits.min if min <= limits.min else int(min)
+        max = limits.max if max >= limits.max else int(max)
+    return F.clip(x, min, max, closed=ctx.release >= (3, 1)).astype(x.dtype)
 
 
 @op("increment(X) -> Out", pir="increment(x)", rename={"value": "step"})

@@ -5,20 +5,7 @@ from pathlib import Path
 from pydantic import Field, PositiveInt
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.config._schema import (
-    HyperParameters,
-    Interval,
-    Mesh,
-    Names,
-    OptimizerName,
-    Platform,
-    Reporting,
-    Section,
-    TreePaths,
-    TreeSizes,
-    Unused,
-    Workspace,
-)
+from jaxfluid.tdm.config import _schema as schema
 from jaxfluid.tdm.config._types import (
     Cluster,
     Data,
@@ -34,47 +21,47 @@ from jaxfluid.tdm.config._types import (
 )
 
 
-class _Trainer(Section):
-    device: Platform | None = None
-    mesh: Mesh = Mesh()
+class _Trainer(schema.Section):
+    device: schema.Platform | None = None
+    mesh: schema.Mesh = schema.Mesh()
     engine: str = "single"
-    strategy: Unused = None
-    threads: Unused = None
-    platform: Unused = None
-    trainer: Unused = None
+    strategy: schema.Unused = None
+    threads: schema.Unused = None
+    platform: schema.Unused = None
+    trainer: schema.Unused = None
 
 
-class _Mode(Section):
-    push_num: Unused = None
+class _Mode(schema.Section):
+    push_num: schema.Unused = None
 
 
-class _Strategy(Section):
+class _Strategy(schema.Section):
     mode: _Mode = _Mode()
 
 
-class _Reader(Section):
+class _Reader(schema.Section):
     batch_size: PositiveInt | None = None
     train_data_path: str | None = None
     test_data_path: str | None = None
-    class_: Unused = Field(default=None, alias="class")
-    dataset_class: Unused = None
+    class_: schema.Unused = Field(default=None, alias="class")
+    dataset_class: schema.Unused = None
 
 
-class _HyperParameters(HyperParameters):
-    optimizer: OptimizerName = "adam"
+class _HyperParameters(schema.HyperParameters):
+    optimizer: schema.OptimizerName = "adam"
 
 
-class _Model(Section):
+class _Model(schema.Section):
     hyper_parameters: _HyperParameters
-    tree_parameters: TreeSizes = TreeSizes()
-    models: Unused = None
+    tree_parameters: schema.TreeSizes = schema.TreeSizes()
+    models: schema.Unused = None
 
 
-class _Tree(TreePaths):
+class _Tree(schema.TreePaths):
     load_tree: bool = True
 
 
-class _InitialModel(Section):
+class _InitialModel(schema.Section):
     save_init_model: bool = False
     init_model_path: str | None = None
 
@@ -84,29 +71,29 @@ class _Single(_Tree, _InitialModel):
     persistables_model_path: str | None = None
 
 
-class _Startup(Section):
+class _Startup(schema.Section):
     tree: _Tree = _Tree()
     single: _Single = _Single()
     cluster: _InitialModel = _InitialModel()
 
 
-class _Increment(Section):
+class _Increment(schema.Section):
     dirname: str | None = None
-    epoch_interval: Interval = 1
+    epoch_interval: schema.Interval = 1
     save_last: bool = True
 
 
 class _Inference(_Increment):
-    feed_varnames: Names = ()
-    fetch_varnames: Names = ()
+    feed_varnames: schema.Names = ()
+    fetch_varnames: schema.Names = ()
 
 
-class _Save(Section):
+class _Save(schema.Section):
     increment: _Increment = _Increment()
     inference: _Inference = _Inference()
 
 
-class _Train(Reporting):
+class _Train(schema.Reporting):
     workspace: str = "."
     epochs: PositiveInt = 1
     trainer: _Trainer = _Trainer()
@@ -117,12 +104,12 @@ class _Train(Reporting):
     save: _Save = _Save()
 
 
-class _Evaluate(Section):
+class _Evaluate(schema.Section):
     workspace: str | None = None
     reader: _Reader = _Reader()
 
 
-class FleetRec(Section):
+class FleetRec(schema.Section):
     train: _Train
     evaluate: _Evaluate = _Evaluate()
 
@@ -130,7 +117,7 @@ class FleetRec(Section):
         train, hyper = self.train, self.train.model.hyper_parameters
         inputs = [train.reader.train_data_path, train.reader.test_data_path]
         inputs += train.startup.tree.texts() + train.startup.single.texts()
-        workspace = Workspace.find(train.workspace, path, inputs)
+        workspace = schema.Workspace.find(train.workspace, path, inputs)
         test_data = self._test_data(path, workspace)
 
         runs: list[TrainRun | InferRun] = []
@@ -177,7 +164,7 @@ class FleetRec(Section):
     def _device(self) -> Device | None:
         return self.train.trainer.mesh.to_device("train.trainer", self.train.trainer.device)
 
-    def _tree(self, workspace: Workspace) -> TreeConfig:
+    def _tree(self, workspace: schema.Workspace) -> TreeConfig:
         startup, sizes = self.train.startup, self.train.model.tree_parameters
         early = sorted(startup.single.model_fields_set & set(_Tree.model_fields))
         if early and startup.tree.model_fields_set:
@@ -189,17 +176,19 @@ class FleetRec(Section):
         key = f"train.startup.{name}"
         return section.to_tree(workspace, key, "load_tree", sizes, "train.model.tree_parameters")
 
-    def _test_data(self, path: Path, workspace: Workspace) -> Data | None:
+    def _test_data(self, path: Path, workspace: schema.Workspace) -> Data | None:
         reader, fallback = self.evaluate.reader, self.train.reader
         if reader.test_data_path:
             if self.evaluate.workspace not in (None, self.train.workspace):
-                workspace = Workspace.find(self.evaluate.workspace, path, [reader.test_data_path])
+                workspace = schema.Workspace.find(
+                    self.evaluate.workspace, path, [reader.test_data_path]
+                )
             entry = workspace.keyed_path(reader.test_data_path, "evaluate.reader.test_data_path")
         else:
             entry = workspace.keyed_path(fallback.test_data_path, "train.reader.test_data_path")
         return Data((entry,), reader.batch_size or fallback.batch_size or 32) if entry else None
 
-    def _train_run(self, workspace: Workspace) -> TrainRun:
+    def _train_run(self, workspace: schema.Workspace) -> TrainRun:
         train, single = self.train, self.train.startup.single
         entry = _required(workspace, train.reader.train_data_path, "train.reader.train_data_path")
 
@@ -231,7 +220,7 @@ class FleetRec(Section):
         )
 
 
-def _required(workspace: Workspace, text: str | None, key: str) -> KeyedPath:
+def _required(workspace: schema.Workspace, text: str | None, key: str) -> KeyedPath:
     if (entry := workspace.keyed_path(text, key)) is None:
         raise ArgumentError(f"{key} is missing or empty, but this run needs it. Set it to a path.")
     return entry

@@ -7,22 +7,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.config._schema import (
-    AnyCase,
-    HyperParameters,
-    Interval,
-    Mesh,
-    Names,
-    OptimizerName,
-    Platform,
-    Reporting,
-    Section,
-    TreePaths,
-    TreeSizes,
-    Unused,
-    Workspace,
-    suggest,
-)
+from jaxfluid.tdm.config import _schema as schema
 from jaxfluid.tdm.config._types import (
     Cluster,
     Data,
@@ -47,45 +32,45 @@ _Gpus = Annotated[
 ]
 
 
-class _Named(Section):
+class _Named(schema.Section):
     name: str
 
 
 class _Dataset(_Named):
     data_path: str
     batch_size: PositiveInt = 32
-    type: Unused = None
-    data_converter: Unused = None
+    type: schema.Unused = None
+    data_converter: schema.Unused = None
 
 
 class _Phase(_Named):
     dataset_name: str
-    model: Unused = None
-    thread_num: Unused = None
+    model: schema.Unused = None
+    thread_num: schema.Unused = None
 
 
-class _Runner(_Named, Reporting):
-    kind: Annotated[_RunnerClass, AnyCase] = Field(alias="class")
+class _Runner(_Named, schema.Reporting):
+    kind: Annotated[_RunnerClass, schema.AnyCase] = Field(alias="class")
     epochs: PositiveInt = 1
-    device: Platform | None = None
-    mesh: Mesh = Mesh()
+    device: schema.Platform | None = None
+    mesh: schema.Mesh = schema.Mesh()
     selected_gpus: _Gpus = ()
     worker_num: PositiveInt = 1
-    phases: Names = ()
+    phases: schema.Names = ()
     init_model_path: str | None = None
     runner_result_dump_path: str | None = None
-    save_checkpoint_interval: Interval = 1
+    save_checkpoint_interval: schema.Interval = 1
     save_checkpoint_path: str | None = None
-    save_step_interval: Interval = -1
+    save_step_interval: schema.Interval = -1
     save_step_path: str | None = None
-    save_inference_interval: Interval = 1
+    save_inference_interval: schema.Interval = 1
     save_inference_path: str | None = None
-    save_inference_feed_varnames: Names = ()
-    save_inference_fetch_varnames: Names = ()
-    startup_class_path: Unused = None
-    fleet_mode: Unused = None
-    server_num: Unused = None
-    distribute_strategy: Unused = None
+    save_inference_feed_varnames: schema.Names = ()
+    save_inference_fetch_varnames: schema.Names = ()
+    startup_class_path: schema.Unused = None
+    fleet_mode: schema.Unused = None
+    server_num: schema.Unused = None
+    distribute_strategy: schema.Unused = None
 
     @property
     def infers(self) -> bool:
@@ -94,10 +79,10 @@ class _Runner(_Named, Reporting):
     def key(self, name: str) -> str:
         return f"runner.{self.name}.{name}"
 
-    def keyed_path(self, workspace: Workspace, name: str) -> KeyedPath | None:
+    def keyed_path(self, workspace: schema.Workspace, name: str) -> KeyedPath | None:
         return workspace.keyed_path(getattr(self, name), self.key(name))
 
-    def saving(self, workspace: Workspace, what: str) -> Saving | None:
+    def saving(self, workspace: schema.Workspace, what: str) -> Saving | None:
         name, interval = f"save_{what}_path", getattr(self, f"save_{what}_interval")
         return workspace.saving(getattr(self, name), self.key(name), interval)
 
@@ -123,28 +108,28 @@ class _Runner(_Named, Reporting):
         return [self.key(k) for k, idle in overruled.items() if idle and k in self.model_fields_set]
 
 
-class _Optimizer(Section):
-    kind: OptimizerName = Field(default="adam", alias="class")
+class _Optimizer(schema.Section):
+    kind: schema.OptimizerName = Field(default="adam", alias="class")
     learning_rate: NonNegativeFloat | None = None
-    strategy: Unused = None
+    strategy: schema.Unused = None
 
 
-class _Tree(TreePaths):
+class _Tree(schema.TreePaths):
     load_tree_from_numpy: bool = True
     load_paddle_model: bool = False
 
 
-class _HyperParameters(HyperParameters, TreeSizes):
+class _HyperParameters(schema.HyperParameters, schema.TreeSizes):
     optimizer: Annotated[
         _Optimizer, BeforeValidator(lambda x: {"class": x} if isinstance(x, str) else x)
     ] = _Optimizer()
     tree: _Tree = _Tree()
 
 
-class PaddleRec(Section):
+class PaddleRec(schema.Section):
     workspace: str = "."
-    mode: Names = ()
-    debug: Unused = None
+    mode: schema.Names = ()
+    debug: schema.Unused = None
     dataset: tuple[_Dataset, ...]
     hyper_parameters: _HyperParameters
     runner: tuple[_Runner, ...]
@@ -153,7 +138,7 @@ class PaddleRec(Section):
     def to_config(self, path: Path, task: Task) -> TdmConfig:
         hyper = self.hyper_parameters
         inputs = [dataset.data_path for dataset in self.dataset] + hyper.tree.texts()
-        workspace = Workspace.find(self.workspace, path, inputs)
+        workspace = schema.Workspace.find(self.workspace, path, inputs)
 
         runs: list[TrainRun | InferRun] = []
         trained = False
@@ -206,7 +191,7 @@ class PaddleRec(Section):
             "checkpoint and whose phases name the queries."
         )
 
-    def _data(self, runner: _Runner, workspace: Workspace) -> Data:
+    def _data(self, runner: _Runner, workspace: schema.Workspace) -> Data:
         key = runner.key("phases")
         names = runner.phases or [phase.name for phase in self.phase]
         if not names:
@@ -226,7 +211,7 @@ class PaddleRec(Section):
         )
         return Data(tuple(paths), datasets[0].batch_size)
 
-    def _train_run(self, runner: _Runner, workspace: Workspace) -> TrainRun:
+    def _train_run(self, runner: _Runner, workspace: schema.Workspace) -> TrainRun:
         warm_start = runner.keyed_path(workspace, "init_model_path")
         if self.hyper_parameters.tree.load_paddle_model and warm_start is None:
             raise ArgumentError(
@@ -254,7 +239,7 @@ class PaddleRec(Section):
             **runner.to_reporting(workspace, f"runner.{runner.name}"),
         )
 
-    def _infer_run(self, runner: _Runner, workspace: Workspace, trained: bool) -> InferRun:
+    def _infer_run(self, runner: _Runner, workspace: schema.Workspace, trained: bool) -> InferRun:
         model = runner.keyed_path(workspace, "init_model_path")
         if model is None and not trained:
             folders = (
@@ -284,6 +269,6 @@ def _look_up(name: str, entries: dict[str, list[N]], kind: str, key: str) -> N:
     if len(found) > 1:
         raise ArgumentError(f"{kind} has {len(found)} entries named {name!r}. Rename one.")
     if not found:
-        advice = suggest(name, entries)
+        advice = schema.suggest(name, entries)
         raise ArgumentError(f"{key} names {name!r}, but no {kind} has that name. {advice}")
     return found[0]
