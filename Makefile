@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint examples notebooks test-oldest test-newest test-install test-paddle
-.PHONY: bench docs
+.PHONY: bench check-accelerator docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
@@ -93,6 +93,10 @@ bench: $(VENV)/.installed-bench $(VENV)/.ocr-models
 	$(if $(BENCH_PADDLES),$(MAKE) $(BENCH_PADDLES:=/.installed))
 	JAXFLUID_PADDLE_PYTHONS="$(or $(JAXFLUID_PADDLE_PYTHONS),$(subst $() ,:,$(BENCH_PADDLES:=/bin/python)))" \
 		$(BIN)/python -m benchmarks $(ONLY) $(ROUNDS:%=--rounds %) $(if $(filter 1,$(RECORD)),--record)
+
+# Installs nothing: PYTHON must have jaxfluid's dependencies, and the JAX for your device.
+check-accelerator:
+	$(PYTHON) -m benchmarks.accelerator
 
 .venv-paddle18/.installed: WITH = $(PYTHON37)
 .venv-paddle18/.installed: PACKAGES = paddlepaddle==1.8.5 "protobuf<3.21"

@@ -33,7 +33,7 @@ class Classifier(nn.Layer):
         return F.cross_entropy(logits(self.layers, x), labels)
 
 
-def works() -> Iterator[Work]:
+def classifiers() -> Iterator[Work]:
     """The name, model, loss, batch and steps in a turn."""
     rng = np.random.default_rng(0)
     images, digits = rng.random((64, 1, 28, 28), np.float32), rng.integers(0, 10, 64)
@@ -45,6 +45,11 @@ def works() -> Iterator[Work]:
     }
     for (kind, batch), count in zip(batches.items(), (60, 20, 2), strict=True):
         yield kind, Classifier(kind), lambda net, *batch: net(*batch), batch, count
+
+
+def works() -> Iterator[Work]:
+    yield from classifiers()
+    rng = np.random.default_rng(0)
     tdm = jf.tdm.TDM(jf.tdm.Tree.balanced(1 << 18), 128, 64)
     batch = rng.random((256, 128), np.float32), rng.integers(0, 1 << 18, 256)
     yield "TDM", tdm, lambda net, *batch: net.loss(*batch), batch, 5

@@ -62,20 +62,22 @@ def start_worker(
 
 
 def take_turns(
-    contenders: Mapping[Name, Callable[[], Value]], rounds: int
+    contenders: Mapping[Name, Callable[[], Value]], rounds: int, settle: float | None = None
 ) -> dict[Name, list[Value]]:
     """What each contender returns in each round. They take turns, so that noise hits all alike."""
     values: dict[Name, list[Value]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(SETTLE_SECONDS if settle is None else settle)
             values[name].append(run())
     return values
 
 
-def interleave(contenders: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+def interleave(
+    contenders: Mapping[Name, Callable[[], float]], rounds: int, settle: float | None = None
+) -> dict[Name, float]:
     """The median seconds of each contender, after a first round that compiles and fills caches."""
-    seconds = take_turns(contenders, 1 + rounds)
+    seconds = take_turns(contenders, 1 + rounds, settle)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 
 

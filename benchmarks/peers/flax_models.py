@@ -3,7 +3,7 @@
 import flax.linen as linen
 import jax
 import numpy as np
-from training_models import WIDTH, WORDS
+import optax
 
 
 class MLP(linen.Module):
@@ -40,12 +40,15 @@ class LeNet(linen.Module):
 
 
 class LSTM(linen.Module):
+    words: int
+    width: int
+
     @linen.compact
     def __call__(self, ids):
-        x = linen.Embed(WORDS, WIDTH)(ids)
+        x = linen.Embed(self.words, self.width)(ids)
         for i in range(2):
-            x = linen.RNN(linen.OptimizedLSTMCell(WIDTH, name=f"cell_{i}"))(x)
-        return linen.Dense(WORDS)(x.reshape(-1, WIDTH))
+            x = linen.RNN(linen.OptimizedLSTMCell(self.width, name=f"cell_{i}"))(x)
+        return linen.Dense(self.words)(x.reshape(-1, self.width))
 
     def convert(self, state):
         params = {"Embed_0": {"embedding": state["layers.0.weight"]}, "Dense_0": dense(state, 2)}
@@ -65,5 +68,16 @@ def dense(state, position):
 
 def build(name, state):
     """The module called `name`, and its parameters on the device."""
-    module = {"MLP": MLP, "LeNet": LeNet, "LSTM": LSTM}[name]()
+    sizes = state["layers.0.weight"].shape if name == "LSTM" else ()
+    module = {"MLP": MLP, "LeNet": LeNet, "LSTM": LSTM}[name](*sizes)
     return module, jax.tree.map(jax.numpy.array, module.convert(state))
+
+
+def arranged(x):
+    """Images with their channels last, and any other input as it is."""
+    return np.moveaxis(x, 1, -1) if x.ndim == 4 else x
+
+
+def loss(module, params, x, labels):
+    y = module.apply({"params": params}, x)
+    return optax.softmax_cross_entropy_with_integer_labels(y, labels).mean()

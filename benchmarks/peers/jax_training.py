@@ -42,18 +42,13 @@ def flax(name, x, labels):
     module, params = flax_models.build(name, np.load(folder / f"{name}-weights.npz"))
     optimizer = optax.adam(LEARNING_RATE)
 
-    def loss_of(params, x, labels):
-        y = module.apply({"params": params}, x)
-        return optax.softmax_cross_entropy_with_integer_labels(y, labels).mean()
-
     @partial(jax.jit, donate_argnums=0)
     def step(state, *batch):
-        loss, grads = jax.value_and_grad(loss_of)(state[0], *batch)
+        loss, grads = jax.value_and_grad(partial(flax_models.loss, module))(state[0], *batch)
         updates, opt_state = optimizer.update(grads, state[1])
         return (optax.apply_updates(state[0], updates), opt_state), loss
 
-    x = np.moveaxis(x, 1, -1) if name == "LeNet" else x
-    return step, (params, optimizer.init(params)), (x, labels)
+    return step, (params, optimizer.init(params)), (flax_models.arranged(x), labels)
 
 
 def advance(count):

@@ -18,7 +18,7 @@ from jaxfluid._jaxprs import interpret
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.functional import stored, take_rows
 from jaxfluid.optimizer._state import adopt_state
-from jaxfluid.sparse import SelectedRows, is_selected_rows
+from jaxfluid.sparse import SelectedRows, is_selected_rows, set_rows
 
 UpdateResult = tuple[Updates, OptState]
 
@@ -168,10 +168,7 @@ def _gather(table: jax.Array, grad: Updates) -> jax.Array:
 
 
 def _scatter(table: jax.Array, grad: SelectedRows | None, rows: jax.Array) -> jax.Array:
-    if grad is None:
-        return rows
-    target = jnp.asarray(table).at[grad.rows]
-    return target.set(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+    return rows if grad is None else set_rows(jnp.asarray(table), _like(rows, grad))
 
 
 def _like(update: Updates, grad: Updates) -> Updates:

@@ -111,9 +111,27 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     return tree_map(lambda _, new: new, params, sums)  # whose dicts keep their order
 
 
+def set_rows(table: jax.Array, update: SelectedRows) -> jax.Array:
+    """`table` with its rows replaced by those of `update`, which is merged."""
+    return _scatter("set", table, update)
+
+
 def _add_rows(table: jax.Array, update: SelectedRows) -> jax.Array:
-    values = jnp.asarray(update.values, table.dtype)
-    return table.at[_checked_rows(update)].add(values, mode="drop", wrap_negative_indices=False)
+    return _scatter("add", table, update)
+
+
+def _scatter(method: str, table: jax.Array, update: SelectedRows) -> jax.Array:
+    rows = _checked_rows(update)
+    if update.merged:
+        # With no repeats, even among unused entries, an accelerator needs no atomic writes.
+        used = (rows >= 0) & (rows < update.height)
+        rows = jnp.where(used, rows.astype(int), ~jnp.arange(rows.size))
+    return getattr(table.at[rows], method)(
+        jnp.asarray(update.values, table.dtype),
+        mode="drop",
+        unique_indices=update.merged,
+        wrap_negative_indices=False,
+    )
 
 
 def _checked_rows(selected: SelectedRows) -> jax.Array:
@@ -135,10 +153,22 @@ def _checked_rows(selected: SelectedRows) -> jax.Array:
 
 @jax.jit
 def _first_occurrences(rows: jax.Array, used: jax.Array) -> jax.Array:
-    """For each used entry the index of the first with its row, and `len(rows)` for the others.
+    """For each used entry the index of the first with its row, and `len(rows)` for the others."""
+    # XLA sorts slowly on CPU, while a GPU must ask the host before each round of a loop.
+    return jax.lax.platform_dependent(rows, used, cpu=_first_by_hashing, default=_first_by_sorting)
 
-    A hash table, since XLA sorts slowly on CPU. In each round the entries still pending claim a
-    bucket, the first claimant wins, and all entries with the winner's row are done.
+
+def _first_by_sorting(rows: jax.Array, used: jax.Array) -> jax.Array:
+    entries = jnp.arange(rows.size, dtype=jnp.int32)
+    ordered, order = jax.lax.sort_key_val(rows, entries)
+    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), entries, 0))
+    return jnp.where(used, entries.at[order].set(order[starts], unique_indices=True), rows.size)
+
+
+def _first_by_hashing(rows: jax.Array, used: jax.Array) -> jax.Array:
+    """In each round the pending entries claim a bucket, and those with the winner's row are done.
+
+    The first claimant wins.
     """
     count = rows.size
     bits = min((4 * count).bit_length(), 30)

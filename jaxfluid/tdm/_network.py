@@ -16,7 +16,13 @@ from jaxfluid._checks import whole_number
 from jaxfluid._repr import keywords
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional import activation, checked_ids, take_rows
-from jaxfluid.tdm._sampler import TreeTables, draw_negatives, item_paths, negative_counts
+from jaxfluid.tdm._sampler import (
+    TreeTables,
+    draw_negatives,
+    item_paths,
+    negative_counts,
+    sorted_positions,
+)
 from jaxfluid.tdm.tree import INFO_KEY, LAYER, LAYER_KEY, TRAVEL_KEY, Tree
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
@@ -257,14 +263,18 @@ def _narrow_terms(
     rows = take_rows(table, jnp.where(drawn, nodes, len(table)), sparse=True, fill=0)
     pieces = zip(layers, jnp.split(rows, starts[1:]), strict=True)
     terms = jnp.concatenate([piece @ scorer.node_weight(layer) for layer, piece in pieces])
-    # The scatter keeps XLA:CPU from redoing the concatenation for every element gathered from it.
-    places = jnp.where(drawn, jnp.arange(len(nodes)), len(nodes))
-    return jnp.zeros_like(terms).at[places].set(terms, mode="drop")[positions]
+
+    def fenced(terms: jax.Array) -> jax.Array:
+        """Keeps XLA:CPU from redoing the concatenation for every element gathered from it."""
+        places = jnp.where(drawn, jnp.arange(len(nodes)), len(nodes))
+        return jnp.zeros_like(terms).at[places].set(terms, mode="drop")
+
+    return jax.lax.platform_dependent(terms, cpu=fenced, default=lambda terms: terms)[positions]
 
 
 def _path_positions(tables: TreeTables, layers: Sequence[int], paths: jax.Array) -> jax.Array:
     """The positions `[G, B]` of the paths' nodes within their layers."""
     nodes = tables.nodes_on(layers)
     order = jnp.argsort(nodes)
-    found = order[jnp.searchsorted(nodes[order], paths[layers[0] : layers[-1] + 1])]
+    found = order[sorted_positions(nodes[order], paths[layers[0] : layers[-1] + 1])]
     return found - (np.take(tables.layer_starts, layers) - tables.layer_starts[layers[0]])[:, None]

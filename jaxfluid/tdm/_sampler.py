@@ -1,6 +1,7 @@
 """Walking a tree inside jit: training samples for an item, and the children of a node."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -13,6 +14,8 @@ from jaxfluid._inputs import check_key
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import checked_ids, take_rows
 from jaxfluid.tdm.tree import CHILDREN, INFO_KEY, LAYER_KEY, TRAVEL_KEY, Tree
+
+_MOST_UNROLLED = 8
 
 
 @jax.tree_util.register_dataclass
@@ -163,8 +166,17 @@ def draw_negatives(
         return jnp.where(repeats & (turn == i), tops, positions)
 
     if max(counts) > 1:
-        positions = jax.lax.fori_loop(1, max(counts), resolve, positions)
+        # Each round of a loop is a launch on an accelerator, and a CPU compiles a loop sooner.
+        loop = functools.partial(jax.lax.fori_loop, 1, max(counts), resolve)
+        unrolled = functools.partial(loop, unroll=_MOST_UNROLLED)
+        positions = jax.lax.platform_dependent(positions, cpu=loop, default=unrolled)
 
     # The last node stands in for the positive, whose position therefore need not be known.
     positions = jnp.where(tables.nodes[starts + positions] == paths[:, None], last, positions)
     return tables.nodes[starts + positions], positions
+
+
+def sorted_positions(ordered: jax.Array, ids: jax.Array) -> jax.Array:
+    """`jnp.searchsorted`, as a loop only on CPU."""
+    unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
+    return jax.lax.platform_dependent(ordered, ids, cpu=jnp.searchsorted, default=unrolled)

@@ -17,7 +17,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import take_rows
 from jaxfluid.tdm._network import TDM, Scorer
-from jaxfluid.tdm._sampler import TreeTables
+from jaxfluid.tdm._sampler import TreeTables, sorted_positions
 from jaxfluid.tdm.tree import CHILDREN, ITEM
 
 # From a layer's number and nodes of it, `[B or 1, n]`, to their logits `[B, n]`.
@@ -25,8 +25,10 @@ ScoreFn = Callable[[int, jax.Array], jax.Array]
 # Items or nodes, and their scores or logits, best first.
 Ranking = tuple[jax.Array, jax.Array]
 
-# Many queries are searched in blocks, which bounds the memory and keeps it in the cache.
-_BLOCK = 128
+# Many queries are searched in blocks, which bounds the memory. A CPU's block stays in its cache.
+_CPU_BLOCK = 128
+# An accelerator's is as large as this many elements of its candidates' embeddings allow.
+_ACCELERATOR_ELEMENTS = 2**27
 
 
 def search(
@@ -110,12 +112,21 @@ def _search(
         found, _ = nn.apply(model, params, buffers, block, k, beam, method=beam_search)
         return sharding.constrain_sharding(found, mesh)
 
-    if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _BLOCK:
+    def in_blocks(size: int) -> Ranking:
+        count, width = queries.shape
+        if count <= size:
+            return search_block(queries)
+        blocks = jnp.pad(queries, ((0, -count % size), (0, 0))).reshape(-1, size, width)
+        items, scores = (part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
+        return items, scores
+
+    if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _CPU_BLOCK:
         return search_block(queries)
-    count, width = queries.shape
-    blocks = jnp.pad(queries, ((0, -count % _BLOCK), (0, 0))).reshape(-1, _BLOCK, width)
-    items, scores = (part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
-    return items, scores
+    candidates = min(beam * model.tree.branching, max(model.tree.layer_sizes))
+    multiple = max(_ACCELERATOR_ELEMENTS // (candidates * model.node_emb_size * _CPU_BLOCK), 1)
+    return jax.lax.platform_dependent(
+        cpu=lambda: in_blocks(_CPU_BLOCK), default=lambda: in_blocks(multiple * _CPU_BLOCK)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
@@ -240,6 +251,6 @@ def _top_k(ids: jax.Array, logits: jax.Array, count: int, fill: int) -> Ranking:
 
 def _is_among(items: jax.Array, ordered: jax.Array) -> jax.Array:
     if len(ordered) > 32:
-        return ordered.at[jnp.searchsorted(ordered, items)].get(mode="clip") == items
+        return ordered.at[sorted_positions(ordered, items)].get(mode="clip") == items
     # Written out, since XLA:CPU would store every comparison before it reduces them.
     return functools.reduce(operator.or_, (items == one for one in ordered))

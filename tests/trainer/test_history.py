@@ -220,7 +220,7 @@ def test_only_the_first_process_writes(tmp_path, monkeypatch):
         ({"history_csv": "clicks.csv/h.csv"}, StorageError, "clicks.csv is not a folder"),
         ({"history_csv": "first/h.csv"}, ArgumentError, "a save replaces as a whole"),
         ({"history_csv": True}, TypeError, "history_csv: The path must be"),
-        ({"tensorboard_dir": "gs://bucket"}, ArgumentError, "tensorboard_dir: .* not a local"),
+        ({"tensorboard_dir": "remote://logs"}, ArgumentError, "tensorboard_dir: .* not a local"),
         ({"tensorboard_dir": "events"}, ArgumentError, r'pip install "\.\[tensorboard\]"'),
     ],
 )
