@@ -49,7 +49,11 @@ def with_gradient(program: Callable[..., Any], params: Any, buffers: Any, **feed
 def convnet() -> nn.Layer:
     return nn.Sequential(
         *(nn.Conv2D(3, 8, 3, padding=1), nn.BatchNorm2D(8), nn.Hardswish(), nn.MaxPool2D(2)),
-        *(nn.Conv2D(8, 8, 3, groups=8), nn.GroupNorm(2, 8), nn.Conv2DTranspose(8, 4, 2, 2)),
+        *(
+            nn.Conv2D(8, 8, 3, groups=8),
+            nn.GroupNorm(2, 8),
+            nn.Conv2DTranspose(8, 4, 2, 2, groups=2),
+        ),
         *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.AvgPool2D(3, 2, 1)),
         *(nn.AdaptiveAvgPool2D(5), nn.Flatten(), nn.Dropout(0.2), nn.Linear(100, 10)),
     )
@@ -73,9 +77,21 @@ def layers(folder: Path) -> Answers:
         yield name, answer
 
 
+def repeats_and_ties(folder: Path) -> Answers:
+    """A GPU writes in no fixed order, so repeated places must be settled first."""
+    rng = np.random.default_rng(0)
+    places, tied = rng.integers(0, 50, 20_000), rng.integers(0, 4, (2, 4, 50, 60)).astype("f")
+    table, rows = normal(50, 4), normal(len(places), 4)
+    yield "scatter", F.scatter(table, places, rows)
+    yield "index_put", F.index_put(table, [places], rows)
+    yield "put_along_axis", F.put_along_axis(table, places[:, None], rows, 0)
+    yield "topk", F.topk(tied, 20)
+    yield "max_pool2d", jax.grad(lambda x: F.max_pool2d(x, 3, 2, 1).sum())(tied)
+
+
 def paddle_programs(folder: Path) -> Answers:
     """With no precision set, since Paddle's programs must be exact by default."""
-    for name in ("v18/convnet", "v33/convnet", "v33/text", "v26/flow"):
+    for name in ("v18/convnet", "v33/convnet", "v33/text", "v26/steps"):
         program, params, buffers = jf.load_program(PADDLE_MODELS / name, max_loop_steps=8)
         with np.load(PADDLE_MODELS / name / "expected.npz") as saved:
             feeds = {key[3:]: saved[key] for key in saved if key.startswith("in/")}
@@ -155,6 +171,7 @@ def exports(folder: Path) -> Answers:
 
 TOPICS = {
     "Layers": layers,
+    "Repeats and ties": repeats_and_ties,
     "Paddle's programs": paddle_programs,
     "Sparse steps": sparse_steps,
     "Search": search,

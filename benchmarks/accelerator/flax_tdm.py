@@ -43,9 +43,9 @@ class TDM(linen.Module):
 
     def loss(self, queries: jax.Array, items: jax.Array, key: jax.Array) -> jax.Array:
         layers = np.arange(1, self.depth + 1)[:, None, None]
-        sizes, turn = 2**layers, np.arange(1 + NEGATIVES)
-        shifts = jax.random.randint(key, (self.depth, len(items), len(turn)), 1, sizes)
-        places = ((items[:, None] >> (self.depth - layers)) + shifts * (turn > 0)) % sizes
+        sizes, turn = 2**layers, np.arange(1 + NEGATIVES)[None, None]
+        shifts = jax.random.randint(key, (self.depth, len(items), turn.size), 1, sizes)
+        places = ((items[None, :, None] >> (self.depth - layers)) + shifts * (turn > 0)) % sizes
         rows = self.table(sizes - 1 + places)
         terms = jnp.einsum("lbke,lef->lbkf", rows, self.node_w)
         logits = self.logits(terms + self.query_terms(queries)[:, :, None])

@@ -31,7 +31,8 @@ def encode(
             "levels. Remove the cycle, or flatten it."
         ) from None
     for array in encoder.arrays.values():
-        if isinstance(array, jax.Array):
+        # A CPU has nothing to copy, and JAX 0.11 could then no longer donate the array.
+        if isinstance(array, jax.Array) and {d.platform for d in array.devices()} != {"cpu"}:
             array.copy_to_host_async()
     arrays = {n: a if isinstance(a, Shards) else np.asarray(a) for n, a in encoder.arrays.items()}
     return node, attached, arrays

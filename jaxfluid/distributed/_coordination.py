@@ -51,6 +51,16 @@ def gather(array: ArrayLike) -> np.ndarray:
     return np.asarray(_start_gather(array))
 
 
+def processes_with(text: str, timeout: float) -> list[int]:
+    """The processes that give the same `text`. All call it once, and it starts no backend."""
+    client, folder = cluster.client, "jaxfluid/texts/"
+    assert client is not None
+    client.key_value_set(f"{folder}{cluster.process_id}", text)
+    client.wait_at_barrier(folder, int(1000 * timeout))
+    pairs = client.key_value_dir_get(folder)
+    return sorted(int(key.rpartition("/")[2]) for key, given in pairs if given == text)
+
+
 class Vote:
     """Lets any process raise a number, such as a signal's, that all then see at the same call."""
 

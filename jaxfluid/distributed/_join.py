@@ -70,7 +70,7 @@ def initialize(
         coordinator, processes, process_id, devices = _detect(
             coordinator, processes, process_id, join_timeout
         )
-    assert coordinator is not None
+    assert coordinator is not None and process_id is not None
     host, port = _split(coordinator)
     if process_id == 0:
         host = _listening_host(host, port)
@@ -90,8 +90,18 @@ def initialize(
         heartbeat_timeout_seconds=2 * timeout + 10,  # behind the watchdog, whose error says more
     )
     _coordination.start_watchdog(timeout)
+    _take_own_gpu(process_id, join_timeout)
     # Only now, since a cluster may not know process 0's name before that has started.
     _compat.bind_cpu_collectives(_own_host(host, port))
+
+
+def _take_own_gpu(process_id: int, timeout: int) -> None:
+    """Gives the processes that see the same GPUs one each, unless they have chosen theirs."""
+    chosen = jax.config.values["jax_cuda_visible_devices"]
+    seen = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), chosen
+    sharing = _coordination.processes_with(repr(seen), timeout)
+    if chosen == "all" and len(sharing) > 1:
+        jax.config.update("jax_cuda_visible_devices", str(sharing.index(process_id)))
 
 
 def _number(name: str, value: object, variable: str, least: int) -> int | None:

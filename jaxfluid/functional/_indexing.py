@@ -212,7 +212,18 @@ def put_along_axis(
         indices = _stretched(indices, arr, axis)
     elif values.ndim == indices.ndim:
         values = values[tuple(map(slice, indices.shape))]
-    return getattr(arr.at[_along(arr, indices, axis)], REDUCTIONS[reduce])(values.astype(arr.dtype))
+    places, values = _along(arr, indices, axis), values.astype(arr.dtype)
+    if reduce == "assign":
+        return _assign(arr, places, values)
+    return getattr(arr.at[places], REDUCTIONS[reduce])(values)
+
+
+def _assign(x: jax.Array, places: Sequence[jax.Array], values: jax.Array) -> jax.Array:
+    """`x` after `x[places] = values`. Of equal places the last wins, which XLA leaves open."""
+    first, *rest = places = tuple(jnp.broadcast_arrays(*places))
+    order = jnp.arange(first.size).reshape(first.shape)
+    last = jnp.zeros(x.shape[: len(places)], order.dtype).at[places].max(order)
+    return x.at[jnp.where(last[places] == order, first, x.shape[0]), *rest].set(values, mode="drop")
 
 
 def scatter(
@@ -229,11 +240,7 @@ def scatter(
         raise ArgumentError(
             f"The updates {updates.shape} are not a row of {x.shape} for each index."
         )
-    if overwrite:  # XLA's scatter leaves the order of equal positions open
-        order = jnp.arange(index.size)
-        last = jnp.zeros(x.shape[0], order.dtype).at[index].max(order)
-        return x.at[jnp.where(last[index] == order, index, x.shape[0])].set(updates, mode="drop")
-    return x.at[index].set(0).at[index].add(updates)
+    return _assign(x, [index], updates) if overwrite else x.at[index].set(0).at[index].add(updates)
 
 
 def scatter_nd_add(x: ArrayLike, index: ArrayLike, updates: ArrayLike) -> jax.Array:
@@ -247,8 +254,8 @@ def index_put(
     """`x` after `x[indices] = value`, or `+=`. There is an index for each axis, or one mask."""
     x, value = array(x), array(value)
     if len(indices) != 1 or (mask := array(indices[0])).dtype != bool:
-        place = x.at[_places(x, indices)]
-        return place.add(value) if accumulate else place.set(value)
+        places = _places(x, indices)
+        return x.at[places].add(value) if accumulate else _assign(x, places, value)
     if value.ndim > x.ndim - mask.ndim and len(value) > 1:  # one for each chosen row
         message = f"The mask chooses {{}} rows, but there are {len(value)} values."
         _faults.check(mask.sum() != len(value), message, mask.sum())

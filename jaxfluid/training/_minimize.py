@@ -154,6 +154,8 @@ class TrainStep:
         arguments = self._arguments(state, earlier, batch)
         with compiling():
             new, result, fault = self._compiled(*arguments)
+        if fault is not None and not isinstance(fault.code, jax.core.Tracer):
+            fault.code.copy_to_host_async()  # or the next call would wait for a round trip
         new = new.replace(buffers=state.buffers | new.buffers)
         self._returned = weakref.ref(new)
         if earlier is not None:

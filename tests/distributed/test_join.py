@@ -49,6 +49,7 @@ def joined(monkeypatch):
     monkeypatch.setattr(_compat, "has_computed", lambda: False)
     monkeypatch.setattr(_compat, "bind_cpu_collectives", lambda host: told.update(gloo=host))
     monkeypatch.setattr(_coordination, "start_watchdog", lambda _: None)
+    monkeypatch.setattr(_coordination, "processes_with", lambda *_: [0])
     monkeypatch.setattr("os.environ", {"JAX_COORDINATOR_BIND_ADDRESS": "[::]:1"})
     return told
 

@@ -90,7 +90,8 @@ def test_sizes_that_the_source_requires_to_agree_are_tied(exported):
 
 def test_the_precision_of_products_is_fixed_in_the_export(tmp_path):
     def highest(name, **options):
-        jf.save_program(lambda x: x @ x.T, {}, {}, tmp_path / name, [ROWS], **options)
+        with jax.default_matmul_precision(None):  # whatever the environment has set
+            jf.save_program(lambda x: x @ x.T, {}, {}, tmp_path / name, [ROWS], **options)
         program = jf.load_program(tmp_path / name)[0]
         return "HIGHEST" in program.stablehlo({}, {}, np.ones((3, 2), "f"))
 

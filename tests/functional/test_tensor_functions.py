@@ -83,3 +83,22 @@ def test_the_mean_of_integers_is_exact_where_their_sum_would_wrap(axis, low):
     function = jax.jit(lambda x: F.mean(x, axis, True))
     exported = jax.export.export(function)(jax.ShapeDtypeStruct((rows, 300), np.int32))
     np.testing.assert_array_equal(exported.call(x.astype(np.int32)), expected)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        F.scatter,
+        lambda x, places, rows: F.index_put(x, [places], rows),
+        lambda x, places, rows: F.put_along_axis(x, places[:, None], rows, 0),
+    ],
+)
+def test_the_last_of_equal_places_wins(write):
+    rng = np.random.default_rng(0)
+    places, rows = rng.integers(-50, 50, 20_000), rng.random((20_000, 4), np.float32)
+    expected, winners = np.zeros((50, 4), np.float32), {}
+    for i, place in enumerate(places):
+        expected[place], winners[place % 50] = rows[i], i
+    found, backward = jax.vjp(lambda rows: write(np.zeros_like(expected), places, rows), rows)
+    np.testing.assert_array_equal(found, expected)
+    assert set(np.flatnonzero(backward(np.ones_like(expected))[0][:, 0])) == set(winners.values())

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import jaxfluid as jf
+from jaxfluid.sparse._selected_rows import _first_by_sorting
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -72,3 +73,10 @@ def test_dicts_keep_their_order():
     updates = {"z": jf.SelectedRows(np.int32([1]), np.float32([5]), 2), "a": np.ones(2, "f")}
     for result in (jf.apply_updates(params, updates), jf.sparse.densify(updates)):
         assert [x.tolist() for x in result.values()] == [[0, 5], [1, 1]]
+
+
+@pytest.mark.parametrize("rows", [[3], [2, 2, 2], [9, -1, 4, 9, 4, 0, -1, 4], list(range(7)) * 40])
+def test_an_accelerator_finds_the_first_entry_of_each_row_by_sorting(rows):
+    used = [0 <= row < 5 for row in rows]
+    expected = [rows.index(row) if 0 <= row < 5 else len(rows) for row in rows]
+    assert _first_by_sorting(jnp.array(rows), jnp.array(used)).tolist() == expected
