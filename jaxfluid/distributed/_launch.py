@@ -19,7 +19,9 @@ _LAUNCHED = "JAXFLUID_LAUNCHED"
 _GRACE = 10.0  # seconds for the others to end by themselves after one has failed
 
 
-def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) -> int:
+def launch(
+    command: Sequence[str], processes: int, *, gpus: Sequence[int] = (), cpu: bool = False
+) -> int:
     """Runs `command` in `processes` processes that `initialize()` joins over loopback.
 
     SIGINT and SIGTERM are passed on, and no process outlives the call.
@@ -28,6 +30,7 @@ def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) 
         command: the program and its arguments. No shell reads them.
         processes: how many to start.
         gpus: the GPUs to share out, where there are any. By default process `i` takes GPU `i`.
+        cpu: keep them off the GPUs, of which there may then be fewer than processes.
 
     Returns:
         0, or the status of the first process that exited with another. One that a signal kills
@@ -42,6 +45,7 @@ def launch(command: Sequence[str], processes: int, *, gpus: Sequence[int] = ()) 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {COORDINATOR: address, PROCESSES: str(processes), _LAUNCHED: "1"}
+    shared |= {"JAX_PLATFORMS": "cpu"} if cpu else {}
     workers: list[subprocess.Popen[bytes]] = []
     forwarded: list[int] = []
 

@@ -288,6 +288,12 @@ def _devices_of(platform: str | None) -> list[jax.Device]:
     try:
         return jax.devices(platform)
     except RuntimeError as error:
+        given = jax.config.values["jax_cuda_visible_devices"]
+        if given != "all" and "backend 'cuda'" in str(error):
+            raise ArgumentError(
+                f"This process was given GPU {given}, which JAX cannot open. Start at most one "
+                "process for each GPU of a machine, or set JAX_PLATFORMS=cpu to use none."
+            ) from error
         if platform not in _EXTRAS:
             raise
         raise ArgumentError(

@@ -28,7 +28,7 @@ Ranking = tuple[jax.Array, jax.Array]
 # Many queries are searched in blocks, which bounds the memory. A CPU's block stays in its cache.
 _CPU_BLOCK = 128
 # An accelerator's is as large as this many elements of its candidates' embeddings allow.
-_ACCELERATOR_ELEMENTS = 2**27
+ACCELERATOR_ELEMENTS = 2**27
 
 
 def search(
@@ -123,7 +123,7 @@ def _search(
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _CPU_BLOCK:
         return search_block(queries)
     candidates = min(beam * model.tree.branching, max(model.tree.layer_sizes))
-    multiple = max(_ACCELERATOR_ELEMENTS // (candidates * model.node_emb_size * _CPU_BLOCK), 1)
+    multiple = max(ACCELERATOR_ELEMENTS // (candidates * model.node_emb_size * _CPU_BLOCK), 1)
     return jax.lax.platform_dependent(
         cpu=lambda: in_blocks(_CPU_BLOCK), default=lambda: in_blocks(multiple * _CPU_BLOCK)
     )

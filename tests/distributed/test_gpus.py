@@ -5,7 +5,12 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
+
+import jaxfluid as jf
+from tests.conftest import configured
+from tests.tdm.project import write_project
 
 SCRIPT = """
 import socket, sys, jax, jaxfluid as jf
@@ -40,3 +45,30 @@ def test_processes_that_see_the_same_gpus_take_one_each(hosts, variable, values,
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_a_local_cluster_on_the_cpu_leaves_the_gpus_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = ["class=local_cluster_train", "worker_num=2", "device=cpu"]
+    options = [f"--set=runner.learn.{key}" for key in keys]
+    done = subprocess.run(
+        [sys.executable, "-m", "jaxfluid.cli", "train", write_project(tmp_path), *options],
+        # A worker that tried to open a GPU would fail, here or on a machine with only one.
+        env=os.environ | {"JAX_PLATFORMS": "cuda", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0 and "epoch 2 done" in done.stdout, done.stderr
+
+
+def test_a_process_without_a_gpu_of_its_own_says_so(monkeypatch):
+    def devices(platform):
+        raise RuntimeError("Unable to initialize backend 'cuda': no supported devices found")
+
+    monkeypatch.setattr(jax, "devices", devices)
+    with (
+        configured(jax_cuda_visible_devices="1"),
+        pytest.raises(jf.JaxfluidError, match="given GPU 1.*one process for each GPU"),
+    ):
+        jf.sharding.Layout().mesh  # noqa: B018

@@ -70,7 +70,7 @@ def as_accelerator(monkeypatch):
 
     def switch():
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
-        monkeypatch.setattr(_search, "_ACCELERATOR_ELEMENTS", 2**18)  # blocks of 256
+        monkeypatch.setattr(_search, "ACCELERATOR_ELEMENTS", 2**18)  # blocks of 256
         jax.clear_caches()
 
     yield switch

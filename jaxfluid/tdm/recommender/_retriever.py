@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults, nn
-from jaxfluid.tdm._search import Ranking, best_leaves
+from jaxfluid.tdm._search import ACCELERATOR_ELEMENTS, Ranking, best_leaves
 from jaxfluid.tdm.recommender._data import Histories, query_blocks
 from jaxfluid.tdm.recommender._network import (
     INPUTS_KEY,
@@ -31,7 +31,7 @@ from jaxfluid.tdm.tree import (
     remove_leaves,
 )
 
-_MOST_ELEMENTS = 2**22  # of a block's temporaries, which page-fault on every call above 32 MB
+_CPU_ELEMENTS = 2**22  # of a block's temporaries, which page-fault on every call above 32 MB
 _MOST_PROGRAMS = 16
 
 
@@ -159,7 +159,8 @@ def block_size(network: Network, beam: int) -> int:
     tree, settings = network.tree, network.settings
     is_product = settings.scorer == "dot" and beam >= max(tree.layer_sizes[:-1], default=0)
     each = min(beam * tree.branching, tree.n_items) * (8 if is_product else settings.dim)
-    return int(np.clip(_MOST_ELEMENTS // each, 1, 256))
+    most = _CPU_ELEMENTS if jax.default_backend() == "cpu" else ACCELERATOR_ELEMENTS
+    return int(np.clip(most // each, 1, 256))
 
 
 def search_block(net: Network, recent: jax.Array, seen: jax.Array, k: int, beam: int) -> Ranking:
