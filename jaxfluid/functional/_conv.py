@@ -1,5 +1,6 @@
 """Convolutions and their transposes, over one to three spatial axes."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -122,13 +123,21 @@ def _convolve_transposed(
     dilation: tuple[int, ...],
     groups: int,
 ) -> jax.Array:
-    def native(x: jax.Array, weight: jax.Array) -> jax.Array:
+    def native(x: jax.Array, weight: jax.Array, stride: Sequence[int] = stride) -> jax.Array:
         grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
         return lax.conv_general_dilated(
             x, kernel, (1,) * len(stride), edges, stride, dilation, feature_group_count=groups
         )
 
+    def spread_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+        # Given both groups and a dilated input, XLA:GPU can mistake the weight's gradient for an
+        # input's, which cuDNN then refuses. The barrier keeps it from folding the zeros back in.
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, s - 1) for s in (1, 1, *stride)])
+        return native(lax.optimization_barrier(x), weight, (1,) * len(stride))
+
+    if groups > 1 and max(stride) > 1:
+        return lax.platform_dependent(x, weight, cuda=spread_first, default=native)
     tiles = weight.shape[2:] == stride and edges == tuple((s - 1, s - 1) for s in stride)
     if tiles and groups == max(dilation) == 1:
         return lax.platform_dependent(x, weight, cpu=_conv_cpu.by_tiles, default=native)

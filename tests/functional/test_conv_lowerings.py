@@ -110,3 +110,23 @@ def test_a_transposed_convolution_whose_windows_tile_the_output():
 def test_concat_of_images():
     parts = [normal(2, 3, 4, 2), normal(2, 1, 4, 2)]
     assert_close(F.concat(parts, 1), np.concatenate(parts, 1))
+
+
+def test_a_gpu_gets_no_grouped_convolution_of_a_dilated_input(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((1, 4, 2, 3), np.float32), rng.random((4, 3, 3, 2), np.float32)
+
+    def loss(x, weight):
+        return (F.conv2d_transpose(x, weight, stride=2, padding=(1, 0), groups=2) ** 2).sum()
+
+    def gradient():
+        jax.clear_caches()
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))
+
+    texts = (gradient().trace(x, weight).lower(lowering_platforms=(p,)) for p in ("cpu", "cuda"))
+    assert ["lhs_dilate = [2, 2]" in text.as_text() for text in texts] == [True, False]
+    expected = gradient()(x, weight)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+    found = gradient()(x, weight)
+    jax.clear_caches()
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-5), found, expected)
