@@ -23,6 +23,7 @@ nav:
       - optimizers.md
       - capture.md
       - trainer.md
+      - accelerators.md
       - scaling.md
       - hosts.md
   - Saving and loading:
