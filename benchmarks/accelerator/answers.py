@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -132,8 +133,12 @@ def sparse_steps(folder: Path) -> Answers:
 def search(folder: Path) -> Answers:
     model = tdm()
     params, buffers = weights(model, scale=0.5)
-    for count in (1, 1000):
-        with jax.default_matmul_precision("highest"):
+    # The last limit on memory is so low that an accelerator, too, searches in several blocks.
+    for count, limit in ((1, 2**27), (1000, 2**27), (700, 2**16)):
+        with (
+            jax.default_matmul_precision("highest"),
+            mock.patch("jaxfluid.tdm._search.ACCELERATOR_ELEMENTS", limit),
+        ):
             items, scores = jf.tdm.search(model, params, buffers, normal(count, 16), k=10)
         # Near-ties can fall either way at the edge of the beam, which moves single scores.
         yield f"{count} at once", {"ranking": items, "scores": np.median(scores, axis=0)}

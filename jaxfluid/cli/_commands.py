@@ -262,7 +262,8 @@ def _run_local_cluster(path: Path, overrides: Sequence[str], flags: Sequence[str
             command += [f"--set={override}" for override in overrides] + [*flags]
             gpus = run.device.gpus if run.device else ()
             workers = run.cluster.local_workers
-            cpu = {each.device.platform for each in config.runs if each.device} - {None} == {"cpu"}
+            asked = {each.device.platform for each in config.runs if each.device}
+            cpu = bool(run.device and run.device.platform == "cpu") and asked <= {"cpu", None}
             return jf.distributed.launch([*command, "--", str(path)], workers, gpus=gpus, cpu=cpu)
     return None
 

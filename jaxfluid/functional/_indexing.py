@@ -123,7 +123,8 @@ def checked_index(index: ArrayLike, size: int) -> jax.Array:
     if index.dtype.itemsize < 4 or not is_integer(index):
         index = index.astype(np.int32)
     end = jnp.asarray(size) if jax.export.is_symbolic_dim(size) else size
-    failed = _faults.check((index < -end) | (index >= end), message, index)
+    start = 0 if index.dtype.kind == "u" else -end
+    failed = _faults.check((index < start) | (index >= end), message, index)
     return index if failed is False else jnp.where(failed, end, index)
 
 
@@ -173,7 +174,7 @@ def _along(x: jax.Array, index: jax.Array, axis: int) -> tuple[jax.Array, ...]:
             f"The index {index.shape} must have the rank of the input {x.shape}, and be no larger "
             f"along another axis than {axis}."
         )
-    places = list(jnp.indices(index.shape, sparse=True))
+    places = list(jnp.ix_(*map(jnp.arange, index.shape)))
     places[axis] = checked_index(index, x.shape[axis])
     return tuple(places)
 
@@ -218,12 +219,25 @@ def put_along_axis(
     return getattr(arr.at[places], REDUCTIONS[reduce])(values)
 
 
+@jax.jit
 def _assign(x: jax.Array, places: Sequence[jax.Array], values: jax.Array) -> jax.Array:
-    """`x` after `x[places] = values`. Of equal places the last wins, which XLA leaves open."""
-    first, *rest = places = tuple(jnp.broadcast_arrays(*places))
-    order = jnp.arange(first.size).reshape(first.shape)
-    last = jnp.zeros(x.shape[: len(places)], order.dtype).at[places].max(order)
-    return x.at[jnp.where(last[places] == order, first, x.shape[0]), *rest].set(values, mode="drop")
+    """`x` after `x[places] = values`. Of equal places the last wins."""
+
+    def in_order(x: jax.Array, values: jax.Array) -> jax.Array:
+        return x.at[*places].set(values, mode="drop")
+
+    def last_only(x: jax.Array, values: jax.Array) -> jax.Array:
+        """An accelerator writes in no fixed order."""
+        spread = jnp.broadcast_arrays(*places)
+        keys = [jnp.where(p < 0, p + n, p).ravel() for p, n in zip(spread, x.shape, strict=False)]
+        *keys, order = jax.lax.sort([*keys, jnp.arange(keys[0].size)], num_keys=len(keys))
+        repeats = jnp.stack([key[:-1] == key[1:] for key in keys]).all(axis=0)
+        lost = jnp.zeros(order.shape, bool).at[order[:-1]].set(repeats).reshape(spread[0].shape)
+        return x.at[jnp.where(lost, x.shape[0], spread[0]), *spread[1:]].set(values, mode="drop")
+
+    if not places:
+        return in_order(x, values)
+    return jax.lax.platform_dependent(x, values, cpu=in_order, default=last_only)
 
 
 def scatter(

@@ -156,7 +156,7 @@ def draw_negatives(
 
     # Floyd's algorithm over all positions but the last: draw i may repeat an earlier one, and
     # then takes the top of its own range, which no earlier draw could reach.
-    tops = np.minimum(last - np.array(counts)[:, None, None] + turn, last)
+    tops = np.minimum(last - np.array(counts)[:, None, None] + turn, last).astype(np.int32)
     shape = (len(counts), max(counts), paths.shape[1])
     positions = jax.random.randint(key, shape, 0, tops + 1, jnp.int32)
 

@@ -1,6 +1,7 @@
 """Beam search: `search` and `beam_path` for `TDM`, then the descent, for any scorer of nodes."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -27,7 +28,7 @@ Ranking = tuple[jax.Array, jax.Array]
 
 # Many queries are searched in blocks, which bounds the memory. A CPU's block stays in its cache.
 _CPU_BLOCK = 128
-# An accelerator's is as large as this many elements of its candidates' embeddings allow.
+# An accelerator's holds about this many elements of its candidates' embeddings.
 ACCELERATOR_ELEMENTS = 2**27
 
 
@@ -123,7 +124,8 @@ def _search(
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _CPU_BLOCK:
         return search_block(queries)
     candidates = min(beam * model.tree.branching, max(model.tree.layer_sizes))
-    multiple = max(ACCELERATOR_ELEMENTS // (candidates * model.node_emb_size * _CPU_BLOCK), 1)
+    blocks = math.ceil(len(queries) * candidates * model.node_emb_size / ACCELERATOR_ELEMENTS)
+    multiple = math.ceil(len(queries) / (blocks * _CPU_BLOCK))
     return jax.lax.platform_dependent(
         cpu=lambda: in_blocks(_CPU_BLOCK), default=lambda: in_blocks(multiple * _CPU_BLOCK)
     )

@@ -9,6 +9,7 @@ import jax
 import pytest
 
 import jaxfluid as jf
+from jaxfluid.cli._commands import _run_local_cluster
 from tests.conftest import configured
 from tests.tdm.project import write_project
 
@@ -72,3 +73,21 @@ def test_a_process_without_a_gpu_of_its_own_says_so(monkeypatch):
         pytest.raises(jf.JaxfluidError, match="given GPU 1.*one process for each GPU"),
     ):
         jf.sharding.Layout().mesh  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("devices", "cpu"),
+    [
+        (["learn.device=cpu"], True),
+        (["look.device=cpu"], False),
+        (["learn.device=cpu", "look.device=gpu"], False),
+    ],
+)
+def test_workers_keep_the_gpus_unless_training_asks_for_the_cpu(
+    tmp_path, monkeypatch, devices, cpu
+):
+    monkeypatch.chdir(tmp_path)
+    given, keys = {}, ["learn.class=local_cluster_train", "learn.worker_num=2", *devices]
+    monkeypatch.setattr(jf.distributed, "launch", lambda *_, **options: given.update(options))
+    _run_local_cluster(write_project(tmp_path), [f"runner.{key}" for key in keys], [])
+    assert given["cpu"] is cpu

@@ -7,6 +7,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid import functional as F
+from jaxfluid.functional import _indexing
 from tests.functional.fixtures.cases import CASES, X, listed, weighting
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -93,7 +94,12 @@ def test_the_mean_of_integers_is_exact_where_their_sum_would_wrap(axis, low):
         lambda x, places, rows: F.put_along_axis(x, places[:, None], rows, 0),
     ],
 )
-def test_the_last_of_equal_places_wins(write):
+@pytest.mark.parametrize("branch", ["cpu", "default"])
+def test_the_last_of_equal_places_wins(write, branch, monkeypatch):
+    if branch == "cpu" and jax.default_backend() != "cpu":
+        pytest.skip("only a CPU writes in order")
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, **ways: ways[branch](*args))
+    monkeypatch.setattr(_indexing, "_assign", _indexing._assign.__wrapped__)  # so nothing is cached
     rng = np.random.default_rng(0)
     places, rows = rng.integers(-50, 50, 20_000), rng.random((20_000, 4), np.float32)
     expected, winners = np.zeros((50, 4), np.float32), {}
@@ -102,3 +108,33 @@ def test_the_last_of_equal_places_wins(write):
     found, backward = jax.vjp(lambda rows: write(np.zeros_like(expected), places, rows), rows)
     np.testing.assert_array_equal(found, expected)
     assert set(np.flatnonzero(backward(np.ones_like(expected))[0][:, 0])) == set(winners.values())
+
+
+def test_a_small_write_needs_no_memory_of_the_arrays_size():
+    write = jax.jit(lambda x, i: F.put_along_axis(x, i, 1.0, 1), donate_argnums=0)
+    compiled = write.lower(jnp.zeros((64, 10_000)), jnp.ones((64, 1), int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100_000
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32"])
+def test_an_index_may_be_unsigned(dtype):
+    x, index = np.arange(3.0), np.array([1], dtype)
+    assert F.gather(x, index).tolist() == [1] and F.index_put(x, [index], 7.0).tolist() == [0, 7, 2]
+    with pytest.raises(jf.JaxfluidError, match="index 3 is outside"):
+        F.gather(x, index + 2)
+
+
+def test_no_index_and_an_empty_one_write_everything_and_nothing():
+    assert F.index_put(np.zeros(2), [], 7.0).tolist() == [7, 7]
+    assert F.index_put(np.zeros(2), [np.zeros(0, int)], 7.0).tolist() == [0, 0]
+
+
+def test_writes_along_an_axis_export_with_any_batch(tmp_path):
+    def move(x, index):
+        return F.put_along_axis(x, index, F.take_along_axis(x, index[:, ::-1], 1), 1)
+
+    spec = [jf.InputSpec(["n", 3], "float32"), jf.InputSpec(["n", 2], "int32")]
+    jf.save_program(move, {}, {}, tmp_path / "export", spec)
+    x, index = np.arange(6, dtype="f").reshape(2, 3), np.array([[0, 2], [1, 0]])
+    found, _ = jf.load_program(tmp_path / "export")[0]({}, {}, x, index)
+    assert found.tolist() == [[2, 1, 0], [4, 3, 5]]

@@ -70,7 +70,7 @@ def as_accelerator(monkeypatch):
 
     def switch():
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
-        monkeypatch.setattr(_search, "ACCELERATOR_ELEMENTS", 2**18)  # blocks of 256
+        monkeypatch.setattr(_search, "ACCELERATOR_ELEMENTS", 2**17)  # two blocks
         jax.clear_caches()
 
     yield switch
@@ -92,3 +92,14 @@ def test_an_accelerators_way_gives_the_cpus_answers(weights, as_accelerator):
     expected = answers()
     as_accelerator()
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), answers(), expected)
+
+
+def test_a_step_and_a_search_run_with_64_bit_types():
+    with jax.enable_x64():
+        optimizer, key, queries = jf.optimizer.Adam(0.05), jax.random.key(0), np.eye(4, dtype="f")
+        state = jf.TrainState.create(*jf.init(MODEL, key), optimizer, key)
+        step = jf.minimize(MODEL, lambda net, *batch: net.loss(*batch), optimizer)
+        for _ in range(150):
+            state, _ = step(state, queries, np.array([3, 300, 600, 900]))
+        items, _ = jf.tdm.search(MODEL, state.params, state.buffers, queries, k=20)
+    assert all(item in found for item, found in zip([3, 300, 600, 900], items, strict=True))
