@@ -104,7 +104,7 @@ def tdm() -> jf.tdm.TDM:
 
 
 def trained(model: nn.Layer, loss_fn: Callable[..., Any], optimizer: Any, *batches: Any) -> Any:
-    """The losses, what the steps added to the weights, and which weights they left alone."""
+    """The losses, what the steps added to the largest table, and which of its rows moved."""
     params, buffers = weights(model)
     state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(1))
     step, losses = jf.minimize(model, loss_fn, optimizer), []

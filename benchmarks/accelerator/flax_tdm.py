@@ -53,10 +53,8 @@ class TDM(linen.Module):
         return losses.mean(where=turn < sizes)
 
     def search(self, queries: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-        terms, first = (
-            self.query_terms(queries),
-            k.bit_length() - 1,
-        )  # the first layer above k nodes
+        terms = self.query_terms(queries)
+        first = k.bit_length() - 1  # the depth of the last layer that fits in the beam
         nodes = jnp.tile(jnp.arange(2**first - 1, 2 ** (first + 1) - 1), (len(queries), 1))
         for layer in range(first, self.depth):
             nodes = jnp.concatenate([2 * nodes + 1, 2 * nodes + 2], axis=1)

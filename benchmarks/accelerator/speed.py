@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 import jaxfluid as jf
 from benchmarks.accelerator import flax_tdm
@@ -62,15 +61,7 @@ def in_jaxfluid(model: Any, loss_fn: Any, weights: Any, batches: Sequence[Any]) 
 
 
 def in_flax(loss_fn: Any, params: Any, batches: Sequence[Any]) -> Training:
-    optimizer = optax.adam(LEARNING_RATE)
-
-    @partial(jax.jit, donate_argnums=0)
-    def step(state: Any, *batch: jax.Array) -> Any:
-        loss, grads = jax.value_and_grad(loss_fn)(state[0], *batch)
-        updates, opt_state = optimizer.update(grads, state[1])
-        return (optax.apply_updates(state[0], updates), opt_state), loss
-
-    return Training(step, (params, optimizer.init(params)), batches)
+    return Training(*flax_models.adam_step(loss_fn, params, LEARNING_RATE), batches)
 
 
 def train(work: str, ours: Training, theirs: Training, rounds: int) -> dict[Contender, float]:

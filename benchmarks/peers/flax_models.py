@@ -1,4 +1,6 @@
-"""The models of training_models.py in stock flax, and their parameters from a state dict."""
+"""The models of training_models.py in stock flax, their parameters, and a training step."""
+
+from functools import partial
 
 import flax.linen as linen
 import jax
@@ -81,3 +83,16 @@ def arranged(x):
 def loss(module, params, x, labels):
     y = module.apply({"params": params}, x)
     return optax.softmax_cross_entropy_with_integer_labels(y, labels).mean()
+
+
+def adam_step(loss_fn, params, learning_rate):
+    """A jitted step, `state, loss = step(state, *batch)`, and its first state."""
+    optimizer = optax.adam(learning_rate)
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, *batch):
+        loss, grads = jax.value_and_grad(loss_fn)(state[0], *batch)
+        updates, opt_state = optimizer.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), loss
+
+    return step, (params, optimizer.init(params))

@@ -8,7 +8,6 @@ from pathlib import Path
 import flax_models
 import jax
 import numpy as np
-import optax
 from measures import mean_seconds
 from training_models import LAYERS, LEARNING_RATE, logits
 from worker import serve
@@ -40,15 +39,8 @@ def ours(name, x, labels):
 
 def flax(name, x, labels):
     module, params = flax_models.build(name, np.load(folder / f"{name}-weights.npz"))
-    optimizer = optax.adam(LEARNING_RATE)
-
-    @partial(jax.jit, donate_argnums=0)
-    def step(state, *batch):
-        loss, grads = jax.value_and_grad(partial(flax_models.loss, module))(state[0], *batch)
-        updates, opt_state = optimizer.update(grads, state[1])
-        return (optax.apply_updates(state[0], updates), opt_state), loss
-
-    return step, (params, optimizer.init(params)), (flax_models.arranged(x), labels)
+    step, state = flax_models.adam_step(partial(flax_models.loss, module), params, LEARNING_RATE)
+    return step, state, (flax_models.arranged(x), labels)
 
 
 def advance(count):
