@@ -80,7 +80,8 @@ def main(address, rank):
     report("kept", [entry.step for entry in manager.entries()])
     if rank == 1:  # Only this process reads the last chunk.
         (chunk,) = Path("run/5/arrays/table").glob("9.0-*")
-        chunk.write_bytes(b"!" + chunk.read_bytes()[1:])
+        with chunk.open("r+b") as file:  # In place, as the other may be reading its size.
+            file.write(b"!")
     attempt("damaged", checkpoint.load, "run/5", like=like)
     with warnings.catch_warnings(record=True) as caught:
         entry, tree = manager.restore_latest(like=like)
