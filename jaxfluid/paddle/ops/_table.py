@@ -39,6 +39,13 @@ The in-place form, `name_`, is implied.
 parameter is annotated `int`, `float` or `bool` (or one of those `| None`), else as a flat list.
 One that is named in `traced=` may instead be a 0-d JAX array, or a list with such items.
 
+**Shapes that depend on the data.** Most entries need nothing for these: they are traced with
+symbolic sizes, as for an export, and run on padded arrays. An entry that itself decides a size, or
+that works on packed sequences, gives `padded=`. It sees only fixed shapes. The tensors named there
+arrive as `Padded`, with their sequences' lengths in `lod`, and it may return `Padded` results, whose
+padding may hold anything. A size that is the same object as another is known to equal it, so pass on
+`x.count` and `x.lod` themselves.
+
 Loading reports every attribute, filled input slot and used output that the entry neither takes nor
 declares harmless. Decorators stack, for forms that need different options.
 """
@@ -118,6 +125,7 @@ class Entry:
     traced: frozenset[str]
     traced_items: TracedItems | None
     selects: bool
+    padded: frozenset[str] | None
     updates: Mapping[str, int]
     check: Callable[[Mapping[str, Any]], str | None] | None
 
@@ -146,6 +154,7 @@ def op(
     traced: str | Collection[str] = (),
     traced_items: TracedItems | None = None,
     selects: bool = False,
+    padded: str | Collection[str] | None = None,
     updates: Mapping[str, str] | None = None,
     check: Callable[[Mapping[str, Any]], str | None] | None = None,
 ) -> Callable[[Function], Function]:
@@ -170,6 +179,8 @@ def op(
             returns for each item of those lists whether it may be traced. By default all may.
         selects: whether each result holds only elements of the inputs, positions or sizes. Such
             an op stays in 32 bits while its inputs fit in them.
+        padded: for an op whose result has a size that depends on the data, the tensors that it
+            takes as `jf.paddle.Padded`, likewise. It returns such a result as a `Padded` too.
         updates: from a parameter whose variable is a buffer to the output with its new value.
         check: gets the keywords that are known at load; returns why they are unsupported, or None.
     """
@@ -207,6 +218,7 @@ def op(
                 traced=_words(traced),
                 traced_items=traced_items,
                 selects=selects,
+                padded=None if padded is None else _words(padded),
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
                 check=check,
             )

@@ -1,16 +1,21 @@
 """Export the rows with a real Paddle, and store them with its outputs and gradients.
 
-    .venv-paddle18/bin/python tests/paddle/ops/op_rows/generate.py   # and 26, and 33
+    .venv-paddle18/bin/python tests/paddle/ops/op_rows/generate.py [TOPIC]   # and 26, and 33
+
+A topic is a file `TOPIC_rows.py` with `ROWS` for Paddle 2 and 3, or `TOPIC_fluid_rows.py` for 1.8.
+Without one, it is `rows.py` or `fluid_rows.py`.
 
 Paddle 3.0.0, installed by hand, writes the few rows whose answers have changed since.
-Each release writes one archive beside this file, with a folder for each row: the program, its
-weights and `expected.npz`. Gradients are those of the sum of `y * cos(arange(y.size))` over the
+Each release writes the topic's archive beside this file, with a folder for each row: the program,
+its weights and `expected.npz`. Gradients are those of the sum of `y * cos(arange(y.size))` over the
 float outputs `y`. Those of 2.6 are left out: its ops share their entries with 3.3's.
 """
 
 # ruff: noqa: B905  (Python 3.7 has no strict zip)
+import importlib
 import io
 import os
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -20,7 +25,8 @@ import paddle
 from row import real
 
 MAJOR, MINOR = map(int, paddle.__version__.split(".")[:2])
-ARCHIVE = Path(__file__).resolve().with_name(f"v{MAJOR}{MINOR}.tar.xz")
+TOPIC = sys.argv[1:2]
+ARCHIVE = Path(__file__).resolve().with_name(".".join([f"v{MAJOR}{MINOR}", *TOPIC, "tar.xz"]))
 
 
 def flat(results):
@@ -159,13 +165,10 @@ def files_of(row):
 
 
 def main():
-    if MAJOR == 1:
-        from fluid_rows import ROWS
-    else:
-        from rows import ROWS
+    rows = importlib.import_module("_".join([*TOPIC, "fluid_rows" if MAJOR == 1 else "rows"])).ROWS
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:xz") as archive:
-        for name, row in ROWS.items():
+        for name, row in rows.items():
             print(name, flush=True)
             is_wanted = row.changed if (MAJOR, MINOR) == (3, 0) else row.since <= MAJOR
             for file, data in files_of(row).items() if is_wanted else ():
