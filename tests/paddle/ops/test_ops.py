@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -21,6 +22,8 @@ from tests.paddle.program.whole_models import quick_jit
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 ARCHIVES = sorted(Path(__file__).with_name("op_rows").glob("*.tar.xz"))
+# These hold the rows of other tests too, such as random draws.
+ALL_ARCHIVES = sorted(Path(__file__).parent.glob("*/v*.tar.xz"))
 
 
 @functools.cache
@@ -30,7 +33,10 @@ def stored_files():
     for path in ARCHIVES:
         with tarfile.open(path) as archive:
             release = path.name.partition(".")[0]
-            files |= {f"{release}/{m.name}": archive.extractfile(m).read() for m in archive}
+            found = {f"{release}/{m.name}": archive.extractfile(m).read() for m in archive}
+        if taken := files.keys() & found.keys():
+            raise ValueError(f"{path.name} reuses the name of a row: {min(taken)}")
+        files |= found
     return files
 
 
@@ -70,15 +76,17 @@ def results(program, params, buffers, inputs, prefix, differentiate):
         ys = jax.tree.leaves(ys)
         seen = {f"output/{index}": y for index, y in enumerate(ys)}
         seen |= {f"state/{name}": value for name, value in state.items()}
+        ys = [jnp.stack([y.real, y.imag], -1) if y.dtype == "complex64" else y for y in ys]
         return [y for y in ys if y.dtype == "float32"], seen
 
-    floats = params | {name: x for name, x in feeds.items() if x.dtype == "float32"}
+    floats = params | {name: x for name, x in feeds.items() if x.dtype.char in "fF"}
     if differentiate:
         ys, backward, seen = jax.vjp(forward, floats, has_aux=True)
         (grads,) = backward(
             [np.cos(np.arange(y.size), dtype="float32").reshape(y.shape) for y in ys]
         )
-        seen |= {f"grad/{name}": grad for name, grad in grads.items()}
+        # Paddle's gradient of a complex number is the conjugate of JAX's.
+        seen |= {f"grad/{name}": grad.conj() for name, grad in grads.items()}
     else:
         seen = forward(floats)[1]
     return {prefix + name: value for name, value in seen.items()}
@@ -98,7 +106,10 @@ def test_outputs_and_gradients_are_paddles(folder, row):
     # With constants for arguments, XLA evaluates most of the result in half the time, but not
     # with the kernels that users get.
     state = params, buffers, inputs
-    seen = jax.jit(run)(*state) if OPTIMISED else quick_jit(lambda: run(*state))()
+    if expected.pop("dynamic", False):
+        seen = run(*state)
+    else:
+        seen = jax.jit(run)(*state) if OPTIMISED else quick_jit(lambda: run(*state))()
     assert {name for name in seen if "output/" in name} <= expected.keys()
     for name, value in expected.items():
         ours = np.asarray(seen[name])
@@ -106,10 +117,19 @@ def test_outputs_and_gradients_are_paddles(folder, row):
         np.testing.assert_allclose(ours, value, rtol=1e-4, atol=2e-5, err_msg=name)
 
 
-def test_every_name_in_the_table_has_a_row(folder):
+def stored_graphs(folder):
+    for path in ALL_ARCHIVES:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                file = folder / Path(member.name).name
+                if file.name in ("__model__", "model.pdmodel", "model.json"):
+                    file.write_bytes(archive.extractfile(member).read())
+                    yield read_graph(file)
+
+
+def test_every_name_in_the_table_has_a_row(tmp_path):
     exercised = set()
-    for row in ROWS:
-        graph = read_graph(program_file(folder, row))
+    for graph in stored_graphs(tmp_path):
         for op in graph.block.walk():
             exercised |= {(graph.pir, op.type), (graph.pir, op.type.removesuffix("_"))}
     modules = {key: e.function.__module__ for key, e in ops.TABLE.items() if not e.is_structural}
@@ -271,7 +291,7 @@ def test_ids_past_32_bits_reach_a_program_inside_a_model(folder, on_device):
         lambda ids: 1 + ids,
         lambda ids: ids[1:],
         lambda ids: ids.astype("int32"),
-        lambda ids: jax.numpy.where(ids, 1, 0),
+        lambda ids: jnp.where(ids, 1, 0),
         lambda ids: F.embedding(ids, np.eye(2)),
     ],
 )

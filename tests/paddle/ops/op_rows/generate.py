@@ -1,14 +1,16 @@
 """Export the rows with a real Paddle, and store them with its outputs and gradients.
 
-    .venv-paddle18/bin/python tests/paddle/ops/op_rows/generate.py [TOPIC]   # and 26, and 33
+    .venv-paddle18/bin/python tests/paddle/ops/op_rows/generate.py [TOPIC [ROW ...]]   # and 26, 33
 
 A topic is a file `TOPIC_rows.py` with `ROWS` for Paddle 2 and 3, or `TOPIC_fluid_rows.py` for 1.8.
-Without one, it is `rows.py` or `fluid_rows.py`.
+Without one, or with "", it is `rows.py` or `fluid_rows.py`. If rows are named, the others are kept
+as the archive has them.
 
 Paddle 3.0.0, installed by hand, writes the few rows whose answers have changed since.
 Each release writes the topic's archive beside this file, with a folder for each row: the program,
 its weights and `expected.npz`. Gradients are those of the sum of `y * cos(arange(y.size))` over the
-float outputs `y`. Those of 2.6 are left out: its ops share their entries with 3.3's.
+float outputs `y`, where a complex output counts as its `as_real`. Those of 2.6 are left out of the
+rows that 3.3 exports too, as the two share their entries.
 """
 
 # ruff: noqa: B905  (Python 3.7 has no strict zip)
@@ -18,6 +20,7 @@ import os
 import sys
 import tarfile
 import tempfile
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,7 @@ import paddle
 from row import real
 
 MAJOR, MINOR = map(int, paddle.__version__.split(".")[:2])
-TOPIC = sys.argv[1:2]
+TOPIC, CHOSEN = list(filter(None, sys.argv[1:2])), sys.argv[2:]
 ARCHIVE = Path(__file__).resolve().with_name(".".join([f"v{MAJOR}{MINOR}", *TOPIC, "tar.xz"]))
 
 
@@ -98,11 +101,12 @@ def record(row, inputs, random):
     def run(prefix):
         for weight in net.parameters():
             weight.clear_gradient(False)
-        xs = [paddle.to_tensor(x, stop_gradient=x.dtype != "float32") for x in inputs]
+        xs = [paddle.to_tensor(x, stop_gradient=x.dtype.char not in "fF") for x in inputs]
         ys = net(xs)
         seen = numbered(prefix + "output", [y.numpy() for y in ys])
-        if row.grad and MAJOR > 2:
-            floats = [y for y in ys if y.dtype == paddle.float32]
+        if row.grad and row.until == MAJOR:
+            floats = [paddle.as_real(y) if y.dtype == paddle.complex64 else y for y in ys]
+            floats = [y for y in floats if y.dtype == paddle.float32]
             sum((y * paddle.to_tensor(weighting(y.shape))).sum() for y in floats).backward()
             named = {f"x{index}": x for index, x in enumerate(xs)}
             named.update((weight.name, weight) for weight in net.parameters())
@@ -156,6 +160,8 @@ def files_of(row):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         seen = (record_fluid if MAJOR == 1 else record)(row, inputs, random)
+        if row.dynamic:
+            seen["dynamic"] = True
         np.savez("expected.npz", **numbered("input", inputs), **seen)
         files = {p.name: p.read_bytes() for p in sorted(Path().iterdir()) if p.suffix != ".info"}
         os.chdir(ARCHIVE.parent)
@@ -164,18 +170,36 @@ def files_of(row):
     return files
 
 
+def stored_files():
+    if not (CHOSEN and ARCHIVE.exists()):
+        return {}
+    with tarfile.open(ARCHIVE) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
 def main():
     rows = importlib.import_module("_".join([*TOPIC, "fluid_rows" if MAJOR == 1 else "rows"])).ROWS
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:xz") as archive:
-        for name, row in rows.items():
+    stored, files, failed = stored_files(), {}, []
+    for name, row in rows.items():
+        if CHOSEN and name not in CHOSEN:
+            files.update(item for item in stored.items() if item[0].startswith(name + "/"))
+        elif row.changed if (MAJOR, MINOR) == (3, 0) else row.since <= MAJOR <= row.until:
             print(name, flush=True)
-            is_wanted = row.changed if (MAJOR, MINOR) == (3, 0) else row.since <= MAJOR
-            for file, data in files_of(row).items() if is_wanted else ():
-                member = tarfile.TarInfo(f"{name}/{file}")
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
-    ARCHIVE.write_bytes(buffer.getvalue())
+            try:
+                files.update((f"{name}/{file}", data) for file, data in files_of(row).items())
+            except Exception:
+                traceback.print_exc()
+                os.chdir(ARCHIVE.parent)
+                if MAJOR > 1:
+                    paddle.disable_static()
+                failed.append(name)
+    with tarfile.open(ARCHIVE, "w:xz") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    if failed:
+        sys.exit("Paddle failed on these rows, which the archive now lacks: " + " ".join(failed))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,26 @@ class Row:
 
     `layers` makes the layers that the function takes before its inputs. `grad=False` is for ops
     whose gradient Paddle lacks or gets wrong; `train` also records a call in train mode;
-    `since` is the first major release that exports the row; `changed` marks the rows that 3.0
-    exports too, because its answers are not those of 3.3.
+    `since` and `until` are the first and last major releases that export the row; `changed` marks
+    the rows that 3.0 exports too, because its answers are not those of 3.3; `dynamic` those with
+    an output whose shape depends on the data.
     """
 
     def __init__(
-        self, function, *inputs, layers=list, grad=True, train=False, since=1, changed=False
+        self,
+        function,
+        *inputs,
+        layers=list,
+        grad=True,
+        train=False,
+        since=1,
+        until=3,
+        changed=False,
+        dynamic=False,
     ):
         self.function, self.inputs, self.layers = function, inputs, layers
-        self.grad, self.train, self.since, self.changed = grad, train, since, changed
+        self.grad, self.train, self.changed, self.dynamic = grad, train, changed, dynamic
+        self.since, self.until = since, until
 
 
 class Input:
@@ -40,6 +51,11 @@ def real(*shape, low=-2.0, high=2.0):
 
 def positive(*shape):
     return real(*shape, low=0.2, high=2.0)
+
+
+def complex_(*shape):
+    part = real(*shape).draw
+    return Input(shape, lambda random, _: np.array(part(random) + 1j * part(random), "complex64"))
 
 
 def whole(*shape, low=0, high=3, dtype="int64"):
