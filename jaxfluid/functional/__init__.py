@@ -28,7 +28,22 @@ from jaxfluid.functional._activation import (
     tanh,
     thresholded_relu,
 )
-from jaxfluid.functional._arrays import cast, chosen_precision, is_float, is_integer, on_host
+from jaxfluid.functional._anchors import anchor_generator, density_prior_box, prior_box
+from jaxfluid.functional._arrays import (
+    axis_of,
+    cast,
+    chosen_precision,
+    is_float,
+    is_integer,
+    on_host,
+)
+from jaxfluid.functional._boxes import (
+    box_clip,
+    box_coder,
+    box_decoder_and_assign,
+    iou_similarity,
+    polygon_box_transform,
+)
 from jaxfluid.functional._conv import (
     conv,
     conv1d,
@@ -40,7 +55,7 @@ from jaxfluid.functional._conv import (
     conv_transpose,
 )
 from jaxfluid.functional._conv_cpu import stored
-from jaxfluid.functional._detection import yolo_box
+from jaxfluid.functional._detection import focal_loss_by_class, yolo_box, yolo_loss
 from jaxfluid.functional._indexing import (
     REDUCTIONS,
     check_padding_idx,
@@ -100,6 +115,13 @@ from jaxfluid.functional._math import (
     truncated_divide,
     whole,
 )
+from jaxfluid.functional._nms import (
+    locality_aware_nms,
+    matrix_nms,
+    multiclass_nms,
+    nms,
+    retinanet_detection_output,
+)
 from jaxfluid.functional._norm import (
     batch_norm,
     group_norm,
@@ -127,6 +149,11 @@ from jaxfluid.functional._pool import (
     max_pool3d,
     pool2d,
 )
+from jaxfluid.functional._proposals import (
+    collect_fpn_proposals,
+    distribute_fpn_proposals,
+    generate_proposals,
+)
 from jaxfluid.functional._reduction import (
     argmax,
     argmin,
@@ -144,6 +171,7 @@ from jaxfluid.functional._reduction import (
     var,
 )
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
+from jaxfluid.functional._roi import prroi_pool, psroi_pool, roi_align, roi_pool
 from jaxfluid.functional._spatial import Padding, Sizes, per_axis
 from jaxfluid.functional._vision import (
     affine_grid,
@@ -168,6 +196,7 @@ __all__ = [
     "adaptive_max_pool3d",
     "addmm",
     "affine_grid",
+    "anchor_generator",
     "argmax",
     "argmin",
     "attention_weights",
@@ -177,10 +206,14 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "box_clip",
+    "box_coder",
+    "box_decoder_and_assign",
     "cast",
     "celu",
     "channel_shuffle",
     "clip",
+    "collect_fpn_proposals",
     "concat",
     "conv1d",
     "conv1d_transpose",
@@ -191,6 +224,8 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "deform_conv2d",
+    "density_prior_box",
+    "distribute_fpn_proposals",
     "dot",
     "dropout",
     "elu",
@@ -203,6 +238,7 @@ __all__ = [
     "gather",
     "gather_nd",
     "gelu",
+    "generate_proposals",
     "grid_sample",
     "group_norm",
     "gru",
@@ -214,6 +250,7 @@ __all__ = [
     "index_put",
     "instance_norm",
     "interpolate",
+    "iou_similarity",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -221,6 +258,7 @@ __all__ = [
     "lerp",
     "linear",
     "local_response_norm",
+    "locality_aware_nms",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
@@ -228,6 +266,7 @@ __all__ = [
     "margin_ranking_loss",
     "masked_fill",
     "matmul",
+    "matrix_nms",
     "max",
     "max_pool1d",
     "max_pool2d",
@@ -236,21 +275,30 @@ __all__ = [
     "min",
     "mish",
     "mse_loss",
+    "multiclass_nms",
     "nll_loss",
+    "nms",
     "norm",
     "one_hot",
     "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "polygon_box_transform",
     "pool2d",
     "pow",
     "prelu",
+    "prior_box",
     "prod",
+    "prroi_pool",
+    "psroi_pool",
     "put_along_axis",
     "relu",
     "relu6",
     "remainder",
     "reshape",
+    "retinanet_detection_output",
+    "roi_align",
+    "roi_pool",
     "round",
     "scale",
     "scatter",
@@ -281,4 +329,5 @@ __all__ = [
     "unsqueeze",
     "var",
     "yolo_box",
+    "yolo_loss",
 ]

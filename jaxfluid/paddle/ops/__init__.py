@@ -4,6 +4,7 @@ from jaxfluid.paddle.ops import (
     _activation,
     _constants,
     _conv,
+    _detection,
     _elementwise,
     _gather,
     _image,
