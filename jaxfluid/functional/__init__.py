@@ -55,7 +55,10 @@ from jaxfluid.functional._conv import (
     conv_transpose,
 )
 from jaxfluid.functional._conv_cpu import stored
+from jaxfluid.functional._crf import crf_decoding, linear_chain_crf, viterbi_decode
 from jaxfluid.functional._detection import focal_loss_by_class, yolo_box, yolo_loss
+from jaxfluid.functional._dynamic_rnn import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
+from jaxfluid.functional._hash import hash_rows
 from jaxfluid.functional._indexing import (
     REDUCTIONS,
     check_padding_idx,
@@ -129,6 +132,7 @@ from jaxfluid.functional._norm import (
     layer_norm,
     local_response_norm,
 )
+from jaxfluid.functional._packed import packed_scan, segments, with_rows
 from jaxfluid.functional._pool import (
     OutputSize,
     adaptive_avg_pool,
@@ -172,6 +176,25 @@ from jaxfluid.functional._reduction import (
 )
 from jaxfluid.functional._rnn import gru, lstm, simple_rnn
 from jaxfluid.functional._roi import prroi_pool, psroi_pool, roi_align, roi_pool
+from jaxfluid.functional._sequence import (
+    ctc_align,
+    im2sequence,
+    row_conv,
+    sequence_concat,
+    sequence_conv,
+    sequence_enumerate,
+    sequence_erase,
+    sequence_expand,
+    sequence_expand_as,
+    sequence_pad,
+    sequence_pool,
+    sequence_reshape,
+    sequence_reverse,
+    sequence_scatter,
+    sequence_slice,
+    sequence_softmax,
+    sequence_unpad,
+)
 from jaxfluid.functional._spatial import Padding, Sizes, per_axis
 from jaxfluid.functional._vision import (
     affine_grid,
@@ -221,13 +244,17 @@ __all__ = [
     "conv2d_transpose",
     "conv3d",
     "conv3d_transpose",
+    "crf_decoding",
     "cross_entropy",
+    "ctc_align",
     "cumsum",
     "deform_conv2d",
     "density_prior_box",
     "distribute_fpn_proposals",
     "dot",
     "dropout",
+    "dynamic_gru",
+    "dynamic_lstm",
     "elu",
     "embedding",
     "expand",
@@ -242,10 +269,12 @@ __all__ = [
     "grid_sample",
     "group_norm",
     "gru",
+    "gru_unit",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "im2sequence",
     "index_add",
     "index_put",
     "instance_norm",
@@ -257,6 +286,7 @@ __all__ = [
     "leaky_relu",
     "lerp",
     "linear",
+    "linear_chain_crf",
     "local_response_norm",
     "locality_aware_nms",
     "log_sigmoid",
@@ -300,11 +330,25 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "round",
+    "row_conv",
     "scale",
     "scatter",
     "scatter_nd_add",
     "selu",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_erase",
+    "sequence_expand_as",
     "sequence_mask",
+    "sequence_pad",
+    "sequence_pool",
+    "sequence_reshape",
+    "sequence_reverse",
+    "sequence_scatter",
+    "sequence_slice",
+    "sequence_softmax",
+    "sequence_unpad",
     "sigmoid",
     "silu",
     "simple_rnn",
@@ -328,6 +372,7 @@ __all__ = [
     "unfold",
     "unsqueeze",
     "var",
+    "viterbi_decode",
     "yolo_box",
     "yolo_loss",
 ]

@@ -1,10 +1,14 @@
-"""Recurrent networks on padded sequences."""
+"""Recurrent networks: Paddle 2's on padded sequences, and Fluid's on packed ones."""
 
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
+from jaxfluid.paddle._padded import Padded
 from jaxfluid.paddle.ops._common import Tensor
+from jaxfluid.paddle.ops._packed import level, like, matched
 from jaxfluid.paddle.ops._table import OpContext, op
+
+_ACTIVATIONS = ["identity", "sigmoid", "tanh", "relu"]  # gru_unit gives their places
 
 
 def _one_direction(
@@ -25,7 +29,7 @@ def _one_direction(
     "rnn(Input, PreState*, WeightList*, SequenceLength) -> Out, State*",
     pir="rnn(x, states, weights, lengths, _) -> Out, _, State",
     only={"mode": ["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]},
-    ignore="input_size hidden_size seed",
+    ignore="input_size hidden_size seed DropoutState",
 )
 def rnn(
     x: Tensor,
@@ -59,3 +63,113 @@ def rnn(
             lasts.append(last)
         x = jnp.concatenate(outputs, -1)
     return x, [jnp.stack(kind) for kind in zip(*lasts, strict=True)]
+
+
+def _known(*attributes: str) -> dict[str, list[str]]:
+    return dict.fromkeys(attributes, _ACTIVATIONS)
+
+
+def _first(state: Padded | None, x: Padded) -> Tensor:
+    return None if state is None else matched(state, level(x), "first states")
+
+
+@op(
+    "gru(Input, Weight, Bias, H0) -> Hidden",
+    padded="x h_0",
+    only=_known("activation", "gate_activation"),
+)
+def gru(
+    x: Padded,
+    weight: Tensor,
+    bias: Tensor = None,
+    h_0: Padded | None = None,
+    *,
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+) -> Padded:
+    hidden = F.dynamic_gru(
+        x.data,
+        level(x).data,
+        weight,
+        bias,
+        is_reverse=is_reverse,
+        gate_activation=gate_activation,
+        candidate_activation=activation,
+        h_0=_first(h_0, x),
+        origin_mode=origin_mode,
+    )
+    return like(x, hidden)
+
+
+_LSTM = _known("gate_activation", "cell_activation", "candidate_activation", "proj_activation")
+
+
+@op("lstm(Input, Weight, Bias, H0, C0) -> Hidden, Cell", padded="x h_0 c_0", only=_LSTM)
+@op(
+    "lstmp(Input, Weight, Bias, H0, C0, ProjWeight) -> Projection, Cell",
+    padded="x h_0 c_0",
+    only=_LSTM,
+)
+def lstm(
+    x: Padded,
+    weight: Tensor,
+    bias: Tensor,
+    h_0: Padded | None = None,
+    c_0: Padded | None = None,
+    proj_weight: Tensor = None,
+    *,
+    use_peepholes: bool = True,
+    is_reverse: bool = False,
+    gate_activation: str = "sigmoid",
+    cell_activation: str = "tanh",
+    candidate_activation: str = "tanh",
+    proj_activation: str = "tanh",
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+) -> tuple[Padded, Padded]:
+    hidden, cell = F.dynamic_lstm(
+        x.data,
+        level(x).data,
+        weight,
+        bias,
+        h_0=_first(h_0, x),
+        c_0=_first(c_0, x),
+        use_peepholes=use_peepholes,
+        is_reverse=is_reverse,
+        gate_activation=gate_activation,
+        cell_activation=cell_activation,
+        candidate_activation=candidate_activation,
+        proj_weight=proj_weight,
+        # Paddle applies the cell's activation to a projection that has any.
+        proj_activation="identity" if proj_activation == "identity" else cell_activation,
+        cell_clip=cell_clip,
+        proj_clip=proj_clip,
+    )
+    return like(x, hidden), like(x, cell)
+
+
+@op(
+    "gru_unit(Input, HiddenPrev, Weight, Bias) -> Hidden, ResetHiddenPrev, Gate",
+    only={"activation": range(4), "gate_activation": range(4)},
+)
+def gru_unit(
+    x: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    *,
+    activation: int = 2,
+    gate_activation: int = 1,
+    origin_mode: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    act, gate = _ACTIVATIONS[activation], _ACTIVATIONS[gate_activation]
+    return F.gru_unit(
+        x, hidden, weight, bias, activation=act, gate_activation=gate, origin_mode=origin_mode
+    )
+
+
+@op("lstm_unit(X, C_prev) -> H, C")
+def lstm_unit(gates: Tensor, cell: Tensor, *, forget_bias: float = 0.0) -> tuple[Tensor, Tensor]:
+    return F.lstm_unit(gates, cell, forget_bias)
