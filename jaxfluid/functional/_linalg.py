@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Products of vectors and matrices, and their lengths."""
 
 import math
 
@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import array, operands, widened
+from jaxfluid.functional._arrays import array, axis_of, operands, widened
+from jaxfluid.functional._reduction import norm
 
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> jax.Array:
@@ -36,13 +37,46 @@ def addmm(
     input: ArrayLike, x: ArrayLike, y: ArrayLike, beta: float = 1.0, alpha: float = 1.0
 ) -> jax.Array:
     """`beta * input + alpha * (x @ y)`. With a `beta` of 0, a NaN in `input` is ignored."""
-    input, product = operands(input, linear(x, y))
+    input, product = operands(input, matmul(x, y))
     return beta * (input if beta else jnp.zeros_like(input)) + alpha * product
 
 
 def dot(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """The inner product of two vectors, or of each pair of rows: not NumPy's matrix product."""
     return jnp.multiply(*operands(x, y)).sum(-1)
+
+
+def cross(x: ArrayLike, y: ArrayLike, axis: int | None = None) -> jax.Array:
+    """The cross product along `axis`: by default the first of size 3, where NumPy has the last."""
+    x, y = operands(x, y)
+    if axis is None and 3 in x.shape:
+        axis = x.shape.index(3)
+    if axis is None or x.shape[axis_of(x, axis)] != 3:
+        raise ArgumentError(f"A cross product needs an axis of size 3, in the shape {x.shape}.")
+    return jnp.cross(x, y, axis=axis)
+
+
+def dist(x: ArrayLike, y: ArrayLike, p: float = 2) -> jax.Array:
+    """The `p`-norm of all of `x - y`."""
+    return norm(jnp.subtract(*operands(x, y)).ravel(), p)
+
+
+def _at_most(x: jax.Array, length: jax.Array, max_norm: float) -> jax.Array:
+    is_long = length > max_norm
+    return x * jnp.where(is_long, max_norm / jnp.where(is_long, length, 1), 1)
+
+
+def clip_by_norm(x: ArrayLike, max_norm: float) -> jax.Array:
+    """`x`, scaled down if its 2-norm exceeds `max_norm`."""
+    return _at_most(x := array(x), norm(x.ravel()), max_norm)
+
+
+def renorm(x: ArrayLike, p: float, axis: int, max_norm: float) -> jax.Array:
+    """`x`, with each slice along `axis` scaled down if its `p`-norm exceeds `max_norm`."""
+    rows = jnp.moveaxis(array(x), axis, 0)
+    flat = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
+    flat = _at_most(flat, norm(flat, p, 1, keepdim=True), max_norm)
+    return jnp.moveaxis(flat.reshape(rows.shape), 0, axis)
 
 
 def attention_weights(

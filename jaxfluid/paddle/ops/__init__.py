@@ -9,13 +9,18 @@ from jaxfluid.paddle.ops import (
     _elementwise,
     _gather,
     _image,
+    _linalg,
     _norm,
     _packed,
+    _placing,
     _products,
     _reduce,
     _sequence,
     _shape,
+    _signal,
     _slice,
+    _special,
+    _statistics,
     _structure,
 )
 from jaxfluid.paddle.ops._table import HARMLESS, TABLE, Entry, OpContext, supported_ops
