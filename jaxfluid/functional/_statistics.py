@@ -10,7 +10,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import array, axis_of, cast, is_float, is_integer, widened
+from jaxfluid.functional._arrays import (
+    array,
+    axis_of,
+    cast,
+    is_float,
+    is_integer,
+    operands,
+    widened,
+)
 from jaxfluid.functional._math import truncated_divide
 from jaxfluid.functional._reduction import Axes, reduced_axes
 from jaxfluid.functional._spatial import is_static
@@ -142,10 +150,11 @@ def searchsorted(
             f"The sorted rows {edges.shape} must be one vector, or differ from the values "
             f"{values.shape} only along the last axis."
         )
-    method = "scan" if is_static(edges.shape[-1:]) else "compare_all"
 
     def search(row: jax.Array, values: jax.Array) -> jax.Array:
-        return jnp.searchsorted(row, values, "right" if right else "left", method=method)
+        if is_static(row.shape):
+            return jnp.searchsorted(row, values, "right" if right else "left")
+        return (jnp.less_equal if right else jnp.less)(*operands(row, values[..., None])).sum(-1)
 
     for _ in edges.shape[:-1]:
         search = jax.vmap(search)
