@@ -16,6 +16,7 @@ import numpy as np
 from flax.core.scope import LazyRng, Scope, Variable
 from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
+from jax._src.core import trace_state_clean
 from jax._src.export import shape_poly
 from jax._src.lib import _jax
 from jax._src.numpy import indexing
@@ -50,6 +51,16 @@ def with_64_bit_sizes(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleCon
     module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
     sizes = [stablehlo.convert(int64, size) for size in context.dim_var_values]
     return context.replace(module_context=module, dim_var_values=tuple(sizes))
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether what is computed from `tree` can be read: under `jax.grad`, but not `jax.jit`."""
+    if trace_state_clean():
+        return True
+    traced = (
+        x for x in (*jax.tree.leaves(tree), jax.lax.add(0, 0)) if isinstance(x, jax.core.Tracer)
+    )
+    return all(x.to_concrete_value() is not None for x in traced)
 
 
 def writable_view(array: jax.Array) -> np.ndarray:

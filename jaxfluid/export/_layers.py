@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NotRequired, TypedDict, TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 import flax.linen as linen
 import jax
@@ -84,6 +84,16 @@ class StoredLayer(Layer):
         """As `Model.keep_64_bits`."""
         return inputs
 
+    @linen.nowrap
+    def _is_partial(self) -> bool:
+        """As `Model.is_partial`."""
+        return False
+
+    @linen.nowrap
+    def _run_in_pieces(self, *args: Any, **named: Any) -> tuple[PyTree, StateDict]:
+        """As `Model.run_in_pieces`."""
+        raise NotImplementedError
+
     def setup(self) -> None:
         """Declares the stored keys."""
         self._params = {
@@ -130,6 +140,13 @@ class _StoredModel(LinenModel):
 
     def keep_64_bits(self, inputs: T, *, are_feeds: bool) -> T:
         return self._module._keep_64_bits(inputs, are_feeds)
+
+    @property
+    def is_partial(self) -> bool:
+        return self._module._is_partial()
+
+    def run_in_pieces(self, *args: Any, **named: Any) -> tuple[PyTree, StateDict]:
+        return self._module._run_in_pieces(*args, **named)
 
 
 def describe_stored(layer: StoredLayer) -> list[tuple[str, str]]:

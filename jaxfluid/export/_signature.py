@@ -97,9 +97,17 @@ def order_feeds(
 
 
 def conform(
-    value: PyTree, spec: InputSpec, what: str, sizes: dict[str, tuple[int, str]]
+    value: PyTree,
+    spec: InputSpec,
+    what: str,
+    sizes: dict[str, tuple[int, str]],
+    *,
+    is_paddles: bool = False,
 ) -> jax.Array:
-    """`value` as an array that fits `spec`. `sizes` collects the named sizes of one call."""
+    """`value` as an array that fits `spec`. `sizes` collects the named sizes of one call.
+
+    A program of Paddle's is traced for each call, so it takes a size of 0, and can get a new spec.
+    """
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         value = _host_array(value, what)
     value = _cast(value if isinstance(value, np.ndarray) else jnp.asarray(value), spec.dtype, what)
@@ -109,8 +117,9 @@ def conform(
     for size, wanted in zip(value.shape, spec.shape, strict=True):
         if isinstance(wanted, int):
             if size != wanted:
-                raise ArgumentError(f"{problem}. Fit it to that, or export with None there.")
-        elif size == 0:
+                how = "load it with an input_spec= that has" if is_paddles else "export with"
+                raise ArgumentError(f"{problem}. Fit it to that, or {how} None there.")
+        elif size == 0 and not is_paddles:
             raise ArgumentError(f"{problem}, where every free size is at least 1. Skip the call.")
         elif wanted is not None:
             first, where = sizes.setdefault(wanted, (size, what))

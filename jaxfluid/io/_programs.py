@@ -90,6 +90,7 @@ def load_program(
     weights: PathLike | None = None,
     input_spec: Sequence[InputSpec] | None = None,
     max_loop_steps: int | None = None,
+    padded: bool = False,
 ) -> tuple[PartialProgram, StateDict, StateDict]:
     """Opens an exported program, without the model's source.
 
@@ -98,13 +99,15 @@ def load_program(
 
     Args:
         path: A folder from `save_program`; or the folder, prefix or file of a program of Paddle's,
-            which alone takes `fetch`, `input_spec` and `max_loop_steps`.
+            which alone takes `fetch`, `input_spec`, `max_loop_steps` and `padded`.
         fetch: The outputs, from the names in `program.model.inner_values`. Only the ops, inputs
             and weights that they need are kept.
         weights: Other weights than the program's own, in the same shapes: any file or folder that
             `jf.load_persistables` opens, such as a trainer's checkpoint of this program.
         input_spec: The inputs' shapes, in place of those that the file declares.
         max_loop_steps: A bound on each data-dependent loop, which a gradient through it needs.
+        padded: Gives each output whose shape depends on the data as a `jf.paddle.Padded`. The
+            program is then one piece, which `jax.jit`, `jax.vmap` and `jf.save_program` take.
 
     Returns:
         `(program, params, buffers)`. The program starts in eval mode.
@@ -117,7 +120,7 @@ def load_program(
         [0.0, 2.0, 4.0]
     """
     if classify(path) is not Kind.WEIGHTS:
-        if any(option is not None for option in (fetch, input_spec, max_loop_steps)):
+        if padded or any(option is not None for option in (fetch, input_spec, max_loop_steps)):
             raise ArgumentError(
                 f"{path} is not a program of Paddle's, so it is fixed as it was exported. Pass "
                 "only the path and weights=."
@@ -130,7 +133,12 @@ def load_program(
         if weights is not None and (kind := classify(weights)) is not Kind.WEIGHTS:
             state, _ = read_persistables(weights, kind)
         layer = import_program(
-            path, fetch=fetch, weights=weights, input_spec=input_spec, state_dict=state
+            path,
+            fetch=fetch,
+            weights=weights,
+            input_spec=input_spec,
+            padded=padded,
+            state_dict=state,
         )
     params, buffers = (
         {key: jax.device_put(value) for key, value in state.items()}

@@ -68,7 +68,8 @@ class PartialProgram:
         # The model, if it comes from a file and the program does nothing but run it.
         is_stored = self._model is not None and method is None and self._model.signature
         self._stored = self._model if is_stored else None
-        self._log = _TraceLog(name, argument_names(self))
+        self._is_partial = self._stored is not None and self._stored.is_partial
+        self._log = _TraceLog(name, argument_names(self), warns=not self._is_partial)
         self._guards = Guards(target, method)
         self._compiled = jax.jit(self._trace, static_argnums=(0, 1))
 
@@ -92,7 +93,7 @@ class PartialProgram:
 
     @property
     def trace_count(self) -> int:
-        """How often the program has been traced, in either mode."""
+        """How often the program has been traced, in either mode. Each piece counts."""
         return self._log.count
 
     @property
@@ -141,6 +142,19 @@ class PartialProgram:
             return flow.capture_inline(
                 lambda convert: convert(self._function)(*args, **kwargs), self.max_loop_steps
             )
+        if self._is_partial and not nested and _settings["compile"]:
+            assert self._stored is not None
+            if _compat.is_concrete((args, kwargs)):
+                self._check_state(args)
+                key = kwargs.pop("key", None)
+
+                def piece(buffers: nn.StateDict, given: PyTree) -> PyTree:
+                    return self._run((args[0], buffers, given), {"key": key}, nested)
+
+                return self._stored.run_in_pieces(piece, args[1], args[2:], kwargs)
+        return self._run(args, kwargs, nested)
+
+    def _run(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], nested: bool) -> PyTree:
         arguments = self._arguments(args, kwargs)
         if nested or not _settings["compile"]:
             with nn.training_mode(None), compiling():
@@ -157,16 +171,19 @@ class PartialProgram:
         program._training, program._mode_is_chosen = training, True
         return program
 
+    def _check_state(self, args: tuple[PyTree, ...]) -> None:
+        if len(args) < 2 or not (hasattr(args[0], "keys") and hasattr(args[1], "keys")):
+            raise ArgumentTypeError(
+                f"Call the program of {self._name} as program(params, buffers, *inputs), with "
+                "the two dicts from jf.init."
+            )
+
     def _arguments(
         self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> tuple[bool, int, PyTree, Split]:
         state = None
         if self.model is not None:
-            if len(args) < 2 or not (hasattr(args[0], "keys") and hasattr(args[1], "keys")):
-                raise ArgumentTypeError(
-                    f"Call the program of {self._name} as program(params, buffers, *inputs), with "
-                    "the two dicts from jf.init."
-                )
+            self._check_state(args)
             state, args = (*args[:2], kwargs.pop("key", None)), args[2:]
         inputs = args, kwargs
         if self._stored is not None:
@@ -313,8 +330,8 @@ def argument_names(program: PartialProgram) -> Sequence[str]:
 class _TraceLog:
     """Counts a program's traces. `reasons` says what caused each after the first."""
 
-    def __init__(self, name: str, argument_names: Sequence[str]) -> None:
-        self.count = 0
+    def __init__(self, name: str, argument_names: Sequence[str], warns: bool) -> None:
+        self.count, self._warns = 0, warns
         self.reasons: list[str] = []
         self._name, self._argument_names = name, argument_names
         self._seen: list[dict[str, str]] = []
@@ -339,7 +356,7 @@ class _TraceLog:
             )
         self._seen = [*self._seen[-_WARN_AT_TRACES:], signature]
         self.count += 1
-        if self.count == _WARN_AT_TRACES:
+        if self.count == _WARN_AT_TRACES and self._warns:
             warnings.warn(
                 f"{self._name} has been traced {self.count} times, last because "
                 f"{self.reasons[-1]}. Pad inputs to a few shapes, and pass changing numbers "

@@ -9,7 +9,7 @@ import dataclasses
 import difflib
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -102,6 +102,21 @@ class Model(abc.ABC):
         `are_feeds` says that all of them go to the model, and that none is, say, a label.
         """
         return inputs
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the data may decide shapes, so that a direct call goes by `run_in_pieces`."""
+        return False
+
+    def run_in_pieces(
+        self,
+        piece: Callable[[StateDict, PyTree], tuple[PyTree, StateDict]],
+        buffers: StateDict,
+        args: Sequence[PyTree],
+        named: Mapping[str, PyTree],
+    ) -> tuple[PyTree, StateDict]:
+        """The output and the buffers. `piece(buffers, x)` is the model's compiled call on `x`."""
+        raise NotImplementedError
 
 
 class Signature(NamedTuple):

@@ -1,6 +1,8 @@
 """Paddle's files, read and written without Paddle."""
 
 from jaxfluid.paddle._inference import import_program
+from jaxfluid.paddle._lod import LoDTensor
+from jaxfluid.paddle._padded import Padded
 from jaxfluid.paddle.formats import (
     from_state_dict,
     load,
@@ -14,7 +16,9 @@ from jaxfluid.paddle.program import ImportedLayer, ProgramSummary
 
 __all__ = [
     "ImportedLayer",
+    "LoDTensor",
     "OpContext",
+    "Padded",
     "ProgramSummary",
     "load",
     "load_optimizer",

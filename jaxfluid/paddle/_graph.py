@@ -2,6 +2,7 @@
 
 The parsers write control flow with three ops. "if" runs its first block or its second, and "while"
 repeats its block, by the variable in the slot "Condition". "move" copies "X" to "Out", all at once.
+Fluid's "recurrent" keeps its own slots, and has its step as a block.
 """
 
 import dataclasses

@@ -23,6 +23,7 @@ def import_program(
     fetch: str | Sequence[str] | None = None,
     weights: PathLike | None = None,
     input_spec: Sequence[InputSpec] | None = None,
+    padded: bool = False,
     state_dict: Mapping[str, object] | None = None,
 ) -> ImportedLayer:
     """The layer of a saved Paddle program. The arguments are those of `jf.load_program`.
@@ -36,9 +37,8 @@ def import_program(
     if plan.problems:
         listed = "".join(f"\n  {problem}" for problem in plan.problems)
         raise FormatError(
-            f"{program} has parts that jaxfluid cannot run:{listed}\nAdd an op with "
-            "jf.paddle.register_op, or end the program before it with fetch=. Its weights still "
-            "open with jf.load."
+            f"{program} has parts that jaxfluid cannot run:{listed}\n{plan.advice} Its weights "
+            "still open with jf.load."
         )
     source = path if weights is None else as_path(weights)
     if state_dict is not None:
@@ -62,7 +62,9 @@ def import_program(
         # A state dict has no key for a constant, or for what `fetch` cuts off.
         own = formats.read_for_program(program, path)
         arrays = _by_variable(own.value, own.automatic_names) | arrays
-    for name in (*keys, *graph.stored):
+    # A training program also declares its optimizer's state, which is often saved apart.
+    wanted = [n for n in graph.stored if graph.fetches or n in plan.stored or n in arrays]
+    for name in (*keys, *wanted):
         if name not in arrays:
             raise FormatError(
                 f"{program} declares {name}, which the weights at {source} lack. Use those that "
@@ -70,8 +72,8 @@ def import_program(
             )
         arrays[name] = _widened(arrays[name], graph.variables[name].dtype)
         formats.check_fit(name, graph.variables[name], program, arrays[name], source)
-    stored = {name: arrays[name] for name in graph.stored}
-    return make_layer(plan, stored, frozen | loaded.frozen, input_spec)
+    stored = {name: arrays[name] for name in wanted}
+    return make_layer(plan, stored, frozen | loaded.frozen, input_spec, padded)
 
 
 def _by_variable(state: object, names: Mapping[str, str]) -> dict[str, np.ndarray]:

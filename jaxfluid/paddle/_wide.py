@@ -93,7 +93,7 @@ def exactly(function: Callable[..., Any], *args: Any) -> Any:
         arrays = [leaf for leaf in found["leaves"] if isinstance(leaf, jax.Array)]
         return [Wide(_nearest(x, jnp), x) if x.dtype in _WIDE else x for x in arrays], fault
 
-    arrays, fault = _sealed(traced)
+    arrays, fault = sealed(traced)
     _faults.report(fault, None)
     rest = iter(arrays)
     leaves = [next(rest) if isinstance(leaf, jax.Array) else leaf for leaf in found["leaves"]]
@@ -145,12 +145,17 @@ def host_words(array: np.ndarray) -> list[np.ndarray]:
     return [_nearest(array, np), *_halves(array)]
 
 
-def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
-    def join(high: jax.Array, low: jax.Array) -> jax.Array:
-        bits = high.astype(np.int64) << 32 | low.astype(np.int64)
-        return bits if narrow.dtype == np.int32 else bits.view(np.float64)
+def host_from_words(narrow: np.ndarray, high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    return np.asarray(_joined(narrow.dtype, high, low))
 
-    return Wide(narrow, exactly(join, high, low).exact)
+
+def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
+    return Wide(narrow, exactly(functools.partial(_joined, narrow.dtype), high, low).exact)
+
+
+def _joined(narrow: np.dtype, high: Any, low: Any) -> Any:
+    bits = high.astype(np.int64) << 32 | low.astype(np.int64)
+    return bits if narrow == np.int32 else bits.view(np.float64)
 
 
 def _halves(exact: Any) -> list[Any]:
@@ -173,7 +178,7 @@ def _with_slope(value: jax.Array, rough: jax.Array) -> jax.Array:
 _with_slope.defjvp(lambda primals, tangents: (_with_slope(*primals), tangents[1]))
 
 
-def _sealed(function: Callable[[], Any]) -> Any:
+def sealed(function: Callable[[], Any]) -> Any:
     """Traces `function` with 64 bits on. The arrays that it closes over become operands."""
     with jax.enable_x64():
         traced, shapes = jax.make_jaxpr(function, return_shape=True)()
@@ -204,7 +209,7 @@ def _jvp(primals: Sequence[Any], _: Any, *, body: Any) -> tuple[list[Any], list[
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, body: Any) -> tuple[Any, list[int]]:
     mapped = jax.vmap(functools.partial(_run, body=body), tuple(axes))
-    results = _sealed(lambda: mapped(*operands))
+    results = sealed(lambda: mapped(*operands))
     return results, [0] * len(results)
 
 

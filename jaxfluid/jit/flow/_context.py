@@ -132,6 +132,16 @@ def current() -> Context:
     return active.get() or Context(None)
 
 
+@contextlib.contextmanager
+def attempting() -> Iterator[None]:
+    """For a trace that may fail and be dropped, whose errors the capture must not remember."""
+    token = active.set(Context(current().max_loop_steps))
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
 def here() -> str:
     """The file and line of the user's code that is running."""
     return _cite(_user_frame(traceback.walk_stack(sys._getframe())))

@@ -110,7 +110,9 @@ def read_for_program(program: Path, path: Path) -> Loaded:
             return _read_file(path, None)
         has_namesake = any(program.with_suffix(s).is_file() for s in _WEIGHT_SUFFIXES)
         if path.is_dir() and not (path == program.parent and has_namesake):
-            return _read_folder(path, None)
+            is_alone = path == program.parent and not any(map(_is_tensor, path.iterdir()))
+            if not (is_alone and program.suffix in _PROGRAM_SUFFIXES):
+                return _read_folder(path, None)
         return _read_beside_program(program, None)
 
 
@@ -215,6 +217,11 @@ def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
 
 def _is_program(path: Path) -> bool:
     return path.is_file() and starts_as_program(head(path))
+
+
+def _is_tensor(path: Path) -> bool:
+    """Whether `path` may hold weights."""
+    return path.is_dir() or path.suffix in _WEIGHT_SUFFIXES or starts_as_tensor(head(path))
 
 
 def _programs(folder: Path) -> list[Path]:

@@ -4,13 +4,10 @@ They get their inputs as they are, on the host or not. A tensor array is a list 
 changed in place, so its length is known while tracing.
 """
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from jaxfluid.errors import CaptureError
 from jaxfluid.functional import checked_index
 from jaxfluid.paddle._values import host_sizes, joined
 from jaxfluid.paddle.ops._table import OpContext, op
@@ -28,24 +25,14 @@ def item(xs: list[Any], *, index: int) -> Any:
     return xs[index]
 
 
+@op("rnn_memory_helper(X) -> Out", ignore="dtype")
+def memory(x: Any) -> Any:
+    return x
+
+
 @op("select_input(X*, mask=Mask) -> Out", traced="mask")
 def select_input(xs: list[Any], *, mask: int) -> Any:
-    if isinstance(mask, int):
-        return xs[mask]
-    if any(isinstance(x, list) for x in xs):
-        raise ValueError("the data chooses between tensor arrays")
-    return joined(functools.partial(_select, mask), xs)
-
-
-def _select(mask: Any, xs: list[jax.Array]) -> jax.Array:
-    if all(x.size == 1 for x in xs):
-        xs = [x.reshape(xs[-1].shape) for x in xs]
-    if len({(x.shape, x.dtype) for x in xs}) > 1:
-        raise CaptureError(
-            "the data chooses between them, but XLA needs one shape and dtype. Run the program "
-            "eagerly, with jf.apply(program.model, ...)"
-        )
-    return jax.lax.select_n(mask, *xs)
+    return xs[mask]  # the run itself chooses by a traced mask
 
 
 @op(pir="create_array()", ignore="dtype")

@@ -42,9 +42,10 @@ One that is named in `traced=` may instead be a 0-d JAX array, or a list with su
 **Shapes that depend on the data.** Most entries need nothing for these: they are traced with
 symbolic sizes, as for an export, and run on padded arrays. An entry that itself decides a size, or
 that works on packed sequences, gives `padded=`. It sees only fixed shapes. The tensors named there
-arrive as `Padded`, with their sequences' lengths in `lod`, and it may return `Padded` results, whose
-padding may hold anything. A size that is the same object as another is known to equal it, so pass on
-`x.count` and `x.lod` themselves.
+arrive as `Padded`, with their sequences' lengths in `lod`, and it may return `Padded` results,
+whose padding may hold anything. A size that is the same object as another is known to equal it, so
+pass on `x.count` and `x.lod` themselves. An entry that knows no bound for a size takes the keyword
+`bound=None`, and raises `Unbounded` to get one.
 
 Loading reports every attribute, filled input slot and used output that the entry neither takes nor
 declares harmless. Decorators stack, for forms that need different options.
@@ -76,6 +77,7 @@ _KNOWN_VALUES = {
     "data_format": "NCHW NHWC NCDHW NDHWC NCL NLC NCW NWC NC AnyLayout".split(),  # noqa: SIM905
     "padding_algorithm": ["EXPLICIT", "SAME", "VALID"],
 }
+_SPECIAL = ("ctx", "xp", "bound")
 _FORM = re.compile(r"\s*([\w.|]+)\((.*)\)\s*(?:->(.+))?", re.DOTALL)
 
 
@@ -136,7 +138,7 @@ class Entry:
 
     def is_attribute(self, name: str) -> bool:
         found = self.parameters.get(name)
-        return found is not None and found.kind == found.KEYWORD_ONLY and name not in ("ctx", "xp")
+        return found is not None and found.kind == found.KEYWORD_ONLY and name not in _SPECIAL
 
 
 # By whether the form is PIR's, and the op's name.
@@ -233,7 +235,7 @@ def supported_ops(format: Literal["protobuf", "pir"] = "protobuf") -> list[str]:
     """The names of the ops that run in a `__model__` or `.pdmodel`, or in PIR's `.json`."""
     if format not in ("protobuf", "pir"):
         raise ArgumentError(f"format must be 'protobuf' or 'pir', not {format!r}.")
-    control = {"if", "while"} if format == "pir" else {"conditional_block", "while"}
+    control = {"if", "while"} if format == "pir" else {"conditional_block", "recurrent", "while"}
     found = {name for is_pir, name in TABLE if is_pir == (format == "pir") and "." not in name}
     return sorted(found | control)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import flax.linen as linen
 import jax
@@ -12,19 +12,27 @@ import numpy as np
 from jaxfluid import _pytrees
 from jaxfluid._inputs import check_integers
 from jaxfluid._repr import counted
-from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.export import InputSpec, StoredLayer, StoredState, conform, order_feeds
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
+from jaxfluid.export import InputSpec, StoredLayer, StoredState, order_feeds
 from jaxfluid.functional import chosen_precision
-from jaxfluid.nn import key_prefix, visit_abstractly, walk
+from jaxfluid.nn import StateDict, key_prefix, visit_abstractly, walk
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._graph import Declared
 from jaxfluid.paddle._values import on_device
+from jaxfluid.paddle.program._dynamic import plain
+from jaxfluid.paddle.program._feeds import (
+    WideInput,
+    as_packed,
+    padded_output,
+    read_feed,
+    traced_output,
+)
+from jaxfluid.paddle.program._pieces import Paused, Piece, Start, pause, run_in_pieces
 from jaxfluid.paddle.program._plan import Plan, count_ops, inner_values
-from jaxfluid.paddle.program._run import run
+from jaxfluid.paddle.program._run import Run
+from jaxfluid.paddle.program._sizes import Stuck
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_USES = "array jax_array bool int index getitem iter neg abs invert eq ne lt le gt ge"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +43,7 @@ class Imported:
     arrays: Mapping[str, np.ndarray]
     keys: Mapping[str, str]
     specs: tuple[InputSpec, ...]
+    padded: bool
 
     def __repr__(self) -> str:
         return f"Imported({list(self.plan.feeds)} -> {[name for name, _ in self.plan.fetches]})"
@@ -96,27 +105,78 @@ class ImportedLayer(StoredLayer):
 
         return _pytrees.tree_map(kept, inputs) if dtypes else inputs
 
+    @linen.nowrap
+    def _is_partial(self) -> bool:
+        return self.imported.plan.is_partial and not self.imported.padded
+
+    @linen.nowrap
+    def _run_in_pieces(
+        self, piece: Piece, buffers: StateDict, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Any, StateDict]:
+        feeds, imported = self._feeds(args, named), self.imported
+        return run_in_pieces(piece, buffers, feeds, imported.specs, imported.plan.varies)
+
+    @linen.nowrap
+    def _feeds(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        plan = self.imported.plan
+        return [
+            as_packed(feed, plan.varies and plan.graph.variables[name].packed)
+            for name, feed in zip(plan.feeds, order_feeds(plan.feeds, args, named), strict=True)
+        ]
+
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         """Takes arrays that fit `input_spec`, in order or by name; several outputs are a tuple."""
         imported, plan = self.imported, self.imported.plan
+        is_piece = bool(args) and isinstance(args[0], Start | Paused)
+        start = args[0] if is_piece else Start(self._feeds(args, named))
         params, buffers = self._read_state()
         state = {key: jnp.asarray(value) for key, value in (params | buffers).items()}
-        values: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
-        values |= {n: _restored(state[key], imported.arrays[n]) for n, key in imported.keys.items()}
-        sizes: dict[str, tuple[int, str]] = {}
-        feeds = order_feeds(plan.feeds, args, named)
-        for name, feed, spec in zip(plan.feeds, feeds, imported.specs, strict=True):
-            values[name] = _read_feed(self._keep_64_bits(feed, True), spec, sizes)
+        stored: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
+        stored |= {n: _restored(state[key], imported.arrays[n]) for n, key in imported.keys.items()}
         # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
         drawn = self.next_key() if self.has_rng("dropout") else None
         key = self.next_key if drawn is None else lambda: drawn
-        # Left to JAX, a GPU would multiply float32 as TF32, and a TPU as bfloat16.
-        with jax.default_matmul_precision(chosen_precision() or "highest"):
-            after = run(plan, values, self.training, key)
-        changed = (name for name in plan.written if after[name] is not values[name])
-        self._write_buffers({imported.keys[name]: on_device(after[name], name) for name in changed})
-        outputs = tuple(on_device(after[v], f"The output {name!r}") for name, v in plan.fetches)
-        return outputs[0] if len(outputs) == 1 else outputs
+        run = Run(plan, dict(stored), self.training, key, may_cut=is_piece, is_exact=start.is_exact)
+        if isinstance(start, Paused):
+            start.resume(run)
+        else:
+            self._start(run, start)
+        try:
+            # Left to JAX, a GPU would multiply float32 as TF32, and a TPU as bfloat16.
+            with jax.default_matmul_precision(chosen_precision() or "highest"):
+                run.block(plan.steps, start.path if isinstance(start, Paused) else ())
+        except Stuck as stuck:
+            if not is_piece:
+                raise CaptureError(
+                    f"The program cannot be traced whole: {stuck.why}. Call it itself, outside "
+                    "jax.jit and jax.vmap, and load it without padded=True. jax.grad works then."
+                ) from None
+            result: Any = pause(run, stuck)
+        else:
+            outputs = [padded_output(run.lowered(v), name, run.sizes) for name, v in plan.fetches]
+            if not is_piece:
+                pairs = zip(outputs, self.fetch_names, strict=True)
+                outputs = [traced_output(*pair, start.feeds, imported.padded) for pair in pairs]
+            result = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        changed = (name for name in plan.written if run.values[name] is not stored[name])
+        self._write_buffers(
+            {imported.keys[name]: on_device(plain(run.lowered(name)), name) for name in changed}
+        )
+        return result
+
+    @linen.nowrap
+    def _start(self, run: Run, start: Start) -> None:
+        run.start()
+        named: dict[str, tuple[int, str]] = {}
+        feeds, count = self._keep_64_bits(start.feeds, True), None
+        if start.count is not None:
+            first = feeds[start.counted.index(True)]
+            count = run.sizes.new(
+                start.count, len(first.lod[0] if hasattr(first, "lod") else first)
+            )
+        for index, (name, spec) in enumerate(zip(run.plan.feeds, self.imported.specs, strict=True)):
+            own = count if count is not None and start.counted[index] else None
+            run.values[name] = read_feed(feeds[index], spec, named, run.sizes, own)
 
 
 def make_layer(
@@ -124,6 +184,7 @@ def make_layer(
     arrays: Mapping[str, np.ndarray],
     frozen: Collection[str],
     input_spec: Sequence[InputSpec] | None,
+    padded: bool,
 ) -> ImportedLayer:
     """The layer of `plan`, whose variables are `arrays`. Those in `frozen` are not trained."""
     # No buffer can hold a table of integers past 32 bits, so it is a constant.
@@ -137,7 +198,7 @@ def make_layer(
         check_integers(arrays[name], name)
         is_trained = name not in fixed and jnp.issubdtype(arrays[name].dtype, jnp.inexact)
         (params if is_trained else buffers)[key] = arrays[name]
-    imported = Imported(plan, arrays, keys, _specs(plan, input_spec))
+    imported = Imported(plan, arrays, keys, _specs(plan, input_spec), padded)
     return ImportedLayer(stored=StoredState(params, buffers), imported=imported)
 
 
@@ -147,13 +208,13 @@ def state_keys(plan: Plan) -> dict[str, str]:
     It is the name, unless that has a ":" or is the start of another, which no key can be.
     """
     variables = [name for name in plan.stored if name not in plan.constants]
-    plain = {name: name.replace(":", "_") for name in variables}
-    taken = {key[:i] for key in plain.values() for i, part in enumerate(key) if part == "."}
-    keys = {name: name for name in variables if plain[name] == name and name not in taken}
+    bare = {name: name.replace(":", "_") for name in variables}
+    taken = {key[:i] for key in bare.values() for i, part in enumerate(key) if part == "."}
+    keys = {name: name for name in variables if bare[name] == name and name not in taken}
     taken.update(keys)
     for name in variables:
         if name not in keys:
-            key = plain[name]
+            key = bare[name]
             while key in taken:
                 key += "_"
             taken.add(keys.setdefault(name, key))
@@ -232,56 +293,3 @@ def _specs(plan: Plan, given: Sequence[InputSpec] | None) -> tuple[InputSpec, ..
             f"input_spec is {given!r}. Pass a list of jf.InputSpec for {list(plan.feeds)}."
         )
     return tuple(map(InputSpec, shapes, (kind.dtype for kind in declared), plan.feeds))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class WideInput:
-    """A 64-bit input as 32-bit arrays, which `jax.jit` and sharding leave whole.
-
-    It passes through the caller's code to the program, and any other use of it is an error.
-    """
-
-    words: list[jax.Array] | list[np.ndarray]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.words[0].shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            self._refuse()
-        raise AttributeError(name)
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ArgumentError(
-            "An input holds integers that do not fit in 32 bits, which only a Paddle program can "
-            "take. Pass it to the program as it is, or turn on jax_enable_x64."
-        )
-
-
-for _name in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
-    setattr(WideInput, f"__{_name}__", WideInput._refuse)
-
-
-def _read_feed(feed: Any, spec: InputSpec, sizes: dict[str, tuple[int, str]]) -> Any:
-    """`feed` as the value of the input `spec`. `sizes` collects the named sizes of one call."""
-    what = f"The input {spec.name!r}"
-    if isinstance(feed, WideInput):
-        feed = _wide.from_words(*map(jnp.asarray, feed.words))
-    elif isinstance(feed, jax.Array) and _wide.is_narrowed(feed.dtype):
-        feed = _wide.exactly(lambda x: x, feed)
-    narrow = InputSpec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
-    if not _wide.is_wide(feed):
-        return conform(feed, narrow, what, sizes)
-    if feed.dtype != spec.dtype:
-        return conform(on_device(feed, what), narrow, what, sizes)
-    conform(feed.narrow, narrow, what, sizes)
-    return feed

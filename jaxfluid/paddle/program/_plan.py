@@ -1,7 +1,8 @@
 """From a graph to the steps that its outputs need, and to a report of all that cannot run.
 
 One pass from the last op to the first follows two things: which variables are read later, and which
-must be known while tracing because they decide a shape.
+must be known while tracing because they decide a shape. Where such a value comes from the data, the
+run finds it, with a symbol or by a cut.
 """
 
 import collections
@@ -18,31 +19,45 @@ from jaxfluid.paddle.program._read import read_graph
 
 # Their results are known while tracing, whatever their inputs are.
 _MEASURES = ("shape", "shape64", "size", "numel", "lod_array_length", "array_length")
-_PACKED = "it works on packed sequences (LoD), and only dense tensors are supported"
-_TRAINING = "it belongs to a training program; export the model for inference, and train that here"
+# They put shapes together, which they can also do from the symbols for sizes in the data.
+_SIZE_ARITHMETIC = re.compile(
+    r"builtin\.combine|stack|concat|cast|assign|scale|add|subtract|multiply|floor_divide"
+    r"|(reshape|squeeze|unsqueeze)2?|elementwise_(add|sub|mul|floordiv)"
+)
+_MOST_ADVISED = 4
+_TRAINING = "it belongs to a training program"
 # Why an op has no entry, where that is more than an omission.
 _REASONS = {
     r".*_grad|(sgd|momentum|adam|adamw|adamax|adagrad|adadelta|rmsprop|lamb|ftrl)_?": _TRAINING,
-    r".*quant.*|moving_average_abs_max_scale": (
-        "it belongs to a quantised program; export the model without quantisation"
-    ),
-    r"sequence_.*|.*lod.*|lstmp?|gru|crf_decoding|linear_chain_crf|ctc_align|im2sequence"
-    r"|beam_search.*|shrink_rnn_memory|max_sequence_len": _PACKED,
-    r"where_index|nonzero|masked_select|unique.*|.*nms\d?|generate_proposals.*"
-    r"|(distribute|collect)_fpn_proposals|bincount": (
-        "the shape of its result depends on the data, and XLA needs fixed shapes"
-    ),
     r"conditional_block.*": "its condition is not one boolean",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Apply:
-    """Runs an op. `on_host`: its result decides a shape. `frees`: what nothing reads afterwards."""
+    """Runs an op.
+
+    Attributes:
+        on_host: whether its result decides a shape.
+        must_know: the variables that it reads as sizes, axes and the like.
+        frees: what nothing reads afterwards.
+        live: what this step or a later one reads, other than the stored variables.
+    """
 
     call: Call
     on_host: bool
+    must_know: tuple[str, ...]
     frees: tuple[str, ...]
+    live: frozenset[str]
+
+    @property
+    def joins_sizes(self) -> bool:
+        return self.on_host and bool(_SIZE_ARITHMETIC.fullmatch(self.call.op.type))
+
+    @property
+    def keeps_lod(self) -> bool:
+        """Whether it leaves its inputs' sequences to the run."""
+        return self.call.entry.padded is None and self.call.op.type not in _MEASURES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +79,31 @@ class Control:
     condition: str
     blocks: tuple[tuple["Step", ...], ...]
     carried: tuple[str, ...]
+    live: frozenset[str]
     fresh: tuple[str, ...] = ()
 
 
-Step = Apply | Move | Control
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """Fluid's `recurrent`. In `body`, `inputs` and `outputs` stand for one row of themselves.
+
+    Attributes:
+        initial: what `previous` holds in the first step. After that it has the last `states`.
+        reads: all the variables that it takes from outside.
+    """
+
+    body: tuple["Step", ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    initial: tuple[str, ...]
+    previous: tuple[str, ...]
+    states: tuple[str, ...]
+    reverse: bool
+    reads: tuple[str, ...]
+    live: frozenset[str]
+
+
+Step = Apply | Move | Control | Scan
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +113,9 @@ class Plan:
     Attributes:
         constants: the stored variables that decide shapes, and so keep the file's values.
         written: the stored variables that ops change.
+        varies: whether the data may decide a size, or ops read packed sequences.
+        is_partial: whether it may have to be cut into pieces.
+        advice: the way round its `problems`.
     """
 
     graph: Graph
@@ -86,7 +125,10 @@ class Plan:
     stored: tuple[str, ...]
     constants: frozenset[str]
     written: frozenset[str]
+    varies: bool
+    is_partial: bool
     problems: tuple[str, ...]
+    advice: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,36 +150,41 @@ class ProgramSummary:
 def make_plan(graph: Graph, fetch: str | Sequence[str] | None, path: Path) -> Plan:
     """The plan for the outputs `fetch`, by default those of the file at `path`."""
     fetches = graph.fetches if fetch is None else _named_fetches(graph, fetch, path)
-    demand, planner = _Demand({variable for _, variable in fetches}, {}), _Planner(graph)
-    if not graph.fetches:  # so that the report covers every op
-        demand.live |= {name for op in graph.block.walk() for name in names(op.outputs)}
-    if fetch is None:
+    demand, planner = _Demand({variable for _, variable in fetches}, set()), _Planner(graph)
+    if fetch is None and graph.fetches:
         demand.live |= planner.stored
     steps = planner.block(graph.block, demand)
     feeds = tuple(name for name in graph.feeds if fetch is None or name in demand.live)
     written = _writes(steps) & planner.stored
-    found = planner.report()
-    if not graph.fetches:
-        found.insert(0, f"The program has no outputs: {_TRAINING}")
+    found, advice = planner.report(), "Add an op with jf.paddle.register_op."
+    if planner.problems and (before := _last_values(graph, planner.unsupported())):
+        advice = f"{advice[:-1]}, or end the program before it with fetch={before}."
+    if not fetches:
+        found = ["The program names no outputs, as a training program does not"]
+        last = _last_values(graph, {id(op) for op in graph.block.ops if not _is_forward(op)})
+        advice = f"Name the values that you want, such as fetch={last}."
     for name in feeds:
-        declared = graph.variables.get(name, Declared())
-        if declared.dtype is None:
+        if graph.variables.get(name, Declared()).dtype is None:
             found.append(f"The input {name}: it is not a dense tensor of a known dtype")
-        if declared.packed and any(_PACKED in problem for problem in found):
-            found.append(f"The input {name}: it is a packed sequence (LoD)")
-    found += sorted(
-        f"{user} depends on the values in {name}, and XLA needs fixed shapes"
-        for name, user in demand.known.items()
-        if name in feeds or name in written
-    )
     arrays = {name for name, declared in graph.variables.items() if declared.kind == "array"}
     unset = demand.live - {*feeds, *planner.stored, *arrays, *planner.conditional}
     if unset and not found:
         raise FormatError(f"{path} reads {min(unset)}, which nothing sets. Export it again.")
     stored = tuple(name for name in graph.stored if name in demand.live or name in written)
-    stored = graph.stored if fetch is None else stored
-    constants = frozenset(demand.known.keys() & planner.stored)
-    return Plan(graph, steps, feeds, fetches, stored, constants, frozenset(written), tuple(found))
+    is_packed = any(graph.variables.get(name, Declared()).packed for name in feeds)
+    return Plan(
+        graph=graph,
+        steps=steps,
+        feeds=feeds,
+        fetches=fetches,
+        stored=graph.stored if fetch is None else stored,
+        constants=frozenset(demand.known & planner.stored - written),
+        written=frozenset(written),
+        varies=planner.varies,
+        is_partial=planner.varies or planner.branches or is_packed,
+        problems=tuple(found),
+        advice=advice,
+    )
 
 
 def summarize(path: Path) -> ProgramSummary:
@@ -165,24 +212,28 @@ def inner_values(graph: Graph) -> dict[str, str]:
 
 def count_ops(steps: Sequence[Step]) -> int:
     """The ops among `steps` and in their blocks, without those that only group tensors."""
-    controls = [step for step in steps if isinstance(step, Control)]
+    blocks = [
+        s.blocks if isinstance(s, Control) else [s.body]
+        for s in steps
+        if isinstance(s, Control | Scan)
+    ]
     own = sum(isinstance(step, Apply) and "." not in step.call.op.type for step in steps)
-    return own + sum(1 + sum(map(count_ops, control.blocks)) for control in controls)
+    return own + sum(1 + sum(map(count_ops, inner)) for inner in blocks)
 
 
 @dataclasses.dataclass
 class _Demand:
-    """What the rest of the program asks of the variables. `known` says which op needs the value."""
+    """What the rest of the program asks of the variables: which it reads, and which as sizes."""
 
     live: set[str]
-    known: dict[str, str]
+    known: set[str]
 
     def copy(self) -> "_Demand":
-        return _Demand(set(self.live), dict(self.known))
+        return _Demand(set(self.live), set(self.known))
 
     def join(self, other: "_Demand") -> None:
         self.live |= other.live
-        self.known = other.known | self.known
+        self.known |= other.known
 
 
 class _Planner:
@@ -190,51 +241,97 @@ class _Planner:
         self.graph, self.stored = graph, frozenset(graph.stored)
         self.conditional: set[str] = set()  # variables that only some paths set
         self.problems: dict[tuple[str, str], dict[int, Op]] = collections.defaultdict(dict)
+        self.varies = self.branches = False
+        self.data: dict[int, set[str]] = collections.defaultdict(set)
+        written = {name for op in graph.block.walk() for name in names(op.outputs)}
+        self._follow_data(graph.block, {*graph.feeds, *written & self.stored})
+
+    def _follow_data(self, block: Block, data: set[str]) -> None:
+        """Notes for each op which of its inputs depend on the values of the feeds."""
+        for op in block.ops:
+            self.data[id(op)] |= (read := data.intersection(names(op.inputs)))
+            if op.type == "move" and self.graph.pir:
+                data |= {
+                    t for t, s in zip(op.outputs["Out"], op.inputs["X"], strict=True) if s in read
+                }
+            elif op.blocks:
+                data.update(op.attributes.get("ex_states", ()))
+                count = -1
+                while count < (count := len(data)):
+                    for inner in op.blocks:
+                        self._follow_data(inner, own := set(data))
+                        data |= own
+                self.data[id(op)] |= data.intersection(names(op.inputs))
+            elif read and op.type not in _MEASURES:
+                data.update(names(op.outputs))
+            else:
+                data.difference_update(names(op.outputs))
 
     def block(self, block: Block, demand: _Demand) -> tuple[Step, ...]:
         """The steps of `block`. `demand` changes from that after it to that before it."""
-        plans = {"if": self._branch, "while": self._loop, "move": self._move}
+        plans = {"if": self._branch, "while": self._loop, "recurrent": self._scan}
         steps = []
         for op in reversed(block.ops):
-            is_parsed = bool(op.blocks) or (op.type == "move" and self.graph.pir)
-            steps.append((plans[op.type] if is_parsed else self._apply)(op, demand))
+            plan = self._move if op.type == "move" and self.graph.pir else self._apply
+            steps.append((plans[op.type] if op.blocks else plan)(op, demand))
         return tuple(step for step in reversed(steps) if step is not None)
 
+    def unsupported(self) -> set[int]:
+        return {identity for found in self.problems.values() for identity in found}
+
     def report(self) -> list[str]:
-        lines = []
-        for (kind, problem), found in sorted(self.problems.items()):
-            first = list(found.values())[-1]
-            reads = [name for name in names(first.inputs) if name not in self.stored][:4]
-            count = f"{len(found)} ops, of which the first " if len(found) > 1 else "it "
-            place = f" ({count}reads {', '.join(reads)})" if reads else ""
-            lines.append(f"{kind}: {problem}{place}")
-        return lines
+        """A line for each cause, however many ops have it."""
+        return [
+            f"{kind}: {problem}" + f" ({len(found)} ops)" * (len(found) > 1)
+            for (kind, problem), found in sorted(self.problems.items())
+        ]
+
+    def _live(self, demand: _Demand) -> frozenset[str]:
+        return frozenset(demand.live - self.stored)
 
     def _apply(self, op: Op, demand: _Demand) -> Step | None:
         call, outputs = bind(op, self.graph.pir), names(op.outputs)
+        if call is not None:  # what an op stores for itself alone, such as an RNN's dropout state
+            own = {
+                n for slot in op.outputs if slot not in call.entry.outputs for n in op.outputs[slot]
+            }
+            outputs = [name for name in outputs if name not in own & self.stored]
         if demand.live.isdisjoint(outputs):
             return None
-        for problem in problems(call, demand.live) if call else [_why_unsupported(op.type)]:
+        used = demand.live.intersection(outputs)
+        for problem in problems(call, used) if call else [_why_unsupported(op.type)]:
             self.problems[op.type, problem][id(op)] = op
         reads = call.reads() if call else names(op.inputs)
         frees = {*reads, *outputs} - demand.live - self.stored
-        users = [demand.known.pop(name) for name in outputs if name in demand.known]
+        on_host = not demand.known.isdisjoint(outputs)
+        demand.known.difference_update(outputs)
         demand.live.difference_update(outputs)
         demand.live.update(reads)
-        if users and op.type not in _MEASURES:
-            demand.known.update(dict.fromkeys(reads, users[0]))
         if call is None:
             return None
-        for keyword, name in call.must_know(self.graph.variables.get(outputs[0], Declared())):
-            demand.known[name] = f"{op.type}: its {keyword}"
-        return Apply(call, bool(users), tuple(frees))
+        declared = self.graph.variables.get(outputs[0], Declared())
+        must_know = tuple(name for _, name in call.must_know(declared))
+        step = Apply(call, on_host, must_know, tuple(frees), self._live(demand))
+        data = self.data[id(op)]
+        is_whole = all(self._is_whole(name) for name in reads)
+        if on_host and op.type not in _MEASURES and (not data or (step.joins_sizes and is_whole)):
+            demand.known.update(reads)
+        demand.known.update(must_know)
+        self.varies |= call.entry.padded is not None or not data.isdisjoint(must_know)
+        return step
+
+    def _is_whole(self, name: str) -> bool:
+        """Whether a variable may hold sizes. A stored float that meets the data is a weight."""
+        dtype = self.graph.variables.get(name, Declared()).dtype
+        return dtype is None or dtype.kind in "iu"
 
     def _move(self, op: Op, demand: _Demand) -> Step | None:
         pairs = zip(op.outputs["Out"], op.inputs["X"], strict=True)
         sources = {target: source for target, source in pairs if target in demand.live}
-        users = {s: demand.known.pop(t) for t, s in sources.items() if t in demand.known}
+        known = {source for target, source in sources.items() if target in demand.known}
+        demand.known.difference_update(sources)
         demand.live.difference_update(sources)
-        demand.join(_Demand(set(sources.values()), users))
+        demand.join(_Demand(set(sources.values()), known))
         return Move(sources) if sources else None
 
     def _branch(self, op: Op, demand: _Demand) -> Step | None:
@@ -252,7 +349,7 @@ class _Planner:
             body = self.block(op.blocks[0], before)
             demand.join(before)
             step = self._control(op, (body,), after, demand)
-            if (demand.live, demand.known.keys()) == (after.live, after.known.keys()):
+            if demand == after:
                 break
         if step is None:
             return None
@@ -267,19 +364,37 @@ class _Planner:
         carried = sorted(set().union(*map(_writes, blocks)) & (after.live | self.stored))
         self.conditional.update(carried)
         demand.live.add(condition)
-        for name in carried:
-            if self.graph.variables.get(name, Declared()).kind == "array":
-                demand.known[condition] = f"{op.type}: the length of the tensor array {name}"
-            elif name in after.known:
-                demand.known.setdefault(condition, after.known[name])
-        return Control(condition, blocks, tuple(carried))
+        kinds = {self.graph.variables.get(name, Declared()).kind for name in carried}
+        decides_sizes = "array" in kinds or not after.known.isdisjoint(carried)
+        if decides_sizes:
+            demand.known.add(condition)
+        if self.data[id(op)]:
+            self.branches, self.varies = True, self.varies or decides_sizes
+        return Control(condition, blocks, tuple(carried), self._live(demand))
+
+    def _scan(self, op: Op, demand: _Demand) -> Step | None:
+        if not (outputs := tuple(n for n in op.outputs.get("outputs", ()) if n in demand.live)):
+            return None
+        inputs, initial = (op.inputs.get(slot, ()) for slot in ("inputs", "initial_states"))
+        previous, states = (tuple(op.attributes.get(name, ())) for name in ("ex_states", "states"))
+        inner = _Demand({*outputs, *states}, set())
+        body = self.block(op.blocks[0], inner)
+        reads = tuple(sorted({*inner.live - {*previous}, *inputs, *initial}))
+        demand.live.difference_update(outputs)
+        demand.join(_Demand(set(reads), inner.known - {*previous}))
+        reverse = bool(op.attributes.get("reverse"))
+        live = self._live(demand)
+        return Scan(body, inputs, outputs, initial, previous, states, reverse, reads, live)
 
 
 def _writes(steps: Sequence[Step]) -> set[str]:
     found: set[str] = set()
     for step in steps:
         if isinstance(step, Apply):
-            found.update(names(step.call.op.outputs), step.call.buffers())
+            slots = filter(None, step.call.entry.outputs)
+            found.update(step.call.buffers(), *(step.call.op.outputs.get(s, ()) for s in slots))
+        elif isinstance(step, Scan):
+            found.update(step.outputs)
         else:
             found.update(step.sources if isinstance(step, Move) else step.carried)
     return found
@@ -306,3 +421,27 @@ def _named_fetches(
 def _why_unsupported(op_type: str) -> str:
     found = (why for pattern, why in _REASONS.items() if re.fullmatch(pattern, op_type))
     return next(found, "this op is not implemented")
+
+
+def _is_forward(op: Op) -> bool:
+    """Whether an op of a training program is neither the gradient's nor the optimizer's."""
+    return op.attributes.get("op_role", 0) in (0, 256)
+
+
+def _last_values(graph: Graph, cut: set[int]) -> list[str]:
+    """The last values that `fetch=` can take from the data without the ops whose ids are `cut`."""
+    fetchable, data, lost = inner_values(graph), set(graph.feeds), set[str]()
+    last: dict[str, None] = {}
+    for op in graph.block.ops:
+        inner = [op, *(each for block in op.blocks for each in block.walk())]
+        reads = {name for each in inner for name in names(each.inputs)}
+        writes = [name for each in inner for name in names(each.outputs)]
+        if reads & lost or not cut.isdisjoint(map(id, inner)):
+            lost.update(writes)
+        elif reads & data:
+            data.update(writes)
+            if found := [name for name in writes if name in fetchable][:1]:
+                last = {
+                    name: None for name in (*last, *found) if name in found or name not in reads
+                }
+    return [name for name in last if name not in lost][-_MOST_ADVISED:]

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from jaxfluid.paddle._graph import DTYPE_ATTRIBUTES, Block, Declared, Graph, Op
+from jaxfluid.paddle._graph import DTYPE_ATTRIBUTES, Block, Declared, Graph, Op, names
 from jaxfluid.paddle._proto import ARRAY_KIND, ATTRIBUTE_FIELDS, DENSE_KIND, DTYPES
 
 _FIELDS = {code: name for code, (_, name, _) in enumerate(ATTRIBUTE_FIELDS)}
@@ -30,16 +30,27 @@ def parse(program: Any) -> Graph:
         sorted((op for op in ops if op.type == kind), key=lambda op: op.attributes["col"])
         for kind in ("feed", "fetch")
     )
+    block = Block(tuple(op for op in ops if op.type not in ("feed", "fetch")))
+    inputs = tuple(op.outputs["Out"][0] for op in feeds)
     return Graph(
         pir=False,
         release=_release(program),
-        block=Block(tuple(op for op in ops if op.type not in ("feed", "fetch"))),
+        block=block,
         variables=variables,
-        feeds=tuple(op.outputs["Out"][0] for op in feeds),
+        feeds=inputs if feeds or fetches else _unset(block, program),
         fetches=tuple((op.inputs["X"][0],) * 2 for op in fetches),
         stored=tuple(sorted(stored(program))),
         op_counts={name: n for name, n in counts.items() if name not in ("feed", "fetch")},
     )
+
+
+def _unset(block: Block, program: Any) -> tuple[str, ...]:
+    """The inputs of a training program, which has no feed ops: what it reads and never sets."""
+    read = dict.fromkeys(name for op in block.walk() for name in names(op.inputs))
+    written = {name for op in block.walk() for name in names(op.outputs)}
+    variables = program.blocks[0].vars
+    dense = {v.name.decode() for v in variables if v.type.kind == DENSE_KIND and not v.persistable}
+    return tuple(name for name in read if name in dense - written)
 
 
 def _release(program: Any) -> tuple[int, int]:
@@ -78,6 +89,9 @@ def _op(desc: Any, unread: dict[int, Any], arrays: set[str]) -> Op:
     if kind == "while":
         body = _block(unread, attributes["sub_block"], arrays)
         return Op("while", {"Condition": inputs["Condition"][:1]}, {}, {}, (body,))
+    if kind == "recurrent":
+        body = _block(unread, attributes["sub_block"], arrays)
+        return Op(kind, inputs, outputs, attributes, (body,))
     if kind in _CONDITIONALS and _has_scalar_condition(inputs, attributes):
         body = _block(unread, attributes["sub_block"], arrays)
         return Op("if", {"Condition": inputs["Cond"]}, {}, {}, (body, Block(())))

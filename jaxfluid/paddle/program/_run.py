@@ -1,9 +1,9 @@
-"""Running a plan: each op on the host where it can be, and otherwise in the trace.
+"""Running a plan: its steps in order, with their branches and loops.
 
-Branches and loops are Python's while their conditions are known.
+Branches and loops are Python's while their conditions are known, and otherwise XLA's. A step that
+cannot be traced without reading the data raises `Stuck`, before it has changed anything.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,107 +13,245 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults, functional
+from jaxfluid import _faults
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
 from jaxfluid.paddle import _wide
-from jaxfluid.paddle._graph import Declared, Graph, names
-from jaxfluid.paddle._values import host_sizes, is_host, is_symbolic, on_device
+from jaxfluid.paddle._graph import Declared, names
+from jaxfluid.paddle._padded import Unbounded
+from jaxfluid.paddle._values import is_host, is_symbolic, on_device
 from jaxfluid.paddle.ops import OpContext
-from jaxfluid.paddle.program._bind import Call
-from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Step
+from jaxfluid.paddle.program import _dynamic
+from jaxfluid.paddle.program._evaluate import evaluate
+from jaxfluid.paddle.program._frozen import freeze, thaw
+from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Scan, Step
+from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, symbols_in
 
 Values = dict[str, Any]
+Path = tuple[int, ...]
 _MOST_UNROLLED_STEPS = 1000
-_DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
+DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
+NEEDED = "@needed"  # the size for which an entry has asked for a bound
 _WORDS = ("", "@high", "@low")  # the ends of the names under which a 64-bit variable is carried
 _UNKNOWN = Declared()
-# The parameters through which an op that selects gets its positions.
-_POSITIONS = ("ids", "index", "indices")
-
-
-def run(plan: Plan, values: Values, training: bool, key: Callable[[], jax.Array]) -> Values:
-    """The variables at the end, from the feeds and stored variables in `values`."""
-    arrays: Values = {n: [] for n, kind in plan.graph.variables.items() if kind.kind == "array"}
-    state = _Run(plan.graph, arrays | values | {_DRAWS: 0}, training, key)
-    state.block(plan.steps)
-    return state.values
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
-    graph: Graph
+class Run:
+    """The variables of one call, as its steps change them.
+
+    Attributes:
+        may_cut: whether the trace can end at a step, for the host to read what it needs.
+        is_exact: whether to read every size that the data decides, and so to pad nothing.
+        facts: the values of traced floats that the next op must know.
+    """
+
+    plan: Plan
     values: Values
     training: bool
     key: Callable[[], jax.Array]
+    sizes: Sizes = dataclasses.field(default_factory=Sizes)
+    may_cut: bool = False
+    is_exact: bool = False
+    facts: Values = dataclasses.field(default_factory=dict)
 
-    def block(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Apply):
-                self._apply(step)
-            elif isinstance(step, Move):
-                self.values.update({t: self.values.get(s) for t, s in step.sources.items()})
-            elif len(step.blocks) == 2:
-                self._branch(step)
-            else:
-                self._loop(step)
+    def start(self) -> None:
+        """Gives the variables that no step sets their first values."""
+        variables = self.plan.graph.variables
+        self.values.update({n: [] for n, kind in variables.items() if kind.kind == "array"})
+        self.values[DRAWS] = np.int32(0)
+
+    def block(self, steps: Sequence[Step], path: Path = ()) -> None:
+        """Runs `steps`, or what is left of them at the `path` of a `Stuck`."""
+        for index in range(path[0] if path else 0, len(steps)):
+            step, inner, path = steps[index], path[1:], ()
+            try:
+                if isinstance(step, Apply):
+                    self._apply(step)
+                elif isinstance(step, Move):
+                    self.values.update({t: self.values.get(s) for t, s in step.sources.items()})
+                elif isinstance(step, Scan):
+                    self._scan(step)
+                elif len(step.blocks) == 2:
+                    self._branch(step, inner)
+                else:
+                    self._loop(step, inner)
+            except Stuck as stuck:
+                if not stuck.path and not isinstance(step, Move):
+                    stuck.live = step.live
+                stuck.path = (index, *stuck.path)
+                raise
+
+    def declared(self, name: str) -> Declared:
+        return self.plan.graph.variables.get(name, _UNKNOWN)
+
+    def lowered(self, name: str) -> Any:
+        """A variable, with no symbols on the host."""
+        return self.sizes.lowered(self.values[name], self.declared(name).dtype)
+
+    # Ops.
 
     def _apply(self, step: Apply) -> None:
-        call, op = step.call, step.call.op
-        first = op.outputs.get(call.entry.outputs[0] or "", ())
-        declared = tuple(self.graph.variables.get(name, _UNKNOWN) for name in first)
+        call, op, graph = step.call, step.call.op, self.plan.graph
+        declared = tuple(map(self.declared, op.outputs.get(call.entry.outputs[0] or "", ())))
         context = OpContext(
-            op.type, self.graph.pir, self.training, self._next_key, declared, self.graph.release
+            op.type, graph.pir, self.training, self._next_key, declared, graph.release
         )
+        draws = self.values[DRAWS]
         try:
             # Paddle's ops broadcast, whatever the caller has told JAX.
             with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
-                results = _evaluate(call, self.values, self.graph.variables, context, step.on_host)
+                results = self._results(step, context)
+            inputs = [self.values.get(name) for name in call.reads()]
             for slot, result in zip(call.entry.outputs, results, strict=True):
                 if slot is not None and slot in op.outputs:
-                    self._store(op.outputs[slot], result)
+                    self._store(op.outputs[slot], result, inputs if step.keeps_lod else ())
+        except Stuck as stuck:
+            stuck.why, self.values[DRAWS] = f"at the op {op.type}, {stuck.why}", draws
+            raise
         except Exception as error:  # an entry meets shapes that do not fit with any kind of error
-            inputs = ", ".join(f"{n} {_describe(self.values.get(n))}" for n in call.reads())
+            given = ", ".join(f"{n} {_describe(self.values.get(n))}" for n in call.reads())
             kind = type(error) if isinstance(error, JaxfluidError) else ArgumentError
             advice = "" if kind is CaptureError else " Check the inputs of the program."
             raise kind(
-                f"The op {op.type} cannot make {names(op.outputs)[0]} from {inputs or 'nothing'}: "
+                f"The op {op.type} cannot make {names(op.outputs)[0]} from {given or 'nothing'}: "
                 f"{str(error).strip().removesuffix('.')}.{advice}"
             ) from error
         for name in self.values.keys() & op.stopped:
-            self.values[name] = _wide.without_gradient(self.values[name])
+            self.values[name] = _without_gradient(self.values[name])
         self.values.update({name: results[place] for name, place in call.buffers().items()})
         for name in step.frees:
             self.values.pop(name, None)
+        self.facts.clear()
 
-    def _store(self, variables: Sequence[str], result: Any) -> None:
-        is_whole = self.graph.variables.get(variables[0], _UNKNOWN).kind in ("list", "array")
+    def _results(self, step: Apply, context: OpContext) -> list[Any]:
+        call, kind, variables = step.call, step.call.op.type, self.plan.graph.variables
+        if self.plan.varies:
+            self._find_sizes(step)
+        inputs = {n: self.values[n] for n in call.reads() if n in self.values} | self.facts
+        if kind == "select_input" and _is_traced(mask := inputs[call.keywords["mask"][0]]):
+            options = [inputs.get(name) for name in call.tensors["xs"]]
+            return [self._select(mask, options, call.keywords["mask"][0])]
+        numbers = [inputs[name] for group in call.keywords.values() for name in group]
+        if call.entry.is_structural and not ("to_tensor" in kind or self._varies(numbers)):
+            return evaluate(call, inputs, variables, context, False)
+        symbols = self._check_symbols(list(inputs.values()))
+        if call.entry.padded is not None:
+            return self._padded_results(step, inputs, context)
+        if not symbols:
+            inputs = {name: _dynamic.plain(value) for name, value in inputs.items()}
+            return evaluate(call, inputs, variables, context, step.on_host)
+        dtypes = [declared.dtype for declared in context.outputs]
+        is_size = kind == "cast" and step.on_host and is_symbolic(inputs[call.reads()[0]])
+        if is_size and np.dtype(bool) not in dtypes:  # a range takes its end as a float
+            return list(inputs.values())[:1]
+        # NumPy would take two symbols for unequal, and a size does not say that it is a float.
+        for name in jax.tree.leaves(list(call.tensors.values())):
+            dtype = self.declared(name).dtype
+            if name in inputs and (np.dtype(bool) in dtypes or getattr(dtype, "kind", "") == "f"):
+                is_moved = step.joins_sizes and call.entry.selects
+                inputs[name] = inputs[name] if is_moved else self.lowered(name)
+        draws = self.values[DRAWS]
+
+        def symbolic(inputs: Values) -> list[Any]:
+            self.values[DRAWS] = draws
+            return evaluate(call, inputs, variables, context, False)
+
+        return _dynamic.traced(symbolic, inputs, self.sizes)
+
+    def _varies(self, value: Any) -> bool:
+        return _is_traced(value) or bool(self.sizes and symbols_in(value))
+
+    def _find_sizes(self, step: Apply) -> None:
+        """Has symbols stand for the traced numbers that decide a shape."""
+        for name in (*step.must_know, *(step.call.reads() if step.joins_sizes else ())):
+            if not _is_traced(value := self.values.get(name)) or name in self.facts:
+                continue
+            if self.is_exact and _dynamic.are_sizes(value):
+                raise Stuck("the data decides a size", variables=[name])
+            self.values[name] = _dynamic.as_sizes(value, self.sizes)
+        unknown = [n for n in step.must_know if _is_traced(self.values[n]) and n not in self.facts]
+        if unknown:
+            raise Stuck(f"it must know the values in {unknown[0]}", variables=unknown)
+
+    def _check_symbols(self, inputs: list[Any]) -> set[str]:
+        """The symbols of an op's inputs. The run is cut first if that saves much work."""
+        symbols = symbols_in(inputs) if self.sizes else set()
+        if symbols and self.is_exact:
+            raise Stuck("the data decides a size", exact=self.sizes)
+        if self.may_cut and any(self.sizes[name].is_loose for name in symbols):
+            loose = [name for name, symbol in self.sizes.items() if symbol.is_loose]
+            raise Stuck("the data decides a size", bounded=loose)
+        return symbols
+
+    def _padded_results(self, step: Apply, inputs: Values, context: OpContext) -> list[Any]:
+        run = functools.partial(_dynamic.evaluate_padded, step.call, inputs, context, self.sizes)
+        if NEEDED in self.values:
+            return run(max(self.sizes.bound(self.values.pop(NEEDED).item()), 1))
+        try:
+            return run(None)
+        except Unbounded as unbounded:
+            size, at_most = unbounded.size, unbounded.at_most
+        if not isinstance(size, jax.core.Tracer):
+            return run(max(int(size), 1))
+        if at_most is not None and not self.may_cut:
+            return run(at_most)
+        self.values[NEEDED] = _dynamic.as_sizes(jnp.asarray(size, np.int32).reshape(()), self.sizes)
+        needed = symbols_in(self.values[NEEDED])
+        raise Stuck("the data decides a size that has no fixed bound", bounded=needed)
+
+    def _store(self, variables: Sequence[str], result: Any, inputs: Sequence[Any]) -> None:
+        is_whole = self.declared(variables[0]).kind in ("list", "array")
         if isinstance(result, tuple):
             result = list(result)
         parts = result if isinstance(result, list) and not is_whole else [result]
         for name, value in zip(variables, parts, strict=True):
-            is_scalar = getattr(value, "ndim", None) == 0
-            if is_scalar and self.graph.variables.get(name, _UNKNOWN).shape == (1,):
+            if getattr(value, "ndim", None) == 0 and self.declared(name).shape == (1,):
                 value = value.reshape(1)
-            self.values[name] = value
+            self.values[name] = _dynamic.with_lod(value, inputs, self.declared(name))
 
     def _next_key(self) -> jax.Array:
-        self.values[_DRAWS] += 1
-        return jax.random.fold_in(self.key(), self.values[_DRAWS])
+        with jax.ensure_compile_time_eval():
+            self.values[DRAWS] = self.values[DRAWS] + 1
+        return jax.random.fold_in(self.key(), self.values[DRAWS])
+
+    # Branches.
 
     def _truth(self, step: Control) -> Any:
-        value = self.values[step.condition]
+        value = self.lowered(step.condition)
+        if isinstance(value, Bounded):
+            value = value.words[0].ravel()[0]
         return flow.truth(on_device(value) if is_symbolic(value) else _wide.narrow(value))
 
-    def _branch(self, step: Control) -> None:
-        if isinstance(condition := self._truth(step), bool):
-            self.block(step.blocks[0 if condition else 1])
-            return
-        state, types = self._carried(step), dict[str, Any]()
+    def _inner_block(self, step: Control, side: int, path: Path = ()) -> None:
+        try:
+            self.block(step.blocks[side], path)
+        except Stuck as stuck:
+            stuck.path = (side, *stuck.path)
+            raise
+
+    def _branch(self, step: Control, path: Path) -> None:
+        if path:
+            self._inner_block(step, path[0], path[1:])
+        elif isinstance(condition := self._truth(step), bool):
+            self._inner_block(step, 0 if condition else 1)
+        else:
+            try:
+                self._traced_branch(step, condition)
+            except Stuck as stuck:
+                if self.may_cut:
+                    raise Stuck(stuck.why, variables=[step.condition]) from None
+                no, yes = self._one_side(step, 1, ~condition), self._one_side(step, 0, condition)
+                for name in yes:
+                    self.values[name] = self._select(condition, [no[name], yes[name]], name)
+
+    def _traced_branch(self, step: Control, condition: jax.Array) -> None:
+        """For two paths that give each variable one shape."""
+        state, types, kinds = self._carried(step, {}), dict[str, Any](), dict[str, Any]()
 
         def path(state: Values, side: int) -> None:
-            after = self._after(step.blocks[side], state)._carried(step)
+            after = self._after(step.blocks[side], self.values)._carried(step, kinds, self.sizes)
             for name, like in types.items():  # of the first path; the second may leave some unset
                 state[name] = _fit(name, after[name], like) if name in after else _zeros(like)
             if not types:
@@ -122,52 +260,130 @@ class _Run:
 
         # `flow` finds what a block writes through the arguments of its `partial`.
         flow.branch(condition, functools.partial(path, state, 0), functools.partial(path, state, 1))
-        self.values.update(_unpacked(state))
+        self.values.update(_unpacked(state, kinds))
 
-    def _loop(self, step: Control) -> None:
-        (body,) = step.blocks
-        for _ in range(_MOST_UNROLLED_STEPS):
-            if (condition := self._truth(step)) is False:
-                return
-            if condition is not True:
-                break
-            self.block(body)
-        state = self._carried(step)
+    def _one_side(self, step: Control, side: int, is_taken: jax.Array) -> Values:
+        """What a block would leave in the carried variables, with zeros if it is not taken."""
+
+        def block() -> Any:
+            after = self._after(step.blocks[side], self.values)
+            return freeze({n: after.values.get(n) for n in (*step.carried, DRAWS)}, after.sizes)
+
+        if not step.blocks[side]:
+            return {name: self.values.get(name) for name in (*step.carried, DRAWS)}
+        jaxpr, types = jax.make_jaxpr(block, return_shape=True)()
+        taken = functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr, jaxpr.consts)
+        skipped = functools.partial(list, map(_zeros, jax.tree.leaves(types)))
+        arrays = _faults.hoisted(lambda: jax.lax.cond(is_taken, taken, skipped))
+        values, sizes = thaw(jax.tree.unflatten(jax.tree.structure(types), arrays), {})
+        self.sizes.update(sizes | self.sizes)
+        return values
+
+    def _select(self, index: Any, options: list[Any], name: str) -> Any:
+        shapes = {getattr(x, "shape", None) for x in options if x is not None}
+        if self.may_cut and (None in shapes or len(shapes - {()}) > 1):
+            raise Stuck("the data chooses between shapes", variables=[name])
+        try:
+            position = jnp.asarray(_wide.narrow(index), np.int32).reshape(())
+            return _dynamic.selected(position, options, self.sizes)
+        except Stuck as stuck:
+            raise Stuck(stuck.why, variables=[name]) from None
+
+    # Loops.
+
+    def _loop(self, step: Control, path: Path) -> None:
+        if path:
+            self._inner_block(step, 0, path[1:])
+        count = 0
+        while (condition := self._truth(step)) is not False:
+            if condition is not True or count == _MOST_UNROLLED_STEPS:
+                try:
+                    return self._traced_loop(step)
+                except Stuck as stuck:
+                    if condition is not True:
+                        raise Stuck(stuck.why, variables=[step.condition]) from None
+            self._inner_block(step, 0)
+            count += 1
+
+    def _traced_loop(self, step: Control) -> None:
+        (body,), kinds = step.blocks, dict[str, Any]()
+        state = self._carried(step, kinds)
         if fresh := [name for name in step.fresh if name != step.condition]:
             # Paddle starts a variable that is first set in the loop from a placeholder of any type.
-            types = jax.eval_shape(lambda: self._after(body, state)._carried(step))
+            before = self.values | _unpacked(state, kinds)
+            kinds = {name: kind for name, kind in kinds.items() if name not in fresh}
+            types = jax.eval_shape(
+                lambda: self._after(body, before)._carried(step, kinds, self.sizes)
+            )
             for name in (name + end for name in fresh for end in _WORDS if name + end in types):
                 if name not in state or _describe(state[name]) != _describe(types[name]):
                     state[name] = _zeros(types[name])
 
         def advance(state: Values, _: jax.Array) -> Any:
-            after = self._after(body, state)
-            values = after._carried(step)
+            after = self._after(body, self.values | _unpacked(state, kinds))
+            values = after._carried(step, kinds, self.sizes)
             state.update(
                 {name: _fit(name, values[name], jax.typeof(state[name])) for name in state}
             )
             return after._truth(step)
 
         flow.loop(self._truth(step), functools.partial(advance, state))
-        self.values.update(_unpacked(state))
+        self.values.update(_unpacked(state, kinds))
 
-    def _after(self, steps: Sequence[Step], state: Values) -> "_Run":
-        inner = dataclasses.replace(self, values=self.values | _unpacked(state))
-        inner.block(steps)
+    def _scan(self, step: Scan) -> None:
+        def scan(inputs: Values) -> list[Any]:
+            def advance(states: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+                given = dict(
+                    zip((*step.previous, DRAWS, *step.inputs), (*states, *rows), strict=True)
+                )
+                after = Run(self.plan, inputs | given, self.training, self.key)
+                after.block(step.body)
+                new = [on_device(after.values[n], n) for n in (*step.states, DRAWS, *step.outputs)]
+                return new[: len(states)], new[len(states) :]
+
+            start = [on_device(inputs[name], name) for name in (*step.initial, DRAWS)]
+            rows = [on_device(inputs[name], name) for name in step.inputs]
+            last, outputs = _faults.hoisted(
+                lambda: jax.lax.scan(advance, start, rows, reverse=step.reverse)
+            )
+            return [last[-1], *outputs]
+
+        inputs = {name: self.values[name] for name in (*step.reads, DRAWS)}
+        if self._check_symbols(list(inputs.values())):
+            results = _dynamic.traced(scan, inputs, self.sizes)
+        else:
+            results = scan({name: _dynamic.plain(value) for name, value in inputs.items()})
+        self.values.update(zip((DRAWS, *step.outputs), results, strict=True))
+
+    def _after(self, steps: Sequence[Step], values: Values) -> "Run":
+        """The end of a block that is traced inside one of XLA's branches or loops."""
+        inner = dataclasses.replace(
+            self, values=dict(values), sizes=Sizes(self.sizes), may_cut=False, facts={}
+        )
+        try:
+            inner.block(steps)
+        except Stuck as stuck:
+            stuck.path = ()
+            raise
         return inner
 
-    def _carried(self, step: Control) -> Values:
-        found = {
-            n: self.values[n] for n in (*step.carried, _DRAWS) if self.values.get(n) is not None
-        }
-        if arrays := [name for name, value in found.items() if isinstance(value, list)]:
-            raise CaptureError(
-                f"The length of the tensor array {arrays[0]} is not known while the program is "
-                "traced. Give its inputs fixed sizes."
-            )
+    def _carried(self, step: Control, kinds: Values, outer: Sizes | None = None) -> Values:
+        """The arrays of the carried variables.
+
+        `kinds` collects the symbolic shape and the sequences of each, which must not change.
+        """
         state: Values = {}
-        for name, value in found.items():
-            dtype = self.graph.variables.get(name, _UNKNOWN).dtype
+        for name in (*step.carried, DRAWS):
+            if self.values.get(name) is None:
+                continue
+            if isinstance(value := self.lowered(name), list):
+                raise Stuck(f"the data decides the length of the tensor array {name}")
+            kind = (value.shape, value.lod) if isinstance(value, Bounded) else None
+            is_new = outer is not None and not symbols_in(value) <= outer.keys()
+            if kinds.setdefault(name, kind) != kind or is_new or (kind and kind[1] and outer):
+                raise Stuck(f"the data decides the shape of {name}")
+            value = self.sizes.fitted(value).data if kind else value
+            dtype = self.declared(name).dtype
             if dtype is not None and _wide.is_narrowed(dtype) and not _wide.is_wide(value):
                 is_known = is_host(value) and not is_symbolic(value)
                 value = (
@@ -180,15 +396,13 @@ class _Run:
         return state
 
 
-def _unpacked(state: Values) -> Values:
+def _unpacked(state: Values, kinds: Mapping[str, Any]) -> Values:
     """The variables in what `_carried` gave."""
-    return {
-        name: _wide.from_words(*(state[name + end] for end in _WORDS))
-        if name + _WORDS[1] in state
-        else value
-        for name, value in state.items()
-        if not name.endswith(_WORDS[1:])
-    }
+    values = {}
+    for name in (name for name in state if not name.endswith(_WORDS[1:])):
+        words = tuple(state[name + end] for end in _WORDS if name + end in state)
+        values[name] = Bounded(words, *kinds.get(name) or [words[0].shape]).simplest()
+    return values
 
 
 def _fit(name: str, value: Any, like: Any) -> Any:
@@ -198,10 +412,20 @@ def _fit(name: str, value: Any, like: Any) -> Any:
         return value
     if kind.dtype == like.dtype and {kind.shape, like.shape} == {(), (1,)}:
         return value.reshape(like.shape)
-    raise CaptureError(
-        f"{name} is {_describe(like)} or {_describe(kind)}, as the data decides, but XLA needs one "
-        "shape and dtype. Run the program eagerly, with jf.apply(program.model, ...)."
-    )
+    raise Stuck(f"the data decides whether {name} is {_describe(like)} or {_describe(kind)}")
+
+
+def _is_traced(value: Any) -> bool:
+    arrays = (x.words[0] if isinstance(x, Bounded) else x for x in jax.tree.leaves(value))
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _without_gradient(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_gradient, value))
+    if isinstance(value, Bounded):
+        return dataclasses.replace(value, words=tuple(_wide.without_gradient([*value.words])))
+    return _wide.without_gradient(value)
 
 
 def _zeros(like: Any) -> jax.Array:
@@ -212,188 +436,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_describe, value))}]"
     return array_type(value) if hasattr(value, "shape") else repr(value)
-
-
-def _evaluate(
-    call: Call,
-    values: Mapping[str, Any],
-    variables: Mapping[str, Declared],
-    context: OpContext,
-    on_host: bool,
-) -> list[Any]:
-    """The result for each of the entry's outputs. `on_host` asks for host values from any entry."""
-    entry = call.entry
-    # A branch that was not taken leaves its results unset.
-    tensors = {
-        name: values[source] if isinstance(source, str) else [values.get(s) for s in source]
-        for name, source in call.tensors.items()
-    }
-    given = {name: [values[source] for source in group] for name, group in call.keywords.items()}
-    given = jax.tree.map(_known, given, is_leaf=_wide.is_wide)
-    keywords = _keywords(call, _wide.narrow(given), context)
-    if entry.is_structural:
-        return _results(call, tensors | keywords)
-    arrays = _leaves(tensors)
-    numbers = jax.tree.leaves([keywords[name] for name in call.keywords])
-    symbolic = any(map(is_symbolic, arrays)) or any(map(jax.export.is_symbolic_dim, numbers))
-    known = all(map(is_host, arrays)) and not any(isinstance(n, jax.Array) for n in numbers)
-    at_once = on_host and known and not symbolic
-    with jax.ensure_compile_time_eval() if at_once else contextlib.nullcontext():
-        results = None
-        if known and "xp" in entry.parameters:
-            results = _on_host(call, tensors | keywords, symbolic)
-        if results is None and _takes_64_bits(call, tensors, given, variables):
-            results = _in_64_bits(call, tensors, given, variables, context)
-        if results is None:
-            results = _in_trace(call, _wide.narrow(tensors), keywords)
-    return jax.tree.map(_to_host, results, is_leaf=_wide.is_wide) if at_once else results
-
-
-def _leaves(tree: Any) -> list[Any]:
-    return jax.tree.leaves(tree, is_leaf=_wide.is_wide)
-
-
-def _known(value: Any) -> Any:
-    """`value` on the host unless it is traced, so that eager calls lose no digit of a keyword."""
-    is_known = _wide.is_wide(value) and not isinstance(value.narrow, jax.core.Tracer)
-    return _to_host(value) if is_known else value
-
-
-def _to_host(value: Any) -> np.ndarray:
-    return np.asarray(value.exact if _wide.is_wide(value) else value)
-
-
-def _result_dtypes(call: Call, variables: Mapping[str, Declared]) -> list[np.dtype | None]:
-    """For each of the entry's results; None if it is not declared, as for a list in PIR."""
-    firsts = (call.op.outputs.get(slot or "", [""])[0] for slot in call.entry.outputs)
-    return [variables.get(name, Declared()).dtype for name in firsts]
-
-
-def _takes_64_bits(
-    call: Call, tensors: dict[str, Any], given: dict[str, Any], variables: Mapping[str, Declared]
-) -> bool:
-    """Whether the op's results could be wrong in 32 bits."""
-    if call.entry.selects:
-        data = [value for name, value in tensors.items() if name not in _POSITIONS]
-        return any(map(_wide.needs_64_bits, _leaves(data)))
-    if any(map(_wide.needs_64_bits, _leaves(tensors))) or any(map(_wide.is_wide, _leaves(given))):
-        return True
-    dtypes = _result_dtypes(call, variables)
-    if call.op.type == "cast" and dtypes == [np.int64] and tensors["x"].dtype.kind in "bi":
-        return False  # as ids and masks often are
-    return any(map(_wide.is_narrowed, [*dtypes, call.attributes.get("dtype")]))
-
-
-def _in_64_bits(
-    call: Call,
-    tensors: dict[str, Any],
-    given: dict[str, Any],
-    variables: Mapping[str, Declared],
-    context: OpContext,
-) -> list[Any]:
-    dtypes, rough, keys = _result_dtypes(call, variables), None, list[jax.Array]()
-
-    def next_key() -> jax.Array:
-        keys.append(context.next_key())
-        return keys[-1]
-
-    def as_declared(name: str, value: Any) -> Any:
-        source = call.tensors[name]
-        dtype = variables.get(source if isinstance(source, str) else source[0], Declared()).dtype
-        dtype = dtypes[0] if dtype is None else dtype
-        return jax.tree.map(lambda x: _resized(x, dtype), on_device(value))
-
-    def run(tensors: dict[str, Any], given: dict[str, Any]) -> list[Any]:
-        arrays = {name: as_declared(name, value) for name, value in tensors.items()}
-        results = _in_trace(call, arrays, _keywords(call, given, context))
-        return [
-            _resized(y, dtype) if _is_float(y) else y
-            for y, dtype in zip(results, dtypes, strict=True)
-        ]
-
-    floats = any(map(_is_float, jax.tree.leaves([tensors, given])))
-    if floats and any(dtype is None or dtype.kind not in "biu" for dtype in dtypes):
-        drawing = dataclasses.replace(context, next_key=next_key)
-        keywords = _keywords(call, _wide.narrow(given), drawing)
-        rough = _in_trace(call, _wide.narrow(tensors), keywords)
-        if keys:  # the same keys would draw other numbers in 64 bits
-            return rough
-    sizes = jax.tree.map(lambda x: on_device(x) if is_symbolic(x) else x, tensors)
-    results = _wide.exactly(run, sizes, given)
-    if rough is None:
-        return results
-    return jax.tree.map(_wide.with_gradient, results, rough, is_leaf=_wide.is_wide)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def _resized(x: jax.Array, dtype: np.dtype | None) -> jax.Array:
-    """`x` as `dtype`, if that is the same kind of number."""
-    return x.astype(dtype) if dtype is not None and dtype.kind == x.dtype.kind else x
-
-
-def _on_host(call: Call, arguments: dict[str, Any], symbolic: bool) -> list[Any] | None:
-    """None if NumPy cannot do this with symbolic sizes."""
-    try:
-        with np.errstate(all="ignore"), functional.on_host():
-            return jax.tree.map(_as_array, _results(call, arguments | {"xp": np}))
-    except Exception:  # symbols refuse what they cannot do with many kinds of error
-        if not symbolic:
-            raise
-        return None
-
-
-def _as_array(value: Any) -> Any:
-    if isinstance(value, jax.Array):
-        return value
-    if jax.export.is_symbolic_dim(value):  # NumPy unwraps a result of rank 0
-        return host_sizes(value)
-    array = np.asarray(value)
-    if not is_symbolic(array):
-        return array
-    if not all(
-        isinstance(n, int | np.integer) or jax.export.is_symbolic_dim(n) for n in array.flat
-    ):
-        raise TypeError("The result is not a size.")
-    return host_sizes(list(array.flat)).reshape(array.shape)
-
-
-def _in_trace(call: Call, tensors: dict[str, Any], keywords: dict[str, Any]) -> list[Any]:
-    what = f"A constant input of {call.op.type}"
-    arguments = {name: on_device(value, what) for name, value in tensors.items()}
-    for name, value in keywords.items():
-        is_dtype = isinstance(value, np.dtype)
-        arguments[name] = jax.dtypes.canonicalize_dtype(value) if is_dtype else value
-    return _results(call, arguments | ({"xp": jnp} if "xp" in call.entry.parameters else {}))
-
-
-def _results(call: Call, arguments: dict[str, Any]) -> list[Any]:
-    result = call.entry.function(**arguments)
-    return list(result) if len(call.entry.outputs) > 1 else [result]
-
-
-def _keywords(call: Call, given: dict[str, list[Any]], context: OpContext) -> dict[str, Any]:
-    numbers = {name: _keyword(call, name, tensors) for name, tensors in given.items()}
-    return {**call.attributes, **numbers} | (
-        {"ctx": context} if "ctx" in call.entry.parameters else {}
-    )
-
-
-def _keyword(call: Call, name: str, tensors: list[Any]) -> Any:
-    """The number, or the flat list of numbers, in `tensors`."""
-    items: list[Any] = []
-    for tensor in jax.tree.leaves(tensors):
-        if not isinstance(tensor, jax.core.Tracer):
-            items += np.ravel(tensor).tolist()
-        elif name in call.entry.traced:
-            items += list(tensor.reshape(-1))
-        else:
-            raise ValueError(f"its {name} must be known while the program is traced, and is not")
-    if name in call.entry.scalars and len(items) != 1:
-        raise ValueError(f"its {name} has {len(items)} values, not one")
-    value = items[0] if name in call.entry.scalars else items
-    if name in call.entry.only and value not in list(call.entry.only[name]):
-        raise ValueError(f"{name}={value} is not supported")
-    return value

@@ -1,0 +1,284 @@
+"""One op whose inputs or results have sizes that depend on the data, or are packed sequences.
+
+An entry with `padded=` gets and gives padded arrays. Any other is traced with symbolic sizes, and
+`_masking` runs that trace.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid.jit import flow
+from jaxfluid.paddle import _wide
+from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle._padded import Padded, resized
+from jaxfluid.paddle._values import host_sizes, is_host, is_symbolic, on_device
+from jaxfluid.paddle.ops import OpContext
+from jaxfluid.paddle.program._bind import Call
+from jaxfluid.paddle.program._evaluate import in_trace, read_keywords
+from jaxfluid.paddle.program._frozen import describe_host
+from jaxfluid.paddle.program._masking import Masker, Unmaskable
+from jaxfluid.paddle.program._sizes import (
+    Bounded,
+    Sizes,
+    Stuck,
+    assume,
+    is_free,
+    mapped_sizes,
+    sizes_in,
+    substituted,
+    symbols_in,
+    variable,
+)
+
+Values = dict[str, Any]
+_LARGE = 2**15  # what a size is taken to exceed when an entry must compare it with a number
+_LOOSE = 1024  # a larger bound is worth a cut, to find a nearer one
+_MOST_GUESSES = 6
+_MOST_SIZES = 8
+
+
+def are_sizes(value: Any) -> bool:
+    """Whether `value` is a few traced integers, or a list that holds such."""
+    if isinstance(value, list):
+        return any(map(are_sizes, value))
+    array = None if symbols_in(value) else _wide.narrow(plain(value))
+    is_whole = isinstance(array, jax.core.Tracer) and array.dtype.kind in "iu"
+    return (
+        is_whole and all(isinstance(n, int) for n in array.shape) and 0 < array.size <= _MOST_SIZES
+    )
+
+
+def as_sizes(value: Any, sizes: Sizes) -> Any:
+    """`value`, with symbols on the host for what `are_sizes`."""
+    if isinstance(value, list):
+        return [as_sizes(item, sizes) for item in value]
+    if not are_sizes(value):
+        return value
+    array = on_device(plain(value), "A size")
+    assume((array >= 0).all(), "the sizes and positions in the data are not negative")
+    return host_sizes([sizes.new(item, None) for item in array.ravel()]).reshape(array.shape)
+
+
+def plain(value: Any) -> Any:
+    """A value without symbolic sizes, as an ordinary array or a list of them."""
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return value.data if isinstance(value, Bounded) else value
+
+
+def traced(function: Callable[[Values], list[Any]], inputs: Values, sizes: Sizes) -> list[Any]:
+    """`function(inputs)`, which sees symbolic shapes in place of padded arrays."""
+    why = ""
+    for same, least in _guesses(list(inputs.values()), sizes):
+        try:
+            return _attempt(function, inputs, sizes, same, least)
+        except Unmaskable as error:
+            why = str(error)
+            break
+        except Exception as error:  # an entry meets sizes that it cannot take with any error
+            why = why or str(error).strip().partition("\n")[0]
+    exact = symbols_in(list(inputs.values()))
+    raise Stuck(f"it needs sizes that the data decides ({why.rstrip('.')})", exact=exact)
+
+
+def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], int | None]]:
+    """Which sizes to take for others, and what all are at least, from the fewest assumptions on.
+
+    Two ops that find the same number make two symbols, which only a run can show to be equal.
+    """
+    yield {}, None
+    yield {}, _LARGE
+
+    def bound(size: Any) -> float:
+        try:
+            return sizes.bound(size)
+        except Stuck:
+            return np.inf
+
+    found = sorted(dict.fromkeys(sizes_in(inputs)), key=bound)
+    shapes = [x.shape for x in jax.tree.leaves(inputs) if isinstance(x, Bounded)]
+    aligned: dict[Any, Any] = {}
+    for column in itertools.zip_longest(*map(reversed, shapes)):
+        group = [size for size in found if size in column]
+        aligned |= {size: aligned.get(group[0], group[0]) for size in group[1:]}
+    pairs = ({second: first} for first, second in itertools.combinations(found, 2))
+    guesses = [aligned, *itertools.islice(filter(aligned.__ne__, pairs), _MOST_GUESSES)]
+    yield from itertools.product(filter(None, guesses), (0, _LARGE))
+
+
+def _attempt(
+    function: Callable[[Values], list[Any]],
+    inputs: Values,
+    sizes: Sizes,
+    same: Mapping[Any, Any],
+    least: int | None,
+) -> list[Any]:
+    """Unless `least` is None, each size is traced as a variable of its own, from that number up."""
+    given = list(dict.fromkeys(same.get(size, size) for size in sizes_in(list(inputs.values()))))
+    names = {} if least is None else {size: f"t{k}" for k, size in enumerate(given)}
+    shift = (least or 0) - 1
+    meaning = functools.partial(substituted, sizes={t: size - shift for size, t in names.items()})
+
+    def renamed(size: Any) -> Any:
+        return variable(names[same.get(size, size)]) + shift if names and is_free(size) else size
+
+    leaves, structure = jax.tree.flatten(inputs, _wide.is_wide)
+    padded = {
+        i: sizes.fitted(x, tuple(same.get(size, size) for size in x.shape))
+        for i, x in enumerate(leaves)
+        if isinstance(x, Bounded)
+    }
+    types = {
+        i: [jax.ShapeDtypeStruct(tuple(map(renamed, leaves[i].shape)), w.dtype) for w in x.words]
+        for i, x in padded.items()
+    }
+    found: dict[str, Any] = {}
+
+    def symbolic(words: dict[int, list[jax.Array]]) -> list[tuple[jax.Array, ...]]:
+        arrays = [mapped_sizes(renamed, x) if is_symbolic(x) else x for x in leaves]
+        for i, own in words.items():
+            arrays[i] = Bounded(tuple(own), own[0].shape).data
+        results = function(structure.unflatten(arrays))
+        outputs, found["structure"] = jax.tree.flatten(results, _wide.is_wide)
+        found["outputs"] = [y if is_host(y) else Bounded.of(y) for y in outputs]
+        return [y.words for y in found["outputs"] if isinstance(y, Bounded)]
+
+    with flow.attempting():
+        jaxpr = jax.make_jaxpr(symbolic)(types)
+    words = iter(Masker(sizes, meaning).run(jaxpr, [w for x in padded.values() for w in x.words]))
+
+    def result(y: Any) -> Any:
+        if is_host(y):
+            return mapped_sizes(meaning, y) if is_symbolic(y) else y
+        own = tuple(map(jnp.asarray, itertools.islice(words, len(y.words))))
+        return Bounded(own, tuple(map(meaning, y.shape))).simplest()
+
+    results = list(map(result, found["outputs"]))
+    for size, other in same.items():
+        assume(sizes.value(size) == sizes.value(other), "two sizes from the data are equal")
+    for size in {*sizes_in([y for y in results if isinstance(y, Bounded)])} - {*given}:
+        value = sizes.value(size)
+        assume((value >= 0) & (value <= sizes.bound(size)), "a size is within its bound")
+    return found["structure"].unflatten(results)
+
+
+def with_lod(result: Any, inputs: Sequence[Any], declared: Declared) -> Any:
+    """`result` with the sequences of the first input whose rows it has kept, as in Paddle."""
+    keeps_rows = declared.packed or (declared.shape or (-1,))[0] < 0
+    if not (keeps_rows and getattr(result, "ndim", 0)) or is_symbolic(result):
+        return result
+    for x in jax.tree.leaves(list(inputs)):
+        if isinstance(x, Bounded) and x.lod and x.shape[0] == result.shape[0]:
+            return dataclasses.replace(Bounded.of(result), lod=x.lod)
+    return result
+
+
+def as_padded(value: Bounded, sizes: Sizes, known: dict[Any, Any] | None = None) -> Padded:
+    """`known` collects the value of each symbolic size, so that equal sizes are one object."""
+    known = {} if known is None else known
+    value = sizes.fitted(value)
+    for size in filter(is_free, value.shape):
+        if size not in known:
+            known[size] = sizes.value(size)
+    words = tuple(sizes.masked(x, value.shape) for x in value.words)
+    return Padded(
+        Bounded(words, value.shape).data,
+        tuple(known.get(size, size) for size in value.shape),
+        tuple(as_padded(level, sizes, known) for level in value.lod),
+    )
+
+
+def evaluate_padded(
+    call: Call, values: Values, context: OpContext, sizes: Sizes, bound: int | None
+) -> list[Any]:
+    """The results of an entry that has `padded=`."""
+    entry, known = call.entry, dict[Any, Any]()
+    assert entry.padded is not None
+    given = {name: [plain(values[v]) for v in group] for name, group in call.keywords.items()}
+    given |= {name: list(map(sizes.lowered, given[name])) for name in entry.traced & given.keys()}
+    tensors = {name: jax.tree.map(values.get, source) for name, source in call.tensors.items()}
+    tensors = jax.tree.map(sizes.lowered, tensors, is_leaf=_wide.is_wide)
+    fixed = [*given.values(), *(x for name, x in tensors.items() if name not in entry.padded)]
+    if exact := symbols_in(fixed):
+        raise Stuck("it needs sizes that the data decides", exact=exact)
+    for name, tensor in tensors.items():
+        if name in entry.padded:
+            tensors[name] = jax.tree.map(
+                lambda x: as_padded(Bounded.of(x), sizes, known), tensor, is_leaf=_wide.is_wide
+            )
+        else:
+            tensors[name] = plain(tensor)
+    keywords = read_keywords(call, _wide.narrow(given), context)
+    keywords |= {} if bound is None else {"bound": bound}
+    rough = results = in_trace(call, _wide.narrow(tensors), keywords)
+    if any(map(_wide.is_wide, jax.tree.leaves(tensors, _wide.is_wide))):
+        results = _wide.exactly(lambda tensors: in_trace(call, tensors, keywords), tensors)
+    symbols = {id(value): size for size, value in known.items()}
+
+    def is_loose(most: Any) -> bool:
+        return bound is None and isinstance(most, int) and most > _LOOSE
+
+    def result(y: Any, rough: Any) -> Any:
+        if isinstance(y, list | tuple):
+            return list(map(result, y, rough))
+        if not isinstance(y, Padded):
+            return y if y is rough else _wide.with_gradient(y, rough)
+        data = y.data if y is rough else _wide.with_gradient(y.data, rough.data)
+        for size, name, most in zip(_wide.narrow(y.sizes), rough.sizes, data.shape, strict=True):
+            if id(name) not in symbols:
+                symbols[id(name)] = sizes.new(size, most, is_loose(most))
+        shape = tuple(symbols[id(name)] for name in rough.sizes)
+        lod = tuple(map(Bounded.of, map(result, y.lod, rough.lod)))
+        words = sizes.fitted(Bounded.of(data), shape).words
+        return Bounded(tuple(sizes.masked(x, shape) for x in words), shape, lod).simplest()
+
+    return result(results, rough)
+
+
+def selected(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:
+    """The option at the traced `index`, whatever their shapes. None is one that is never chosen."""
+    some = [x for x in options if x is not None]
+    if all(x is some[0] for x in some):
+        return some[0] if some else None
+    options = [some[0] if x is None else x for x in options]
+    if all(isinstance(x, list) and len(x) == len(some[0]) for x in options):
+        return [selected(index, items, sizes) for items in zip(*options, strict=True)]
+    if any(isinstance(x, list) for x in options):
+        raise Stuck("the data decides the length of a tensor array")
+    if all(map(is_host, options)) and len({describe_host(np.asarray(x)) for x in options}) == 1:
+        return some[0]
+    parts = [Bounded.of(sizes.lowered(x)) for x in options]
+    if any(len(x.words) > 1 for x in parts):
+        parts = [x if len(x.words) > 1 else _widened(x) for x in parts]
+    if {x.shape for x in parts} == {(), (1,)}:
+        last = parts[-1].shape
+        parts = [Bounded(tuple(word.reshape(last) for word in x.words), last) for x in parts]
+    if len({(x.ndim, x.dtype) for x in parts}) > 1:
+        raise Stuck("the data decides the rank or the dtype of a variable")
+    shape = []
+    for column in zip(*(x.shape for x in parts), strict=True):
+        if len(set(column)) == 1:
+            shape.append(column[0])
+            continue
+        value = jax.lax.select_n(index, *(jnp.asarray(sizes.value(n), np.int32) for n in column))
+        shape.append(sizes.new(value, functools.reduce(jax.core.max_dim, sizes.bounds(column))))
+    bounds = sizes.bounds(tuple(shape))
+    words = tuple(
+        jax.lax.select_n(index, *(jnp.asarray(resized(w, bounds)) for w in column))
+        for column in zip(*(x.words for x in parts), strict=True)
+    )
+    levels = zip(*(x.lod for x in parts), strict=False)
+    lod = tuple(Bounded.of(selected(index, level, sizes)) for level in levels)
+    return Bounded(words, tuple(shape), lod).simplest()
+
+
+def _widened(value: Bounded) -> Bounded:
+    wide = _wide.widened(value.data, np.dtype(f"{value.dtype.kind}8"))
+    return dataclasses.replace(value, words=tuple(_wide.to_words(wide)))

@@ -1,0 +1,202 @@
+"""Running a program in pieces, where the data decides its shapes.
+
+A piece is a compiled call of the program's layer. It starts from a `Start` or a `Paused`, and goes
+on until a step is `Stuck`. The host then reads what that step needs, and calls the next piece. A
+size is rounded up to a bucket where the step allows it, so that many inputs share one piece.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfluid.errors import JaxfluidError
+from jaxfluid.export import InputSpec
+from jaxfluid.nn import StateDict
+from jaxfluid.paddle import _wide
+from jaxfluid.paddle._lod import LoDTensor
+from jaxfluid.paddle._padded import Padded, bucket, resized
+from jaxfluid.paddle.program._feeds import with_spare_rows
+from jaxfluid.paddle.program._frozen import Frozen, describe_host, freeze, thaw
+from jaxfluid.paddle.program._run import DRAWS, NEEDED, Run
+from jaxfluid.paddle.program._sizes import Bounded, Stuck
+
+Piece = Callable[[StateDict, Any], tuple[Any, StateDict]]
+_STATIC = {"static": True}
+_SEQUENCE_STEP = 8  # between the buckets for the number of sequences, whose padding costs little
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """The inputs of the first piece.
+
+    Attributes:
+        count: the true size of the batch, if the feeds that are `counted` have been padded to it.
+    """
+
+    feeds: list[Any]
+    count: Any = None
+    counted: tuple[bool, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    is_exact: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    """A `Stuck`, with only the symbols that are still in use."""
+
+    variables: tuple[str, ...]
+    exact: tuple[str, ...]
+    bounded: tuple[str, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Paused:
+    """A run between two pieces. One ends with a `question`, and the next gets the answers.
+
+    Attributes:
+        asked: for each variable in the question, a `Padded` of its words, or a list of them.
+        facts: the value of each of those variables.
+        exact: the value of each symbol that the question needs exactly.
+    """
+
+    frozen: Frozen
+    asked: list[Any]
+    path: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    is_exact: bool = dataclasses.field(metadata=_STATIC)
+    question: _Question | None = dataclasses.field(default=None, metadata=_STATIC)
+    facts: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), metadata=_STATIC)
+    exact: tuple[tuple[str, int], ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+    def resume(self, run: Run) -> None:
+        values, sizes = thaw(self.frozen, dict(self.exact))
+        run.values.update(values)
+        run.sizes.update(sizes)
+        for name, value in thaw(Frozen([], self.facts, ()), {})[0].items():
+            # A float stays traced for the other ops, which may need its gradient.
+            is_float = any(x.dtype.kind not in "biu" for x in jax.tree.leaves(value))
+            (run.facts if is_float else run.values)[name] = value
+
+
+def pause(run: Run, stuck: Stuck) -> Paused:
+    live = {name: run.values[name] for name in run.values.keys() & {*stuck.live, DRAWS, NEEDED}}
+    frozen = freeze(live, run.sizes)
+    used = {name for name, *_ in frozen.symbols}
+    variables = (*stuck.variables, *sorted(run.facts))
+
+    def words(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(words, value))
+        value = Bounded.of(run.sizes.lowered(value))
+        sizes = tuple(map(run.sizes.value, value.shape))
+        return Padded(jax.lax.stop_gradient(value.words), sizes)
+
+    symbols = (tuple(filter(used.__contains__, names)) for names in (stuck.exact, stuck.bounded))
+    asked = [words(run.values[name]) for name in variables]
+    return Paused(frozen, asked, stuck.path, run.is_exact, _Question(variables, *symbols))
+
+
+def run_in_pieces(
+    piece: Piece, buffers: StateDict, feeds: list[Any], specs: Sequence[InputSpec], varies: bool
+) -> tuple[Any, StateDict]:
+    """The outputs in their true shapes, and the buffers."""
+    try:
+        return _run(piece, buffers, _bucketed(feeds, specs), feeds)
+    except JaxfluidError:
+        if not varies:
+            raise
+    # An assumption about the sizes has failed, or else the error will now show the true ones.
+    return _run(piece, buffers, Start(feeds, is_exact=True), feeds)
+
+
+def _run(piece: Piece, buffers: StateDict, start: Start, feeds: list[Any]) -> tuple[Any, StateDict]:
+    result, buffers = piece(buffers, start)
+    while isinstance(result, Paused):
+        result, buffers = piece(buffers, _answered(result))
+    spare = [feed for feed in feeds if isinstance(feed, LoDTensor) and feed.is_bucketed]
+
+    def exact(output: Any) -> Any:
+        if not isinstance(output, Padded):
+            return output
+        if (data := resized(output.data, _shape(output))) is not output.data:
+            data = data if isinstance(data, jax.Array) else _beside(data, output.data)
+        if not output.lod:
+            return data
+        lod = [np.asarray(level.data)[: _shape(level)[0]] for level in output.lod]
+        data = with_spare_rows(data, spare) if spare else data
+        return LoDTensor.tree_unflatten(bool(spare), (data, lod))
+
+    return jax.tree.map(exact, result, is_leaf=lambda x: isinstance(x, Padded)), buffers
+
+
+def _beside(array: np.ndarray, like: jax.Array) -> jax.Array:
+    is_placed = like.committed and len(like.devices()) == 1
+    return jax.device_put(array, like.sharding if is_placed else None)
+
+
+def _shape(padded: Padded) -> tuple[int, ...]:
+    return tuple(int(np.asarray(size)) for size in padded.sizes)
+
+
+def _bucketed(feeds: list[Any], specs: Sequence[InputSpec]) -> Start:
+    """All packed feeds get one number of rows, or each mix of buckets would be compiled."""
+    packed = [feed for feed in feeds if isinstance(feed, LoDTensor)]
+    if not packed:
+        return Start(feeds)
+    rows, count = bucket(max(feed.shape[0] for feed in packed)), len(packed[0].lod[0])
+    batch = 1
+    while batch < count:
+        batch *= _SEQUENCE_STEP
+
+    def is_counted(feed: Any, spec: InputSpec) -> bool:
+        if isinstance(feed, LoDTensor):
+            return len(feed.lod[0]) == count
+        return spec.shape[:1] == (None,) and getattr(feed, "shape", ())[:1] == (count,)
+
+    def padded(feed: Any, counted: bool) -> Any:
+        if not isinstance(feed, LoDTensor):
+            return resized(feed, (batch, *feed.shape[1:])) if counted else feed
+        lod = [resized(feed.lod[0], (batch,)) if counted else feed.lod[0]]
+        lod += [resized(level, (max(rows, bucket(len(level))),)) for level in feed.lod[1:]]
+        return LoDTensor.tree_unflatten(True, (resized(feed.data, (rows, *feed.shape[1:])), lod))
+
+    # A batch of one is common, and is quicker as a fixed size.
+    counted = tuple(count > 1 and is_counted(*pair) for pair in zip(feeds, specs, strict=True))
+    return Start(list(map(padded, feeds, counted)), np.int32(count) if count > 1 else None, counted)
+
+
+def _answered(paused: Paused) -> Paused:
+    question, frozen = paused.question, paused.frozen
+    assert question is not None
+    values = {name: x for (name, *_), x in zip(frozen.symbols, frozen.arrays, strict=False)}
+    sizes = {name: int(np.asarray(values[name])) for name in (*question.exact, *question.bounded)}
+    # Sizes with one bound, such as the levels of a pyramid, share a bucket, for fewer mixes.
+    largest: dict[object, int] = collections.defaultdict(int)
+    for name, bound, _ in frozen.symbols:
+        if name in question.bounded:
+            largest[bound or name] = max(largest[bound or name], bucket(sizes[name]))
+    symbols = tuple(
+        (name, min(largest[bound or name], bound or np.inf), False)
+        if name in question.bounded
+        else (name, bound, is_loose)
+        for name, bound, is_loose in frozen.symbols
+    )
+    return Paused(
+        Frozen(frozen.arrays, frozen.variables, symbols),  # type: ignore[arg-type]
+        [],
+        paused.path,
+        paused.is_exact,
+        facts=tuple(zip(question.variables, map(_read, paused.asked), strict=True)),
+        exact=tuple((name, sizes[name]) for name in question.exact),
+    )
+
+
+def _read(asked: Any) -> Any:
+    if isinstance(asked, list):
+        return tuple(map(_read, asked))
+    words = [resized(np.asarray(word), _shape(asked)) for word in asked.data]
+    return describe_host(_wide.host_from_words(*words) if len(words) > 1 else words[0])
