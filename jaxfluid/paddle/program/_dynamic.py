@@ -169,6 +169,19 @@ def _attempt(
     return found["structure"].unflatten(results)
 
 
+def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes) -> Bounded:
+    """A squeeze drops an axis only if its size is 1. Take it for 1 where the op names the axis."""
+    if symbols := symbols_in(list(axes)):
+        raise Stuck("the data decides an axis", exact=symbols)
+    shape = list(x.shape)
+    for axis in (axis for axis in map(int, axes) if is_free(shape[axis])):
+        assume(sizes.value(shape[axis]) == 1, "a squeezed axis has the size 1")
+        shape[axis] = 1
+    for size in () if len(axes) else filter(is_free, shape):
+        assume(sizes.value(size) != 1, "a size from the data is not 1")
+    return sizes.fitted(x, tuple(shape))
+
+
 def with_lod(result: Any, inputs: Sequence[Any], declared: Declared) -> Any:
     """`result` with the sequences of the first input whose rows it has kept, as in Paddle."""
     keeps_rows = declared.packed or (declared.shape or (-1,))[0] < 0

@@ -390,9 +390,13 @@ _UNORDERED = {"unique_indices": False, "indices_are_sorted": False}
 
 @_rule("gather")
 def _gather(m: Masker, eqn: core.JaxprEqn, x: jax.Array, index: jax.Array) -> Any:
-    window, axes = eqn.params["slice_sizes"], eqn.params["dimension_numbers"].start_index_map
+    window, numbers = eqn.params["slice_sizes"], eqn.params["dimension_numbers"]
+    axes, picked = (
+        numbers.start_index_map,
+        numbers.collapsed_slice_dims + numbers.operand_batching_dims,
+    )
     for axis, (part, whole) in enumerate(zip(window, _shape(eqn.invars[0]), strict=True)):
-        if part != 1:
+        if axis not in picked:  # an empty array may be indexed by no ids
             m.require(part, whole)
         room = m.bound(part) if is_free(part) and part != whole and axis in axes else 0
         x = _along(x, axis, max(x.shape[axis] + room, m.bound(part)))

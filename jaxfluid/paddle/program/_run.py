@@ -127,7 +127,7 @@ class Run:
 
     def _results(self, step: Apply, context: OpContext) -> list[Any]:
         call, kind, variables = step.call, step.call.op.type, self.plan.graph.variables
-        if self.plan.varies:
+        if self.plan.varies or self.sizes:
             self._find_sizes(step)
         inputs = {n: self.values[n] for n in call.reads() if n in self.values} | self.facts
         if kind == "select_input" and _is_traced(mask := inputs[call.keywords["mask"][0]]):
@@ -152,6 +152,9 @@ class Run:
             if name in inputs and (np.dtype(bool) in dtypes or getattr(dtype, "kind", "") == "f"):
                 is_moved = step.joins_sizes and call.entry.selects
                 inputs[name] = inputs[name] if is_moved else self.lowered(name)
+        if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
+            axes = np.ravel(numbers or call.attributes.get("axis") or [])
+            inputs[call.reads()[0]] = _dynamic.before_squeeze(x, axes, self.sizes)
         draws = self.values[DRAWS]
 
         def symbolic(inputs: Values) -> list[Any]:

@@ -1,7 +1,9 @@
 """Finding a program's files, and refusing what cannot run."""
 
+import ast
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -112,22 +114,35 @@ def test_a_damaged_file_gives_our_error_or_a_program(file, tmp_path):
             assert str(tmp_path) in str(error)
 
 
-@pytest.mark.parametrize(
-    ("model", "messages"),
-    [
-        ("v18/packed", ["sequence_pool: it works on packed sequences", "The input words"]),
-        ("v18/training", ["has no outputs", "conv2d_grad: it belongs to a training program"]),
-        (
-            "v26/growing",
-            ["where_index: the shape of its result", "while: the length of the tensor"],
-        ),
-        ("v33/growing", ["nonzero: the shape of its result", "while: the length of the tensor"]),
-    ],
-)
-def test_one_error_lists_all_that_cannot_run(model, messages):
+def advised(path):
+    """The `fetch=` that the refusal of a program suggests."""
     with pytest.raises(FormatError) as caught:
-        jf.load_program(MODELS / model)
-    assert all(message in str(caught.value) for message in messages)
+        jf.load_program(path)
+    return ast.literal_eval(re.search(r"fetch=(\[.*?\])", str(caught.value))[1])
+
+
+def test_a_training_program_runs_up_to_the_values_that_it_is_asked_for():
+    path, weights = MODELS / "v18/training", MODELS / "v18/convnet"
+    assert len(jf.io.inspect(path).program.unsupported) == 1
+    program, params, buffers = jf.load_program(path, fetch=advised(path), weights=weights)
+    assert program.model.feed_names == ("image",)
+    loss, _ = program.train()(params, buffers, **expected("v18/convnet", "in/"))
+    assert_close(loss, [np.sin(expected("v18/convnet", "train/out/")["0"]).sum()])
+
+
+def test_a_refusal_has_a_line_for_each_cause_and_advice_that_works(tmp_path):
+    def edit(ops):
+        for op in ops:
+            op["#"] = {"1.relu": "1.floored", "1.add": "1.plus"}.get(op["#"], op["#"])
+
+    folder = edited("v33/convnet", tmp_path, edit)
+    assert jf.io.inspect(folder).program.unsupported == [
+        "floored: this op is not implemented",
+        "plus: this op is not implemented (2 ops)",
+    ]
+    assert jf.load_program(folder, fetch=advised(folder))[0].model.fetch_names == (
+        "conv2d_0.tmp_0",
+    )
 
 
 def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
@@ -135,8 +150,7 @@ def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
         set_attribute(first(ops, "1.conv2d"), "data_format", "0.a_str", "CHWN")
         set_attribute(first(ops, "1.relu"), "leak", "0.a_f32", 0.5)
         first(ops, "1.mean")["I"].append({"%": 1})
-        first(ops, "1.matmul")["#"] = "1.fake_quantize_abs_max"
-        first(ops, "1.shape64")["#"] = "1.abs"
+        first(ops, "1.matmul")["#"] = "1.read_file"
         first(ops, "1.relu")["I"] = [{"%": first(ops, "1.batch_norm_")["O"][3]["%"]}]
 
     problems = "\n".join(jf.io.inspect(edited("v33/convnet", tmp_path, edit)).program.unsupported)
@@ -145,21 +159,9 @@ def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
         "relu: the attribute leak=0.5",
         "mean: the input 2",
         "batch_norm_: the output 3",
-        "fake_quantize_abs_max: it belongs to a quantised program",
-        "reshape: its shape depends on the values in image",
+        "read_file: ",
     ]:
         assert message in problems
-
-
-def test_a_slice_whose_length_is_data_is_refused_at_load(tmp_path):
-    def edit(ops):
-        part = first(ops, "1.slice")
-        part["I"][2] = {"%": first(ops, "1.data")["O"][0]["%"]}
-        part["O"][0]["TT"]["D"][1] = [-1]
-        set_attribute(part, "decrease_axis", "0.a_array", [])
-
-    with pytest.raises(FormatError, match="slice: its ends depends on the values in image"):
-        jf.load_program(edited("v33/convnet", tmp_path, edit), fetch="slice_0.tmp_0")
 
 
 def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
@@ -169,7 +171,9 @@ def test_an_op_can_be_cut_off_or_registered(tmp_path, monkeypatch):
         set_attribute(relu, "floor", "0.a_f32", 0.0)
 
     folder = edited("v33/convnet", tmp_path, edit)
-    with pytest.raises(FormatError, match="floored: this op is not .* reads batch_norm_0.tmp_0"):
+    with pytest.raises(
+        FormatError, match="floored: this op is not .*\n.*fetch=.*batch_norm_0.tmp_0"
+    ):
         jf.load_program(folder)
     assert jf.load_program(folder, fetch="batch_norm_0.tmp_0")[0].model.feed_names == ("image",)
     with pytest.raises(ArgumentError, match="no value 'batch_norm_0'.*batch_norm_0.tmp_0"):
@@ -248,11 +252,24 @@ def test_inspect_shows_the_program():
     lines = CliRunner().invoke(app, ["inspect", str(MODELS / "v26/growing")]).output.splitlines()
     assert "feed: x float32[None, 3]" in lines
     assert sum(line.startswith("fetch: ") for line in lines) == 2
-    assert sum(line.startswith("unsupported: ") for line in lines) == 2
+    assert not any(line.startswith("unsupported: ") for line in lines)
     result = CliRunner().invoke(app, ["inspect", "--json", str(MODELS / "v33/flow")])
     program = json.loads(result.output)["program"]
     assert program["fetches"] == {"fetch_name_0": "float32[None, 3]"}
     assert (program["ops"]["matmul"], program["ops"]["while"], program["unsupported"]) == (2, 1, [])
+
+
+@pytest.mark.parametrize(
+    "file", ["v18/convnet/__model__", "v26/text/model.pdmodel", "v33/flow/model.json"]
+)
+def test_inspect_needs_no_weights(file, tmp_path):
+    alone = Path(shutil.copy(MODELS / file, tmp_path))
+    for path in (alone, tmp_path):
+        found = jf.io.inspect(path)
+        assert (found.program, found.entries) == (jf.io.inspect(MODELS / file).program, [])
+        assert "without its weights" in found.format
+        with pytest.raises(jf.JaxfluidError, match=r"model\.pdiparams|no tensor file"):
+            jf.load_program(path)
 
 
 def test_the_manual_lists_the_supported_ops():

@@ -28,7 +28,8 @@ CASES = {
     "products": lambda x, y: [x @ y.T, jnp.sqrt(x).T @ x],
     "reshape": lambda x, y: [x.T.ravel(), y.ravel(), (x[:, None] * y[None]).reshape(-1, 2)],
     "join": lambda x, y: [jnp.concatenate([y, x[:1], x]), jnp.tile(y, (2, 2)), jnp.stack([x, x])],
-    "slices": lambda x, y: [x[1:], x[-1], x[::2], x[::-1], x[:3], x[y.shape[0] :], y[:1]],
+    "slices": lambda x, y: [x[1:], x[:3], x[y.shape[0] :], y[:1]],
+    "steps": lambda x, y: [x[-1], x[::2], x[::-1]],
     "split": lambda x, y: lax.split(jnp.concatenate([y, x]), [y.shape[0], x.shape[0]]),
     "windows": lambda x, y: [
         lax.dynamic_slice_in_dim(x, jnp.array(9), 2),
