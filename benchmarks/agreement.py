@@ -34,6 +34,19 @@ def check_overlap(
     _judge(share >= least, f"{what}: {share:.1%} in common, where {least:.0%} is needed")
 
 
+def check_detections(what: str, ours: ArrayLike, theirs: ArrayLike, least: float) -> None:
+    """Of the rows of class, score and corners, the share `least` must be on both sides.
+
+    Their order is free, since near-ties fall either way.
+    """
+    ours, theirs = np.reshape(ours, (-1, 1, 6)), np.reshape(theirs, (1, -1, 6))
+    if not theirs.size:
+        raise Disagreement(f"{what}: the peer detects nothing, which shows nothing")
+    same = (np.abs(ours - theirs) <= [0, 1e-4, 0.1, 0.1, 0.1, 0.1]).all(-1)
+    share = min(same.any(0).sum(), same.any(1).sum()) / max(same.shape)
+    _judge(share >= least, f"{what}: {share:.1%} in common, where {least:.0%} is needed")
+
+
 def check_digest(what: str, found: str, expected: str) -> None:
     """The digests of two sets of arrays must be equal."""
     _judge(found == expected, f"{what}: digest {found:.8}, where {expected:.8} is expected")

@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 from benchmarks import training
-from benchmarks.agreement import Disagreement, check_close, check_digest, check_overlap
+from benchmarks.agreement import (
+    Disagreement,
+    check_close,
+    check_detections,
+    check_digest,
+    check_overlap,
+)
 from benchmarks.peers.measures import digest
 
 
@@ -25,6 +31,31 @@ def test_the_tolerance_is_a_share_of_the_largest_value():
 def test_results_that_show_nothing_do_not_agree(ours, theirs, why):
     with pytest.raises(Disagreement, match=why):
         check_close("x", ours, theirs, 1e-4)
+
+
+BOXES = [[0, 0.9, 10, 10, 50, 50], [3, 0.8, 20, 20, 90, 70]]
+
+
+def test_detections_may_come_in_another_order():
+    check_detections("x", BOXES[::-1], BOXES, 1.0)
+    with pytest.raises(Disagreement, match="detects nothing"):
+        check_detections("x", [], [], 1.0)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        [],
+        [BOXES[0]],
+        [[2, 0.8, 20, 20, 90, 70]],
+        [[3, 0.801, 20, 20, 90, 70]],
+        [[3, 0.8, 20, 20, 90, 71]],
+        [BOXES[1], [1, 0.5, 0, 0, 9, 9]],
+    ],
+)
+def test_a_lost_changed_or_extra_detection_does_not_agree(second):
+    with pytest.raises(Disagreement, match="in common"):
+        check_detections("x", [BOXES[0], *second], BOXES, 0.97)
 
 
 def test_searches_may_differ_in_order_but_not_in_items():
