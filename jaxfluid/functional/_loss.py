@@ -107,7 +107,7 @@ def mse_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax
     `reduction` is "mean" or "sum" for a scalar, or "none" for a loss of the input's shape.
     """
     input, label = _same_shape(input, label)
-    return _reduced(jnp.square(input - label), reduction)
+    return reduced(jnp.square(input - label), reduction)
 
 
 def square_error_cost(input: ArrayLike, label: ArrayLike) -> jax.Array:
@@ -119,7 +119,7 @@ def l1_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.
     """The absolute difference of two arrays of one shape, reduced as by `mse_loss`."""
     input, label = _same_shape(input, label)
     error = input - label
-    return _reduced(error * jnp.sign(error), reduction)  # unlike abs, it has no slope at 0
+    return reduced(error * jnp.sign(error), reduction)  # unlike abs, it has no slope at 0
 
 
 def smooth_l1_loss(
@@ -131,7 +131,7 @@ def smooth_l1_loss(
     """
     input, label = _same_shape(input, label)
     size = jnp.abs(input - label)
-    return _reduced(jnp.where(size <= delta, size**2 / 2, delta * (size - delta / 2)), reduction)
+    return reduced(jnp.where(size <= delta, size**2 / 2, delta * (size - delta / 2)), reduction)
 
 
 def binary_cross_entropy(
@@ -143,9 +143,18 @@ def binary_cross_entropy(
     broadcasts to that shape, and `reduction` is that of `mse_loss`.
     """
     input, label = _same_shape(input, label)
-    label = _probabilities(label)
-    losses = -(label * _bounded_log(input) + (1 - label) * _bounded_log(1 - input))
-    return _reduced(_scaled(losses, weight), reduction)
+    return reduced(_scaled(bce_loss(input, _probabilities(label)), weight), reduction)
+
+
+def bce_loss(input: jax.Array, label: jax.Array) -> jax.Array:
+    """The unreduced `binary_cross_entropy`, for any labels."""
+    return -(label * _bounded_log(input) + (1 - label) * _bounded_log(1 - input))
+
+
+def log_loss(input: ArrayLike, label: ArrayLike, epsilon: float = 1e-4) -> jax.Array:
+    """The unreduced `binary_cross_entropy`, with `epsilon` added inside each logarithm."""
+    input, label = _same_shape(input, label)
+    return -label * jnp.log(input + epsilon) - (1 - label) * jnp.log(1 - input + epsilon)
 
 
 def binary_cross_entropy_with_logits(
@@ -162,7 +171,31 @@ def binary_cross_entropy_with_logits(
     logit, label = _same_shape(logit, label)
     label = _probabilities(label)
     positive = _scaled(label * jax.nn.softplus(-logit), pos_weight)
-    return _reduced(_scaled(positive + (1 - label) * jax.nn.softplus(logit), weight), reduction)
+    return reduced(_scaled(positive + (1 - label) * jax.nn.softplus(logit), weight), reduction)
+
+
+def sigmoid_cross_entropy_with_logits(
+    x: ArrayLike, label: ArrayLike, ignore_index: int = -100, normalize: bool = False
+) -> jax.Array:
+    """Fluid's unreduced `binary_cross_entropy_with_logits`.
+
+    A label of `ignore_index` has no loss. `normalize` divides by the number of the others.
+    """
+    x, label = _same_shape(x, label)
+    counted = label != ignore_index
+    losses = jnp.where(counted, label * jax.nn.softplus(-x) + (1 - label) * jax.nn.softplus(x), 0)
+    return losses / jnp.maximum(counted.sum(), 1) if normalize else losses
+
+
+def label_smooth(
+    label: ArrayLike, prior_dist: ArrayLike | None = None, epsilon: float = 0.1
+) -> jax.Array:
+    """One-hot `[..., classes]` with the share `epsilon` spread evenly, or as `prior_dist` is."""
+    label = jnp.asarray(label)
+    if prior_dist is None:
+        return (1 - epsilon) * label + epsilon / label.shape[-1]
+    prior = jnp.reshape(prior_dist, (1,) * (label.ndim - 1) + label.shape[-1:])
+    return (1 - epsilon) * label + epsilon * prior
 
 
 def kl_div(
@@ -180,7 +213,7 @@ def kl_div(
         losses = label * jnp.where(absent, 0, jnp.log(jnp.where(absent, 1, label)) - input)
     if reduction == "batchmean":
         return losses.sum() / losses.shape[0]
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def margin_ranking_loss(
@@ -196,7 +229,7 @@ def margin_ranking_loss(
     """
     input, other = _same_shape(input, other)
     input, label = _same_shape(input, label)
-    return _reduced(jax.nn.relu(margin - label * (input - other)), reduction)
+    return reduced(jax.nn.relu(margin - label * (input - other)), reduction)
 
 
 def _spread_loss(
@@ -273,12 +306,12 @@ def _weighted(losses: jax.Array, shares: jax.Array, counted: Any, reduction: str
     shares = jnp.where(counted, shares, 0)
     losses = jnp.where(counted, losses, 0) * shares
     if reduction != "mean":
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     total = shares.sum()
     return losses.sum() / jnp.where(total == 0, 1, total)
 
 
-def _reduced(losses: jax.Array, reduction: str) -> jax.Array:
+def reduced(losses: jax.Array, reduction: str) -> jax.Array:
     """The mean or the sum of `losses`, or all of them."""
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")

@@ -1,4 +1,4 @@
-"""Batch, layer, group, instance and local response normalisation.
+"""Normalisation: of batches, layers, groups and instances, and of weights and features.
 
 Statistics are biased, and are taken in at least float32. The result has the input's dtype.
 """
@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import widened
+from jaxfluid.functional._arrays import operands, widened
 from jaxfluid.functional._spatial import (
     from_channels_first,
     per_channel,
@@ -139,6 +139,86 @@ def local_response_norm(
     window[1], padding[1] = size, (size // 2, (size - 1) // 2)
     sums = lax.reduce_window(x * x, 0.0, lax.add, window, [1] * x.ndim, padding)
     return from_channels_first(x / (k + alpha / size * sums) ** beta, data_format)
+
+
+def rms_norm(
+    input: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> jax.Array:
+    """Divide `[..., *normalized_shape]` by its root mean square over those last axes.
+
+    `weight` has that shape.
+    """
+    x = jnp.asarray(input, jnp.result_type(input, float))
+    shape = tuple(
+        normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ArgumentError(
+            f"rms_norm over {shape} needs an input that ends in that shape, not {x.shape}."
+        )
+    y = widened(x) * inverse_rms(x, len(shape), eps)
+    if weight is not None:
+        y *= jnp.reshape(weight, (1,) * (x.ndim - len(shape)) + shape)
+    return y.astype(x.dtype)
+
+
+def inverse_rms(x: jax.Array, rank: int, eps: float) -> jax.Array:
+    """What `rms_norm` over the last `rank` axes multiplies by."""
+    return lax.rsqrt(jnp.square(widened(x)).mean(tuple(range(-rank, 0)), keepdims=True) + eps)
+
+
+def spectral_norm(
+    weight: ArrayLike,
+    u: ArrayLike,
+    v: ArrayLike,
+    dim: int = 0,
+    power_iters: int = 1,
+    eps: float = 1e-12,
+) -> jax.Array:
+    """`weight` over its largest singular value, as a matrix whose rows are the axis `dim`.
+
+    The power iteration starts from the vectors `u` and `v`, of a column's and a row's length. No
+    gradient goes through it.
+    """
+    weight, u, v = jnp.asarray(weight), jnp.ravel(u), jnp.ravel(v)
+    matrix = widened(jnp.moveaxis(weight, dim, 0)).reshape(u.size, v.size)
+
+    def unit(x: jax.Array) -> jax.Array:
+        return x / (jnp.linalg.norm(x) + eps)
+
+    for _ in range(power_iters):
+        v = unit((matrix * u[:, None]).sum(0))
+        u = unit((matrix * v[None]).sum(1))
+    return (weight / (matrix * lax.stop_gradient(jnp.outer(u, v))).sum()).astype(weight.dtype)
+
+
+def data_norm(
+    x: jax.Array, count: jax.Array, total: jax.Array, squares: jax.Array, slot_dim: int = -1
+) -> jax.Array:
+    """Standardise `[N, C]` by each column's running count, sum and sum of squared deviations.
+
+    With `slot_dim`, a run of that many columns whose first is 0 was never shown, and stays 0.
+    """
+    y = (x - (total / count)[None]) * jnp.sqrt(count / squares)[None]
+    return y if slot_dim <= 0 else jnp.where(is_shown(x, slot_dim), y, 0)
+
+
+def is_shown(x: jax.Array, slot_dim: int) -> jax.Array:
+    """For each element of `[N, C]`, whether its slot of `slot_dim` columns has a show count."""
+    return jnp.repeat(jnp.abs(x[:, ::slot_dim]) >= 1e-7, slot_dim, 1)
+
+
+def cosine_similarity(x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8) -> jax.Array:
+    """The cosines of the angles between vectors along `axis`, in float32; the arrays broadcast.
+
+    The product of two lengths counts as at least `eps`.
+    """
+    x, y = map(widened, jnp.broadcast_arrays(*operands(x1, x2)))
+    squares = jnp.square(x).sum(axis) * jnp.square(y).sum(axis)
+    return (x * y).sum(axis) * lax.rsqrt(jnp.maximum(squares, eps**2))
 
 
 def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
