@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import widened
+from jaxfluid.functional._arrays import operands, widened
 
 Activation = Callable[[jax.Array], jax.Array]
 _SCALES_IN_TRAINING = {
@@ -149,6 +149,41 @@ def softshrink(x: ArrayLike, threshold: float = 0.5) -> jax.Array:
 def thresholded_relu(x: ArrayLike, threshold: float = 1.0, value: float = 0.0) -> jax.Array:
     """`x` where it is over `threshold`, else `value`. Keeps the shape."""
     return jnp.where(jnp.less_equal(x, threshold), value, x)
+
+
+def rrelu(
+    x: ArrayLike,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = True,
+    *,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """`leaky_relu` with a slope from `lower` to `upper`: drawn for each element, or their mean."""
+    if not 0 <= lower <= upper <= 1:
+        raise ArgumentError(f"rrelu needs 0 <= lower <= upper <= 1, not {lower} and {upper}.")
+    if not training:
+        return leaky_relu(x, (lower + upper) / 2)
+    if key is None:
+        raise ArgumentError("rrelu needs a random key in training: pass key=jax.random.key(0).")
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    return jnp.where(x >= 0, x, x * jax.random.uniform(key, x.shape, x.dtype, lower, upper))
+
+
+def maxout(x: ArrayLike, groups: int, axis: int = 1) -> jax.Array:
+    """The maximum of each run of `groups` channels along `axis`; the first gets the gradient."""
+    x = jnp.moveaxis(jnp.asarray(x), axis, -1)
+    if groups < 1 or x.shape[-1] % groups:
+        raise ArgumentError(f"{x.shape[-1]} channels do not split into runs of {groups}.")
+    runs = x.reshape(*x.shape[:-1], x.shape[-1] // groups, groups)
+    best = jnp.take_along_axis(runs, runs.argmax(-1, keepdims=True), -1)
+    return jnp.moveaxis(best[..., 0], -1, axis)
+
+
+def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> jax.Array:
+    """`silu(x) * y`. Without `y`, they are the two halves of the last axis of `x`."""
+    x, y = jnp.split(jnp.asarray(x), 2, -1) if y is None else operands(x, y)
+    return silu(x) * y
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> jax.Array:

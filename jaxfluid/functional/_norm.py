@@ -196,19 +196,22 @@ def spectral_norm(
 
 
 def data_norm(
-    x: jax.Array, count: jax.Array, total: jax.Array, squares: jax.Array, slot_dim: int = -1
+    x: jax.Array,
+    count: jax.Array,
+    total: jax.Array,
+    squares: jax.Array,
+    weight: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    slot_dim: int = -1,
 ) -> jax.Array:
     """Standardise `[N, C]` by each column's running count, sum and sum of squared deviations.
 
-    With `slot_dim`, a run of that many columns whose first is 0 was never shown, and stays 0.
+    With `slot_dim`, a run of that many columns whose first is 0 was never shown, and gives zeros.
     """
-    y = (x - (total / count)[None]) * jnp.sqrt(count / squares)[None]
-    return y if slot_dim <= 0 else jnp.where(is_shown(x, slot_dim), y, 0)
-
-
-def is_shown(x: jax.Array, slot_dim: int) -> jax.Array:
-    """For each element of `[N, C]`, whether its slot of `slot_dim` columns has a show count."""
-    return jnp.repeat(jnp.abs(x[:, ::slot_dim]) >= 1e-7, slot_dim, 1)
+    y = _scale_channels((x - (total / count)[None]) * jnp.sqrt(count / squares)[None], weight, bias)
+    if slot_dim <= 0:
+        return y
+    return jnp.where(jnp.repeat(jnp.abs(x[:, ::slot_dim]) >= 1e-7, slot_dim, 1), y, 0)
 
 
 def cosine_similarity(x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8) -> jax.Array:

@@ -21,6 +21,18 @@ bind(
     rename={"t_min": "min", "t_max": "max"},
     defaults={"min": 0.0, "max": 24.0},
 )
+bind(F.maxout, "maxout")
+op(pir="swiglu(x, y)")(lambda x, y=None: F.swiglu(x, y))
+
+
+@unary("rrelu")
+def rrelu(x: Tensor, *, ctx: OpContext, lower: float, upper: float) -> Tensor:
+    return F.rrelu(x, lower, upper, ctx.training, key=ctx.next_key() if ctx.training else None)
+
+
+@op("soft_relu(X) -> Out")
+def soft_relu(x: Tensor, *, threshold: float = 40.0) -> Tensor:
+    return F.softplus(F.hardtanh(x, -threshold, threshold))
 
 
 @unary("leaky_relu", rename={"negative_slope": "alpha"})

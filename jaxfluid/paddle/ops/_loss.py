@@ -155,8 +155,8 @@ def accuracy(best: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @op(
-    "hierarchical_sigmoid(X, Label, W, Bias, PathTable, PathCode) -> Out",
-    pir="hsigmoid_loss(x, label, weight, bias, path, code)",
+    "hierarchical_sigmoid(X, Label, W, Bias, PathTable, PathCode) -> Out, W_Out",
+    pir="hsigmoid_loss(x, label, weight, bias, path, code) -> Out",
     ignore=_FOR_SERVERS,
 )
 def hsigmoid_loss(
@@ -168,8 +168,8 @@ def hsigmoid_loss(
     code: Tensor = None,
     *,
     num_classes: int = 2,
-) -> Tensor:
-    return F.hsigmoid_loss(x, label, num_classes, weight, bias, path, code)
+) -> tuple[Tensor, Tensor]:
+    return F.hsigmoid_loss(x, label, num_classes, weight, bias, path, code), weight
 
 
 @op(

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxfluid import functional as F
-from jaxfluid.paddle.ops._common import Tensor, bind, layout
+from jaxfluid.paddle.ops._common import Ints, Tensor, bind, layout
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _LAYOUT = {"data_layout": "data_format"}
@@ -20,12 +20,13 @@ bind(
     "instance_norm(x, weight, bias)",
     rename={"epsilon": "eps"},
 )
+bind(F.spectral_norm, "spectral_norm(Weight, U, V) -> Out", "spectral_norm(weight, u, v)")
 
 
 @op(
-    "batch_norm(X, Mean, Variance, Scale, Bias, momentum=MomentumTensor)"
+    "batch_norm|sync_batch_norm(X, Mean, Variance, Scale, Bias, momentum=MomentumTensor)"
     " -> Y, MeanOut, VarianceOut",
-    pir="batch_norm(x, mean, variance, scale, bias)",
+    pir="batch_norm|sync_batch_norm(x, mean, variance, scale, bias)",
     rename=_LAYOUT,
     only={"fuse_with_relu": [False]},
     updates={"mean": "MeanOut", "variance": "VarianceOut"},
@@ -60,6 +61,55 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> Tensor:
     return F.layer_norm(x, x.shape[begin_norm_axis:], scale, bias, epsilon)
+
+
+@op(pir="rms_norm(x, scale)")
+def rms_norm(x: Tensor, scale: Tensor = None, *, normalized_shape: Ints, epsilon: float) -> Tensor:
+    return F.rms_norm(x, normalized_shape or x.shape[-1:], scale, epsilon)
+
+
+@op(
+    "rms_norm(x, bias, residual, norm_weight, norm_bias) -> out, residual_out",
+    ignore="quant_round_type quant_max_bound quant_min_bound",
+    check=lambda known: "its output is quantised" if known["quant_scale"] > 0 else None,
+)
+def fused_rms_norm(
+    x: Tensor,
+    bias: Tensor = None,
+    residual: Tensor = None,
+    weight: Tensor = None,
+    shift: Tensor = None,
+    *,
+    epsilon: float,
+    begin_norm_axis: int,
+    quant_scale: float = -1.0,
+) -> tuple[Tensor, Tensor]:
+    shape = x.shape[begin_norm_axis:]
+    if residual is not None:  # without which Paddle does not read the bias
+        x = x + residual if bias is None else x + residual + bias.reshape(shape)
+    y = F.rms_norm(x, shape, weight, epsilon)
+    return y if shift is None else y + shift.reshape(shape), x
+
+
+# Fluid trains these sums through a parameter server. Here they are buffers that keep their values.
+@op(
+    "data_norm(X, BatchSize, BatchSum, BatchSquareSum, scale_w, bias) -> Y, Size, Sum, Squares",
+    ignore="epsilon summary_decay_rate data_layout sync_stats",
+    updates={"count": "Size", "total": "Sum", "squares": "Squares"},
+)
+def data_norm(
+    x: Tensor,
+    count: Tensor,
+    total: Tensor,
+    squares: Tensor,
+    scale: Tensor = None,
+    bias: Tensor = None,
+    *,
+    slot_dim: int = -1,
+    enable_scale_and_shift: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    affine = (scale, bias) if enable_scale_and_shift else (None, None)
+    return F.data_norm(x, count, total, squares, *affine, slot_dim), count, total, squares
 
 
 @op("norm(X) -> Out, Norm")

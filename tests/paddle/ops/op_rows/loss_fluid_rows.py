@@ -4,7 +4,7 @@ from kernels import appended, fixed
 from paddle.fluid import layers as L
 from row import Row, given, positive, real, whole
 
-LOGITS, COLUMN, IDS = real(-3, 4), real(-3, 1), given([[2], [1], [3]])
+LOGITS, COLUMN, IDS = real(-3, 4), real(3, 1), given([[2], [1], [3]])
 
 
 def over_classes(x, soft, ids):

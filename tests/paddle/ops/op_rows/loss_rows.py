@@ -1,9 +1,8 @@
 """Losses and metrics, for Paddle 2.6 and 3.3."""
 
-import numpy as np
 import paddle as P
 import paddle.nn.functional as F
-from kernels import MAJOR, appended, exported_as
+from kernels import MAJOR, exported_as
 from paddle import _C_ops
 from row import Row, given, positive, real, whole
 
@@ -45,7 +44,7 @@ def distances(x, y, x_lengths, y_lengths):
     if MAJOR > 2 or P.in_dynamic_mode():
         found = [_C_ops.edit_distance(x, y, x_lengths, y_lengths, flag) for flag in (False, True)]
         return [sorted(pair, key=lambda y: y.ndim) for pair in found]
-    return [F.edit_distance(x, y, flag, None, x_lengths, y_lengths)[::-1] for flag in (False, True)]
+    return [F.loss.edit_distance(x, y, flag, None, x_lengths, y_lengths)[::-1] for flag in (False, True)]
 
 
 ROWS = {
@@ -65,7 +64,7 @@ ROWS = {
             F.hsigmoid_loss(x, ids, 6, w, b),
             F.hsigmoid_loss(x, ids, 5, w, None, path, code),
         ],
-        LOGITS,
+        real(3, 4),
         real(5, 4),
         real(5, 1),
         given([[0], [5], [2]]),
