@@ -35,7 +35,9 @@ def fold(
     sizes, kernel = per_axis(output_sizes, 2, "output_sizes"), per_axis(kernel_sizes, 2, "kernel")
     sides = per_axis(paddings, 4 if np.size(paddings) == 4 else 2, "paddings", least=0)
     pairs = tuple(zip(sides[:2], sides[-2:], strict=True))
-    steps = _spatial.Steps(per_axis(strides, 2, "strides"), pairs, per_axis(dilations, 2, "dilation"))
+    steps = _spatial.Steps(
+        per_axis(strides, 2, "strides"), pairs, per_axis(dilations, 2, "dilation")
+    )
     counts = steps.output_sizes(sizes, kernel)
     if x.ndim != 3 or x.shape[1] % math.prod(kernel) or x.shape[2] != math.prod(counts):
         raise ArgumentError(

@@ -2,18 +2,23 @@
 
 from jaxfluid.paddle.ops import (
     _activation,
+    _attention,
     _constants,
     _conv,
     _crf,
     _detection,
     _elementwise,
+    _extension,
     _gather,
     _image,
     _linalg,
+    _loss,
     _norm,
     _packed,
     _placing,
     _products,
+    _quantization,
+    _random,
     _reduce,
     _sequence,
     _shape,
@@ -22,6 +27,7 @@ from jaxfluid.paddle.ops import (
     _special,
     _statistics,
     _structure,
+    _windows,
 )
 from jaxfluid.paddle.ops._table import HARMLESS, TABLE, Entry, OpContext, supported_ops
 from jaxfluid.paddle.ops._table import op as register_op

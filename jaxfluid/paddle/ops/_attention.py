@@ -216,7 +216,6 @@ def memory_efficient_attention(
 
 
 @op(
-
     pir="sparse_attention(q, k, v, offsets, columns, key_mask, mask)",
 )
 def sparse_attention(

@@ -64,7 +64,9 @@ def nll_loss(
 
 
 @op("kldiv_loss(X, Target) -> Loss", pir="kldiv_loss(x, label)")
-def kl_div(x: Tensor, label: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+def kl_div(
+    x: Tensor, label: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
     label = stop_gradient(label if log_target else jnp.maximum(label, 0))
     return F.kl_div(x, label, reduction, log_target).astype(x.dtype)
 

@@ -1,6 +1,7 @@
 """Normalisation."""
 
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 
 from jaxfluid import functional as F
 from jaxfluid.paddle.ops._common import Ints, Tensor, bind, layout
@@ -63,9 +64,13 @@ def layer_norm(
     return F.layer_norm(x, x.shape[begin_norm_axis:], scale, bias, epsilon)
 
 
-@op(pir="rms_norm(x, scale)")
-def rms_norm(x: Tensor, scale: Tensor = None, *, normalized_shape: Ints, epsilon: float) -> Tensor:
-    return F.rms_norm(x, normalized_shape or x.shape[-1:], scale, epsilon)
+@op(pir="rms_norm(x, scale) -> Y, InvVar")
+def rms_norm(
+    x: Tensor, scale: Tensor = None, *, normalized_shape: Ints, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    rank = len(normalized_shape) or 1
+    inverse = F.inverse_rms(stop_gradient(x), rank, epsilon).reshape(x.shape[:-rank])
+    return F.rms_norm(x, x.shape[-rank:], scale, epsilon), inverse
 
 
 @op(

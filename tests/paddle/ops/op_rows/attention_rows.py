@@ -5,8 +5,8 @@ import paddle as P
 import paddle.nn.functional as F
 from kernels import MAJOR, declare_gpu_kernels, described, exported_as
 from paddle import _C_ops
-from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
 from paddle.incubate.nn.attn_bias import LowerTriangularMask
+from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 from row import Row, given, real
 
@@ -159,7 +159,14 @@ def sparse_plain(q, k, v, offsets, columns, key_mask, mask):
 
 
 ROWS = {
-    "flash_attn": Row(exported_as(common if MAJOR > 2 else common_in_protobuf, common_plain), Q, KV, KV, real(1, 1, 5, 5), OFFSETS),
+    "flash_attn": Row(
+        exported_as(common if MAJOR > 2 else common_in_protobuf, common_plain),
+        Q,
+        KV,
+        KV,
+        real(1, 1, 5, 5),
+        OFFSETS,
+    ),
     "flash_attn_qkvpacked": Row(
         exported_as(packed, packed_plain), real(1, 6, 4, 2, 2), OFFSETS, since=3
     ),
@@ -170,7 +177,7 @@ ROWS = {
         exported_as(third, third_plain), Q, KV, KV, OFFSETS, given([0, 1, 3], "int32"), since=3
     ),
     "sparse_attention": Row(
-        exported_as(lambda *xs: _C_ops.sparse_attention(*xs)[0], sparse_plain),
+        exported_as(_C_ops.sparse_attention, sparse_plain),
         *[real(1, 1, 3, 2)] * 3,
         given([[[0, 2, 3, 6]]], "int32"),
         given([[[0, 2, 1, 0, 1, 2]]], "int32"),

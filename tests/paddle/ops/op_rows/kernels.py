@@ -16,7 +16,7 @@ else:
 DECLARE = """
 #include "paddle/phi/core/kernel_factory.h"
 extern "C" void declare(const char* name) {
-  for (auto dtype : {phi::DataType::FLOAT32, phi::DataType::INT8}) {
+  for (auto dtype : {phi::DataType::FLOAT32, phi::DataType::FLOAT16, phi::DataType::INT8}) {
     phi::KernelKey key(phi::Backend::GPU, phi::DataLayout::ALL_LAYOUT, dtype);
     phi::KernelFactory::Instance().kernels()[name][key] = phi::Kernel();
   }
@@ -65,7 +65,7 @@ def described(kind, inputs, like, outputs="out", **attributes):
 
 
 def appended(kind, inputs, outputs="Out", **attributes):
-    """The outputs of a protobuf op. They are words such as `Out` or, if not float32, `Ids:int64`."""
+    """The outputs of a protobuf op: words such as `Out` or, if not float32, `Ids:int64`."""
     helper, made = LayerHelper(kind), {}
     for word in outputs.split():
         slot, _, dtype = word.partition(":")

@@ -29,7 +29,7 @@ ROWS = {
     ),
     "rarer_layers": Row(
         lambda x, y, counts: [
-            L.soft_relu(x, 1.0),
+            L.soft_relu(x),
             L.space_to_depth(x, 2),
             L.maxout(x, 2),
             L.temporal_shift(x, 2),
@@ -41,9 +41,15 @@ ROWS = {
         positive(-2, 3),
         positive(-2, 2),
     ),
-    "fc_and_unpool": Row(
+    "rarer_layers_forward": Row(
         lambda x, weight, bias, places: [
-            appended("fc", {"Input": x, "W": weight, "Bias": bias}, in_num_col_dims=2, activation_type="relu"),
+            appended(
+                "fc",
+                {"Input": x, "W": weight, "Bias": bias},
+                in_num_col_dims=2,
+                activation_type="relu",
+            ),
+            L.soft_relu(x, 1.0),
             appended("unpool", {"X": x, "Indices": places}, ksize=[2, 2], unpooling_type="max"),
         ],
         real(1, 2, 2, 2),

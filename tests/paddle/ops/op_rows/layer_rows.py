@@ -44,24 +44,30 @@ def synchronised(layer, x):
     return y
 
 
-def root_mean_square(x, rank):
-    return x * P.rsqrt(x.square().mean(list(range(-rank, 0)), keepdim=True) + 0.01)
+def plain_rms_norm(x, residual, weight, bias):
+    x = x + residual + bias
+    inverse = P.rsqrt(x.square().mean(-1) + 0.001)
+    return x * inverse.unsqueeze(-1) * weight + bias, inverse.detach() if MAJOR > 2 else x
 
 
 def rms_norm(x, residual, weight, bias):
     if MAJOR > 2:
-        y = F.rms_norm(x + residual + bias, [4], weight, 0.01)
-        return (y[0] if isinstance(y, (list, tuple)) else y) + bias, x + residual + bias
+        y, inverse = F.rms_norm(x + residual + bias, [4], weight, 0.001)
+        return y + bias, inverse
     inputs = {"x": x, "bias": bias, "residual": residual, "norm_weight": weight, "norm_bias": bias}
     bounds = {"quant_round_type": 0, "quant_max_bound": 0.0, "quant_min_bound": 0.0}
-    options = {"epsilon": 0.01, "begin_norm_axis": 2, "quant_scale": -1.0, **bounds}
+    options = {"epsilon": 0.001, "begin_norm_axis": 2, "quant_scale": -1.0, **bounds}
     return described("rms_norm", inputs, x, "out residual_out", **options)
 
 
 def depthwise(image, weight, volume, cubes, bias):
     return [
-        _C_ops.depthwise_conv2d_bias(image, weight, bias, [2, 1], [1, 1], "EXPLICIT", 2, [1, 2], "NCHW"),
-        _C_ops.depthwise_conv3d_bias(volume, cubes, bias, [1] * 3, [0] * 3, "SAME", 2, [1] * 3, "NCDHW"),
+        _C_ops.depthwise_conv2d_bias(
+            image, weight, bias, [2, 1], [1, 1], "EXPLICIT", 2, [1, 2], "NCHW"
+        ),
+        _C_ops.depthwise_conv3d_bias(
+            volume, cubes, bias, [1] * 3, [0] * 3, "SAME", 2, [1] * 3, "NCDHW"
+        ),
     ]
 
 
@@ -90,9 +96,7 @@ ROWS = {
     "spectral_norm": Row(spectral, real(2, 3, 2), real(3), real(4)),
     "sync_batch_norm": Row(synchronised, IMAGE, layers=lambda: [nn.BatchNorm2D(2)], train=True),
     "rms_norm": Row(
-        exported_as(
-            rms_norm, lambda x, r, w, b: [root_mean_square(x + r + b, 1) * w + b, x + r + b]
-        ),
+        exported_as(rms_norm, plain_rms_norm),
         real(-2, 3, 4),
         real(-2, 3, 4),
         real(4),
@@ -100,7 +104,11 @@ ROWS = {
     ),
     "npu_identity": Row(
         exported_as(
-            lambda x: _C_ops.npu_identity(x, 3) if MAJOR > 2 else appended("npu_identity", {"x": x}, "out", format=3),
+            lambda x: (
+                _C_ops.npu_identity(x, 3)
+                if MAJOR > 2
+                else appended("npu_identity", {"x": x}, "out", format=3)
+            ),
             lambda x: x * 1,
         ),
         real(2),

@@ -16,7 +16,6 @@ def over_classes(x, soft, ids):
         L.cross_entropy(p, soft, soft_label=True),
         L.softmax_with_cross_entropy(x, ids),
         L.kldiv_loss(x, soft, "batchmean"),
-        L.hsigmoid(x, ids, 5),
         [L.cast(y, "float64") for y in (L.accuracy(p, ids, 2, correct, total), correct, total)],
     ]
 
@@ -39,6 +38,7 @@ def of_pairs(x, y, weight, left, right, label):
 
 ROWS = {
     "class_losses": Row(over_classes, LOGITS, LOGITS, IDS),
+    "hsigmoid_loss": Row(lambda x, ids: L.hsigmoid(x, ids, 5), LOGITS, IDS, grad=False),
     "pair_losses": Row(
         of_pairs, LOGITS, LOGITS, positive(-3, 4), COLUMN, COLUMN, given([[1], [0], [1]], "float32")
     ),

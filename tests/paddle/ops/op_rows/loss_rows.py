@@ -44,7 +44,9 @@ def distances(x, y, x_lengths, y_lengths):
     if MAJOR > 2 or P.in_dynamic_mode():
         found = [_C_ops.edit_distance(x, y, x_lengths, y_lengths, flag) for flag in (False, True)]
         return [sorted(pair, key=lambda y: y.ndim) for pair in found]
-    return [F.loss.edit_distance(x, y, flag, None, x_lengths, y_lengths)[::-1] for flag in (False, True)]
+    return [
+        F.loss.edit_distance(x, y, flag, None, x_lengths, y_lengths)[::-1] for flag in (False, True)
+    ]
 
 
 ROWS = {
