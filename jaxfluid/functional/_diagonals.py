@@ -63,7 +63,7 @@ def crop(
             raise ArgumentError(f"Axis {axis} has an offset that is traced, so give it a size.")
         if sizes[axis] == -1:
             sizes[axis] = extent - (int(start) if isinstance(start, jax.Array) else start)
-        room = extent - sizes[axis]
+        room: Any = extent - sizes[axis]
         start = jnp.asarray(start) if jax.export.is_symbolic_dim(start) else start
         room = room if is_static([room]) else jnp.asarray(room)
         message = f"A crop of {sizes[axis]} from {{}} does not fit in an axis of {extent}."

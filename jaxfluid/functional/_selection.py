@@ -24,14 +24,14 @@ class Groups(NamedTuple):
         first: the position of each group's first row.
         inverse: the group of each row.
         counts: how many rows each group has.
-        count: the number of groups.
+        total: the number of groups.
     """
 
     values: jax.Array
     first: jax.Array
     inverse: jax.Array
     counts: jax.Array
-    count: jax.Array
+    total: jax.Array
 
 
 def _size(name: str, count: jax.Array, size: int | None) -> int:
@@ -168,12 +168,12 @@ def unique(
     x = array(x)
     x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, axis_of(x, axis))
     found = equal_rows(jnp.moveaxis(x, axis, 0), x.shape[axis])
-    kept = jnp.arange(_size("unique", found.count, size))
+    kept = jnp.arange(_size("unique", found.total, size))
     results = [jnp.moveaxis(_rows(found.values, kept), 0, axis)]
     results += [cast(_rows(found.first, kept), dtype)] * return_index
     results += [cast(found.inverse, dtype)] * return_inverse
-    results += [cast(_rows(found.counts, kept), dtype)] * return_counts
-    results += [found.count] * (size is not None)
+    results += [cast(_rows(found.totals, kept), dtype)] * return_counts
+    results += [found.total] * (size is not None)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -20,6 +20,7 @@ from jaxfluid.paddle.ops import (
     _quantization,
     _random,
     _reduce,
+    _selection,
     _sequence,
     _shape,
     _signal,
