@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from jaxfluid._atomic import PathLike
+from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.export import Export, ExportedLayer, StoredState, describe_stored
 from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
 from jaxfluid.io._programs import VERSION
+from jaxfluid.paddle.formats import bare_program
 from jaxfluid.paddle.program import ProgramSummary, summarize
 from jaxfluid.sparse import SelectedRows
 
@@ -78,6 +80,8 @@ def inspect(
 ) -> Inspection:
     """Lists anything that `jf.load` opens, which it reads whole. Nested keys are joined by "/".
 
+    It also lists a program of Paddle's whose weights are missing.
+
     Args:
         path: A file, a folder, or the prefix of a Paddle export.
         names: For a combined Paddle file with no program beside it, its variables' names.
@@ -90,7 +94,12 @@ def inspect(
           'step': int 7
           'params/w': float32[2, 3]
     """
-    contents = read_contents(path, names, verify=verify)
+    try:
+        contents = read_contents(path, names, verify=verify)
+    except (NotFoundError, FormatError):
+        if verify or (bare := bare_program(path)) is None:
+            raise
+        contents = Contents("Paddle program, without its weights", {}, program=bare)
     entries = [
         _entry(name, leaf, contents.automatic_names.get(name))
         for name, leaf in named_leaves(contents.value, "/")

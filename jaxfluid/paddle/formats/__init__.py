@@ -5,7 +5,14 @@
 """
 
 from jaxfluid.paddle.formats._folder import holds_weights, uncombined_weight_to_state_dict
-from jaxfluid.paddle.formats._load import Loaded, find_program, load, read, read_for_program
+from jaxfluid.paddle.formats._load import (
+    Loaded,
+    bare_program,
+    find_program,
+    load,
+    read,
+    read_for_program,
+)
 from jaxfluid.paddle.formats._optimizer_state import load_decays, load_optimizer
 from jaxfluid.paddle.formats._registry import FILE_FORMATS
 from jaxfluid.paddle.formats._save import renamed, save, save_params

@@ -9,7 +9,7 @@ from typing import NoReturn
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import head, reading, watch, whole_version
 from jaxfluid._pytrees import PyTree
-from jaxfluid.errors import ArgumentError, FormatError, NotFoundError
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidError, NotFoundError
 from jaxfluid.paddle.formats import _folder, _pickle, _tensor
 from jaxfluid.paddle.formats._folder import refuse_lfs_pointer
 from jaxfluid.paddle.formats._registry import format_of
@@ -84,6 +84,19 @@ def find_program(path: Path) -> Path:
     return found[0] if found else _refuse_as_program(path)
 
 
+def bare_program(path: PathLike) -> Path | None:
+    """The program that `path` leads to, if it has weights and none are beside it."""
+    try:
+        program = find_program(_folder.locate(path))
+        with reading(program):
+            is_bare = not any(program.with_suffix(s).exists() for s in _WEIGHT_SUFFIXES)
+            others = (p for p in program.parent.iterdir() if p.suffix not in _WEIGHT_SUFFIXES)
+            is_bare = is_bare and not any(p.is_file() and starts_as_tensor(head(p)) for p in others)
+            return program if is_bare and stored_variables(program) else None
+    except JaxfluidError:
+        return None
+
+
 def _refuse_as_program(path: Path) -> NoReturn:
     files = [path, *(Path(f"{path}{suffix}") for suffix in (".json", ".pdmodel"))]
     files += sorted(path.glob("*.pdmodel")) + sorted(path.glob("__model__"))
@@ -109,10 +122,10 @@ def read_for_program(program: Path, path: Path) -> Loaded:
         elif path.is_file() and path != program:
             return _read_file(path, None)
         has_namesake = any(program.with_suffix(s).is_file() for s in _WEIGHT_SUFFIXES)
-        if path.is_dir() and not (path == program.parent and has_namesake):
-            is_alone = path == program.parent and not any(map(_is_tensor, path.iterdir()))
-            if not (is_alone and program.suffix in _PROGRAM_SUFFIXES):
-                return _read_folder(path, None)
+        if path.is_dir() and (
+            path != program.parent or not (has_namesake or bare_program(program))
+        ):
+            return _read_folder(path, None)
         return _read_beside_program(program, None)
 
 
@@ -217,11 +230,6 @@ def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
 
 def _is_program(path: Path) -> bool:
     return path.is_file() and starts_as_program(head(path))
-
-
-def _is_tensor(path: Path) -> bool:
-    """Whether `path` may hold weights."""
-    return path.is_dir() or path.suffix in _WEIGHT_SUFFIXES or starts_as_tensor(head(path))
 
 
 def _programs(folder: Path) -> list[Path]:
