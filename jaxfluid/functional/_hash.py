@@ -17,7 +17,7 @@ _P1, _P2, _P3, _P4, _P5 = np.array(
 
 
 def hash_rows(x: jax.Array, hash_size: int, num_hash: int) -> jax.Array:
-    """`[..., num_hash, 1]`: the bytes along the last axis of `x`, hashed with the seeds 0, 1 and on.
+    """`[..., num_hash, 1]`: the bytes along the last axis of `x`, hashed with seeds from 0.
 
     `x` is int32 or int64, and JAX must be in 64-bit mode.
     """

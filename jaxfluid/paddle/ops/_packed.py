@@ -9,9 +9,8 @@ import numpy as np
 from jaxfluid import _faults
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
-from jaxfluid.paddle import _padded
-from jaxfluid.paddle._padded import Padded
-from jaxfluid.paddle.ops._common import Ints, Tensor
+from jaxfluid.paddle._padded import Padded, Unbounded
+from jaxfluid.paddle.ops._common import DType, Ints, Tensor
 from jaxfluid.paddle.ops._table import op
 
 _RUNTIME_SHAPE = "@ALL_KERNELS_MUST_COMPUTE_RUNTIME_SHAPE@"
@@ -70,7 +69,7 @@ def lod_reset(
 def sequence_expand(
     x: Padded, y: Padded, *, ref_level: int = -1, bound: int | None = None
 ) -> Padded:
-    """Repeats each sequence of `x`, or each row if it has none, by the lengths of a level of `y`."""
+    """Repeats each sequence of `x`, or else each row, by the lengths of a level of `y`."""
     level(y, nested=True)
     if not -1 <= ref_level < len(y.lod):
         raise ArgumentError(f"there is no level {ref_level} among {len(y.lod)}")
@@ -82,7 +81,7 @@ def sequence_expand(
     lengths = matched(level(x), repeats, "sequences to repeat", "repeats")
     total = (lengths * repeats.data).sum(dtype=jnp.int32)
     if bound is None:
-        raise _padded.Unbounded(total, room * x.data.shape[0])
+        raise Unbounded(total, room * x.data.shape[0])
     data, lengths = F.sequence_expand(x.data, lengths, repeats.data, room, bound)
     return Padded.rows(data, total, (Padded.rows(lengths, copies.count),))
 
@@ -160,7 +159,7 @@ def sequence_pad(
     if padded_length == -1:
         steps = lengths.data.max(initial=0)
         if bound is None:
-            raise _padded.Unbounded(steps, x.data.shape[0])
+            raise Unbounded(steps, x.data.shape[0])
     data = F.sequence_pad(x.data, lengths.data, value, bound if padded_length == -1 else steps)
     return Padded(data, (lengths.count, steps, *x.sizes[1:])), lengths
 
@@ -178,6 +177,26 @@ def steps_of(x: Padded, length: Padded) -> jax.Array:
     lengths = matched(length, x, "lengths").ravel().astype(jnp.int32)
     message = "A sequence has the length {}, which is more than there are steps."
     return jnp.where(_faults.check(lengths > x.sizes[1], message, lengths), 0, lengths)
+
+
+@op(
+    "sequence_mask(X, maxlen=MaxLenTensor) -> Y",
+    pir="sequence_mask(x, maxlen)",
+    padded="x",
+    traced="maxlen",
+    selects=True,
+)
+def sequence_mask(
+    x: Padded, *, maxlen: int, out_dtype: DType, bound: int | None = None
+) -> Padded | Tensor:
+    steps: Any = maxlen
+    if isinstance(maxlen, jax.Array) or maxlen == -1:
+        steps = jnp.where(maxlen < 0, x.data.max(initial=0), maxlen).astype(jnp.int32)
+        if bound is None:
+            raise Unbounded(steps)
+    mask = F.sequence_mask(x.data, maxlen if bound is None else bound, out_dtype or np.int64)
+    sizes = (*x.sizes, steps)
+    return Padded(mask, sizes) if any(isinstance(n, jax.Array) for n in sizes) else mask
 
 
 @op("sequence_reshape(X) -> Out", padded="x", selects=True)

@@ -131,9 +131,12 @@ def click_model(query, history, dense):
 MANY = [3, 1, 0, 5, 2, 2, 7, 1, 4, 3, 6, 2]  # more than a block of a CPU's loop
 ROWS = {
     "pool": Row(pools, rows(2, LENGTHS)),
-    "pool_nested": Row(lambda x: pools(*pools(x, "SUM"), "MAX") + pools(x, "LAST"), rows(2, *NESTED)),
+    "pool_nested": Row(
+        lambda x: pools(*pools(x, "SUM"), "MAX") + pools(x, "LAST"), rows(2, *NESTED)
+    ),
     "pool_ties": Row(
-        lambda x: pools(x, "MAX"), packed(given([[1], [2], [2], [0], [0]], "float32"), [3, 2]), until=1
+        lambda x: pools(x, "MAX"), packed(given([[1], [2], [2], [0], [0]], "float32"), [3, 2]),
+        until=1,
     ),
     "reset": Row(
         lambda x, y, offsets: [
@@ -192,7 +195,9 @@ ROWS = {
             *op("ctc_align", "Output", Input=x, blank=1),
             *op("ctc_align", "Output", Input=x, merge_repeated=False),
             *op("ctc_align", "Output", Input=blanks),
-            *op("ctc_align", "Output OutputLength", Input=padded, InputLength=lengths, padding_value=7),
+            *op(
+                "ctc_align", "Output OutputLength", Input=padded, InputLength=lengths, padding_value=7
+            ),
         ],
         ids([6, 0, 1, 7]), ids(*NESTED), ids([2, 1], high=1), whole(-3, 5), given([[5], [0], [3]]),
         grad=False,
