@@ -188,7 +188,6 @@ from jaxfluid.functional._norm import (
     spectral_norm,
 )
 from jaxfluid.functional._packed import packed_scan, segments, with_rows
-from jaxfluid.functional._packed_weights import llm_int8_linear, weight_dequantize, weight_quantize
 from jaxfluid.functional._pool import (
     OutputSize,
     adaptive_avg_pool,

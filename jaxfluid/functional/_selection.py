@@ -172,7 +172,7 @@ def unique(
     results = [jnp.moveaxis(_rows(found.values, kept), 0, axis)]
     results += [cast(_rows(found.first, kept), dtype)] * return_index
     results += [cast(found.inverse, dtype)] * return_inverse
-    results += [cast(_rows(found.totals, kept), dtype)] * return_counts
+    results += [cast(_rows(found.counts, kept), dtype)] * return_counts
     results += [found.total] * (size is not None)
     return results[0] if len(results) == 1 else tuple(results)
 
