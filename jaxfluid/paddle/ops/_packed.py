@@ -10,7 +10,7 @@ from jaxfluid import _faults
 from jaxfluid import functional as F
 from jaxfluid.errors import ArgumentError
 from jaxfluid.paddle._padded import Padded, Unbounded
-from jaxfluid.paddle.ops._common import DType, Ints, Tensor
+from jaxfluid.paddle.ops._common import Ints, Tensor
 from jaxfluid.paddle.ops._table import op
 
 _RUNTIME_SHAPE = "@ALL_KERNELS_MUST_COMPUTE_RUNTIME_SHAPE@"
@@ -177,26 +177,6 @@ def steps_of(x: Padded, length: Padded) -> jax.Array:
     lengths = matched(length, x, "lengths").ravel().astype(jnp.int32)
     message = "A sequence has the length {}, which is more than there are steps."
     return jnp.where(_faults.check(lengths > x.sizes[1], message, lengths), 0, lengths)
-
-
-@op(
-    "sequence_mask(X, maxlen=MaxLenTensor) -> Y",
-    pir="sequence_mask(x, maxlen)",
-    padded="x",
-    traced="maxlen",
-    selects=True,
-)
-def sequence_mask(
-    x: Padded, *, maxlen: int, out_dtype: DType, bound: int | None = None
-) -> Padded | Tensor:
-    steps: Any = maxlen
-    if isinstance(maxlen, jax.Array) or maxlen == -1:
-        steps = jnp.where(maxlen < 0, x.data.max(initial=0), maxlen).astype(jnp.int32)
-        if bound is None:
-            raise Unbounded(steps)
-    mask = F.sequence_mask(x.data, maxlen if bound is None else bound, out_dtype or np.int64)
-    sizes = (*x.sizes, steps)
-    return Padded(mask, sizes) if any(isinstance(n, jax.Array) for n in sizes) else mask
 
 
 @op("sequence_reshape(X) -> Out", padded="x", selects=True)

@@ -1,14 +1,38 @@
 """Recurrent networks: Paddle 2's on padded sequences, and Fluid's on packed ones."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.paddle._padded import Padded
-from jaxfluid.paddle.ops._common import Tensor
+from jaxfluid.paddle._padded import Padded, Unbounded
+from jaxfluid.paddle.ops._common import DType, Tensor
 from jaxfluid.paddle.ops._packed import level, like, matched
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _ACTIVATIONS = ["identity", "sigmoid", "tanh", "relu"]  # gru_unit gives their places
+
+
+@op(
+    "sequence_mask(X, maxlen=MaxLenTensor) -> Y",
+    pir="sequence_mask(x, maxlen)",
+    padded="x",
+    traced="maxlen",
+    selects=True,
+)
+def sequence_mask(
+    x: Padded, *, maxlen: int, out_dtype: DType, bound: int | None = None
+) -> Padded | Tensor:
+    steps: Any = maxlen
+    if isinstance(maxlen, jax.Array) or maxlen == -1:
+        steps = jnp.where(maxlen < 0, x.data.max(initial=0), maxlen).astype(jnp.int32)
+        if bound is None:
+            raise Unbounded(steps)
+    mask = F.sequence_mask(x.data, maxlen if bound is None else bound, out_dtype or np.int64)
+    sizes = (*x.sizes, steps)
+    return Padded(mask, sizes) if any(isinstance(n, jax.Array) for n in sizes) else mask
 
 
 def _one_direction(
