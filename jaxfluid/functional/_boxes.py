@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
@@ -30,8 +31,11 @@ def as_counts(counts: ArrayLike, name: str, rows: int, images: int | None = None
         raise ArgumentError(
             f"{name} must count the boxes of each of {images} images, but it has {vector.size}."
         )
-    if not isinstance(vector, jax.core.Tracer) and (vector.sum() > rows or (vector < 0).any()):
-        raise ArgumentError(f"{name} is {vector.tolist()}, but there are {rows} boxes.")
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(counts))
+    if not is_traced and isinstance(rows, int):
+        known = np.asarray(counts)
+        if known.sum() > rows or (known < 0).any():
+            raise ArgumentError(f"{name} is {known.tolist()}, but there are {rows} boxes.")
     return vector
 
 
@@ -112,7 +116,7 @@ def _polygon_overlap(x: jax.Array, y: jax.Array) -> jax.Array:
 def iou_similarity(x: ArrayLike, y: ArrayLike, box_normalized: bool = True) -> jax.Array:
     """The intersection over union `[n, m]` of each of the boxes `[n, 4]` with each of `[m, 4]`.
 
-    Unless `box_normalized`, the corners are pixels that belong to the box, so each side is 1 longer.
+    Unless `box_normalized`, the corners are pixels that belong to the box, which adds 1 to a side.
 
     >>> iou_similarity(jnp.array([[0.0, 0, 2, 2]]), jnp.array([[0.0, 0, 2, 1], [3, 3, 4, 4]]))
     Array([[0.5, 0. ]], dtype=float32)

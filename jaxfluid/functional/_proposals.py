@@ -44,6 +44,7 @@ def generate_proposals(
     pixel_offset: bool = False,
     *,
     scale: ArrayLike | None = None,
+    allow_empty: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Decodes the best anchors of each image, clips them, and drops small and overlapping ones.
 
@@ -62,11 +63,13 @@ def generate_proposals(
         pixel_offset: whether the corners are pixels that belong to the box.
         scale: `[images]`, the factor that each image was scaled by. `min_size` then holds
             for the unscaled image, as in Paddle 1.
+        allow_empty: whether an image may have no proposal, as in Paddle 1. Otherwise it gets one
+            box of zeros.
 
     Returns:
         The proposals `[images * post_nms_top_n, 4]`, packed and followed by zeros; their scores
-        `[..., 1]`; and the number in each image, which gets one box of zeros if it has none.
-        There are fewer rows where that many cannot be found. As in Paddle, no gradient flows.
+        `[..., 1]`; and the number in each image. There are fewer rows where that many cannot be
+        found. As in Paddle, no gradient flows.
     """
     scores, deltas = lax.stop_gradient((widened(scores), widened(bbox_deltas)))
     priors, spread = as_boxes(anchors, "anchors"), as_boxes(variances, "variances")
@@ -102,10 +105,11 @@ def generate_proposals(
         else:
             kept, count = jnp.nonzero(real, size=limit)[0], real.sum(dtype=jnp.int32)
         real = jnp.arange(limit) < count
-        return only_rows(real, boxes[kept]), only_rows(real, best[kept]), jnp.maximum(count, 1)
+        return only_rows(real, boxes[kept]), only_rows(real, best[kept]), count
 
     factors = jnp.ones_like(sizes[:, 0]) if scale is None else widened(scale)
     boxes, best, counts = lax.map(propose, (scores, deltas, sizes, factors))
+    counts = counts if allow_empty else jnp.maximum(counts, 1)
     return pack(boxes, counts), pack(best, counts)[:, None], counts
 
 

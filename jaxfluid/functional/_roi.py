@@ -129,7 +129,8 @@ def _averaged_backward(
         return sums[0].at[where].add(by_window, mode="drop"), sums[1].at[region].add(by_region)
 
     zeros = jnp.zeros_like(x), jnp.zeros_like(regions)
-    return *lax.fori_loop(jnp.int32(0), cover.groups, add, zeros), None
+    by_x, by_regions = lax.fori_loop(jnp.int32(0), cover.groups, add, zeros)
+    return by_x, by_regions, None
 
 
 _averaged.defvjp(lambda how, *inputs: (_averaged(how, *inputs), inputs), _averaged_backward)
@@ -188,7 +189,8 @@ def _sampled(
     """The mean weight of each pixel in the linear interpolation of a bin's samples."""
     step, index = _divided(size, bins), _bins(bins, start)
     if sampling_ratio > 0:
-        samples, first, tries = jnp.full_like(step, sampling_ratio), 0, sampling_ratio
+        samples, tries = jnp.full_like(step, sampling_ratio), sampling_ratio
+        first = jnp.zeros_like(step)
     else:
         # Samples are then over half a pixel apart, so that only a few can reach any one pixel.
         samples, tries = jnp.maximum(jnp.ceil(step), 1), 6

@@ -123,7 +123,7 @@ def box_decoder_and_assign(
     return F.box_decoder_and_assign(priors, variances, target, scores, box_clip)
 
 
-@op("box_clip(Input, ImInfo) -> Output", pir="box_clip(boxes, im_info)", padded="boxes")
+@op("box_clip(Input, ImInfo) -> Output", padded="boxes")
 def box_clip(boxes: Padded, im_info: Tensor) -> Padded:
     counts = _counts(boxes, None, im_info.shape[0])
     return Padded(F.box_clip(boxes.data, im_info, counts), boxes.sizes, boxes.lod)
@@ -191,7 +191,7 @@ def multiclass_nms(
         _real_scores(scores),
         *(score_threshold, nms_top_k, keep_top_k, nms_threshold),
         *(normalized, nms_eta, background_label),
-        rois_num=lengths and lengths.data,
+        rois_num=None if lengths is None else lengths.data,
     )
     lengths = Padded.rows(counts, (lengths or scores).count)
     if ctx.type == "multiclass_nms":
@@ -308,10 +308,14 @@ def generate_proposals(
     ctx: OpContext,
 ) -> tuple[Any, ...]:
     is_old = ctx.type == "generate_proposals" and not ctx.pir
+    tensors = scores, deltas, image[:, :2], anchors, variances
+    limits = pre_nms_top_n, post_nms_top_n, nms_thresh, min_size, eta
     rois, best, counts = F.generate_proposals(
-        *(scores, deltas, image[:, :2], anchors, variances),
-        *(pre_nms_top_n, post_nms_top_n, nms_thresh, min_size, eta, pixel_offset),
+        *tensors,
+        *limits,
+        pixel_offset,
         scale=image[:, 2] if is_old else None,
+        allow_empty=ctx.release < (2, 0),
     )
     total, lod = counts.sum(dtype=jnp.int32), _lod(counts) if is_old else ()
     results = Padded.rows(rois, total, lod), Padded.rows(best, total, lod), counts
