@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
@@ -130,6 +131,19 @@ def rank_loss(x: Tensor, y: Tensor, label: Tensor) -> Tensor:
     return F.sigmoid_cross_entropy_with_logits(x - y, stop_gradient(label))
 
 
+@op("hinge_loss(Logits, Labels) -> Loss", pir="hinge_loss(x, label)")
+def hinge_loss(x: Tensor, label: Tensor) -> Tensor:
+    return F.margin_ranking_loss(x, 0.0, 2 * stop_gradient(label) - 1, 1.0, "none")
+
+
+@op("bpr_loss(X, Label) -> Y")
+def bpr_loss(x: Tensor, label: Tensor) -> Tensor:
+    """The mean loss of ranking the label's score above each other one."""
+    is_own = F.one_hot(label.squeeze(-1), x.shape[-1]) != 0
+    losses = jax.nn.softplus(x - jnp.where(is_own, x, 0).sum(-1, keepdims=True))
+    return jnp.where(is_own, 0, losses).sum(-1, keepdims=True) / (x.shape[-1] - 1)
+
+
 @op("squared_l2_distance(X, Y) -> Out")
 def squared_l2_distance(x: Tensor, y: Tensor) -> Tensor:
     return F.square_error_cost(_rows(x), _rows(y)).sum(1, keepdims=True)
@@ -186,52 +200,3 @@ def margin_cross_entropy(
     margins = margin1, margin2, margin3, scale
     loss, softmax = F.margin_cross_entropy(x, label, *margins, return_softmax=True, reduction=None)
     return stop_gradient(softmax).astype(x.dtype), loss.astype(x.dtype)
-
-
-@op(
-    "warpctc(Logits, Label, LogitsLength, LabelLength) -> Loss",
-    pir="warpctc(x, label, input_length, label_length)",
-)
-def ctc_loss(
-    x: Tensor,
-    label: Tensor,
-    input_length: Tensor,
-    label_length: Tensor,
-    *,
-    blank: int = 0,
-    norm_by_times: bool = False,
-) -> Tensor:
-    return F.ctc_loss(x, label, input_length, label_length, blank, "none", norm_by_times)[:, None]
-
-
-@op(
-    "warprnnt(input, label, input_lengths, label_lengths) -> loss",
-    pir="warprnnt(x, label, input_length, label_length)",
-)
-def rnnt_loss(
-    x: Tensor,
-    label: Tensor,
-    input_length: Tensor,
-    label_length: Tensor,
-    *,
-    blank: int = 0,
-    fastemit_lambda: float = 0.0,
-) -> Tensor:
-    return F.rnnt_loss(x, label, input_length, label_length, blank, fastemit_lambda, "none")
-
-
-@op(
-    "edit_distance(Hyps, Refs, HypsLength, RefsLength) -> SequenceNum, Out",
-    pir="edit_distance(x, label, input_length, label_length)",
-    selects=True,
-)
-def edit_distance(
-    x: Tensor,
-    label: Tensor,
-    input_length: Tensor,
-    label_length: Tensor,
-    *,
-    normalized: bool = False,
-) -> tuple[Tensor, Tensor]:
-    lengths = {"input_length": input_length, "label_length": label_length}
-    return jnp.full(1, x.shape[0]), F.edit_distance(_rows(x), _rows(label), normalized, **lengths)

@@ -64,6 +64,12 @@ def test_draws_are_distributed_as_paddles_and_follow_the_key(folder, row):
         assert not np.array_equal(ours, other)
 
 
+def test_draws_may_have_a_size_that_depends_on_the_data(folder):
+    (run,), expected = drawn(folder, "v33/for_selected", KEYS[:1], lambda function: function)
+    for index, (ours, theirs) in enumerate(zip(run, expected, strict=True)):
+        assert_same_distribution(ours, theirs, f"output {index}")
+
+
 def test_draws_keep_within_their_bounds_and_are_independent(folder):
     (ours,), _ = drawn(folder, "v33/continuous", KEYS[:1])
     bounds = [(0, 4), (2, 3), (2, 5), (-np.inf, np.inf), (-3, 1), (-np.inf, np.inf), (0, np.inf)]

@@ -1,7 +1,7 @@
 """The random ops of Paddle 1.8."""
 
-from kernels import appended
 from paddle.fluid import layers as L
+from raw_ops import appended
 from row import Row, given
 
 N = 1000

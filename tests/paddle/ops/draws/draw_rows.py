@@ -2,8 +2,8 @@
 
 import paddle as P
 import paddle.nn.functional as F
-from kernels import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from paddle import _C_ops
+from raw_ops import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from row import Row, given
 
 declare_gpu_kernels("top_p_sampling")
@@ -76,7 +76,14 @@ def nucleus(x, shares):
     return P.gather(shares, likeliest).unsqueeze(1)
 
 
+def for_selected(x, shares):
+    """For rows whose number depends on the data."""
+    x = P.masked_select(x, P.arange(N).cast("float32") + x > 200)
+    return P.rand(P.shape(x)), P.bernoulli(x + 0.3), P.multinomial(x.unsqueeze(1) + shares)
+
+
 ROWS = {
+    "for_selected": Row(for_selected, ZEROS, SHARES, grad=False, since=3),
     "continuous": Row(continuous, ZEROS, grad=False),
     "discrete": Row(discrete, ZEROS, SHARES, grad=False),
     "by_rejection": Row(by_rejection, ZEROS, grad=False),

@@ -3,11 +3,11 @@
 import numpy as np
 import paddle as P
 import paddle.nn.functional as F
-from kernels import MAJOR, declare_gpu_kernels, described, exported_as
 from paddle import _C_ops
 from paddle.incubate.nn.attn_bias import LowerTriangularMask
 from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
+from raw_ops import MAJOR, declare_gpu_kernels, described, exported_as
 from row import Row, given, real
 
 declare_gpu_kernels("""

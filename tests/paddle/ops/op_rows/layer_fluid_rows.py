@@ -1,7 +1,7 @@
 """The rarer layers, and the first versions of the ops that reshape, for Paddle 1.8."""
 
-from kernels import appended, fixed
 from paddle.fluid import layers as L
+from raw_ops import appended, fixed
 from row import Row, given, positive, real, whole
 
 

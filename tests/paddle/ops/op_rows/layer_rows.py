@@ -2,8 +2,8 @@
 
 import paddle as P
 import paddle.nn.functional as F
-from kernels import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from paddle import _C_ops, nn
+from raw_ops import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from row import Row, given, positive, real, whole
 
 declare_gpu_kernels("rms_norm sync_batch_norm depthwise_conv2d_bias depthwise_conv3d_bias")

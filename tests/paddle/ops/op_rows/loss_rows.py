@@ -2,8 +2,8 @@
 
 import paddle as P
 import paddle.nn.functional as F
-from kernels import MAJOR, exported_as
 from paddle import _C_ops
+from raw_ops import MAJOR, exported_as
 from row import Row, given, positive, real, whole
 
 LOGITS, SHARES = real(-3, 4), real(-3, 4, low=0.05, high=0.95)
@@ -31,6 +31,7 @@ def binary(x, p, label, weight):
         F.binary_cross_entropy_with_logits(x, label, reduction="none", pos_weight=weight),
         F.log_loss(p[:, :1], label[:, :1], 0.01),
         F.smooth_l1_loss(x, p, "none", 0.7),
+        _C_ops.hinge_loss(x[:, :1], label[:, :1].round().detach()) if MAJOR > 2 else [],
     ]
 
 
@@ -49,7 +50,24 @@ def distances(x, y, x_lengths, y_lengths):
     ]
 
 
+def of_selected(x, ids):
+    """Of rows whose number depends on the data."""
+    rows = P.nonzero(ids > 0).flatten()
+    x, ids = P.gather(x, rows), P.gather(ids, rows)
+    return [
+        F.cross_entropy(x, ids),
+        F.nll_loss(x, ids),
+        F.binary_cross_entropy_with_logits(x, F.one_hot(ids, 4)),
+        F.smooth_l1_loss(x, x * x),
+        F.kl_div(x, F.one_hot(ids, 4)),
+        P.metric.accuracy(x, ids.unsqueeze(1), 2),
+    ]
+
+
 ROWS = {
+    "losses_of_selected_rows": Row(
+        of_selected, real(5, 4), given([2, 0, 3, 0, 1]), since=3, dynamic=True
+    ),
     "class_losses": Row(over_classes, LOGITS, LOGITS, given([2, 1, 3]), positive(4)),
     "class_losses_by_pixel": Row(
         lambda x, ids: [

@@ -1,6 +1,6 @@
 """The ops of quantised programs, for Paddle 1.8."""
 
-from kernels import appended
+from raw_ops import appended
 from row import Row, given, positive, real
 
 

@@ -1,8 +1,8 @@
 """The ops of quantised programs, for Paddle 2.6 and 3.3."""
 
 import paddle as P
-from kernels import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from paddle import _C_ops, _legacy_C_ops, nn
+from raw_ops import MAJOR, appended, declare_gpu_kernels, described, exported_as
 from row import Input, Row, given, positive, real, whole
 
 declare_gpu_kernels("weight_dequantize weight_only_linear llm_int8_linear apply_per_channel_scale")

@@ -5,13 +5,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import kernel
 import paddle
-
-MAJOR = int(paddle.__version__.split(".")[0])
-if MAJOR == 1:
-    from paddle.fluid.layer_helper import LayerHelper
-else:
-    from paddle.base.layer_helper import LayerHelper
+from kernel import MAJOR
 
 DECLARE = """
 #include "paddle/phi/core/kernel_factory.h"
@@ -45,7 +41,7 @@ def declare_gpu_kernels(names):
 def described(kind, inputs, like, outputs="out", **attributes):
     """`appended` for an op whose shapes only CUDA builds can infer. They are that of `like`."""
     with_shape = paddle.assign(like)
-    desc, helper = with_shape.op.desc, LayerHelper(kind)
+    desc, helper = with_shape.op.desc, paddle.base.layer_helper.LayerHelper(kind)
     desc.set_type(kind)
     desc.remove_input("X")
     desc.remove_output("Out")
@@ -66,12 +62,9 @@ def described(kind, inputs, like, outputs="out", **attributes):
 
 def appended(kind, inputs, outputs="Out", **attributes):
     """The outputs of a protobuf op: words such as `Out` or, if not float32, `Ids:int64`."""
-    helper, made = LayerHelper(kind), {}
-    for word in outputs.split():
-        slot, _, dtype = word.partition(":")
-        made[slot] = helper.create_variable_for_type_inference(dtype or "float32")
-    helper.append_op(type=kind, inputs=inputs, outputs=made, attrs=attributes)
-    return list(made.values())
+    words = (word.partition(":") for word in outputs.split())
+    dtypes = {slot: dtype or "float32" for slot, _, dtype in words}
+    return kernel.appended(kind, inputs, dtypes, **attributes)
 
 
 def exported_as(kernel, equivalent):
