@@ -330,6 +330,7 @@ from jaxfluid.functional._vision import (
     resize,
     unfold,
 )
+from jaxfluid.functional._weight_only import llm_int8_linear, weight_dequantize, weight_quantize
 from jaxfluid.functional._windows import (
     fold,
     fractional_max_pool,

@@ -135,8 +135,9 @@ def edit_distance(
         raise ArgumentError(
             f"edit_distance takes two matrices with as many rows, not {x.shape} and {y.shape}."
         )
+    batch = x.shape[0]
     steps, counts = (
-        jnp.full(z.shape[:1], z.shape[1]) if given is None else _lengths(given, *z.shape, name)
+        jnp.full(batch, z.shape[1]) if given is None else _lengths(given, batch, z.shape[1], name)
         for z, given, name in ((x, input_length, "input"), (y, label_length, "label"))
     )
     places = lax.broadcasted_iota(jnp.int32, (y.shape[0], y.shape[1] + 1), 1)

@@ -64,7 +64,7 @@ def test_the_mean_ctc_loss_is_per_label_and_reads_no_padding():
 
 def test_edit_distance_takes_whole_rows_by_default():
     kitten, sitting = (np.array([list(word)]) for word in (b"kitten", b"sitting"))
-    assert quick_jit(lambda: F.edit_distance(kitten, sitting))() == np.float32(3) / 7
+    assert quick_jit(lambda: F.edit_distance(kitten, sitting, normalized=False))() == 3
 
 
 def test_unpooling_one_axis_restores_the_maxima():

@@ -22,6 +22,7 @@ from jaxfluid.paddle.ops import (
     _reduce,
     _selection,
     _sequence,
+    _sequence_loss,
     _shape,
     _signal,
     _slice,

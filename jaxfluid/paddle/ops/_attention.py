@@ -209,8 +209,8 @@ def memory_efficient_attention(
         seen = F.band_mask(*sizes, after=after)
     else:
         seen = F.packed_mask(*sizes, q_offsets, k_offsets, after=after)
-    if bias is not None and bias.ndim == 3:  # the batch and the heads share an axis
-        bias = bias.reshape(q.shape[0], -1, *bias.shape[1:]) if bias.shape[0] != 1 else bias
+    if bias is not None and bias.ndim not in (2, 4):
+        raise ValueError("its bias must have 2 or 4 axes")
     scores = F.attention_scores(q, k, None if scale < 0 else scale)
     return _attend(ctx, scores, v, [bias, seen], dropout_p)[0]
 

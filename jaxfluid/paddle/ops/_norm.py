@@ -113,8 +113,9 @@ def data_norm(
     slot_dim: int = -1,
     enable_scale_and_shift: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    affine = (scale, bias) if enable_scale_and_shift else (None, None)
-    return F.data_norm(x, count, total, squares, *affine, slot_dim), count, total, squares
+    if not enable_scale_and_shift:
+        scale = bias = None
+    return F.data_norm(x, count, total, squares, scale, bias, slot_dim), count, total, squares
 
 
 @op("norm(X) -> Out, Norm")

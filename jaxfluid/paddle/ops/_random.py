@@ -101,8 +101,8 @@ def truncated_gaussian(
     a: float | None = None,
     b: float | None = None,
 ) -> Tensor:
-    bounds = (-2, 2) if a is None or b is None else ((a - mean) / std, (b - mean) / std)
-    return mean + std * jax.random.truncated_normal(ctx.next_key(), *bounds, shape, dtype)
+    low, high = (-2, 2) if a is None or b is None else ((a - mean) / std, (b - mean) / std)
+    return mean + std * jax.random.truncated_normal(ctx.next_key(), low, high, shape, dtype)
 
 
 @drawing(f"randint({_SHAPE}) -> Out", pir="randint(shape)")
@@ -215,5 +215,5 @@ def class_center_sample(
     places, classes, count = F.class_center_sample(
         ids, num_classes, num_samples, key=ctx.next_key()
     )
-    count = num_samples if classes.size == num_samples else count
-    return Padded(places, label.sizes), Padded.rows(classes, count)
+    is_fixed = classes.size == num_samples
+    return Padded(places, label.sizes), Padded.rows(classes, num_samples if is_fixed else count)

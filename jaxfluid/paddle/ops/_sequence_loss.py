@@ -30,8 +30,8 @@ def _with_lengths(
     """The same for padded inputs, with a row for each of `y`."""
     if y_length is None:
         raise ArgumentError("it needs the lengths of both inputs, or of neither")
-    lengths = (matched(length, y, "lengths") for length in (x_length, y_length))
-    return matched(x, y, "inputs", "labels"), y.data, *lengths  # type: ignore[return-value]
+    lengths = matched(x_length, y, "lengths"), matched(y_length, y, "lengths")
+    return matched(x, y, "inputs", "labels"), y.data, *lengths
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -55,11 +55,12 @@ def ctc_loss(
 ) -> Padded:
     """Padded logits are time-major."""
     if x_length is None:
-        count, (logits, ids, *lengths) = level(x).count, _unpacked(x, label, bound)
+        count, (logits, ids, steps, counts) = level(x).count, _unpacked(x, label, bound)
     else:
         x, count = Padded.rows(x.data.swapaxes(0, 1), x.sizes[1]), label.count
-        logits, ids, *lengths = _with_lengths(x, label, x_length, label_length)
-    losses = F.ctc_loss(logits.swapaxes(0, 1), _rows(ids), *lengths, blank, "none", norm_by_times)
+        logits, ids, steps, counts = _with_lengths(x, label, x_length, label_length)
+    logits = logits.swapaxes(0, 1)
+    losses = F.ctc_loss(logits, _rows(ids), steps, counts, blank, "none", norm_by_times)
     return Padded.rows(losses[:, None], count)
 
 
