@@ -1,5 +1,6 @@
 """The ops that draw at random, against the draws that `draws/generate.py` had Paddle make."""
 
+import functools
 import tarfile
 from pathlib import Path
 
@@ -39,6 +40,9 @@ def drawn(folder, row, keys=KEYS, compile=quick_jit):
     return [jax.device_get(run(key)) for key in keys], theirs
 
 
+sampled = functools.cache(drawn)
+
+
 def assert_same_distribution(ours, theirs, name):
     assert (name, ours.shape, ours.dtype.kind) == (name, theirs.shape, theirs.dtype.kind)
     count = len(ours)
@@ -57,7 +61,7 @@ def assert_same_distribution(ours, theirs, name):
     ["v18/continuous", *(f"{release}/{name}" for release in ("v26", "v33") for name in SAMPLES)],
 )
 def test_draws_are_distributed_as_paddles_and_follow_the_key(folder, row):
-    runs, expected = drawn(folder, row)
+    runs, expected = sampled(folder, row)
     for index, (ours, again, other, theirs) in enumerate(zip(*runs, expected, strict=True)):
         assert_same_distribution(ours, theirs, f"output {index}")
         np.testing.assert_array_equal(ours, again)
@@ -71,7 +75,7 @@ def test_draws_may_have_a_size_that_depends_on_the_data(folder):
 
 
 def test_draws_keep_within_their_bounds_and_are_independent(folder):
-    (ours,), _ = drawn(folder, "v33/continuous", KEYS[:1])
+    (ours, *_), _ = sampled(folder, "v33/continuous")
     bounds = [(0, 4), (2, 3), (2, 5), (-np.inf, np.inf), (-3, 1), (-np.inf, np.inf), (0, np.inf)]
     for y, (low, high) in zip(ours, bounds, strict=True):
         assert low <= y.min() and y.max() <= high
@@ -94,9 +98,11 @@ def test_fractional_pooling_draws_its_windows(folder):
 def test_sampled_centres_start_with_the_labels_classes(folder, release):
     row = f"{release}/class_center_sample"
     (ours, other), theirs = drawn(folder, row, KEYS[1:], compile=lambda function: function)
-    np.testing.assert_equal([*ours[:3], ours[3][:3]], [*theirs[:3], theirs[3][:3]])
-    assert ours[3].shape == theirs[3].shape == (len(set(ours[3]) & set(range(40))),)
-    assert set(ours[3]) != set(other[3])
+    np.testing.assert_equal(
+        [ours[0], ours[1][:3], *ours[2:]], [theirs[0], theirs[1][:3], *theirs[2:]]
+    )
+    assert ours[1].shape == theirs[1].shape == (len(set(ours[1]) & set(range(40))),)
+    assert set(ours[1]) != set(other[1])
 
 
 def test_a_program_that_draws_asks_for_a_key(folder):

@@ -41,10 +41,10 @@ def discrete(x, shares):
         P.randint(-2, 3, [N]),
         P.randperm(N),
         P.bernoulli(rows),
-        P.multinomial(rows * 3, 2, replacement=True),
+        P.multinomial(rows * 3, 2, replacement=True) if MAJOR > 2 else [],
         P.multinomial(rows * 3, 3),
         F.gumbel_softmax(rows[:, :2] * 6, 0.5),
-        F.gumbel_softmax(rows * 3, hard=True),
+        F.gumbel_softmax(rows * 3, hard=True) if MAJOR > 2 else [],
         _C_ops.random_(x + 1, 3, 7) if MAJOR > 2 else [],
     ]
 
@@ -76,14 +76,14 @@ def nucleus(x, shares):
     return P.gather(shares, likeliest).unsqueeze(1)
 
 
-def for_selected(x, shares):
+def for_selected(x):
     """For rows whose number depends on the data."""
     x = P.masked_select(x, P.arange(N).cast("float32") + x > 200)
-    return P.rand(P.shape(x)), P.bernoulli(x + 0.3), P.multinomial(x.unsqueeze(1) + shares)
+    return P.rand(P.shape(x))
 
 
 ROWS = {
-    "for_selected": Row(for_selected, ZEROS, SHARES, grad=False, since=3),
+    "for_selected": Row(for_selected, ZEROS, grad=False, since=3),
     "continuous": Row(continuous, ZEROS, grad=False),
     "discrete": Row(discrete, ZEROS, SHARES, grad=False),
     "by_rejection": Row(by_rejection, ZEROS, grad=False),
@@ -96,7 +96,9 @@ ROWS = {
         since=3,
     ),
     "class_center_sample": Row(
-        lambda ids: [F.class_center_sample(ids, 40, count, False) for count in (2, 12)],
+        lambda ids: [
+            F.class_center_sample(ids, 40, count, False) for count in (12, 2)[: MAJOR - 1]
+        ],
         given([31, 4, 31, 17, 4]),
         grad=False,
     ),

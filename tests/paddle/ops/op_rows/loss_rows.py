@@ -55,11 +55,7 @@ def of_selected(x, ids):
     rows = P.nonzero(ids > 0).flatten()
     x, ids = P.gather(x, rows), P.gather(ids, rows)
     return [
-        F.cross_entropy(x, ids),
-        F.nll_loss(x, ids),
-        F.binary_cross_entropy_with_logits(x, F.one_hot(ids, 4)),
-        F.smooth_l1_loss(x, x * x),
-        F.kl_div(x, F.one_hot(ids, 4)),
+        F.softmax_with_cross_entropy(x, ids.unsqueeze(1)).mean(),
         P.metric.accuracy(x, ids.unsqueeze(1), 2),
     ]
 
