@@ -39,11 +39,11 @@ def conv(
     stride, dilation = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     window = _window(weight, dilation, padding)
     pairs = _spatial.padding_pairs(padding, x.shape[2:], window, stride, data_format)
-    _spatial.check_fits(x.shape[2:], window, pairs, what)
+    reach = _spatial.with_overhang(x.shape[2:], window, stride, pairs, what)
     if padding_mode != "zeros":
         x = pad(x, [side for pair in reversed(pairs) for side in pair], padding_mode)
-        pairs = ((0, 0),) * rank
-    y = _convolve(x, weight, _bias(bias, weight.shape[0], x), Steps(stride, pairs, dilation))
+        reach = tuple((0, far[1] - near[1]) for far, near in zip(reach, pairs, strict=True))
+    y = _convolve(x, weight, _bias(bias, weight.shape[0], x), Steps(stride, reach, dilation))
     return _spatial.from_channels_first(y, data_format)
 
 

@@ -5,6 +5,7 @@ What is out of range is an error, where JAX would wrap or clamp it.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from jaxfluid.functional._arrays import array, axis_of, cast, is_integer, namesp
 from jaxfluid.functional._spatial import is_static
 from jaxfluid.sharding import RowSharded, is_row_sharded
 
-REDUCTIONS = {"assign": "set", "add": "add", "mul": "multiply", "multiply": "multiply"}
+REDUCTIONS = ("assign", "add", "mul", "multiply", "mean", "amax", "amin")
 
 
 def checked_ids(ids: Any, count: int, name: str = "id", *, allow: int | None = None) -> jax.Array:
@@ -97,8 +98,12 @@ def take_rows(
     return rows
 
 
-def one_hot(x: ArrayLike, num_classes: int) -> jax.Array:
-    """Float32 `[..., num_classes]`, with a 1 at each id of `x`."""
+def one_hot(x: ArrayLike, num_classes: int = -1) -> jax.Array:
+    """Float32 `[..., num_classes]`, with a 1 at each id of `x`; by default up to the largest."""
+    if num_classes == -1:
+        if isinstance(x, jax.core.Tracer):
+            raise CaptureError("The number of classes depends on the data. Give num_classes.")
+        num_classes = int(np.max(np.asarray(x), initial=-1)) + 1
     return jax.nn.one_hot(checked_ids(x, num_classes), num_classes, dtype=np.float32)
 
 
@@ -106,7 +111,7 @@ def sequence_mask(x: ArrayLike, maxlen: int | None = None, dtype: DTypeLike = "i
     """`[..., maxlen]`, with as many leading ones as each length in `x`; by default the longest."""
     if maxlen is None and isinstance(x, jax.core.Tracer):
         raise CaptureError("The length of a sequence mask depends on the data. Give a maxlen.")
-    shape = (*np.shape(x), int(np.max(np.asarray(x))) if maxlen is None else maxlen)
+    shape = (*np.shape(x), int(np.max(np.asarray(x), initial=0)) if maxlen is None else maxlen)
     x = array(x)
     return cast(
         jax.lax.broadcasted_iota(jnp.promote_types(x.dtype, np.int32), shape, x.ndim)
@@ -130,10 +135,6 @@ def checked_index(index: ArrayLike, size: int) -> jax.Array:
 
 def _places(x: jax.Array, indices: Sequence[ArrayLike]) -> tuple[jax.Array, ...]:
     """Checked indices for the first axes of `x`."""
-    if any(array(index).dtype == bool for index in indices):
-        raise CaptureError(
-            "A mask among the indices selects a number of rows that depends on the data."
-        )
     if len(indices) > x.ndim:
         raise ArgumentError(f"There are {len(indices)} indices for an array of shape {x.shape}.")
     return tuple(map(checked_index, indices, x.shape))
@@ -202,10 +203,14 @@ def put_along_axis(
     values: ArrayLike,
     axis: int,
     reduce: str = "assign",
-    *,
+    include_self: bool = True,
     broadcast: bool = True,
 ) -> jax.Array:
-    """`arr`, with `values` put where `take_along_axis` reads, by "assign", "add" or "mul"."""
+    """`arr`, with `values` put where `take_along_axis` reads.
+
+    `reduce` is "assign", or else combines the values for one place by "add", "mul", "mean", "amax"
+    or "amin". The old value of that place takes part if `include_self`.
+    """
     if reduce not in REDUCTIONS:
         raise ArgumentError(f"Unknown reduce {reduce!r}. Choose from {', '.join(REDUCTIONS)}.")
     arr, indices, values = array(arr), array(indices), array(values)
@@ -214,9 +219,49 @@ def put_along_axis(
     elif values.ndim == indices.ndim:
         values = values[tuple(map(slice, indices.shape))]
     places, values = _along(arr, indices, axis), values.astype(arr.dtype)
+    values = jnp.broadcast_to(values, indices.shape)
     if reduce == "assign":
         return _assign(arr, places, values)
-    return getattr(arr.at[places], REDUCTIONS[reduce])(values)
+    if not include_self:
+        arr = arr.at[places].set(_neutral(reduce, arr.dtype))
+    if reduce in ("amax", "amin"):
+        return getattr(arr.at[places], reduce[1:])(values)
+    if reduce in ("mul", "multiply"):
+        return _multiply_at(arr, places, values)
+    total = arr.at[places].add(values)
+    if reduce == "add":
+        return total
+    count = jnp.zeros_like(arr).at[places].add(1)
+    count = jnp.maximum(count + int(include_self), 1)
+    return total // count if is_integer(arr) else total / count
+
+
+def _neutral(reduce: str, dtype: np.dtype) -> float:
+    """The value that changes no result of `reduce`."""
+    if reduce not in ("amax", "amin"):
+        return int(reduce.startswith("mul"))
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if reduce == "amax" else jnp.iinfo(dtype).max
+    return -np.inf if reduce == "amax" else np.inf
+
+
+@jax.custom_jvp
+def _multiply_at(x: jax.Array, places: tuple[jax.Array, ...], values: jax.Array) -> jax.Array:
+    """JAX's own has no gradient where places may repeat."""
+    return x.at[places].multiply(values)
+
+
+@_multiply_at.defjvp
+def _multiply_at_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    (x, places, values), (dx, _, dvalues) = primals, tangents
+    is_zero, ones = values == 0, jnp.ones_like(x)
+    factors = jnp.where(is_zero, 1, values)
+    product = _multiply_at(ones, places, factors)
+    zeros = jnp.zeros(x.shape, np.int32).at[places].add(is_zero.astype(np.int32))
+    # A value has a slope only if no other one at its place is zero.
+    slopes = jnp.where(zeros[places] == is_zero, dvalues / factors, 0)
+    dy = jnp.where(zeros == 0, dx, 0) + x * jnp.zeros_like(x).at[places].add(slopes)
+    return _multiply_at(x, places, values), product * dy
 
 
 @jax.jit
@@ -265,18 +310,64 @@ def scatter_nd_add(x: ArrayLike, index: ArrayLike, updates: ArrayLike) -> jax.Ar
 def index_put(
     x: ArrayLike, indices: Sequence[ArrayLike], value: ArrayLike, accumulate: bool = False
 ) -> jax.Array:
-    """`x` after `x[indices] = value`, or `+=`. There is an index for each axis, or one mask."""
-    x, value = array(x), array(value)
-    if len(indices) != 1 or (mask := array(indices[0])).dtype != bool:
-        places = _places(x, indices)
-        return x.at[places].add(value) if accumulate else _assign(x, places, value)
-    if value.ndim > x.ndim - mask.ndim and len(value) > 1:  # one for each chosen row
-        message = f"The mask chooses {{}} rows, but there are {len(value)} values."
-        _faults.check(mask.sum() != len(value), message, mask.sum())
-        value = value[mask.cumsum().reshape(mask.shape) - 1]
+    """`x` after `x[indices] = value`, or `+=`. A mask stands for the positions where it is true."""
+    x, value, indices = array(x), array(value), list(map(array, indices))
+    masks = [index for index in indices if index.dtype == bool]
+    first = 0
+    for index in indices:
+        rank = index.ndim if index.dtype == bool else 1
+        shape = (index.shape, x.shape[first : first + rank]) if index.dtype == bool else ((), ())
+        if is_static([*shape[0], *shape[1]]) and shape[0] != shape[1]:
+            raise ArgumentError(f"A mask {index.shape} does not fit {x.shape} from axis {first}.")
+        first += rank
+    if not x.size:
+        return x
+    value = value.reshape(()) if value.size == 1 else value
+    if len(indices) == len(masks) == 1:
+        return _put_by_mask(x, masks[0], value, accumulate)
+    places = _masked_places(x, indices, value) if masks else _places(x, indices)
+    return x.at[places].add(value, mode="drop") if accumulate else _assign(x, places, value)
+
+
+def _put_by_mask(x: jax.Array, mask: jax.Array, value: jax.Array, accumulate: bool) -> jax.Array:
+    if value.ndim > x.ndim - mask.ndim and value.shape[0] != 1:  # one for each chosen row
+        count, rows = mask.sum(), jnp.asarray(value.shape[0])
+        message = "The mask chooses {} rows, and there is neither one value nor one for each."
+        _faults.check((count != rows) & (rows != 1) & (count != 0), message, count)
+        if value.shape[0] == 0:
+            return x
+        value = value[jnp.clip(mask.cumsum().reshape(mask.shape), 1, rows) - 1]
     chosen, old, value = operands(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, value)
     y = jnp.where(chosen, old + value if accumulate else value, old)
     return y.astype(x.dtype).reshape(x.shape)
+
+
+def _masked_places(
+    x: jax.Array, indices: Sequence[jax.Array], value: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Indices for masks among other indices. Those that are left over are out of range."""
+    masks = [index for index in indices if index.dtype == bool]
+    kept = x.ndim - len(indices) - sum(mask.ndim - 1 for mask in masks)
+    # The masks' counts broadcast with the last axis of the others, so that may tell the length.
+    shapes = [i.shape for i in indices if i.dtype != bool] + [
+        value.shape[: max(value.ndim - kept, 0)]
+    ]
+    given = [shape[-1] for shape in shapes if shape and shape[-1] != 1]
+    size = given[0] if given else functools.reduce(jax.core.max_dim, [m.size for m in masks])
+    counts, slots = jnp.stack([mask.sum() for mask in masks]), jnp.arange(size)
+    length = jnp.asarray(size) if given else counts.max()
+    message = "A mask chooses {} places, which does not match the other indices and the value."
+    _faults.check((counts > 1) & (counts != length) & counts.all(), message, counts)
+    places: list[jax.Array] = []
+    for index in indices:
+        if index.dtype == bool:
+            rank = jnp.where(index.sum() == 1, 0, slots) + 1
+            flat = jnp.searchsorted(index.cumsum(), rank)
+            places += jnp.unravel_index(flat, index.shape)
+        else:
+            places.append(index)
+    first, *rest = operands(*_places(x, places))
+    return jnp.where(*operands((slots < length) & counts.all(), first, x.shape[0])), *rest
 
 
 def index_add(x: ArrayLike, index: ArrayLike, axis: int, value: ArrayLike) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional._arrays import array, axis_of, namespace
-from jaxfluid.functional._spatial import is_channels_last, is_static, per_axis
+from jaxfluid.functional._spatial import is_channels_last, is_static, is_undecided, per_axis
 
 _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -28,6 +30,7 @@ def pad(
     Amounts for the spatial axes of `[N, C, *spatial]` start at the last one:
     `[left, right, top, bottom]`. Amounts for all the axes start at the first.
     `mode` is "constant" (filled with `value`), "reflect", "replicate" or "circular".
+    A negative amount cuts that side off, after the others have been added.
     """
     x = jnp.asarray(x)
     if mode not in _MODES:
@@ -37,32 +40,68 @@ def pad(
             f"pad has {len(pad)} amounts for an input of shape {x.shape}. Give two for each "
             "spatial axis, or two for every axis."
         )
-    amounts = per_axis(pad, len(pad), "pad", least=0)
+    amounts = per_axis(pad, len(pad), "pad", least=None)
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
     if len(pairs) < x.ndim:
         pairs = [(0, 0), *reversed(pairs)]
         pairs.insert(len(pairs) if is_channels_last(data_format) else 1, (0, 0))
+    sizes = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
+    if any(is_static([size]) and size < 0 for size in sizes):
+        raise ArgumentError(f"pad {list(amounts)} cuts off more than there is of shape {x.shape}.")
     if mode == "constant":
-        return jnp.pad(x, pairs, constant_values=value)
+        return jax.lax.pad(x, jnp.asarray(value).astype(x.dtype), [(*pair, 0) for pair in pairs])
+    cuts = [(jax.core.min_dim(a, 0), jax.core.min_dim(b, 0), 0) for a, b in pairs]
+    pairs = [(jax.core.max_dim(a, 0), jax.core.max_dim(b, 0)) for a, b in pairs]
     for size, pair in zip(x.shape, pairs, strict=True):
-        if mode == "reflect" and isinstance(size, int) and max(pair) >= max(size, 1):
+        if mode == "reflect" and is_static([size, *pair]) and max(pair) >= max(size, 1):
             raise ArgumentError(
                 f"Cannot reflect {max(pair)} elements of an axis of {size}. Pad by less than the "
                 "size, or use mode='replicate'."
             )
-    return jnp.pad(x, pairs, _MODES[mode])
+    y = jnp.pad(x, pairs, _MODES[mode])
+    return y if y.shape == tuple(sizes) else jax.lax.pad(y, jnp.zeros((), y.dtype), cuts)
 
 
-def reshape(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """`x` in `shape`, where 0 keeps the size of that axis and -1 takes what is left."""
-    x = array(x)
-    return x.reshape([x.shape[a] if n == 0 and a < x.ndim else n for a, n in enumerate(shape)])
+def _sizes(shape: int | Sequence[int]) -> list[int]:
+    """From a number, a sequence or an array."""
+    items = shape if isinstance(shape, Sequence) else np.ravel(shape)
+    return [n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in items]
+
+
+def reshape(x: ArrayLike, shape: int | Sequence[int]) -> jax.Array:
+    """`x` in `shape`, where -1 takes what is left, and 0 keeps the size of that axis.
+
+    If `x` is empty, a 0 is a size like any other, and -1 takes what is left of the other sizes.
+    """
+    x, sizes = array(x), _sizes(shape)
+    if 0 not in x.shape:
+        sizes = [x.shape[a] if n == 0 and a < x.ndim else n for a, n in enumerate(sizes)]
+    elif -1 in sizes and sizes.count(0) == x.shape.count(0):
+        old, new = (math.prod(n for n in s if n not in (0, -1)) for s in (x.shape, sizes))
+        sizes[sizes.index(-1)] = old // new
+    elif -1 in sizes:
+        sizes[sizes.index(-1)] = 0
+    if is_static([*sizes, *x.shape]):
+        known = math.prod(n for n in sizes if n != -1)
+        fits = known and not x.size % known if -1 in sizes else known == x.size
+        if not fits or sizes.count(-1) > 1 or min(sizes, default=0) < -1:
+            raise ArgumentError(f"Cannot reshape an array of shape {x.shape} to {_sizes(shape)}.")
+    return x.reshape(sizes)
 
 
 def squeeze(x: ArrayLike, axis: int | Sequence[int] | None = None) -> jax.Array:
-    """Drop the axes of size 1, or those among `axis`. A longer one stays, without an error."""
+    """Drop the axes of size 1, or those among `axis`. A longer one stays, without an error.
+
+    In an export, a free size must be 1 if `axis` names it, and must not be 1 if there is no `axis`.
+    """
     x = array(x)
-    axes = [axis_of(x, a) for a in np.ravel(() if axis is None else axis)] or range(x.ndim)
+    named = [axis_of(x, a) for a in np.ravel(() if axis is None else axis)]
+    axes = named or range(x.ndim)
+    for a in (a for a, n in enumerate(x.shape) if a in axes and is_undecided(n, 1)):
+        size = jnp.asarray(x.shape[a])
+        message = f"The free size of axis {a} is {{}}, so squeeze would give another rank."
+        x = _faults.spoiled(x, _faults.check((size == 1) != bool(named), message, size))
+        x = jax.lax.slice_in_dim(x, 0, 1, axis=a) if named else x
     return x.reshape([n for a, n in enumerate(x.shape) if n != 1 or a not in axes])
 
 
@@ -76,7 +115,7 @@ def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> jax.Array:
 
 def expand(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
     """Broadcast `x` to `shape`, where -1 keeps the size of that axis."""
-    x = array(x)
+    x, shape = array(x), _sizes(shape)
     sizes = [x.shape[axis_of(x, a)] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
     return namespace().broadcast_to(x, sizes)
 
@@ -105,7 +144,8 @@ def split(x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0) -> 
 
 def unbind(input: ArrayLike, axis: int = 0) -> list[jax.Array]:
     """The slices of `input` along `axis`, each without that axis."""
-    return [part.squeeze(axis) for part in split(input, np.shape(input)[axis], axis)]
+    count = (x := array(input)).shape[axis := axis_of(x, axis)]
+    return [part.squeeze(axis) for part in split(x, count, axis)] if count else []
 
 
 def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array:

@@ -21,8 +21,9 @@ def _divisible(x: ArrayLike, y: ArrayLike) -> list[jax.Array]:
 def truncated_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """The quotient of integers, rounded towards zero as in C."""
     x, y = _divisible(x, y)
-    if object in (x.dtype, y.dtype):  # sizes, which are not negative
-        return x // y
+    if object in (x.dtype, y.dtype):  # symbolic sizes, which stay symbolic
+        above, below = (np.frompyfunc(jax.core.max_dim, 2, 1)(n * np.sign(y), 0) for n in (x, -x))
+        return above // (y * np.sign(y)) - below // (y * np.sign(y))
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
 
 

@@ -20,7 +20,7 @@ OutputSize = int | Sequence[int | None]
 
 
 class _Windows(NamedTuple):
-    """Where the windows lie. `reach` is `padding` plus what `ceil_mode` lets hang over the end."""
+    """Where the windows lie. `reach` is `padding` plus what the last one has over the end."""
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -60,8 +60,9 @@ def max_pool(
     """The maximum of each window of `[N, C, *spatial]`; the first of equals gets the gradient.
 
     An axis of size `n` becomes `(n + padding - kernel_size) / stride + 1`, rounded down, or up with
-    `ceil_mode`. `stride` defaults to `kernel_size`. `return_mask` gives `(y, positions)`, with
-    each maximum's position in the flattened spatial axes of `x`.
+    `ceil_mode`; a window that is too large by less than a stride gives 1. `stride` defaults to
+    `kernel_size`. `return_mask` gives `(y, positions)`, with each maximum's position in the
+    flattened spatial axes of `x`.
     """
     x = _spatial.to_channels_first(x, data_format, rank, f"max_pool{rank}d")
     windows = _place(x, kernel_size, stride, padding, ceil_mode, data_format)
@@ -193,13 +194,10 @@ def _place(
     sizes = x.shape[2:]
     kernel = per_axis(kernel_size, len(sizes), "kernel_size")
     stride = kernel if stride is None else per_axis(stride, len(sizes), "stride")
-    reach = pairs = _spatial.padding_pairs(padding, sizes, kernel, stride, data_format)
-    if ceil_mode:
-        reach = tuple(
-            (before, after + (k - n - before - after) % s)
-            for n, k, s, (before, after) in zip(sizes, kernel, stride, pairs, strict=True)
-        )
-    _spatial.check_fits(sizes, kernel, reach, "A pool")
+    pairs = _spatial.padding_pairs(padding, sizes, kernel, stride, data_format)
+    reach = _spatial.with_overhang(
+        sizes, kernel, stride, pairs, "A pool", ceil_mode=ceil_mode, least=0
+    )
     return _Windows(kernel, stride, pairs, reach)
 
 
@@ -214,9 +212,9 @@ def _maximum(x: jax.Array, windows: _Windows) -> jax.Array:
         return lax.platform_dependent(x, cpu=tiled, default=native)
     if is_unpadded:
         return native(x)
-    # A window that holds only padding gives the lowest finite number, as in Paddle.
-    y = native(x)
-    return jnp.where(_counts(x, y, windows, ((0, 0),) * (x.ndim - 2)), y, jnp.finfo(x.dtype).min)
+    # A window that holds only padding gives the lowest finite float32, as in Paddle.
+    y, lowest = native(x), jnp.finfo(np.float32 if x.dtype == np.float64 else x.dtype).min
+    return jnp.where(_counts(x, y, windows, ((0, 0),) * (x.ndim - 2)), y, lowest)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -241,6 +239,8 @@ def _counts(x: jax.Array, y: jax.Array, windows: _Windows, counted: Pairs) -> ja
 def _positions(x: jax.Array, windows: _Windows) -> jax.Array:
     """The flat spatial position of each window's first maximum; -1 if it holds only padding."""
     steps = Steps(windows.stride, windows.reach, (1,) * len(windows.kernel))
+    if 0 in (shape := jax.eval_shape(partial(_maximum, windows=windows), x).shape):
+        return jnp.zeros(shape, int)
 
     def taps(array: jax.Array, fill: float) -> jax.Array:
         array = jnp.pad(array, ((0, 0), (0, 0), *windows.reach), constant_values=fill)

@@ -1,15 +1,17 @@
 """Reductions, norms, running sums and orders. An `axis` that is None or empty means all axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxfluid.errors import ArgumentError, CaptureError
 from jaxfluid.functional._arrays import array, axis_of, cast, is_float, is_integer, namespace
 from jaxfluid.functional._math import truncated_divide
+from jaxfluid.functional._spatial import is_static
 
 Axes = int | Sequence[int] | None
 
@@ -58,8 +60,16 @@ def _add_mixed(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Arra
 
 def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
     """The variance along `axis`. Unlike NumPy's, it divides by `n - 1` unless told otherwise."""
-    x = array(x)
-    return x.var(reduced_axes(x, axis), ddof=int(unbiased), keepdims=keepdim)
+    return corrected_var(array(x), axis, int(unbiased), keepdim)
+
+
+def corrected_var(x: jax.Array, axis: Axes, correction: float, keepdim: bool) -> jax.Array:
+    """The variance that divides by `n - correction`, or by 0 if that is negative."""
+    axes = reduced_axes(x, axis)
+    count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
+    count = jnp.asarray(count, np.float32 if x.dtype != np.float64 else x.dtype)
+    y = x.var(axes, keepdims=keepdim)
+    return (y * (count / jnp.maximum(count - correction, 0))).astype(y.dtype) if correction else y
 
 
 def std(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
@@ -121,29 +131,49 @@ def cumsum(
 ) -> jax.Array:
     """Running sums along `axis`, or of the flattened `x`. `exclusive` ones start at zero."""
     x = array(x) if dtype is None else cast(x, dtype)
+    return accumulated(jnp.cumulative_sum, x, axis, exclusive, reverse)
+
+
+def accumulated(
+    running: Callable[..., jax.Array],
+    x: jax.Array,
+    axis: int | None,
+    exclusive: bool,
+    reverse: bool,
+) -> jax.Array:
+    """`jnp.cumulative_sum` or `jnp.cumulative_prod`, with the options of `cumsum`."""
+    if axis is not None and not x.ndim:
+        return accumulated(running, x[None], axis, exclusive, reverse)[0]
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
     x = jnp.flip(x, axis) if reverse else x
-    sums = jnp.cumulative_sum(x, axis=axis, include_initial=exclusive)
-    sums = jax.lax.slice_in_dim(sums, 0, x.shape[axis], axis=axis)
-    return jnp.flip(sums, axis) if reverse else sums
+    y = running(x, axis=axis, include_initial=exclusive)
+    y = jax.lax.slice_in_dim(y, 0, x.shape[axis], axis=axis)
+    return jnp.flip(y, axis) if reverse else y
 
 
 def _without_nan(x: jax.Array, value: float) -> jax.Array:
     return jnp.where(jnp.isnan(x), value, x) if is_float(x) else x
 
 
+def _position(
+    find: Callable[..., jax.Array], x: jax.Array, axis: int | None, keepdim: bool
+) -> jax.Array:
+    (axis,) = reduced_axes(x, axis) or [None]
+    return find(x, axis, keepdims=keepdim)
+
+
 def argmax(
     x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
 ) -> jax.Array:
     """The position of the first largest value along `axis`, passing over NaN."""
-    return cast(jnp.argmax(_without_nan(array(x), -np.inf), axis, keepdims=keepdim), dtype)
+    return cast(_position(jnp.argmax, _without_nan(array(x), -np.inf), axis, keepdim), dtype)
 
 
 def argmin(
     x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
 ) -> jax.Array:
     """The position of the first smallest value along `axis`, passing over NaN."""
-    return cast(jnp.argmin(_without_nan(array(x), np.inf), axis, keepdims=keepdim), dtype)
+    return cast(_position(jnp.argmin, _without_nan(array(x), np.inf), axis, keepdim), dtype)
 
 
 def topk(
@@ -154,6 +184,16 @@ def topk(
     They are always sorted, and a NaN counts as the largest.
     """
     axis = axis_of(x := array(x), -1 if axis is None else axis)
+    if isinstance(k, jax.core.Tracer):
+        raise CaptureError("topk's k decides a shape, so it cannot be traced. Pass a number.")
+    k = k if jax.export.is_symbolic_dim(k) else np.asarray(k).item()
+    size = x.shape[axis] if x.ndim else 1
+    if 0 in x.shape and size == 0:
+        return x, jnp.zeros(x.shape, np.int32)
+    if is_static([k, size]) and not 0 <= k <= size:
+        raise ArgumentError(f"topk cannot take {k} values from an axis of {size}.")
+    if not x.ndim:
+        return x, jnp.zeros((), np.int32)
     ranked = _without_nan(x, np.nan)  # XLA would go by a NaN's sign
     if not largest:
         ranked = -ranked if is_float(x) else ~ranked

@@ -80,13 +80,14 @@ def per_channel(values: ArrayLike, x: jax.Array, name: str) -> jax.Array:
     return jnp.reshape(values, (1, -1) + (1,) * (x.ndim - 2))
 
 
-def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
+def per_axis(value: Any, rank: int, name: str, least: int | None = 1) -> tuple[int, ...]:
     """One whole number for each of `rank` axes, from one number or a sequence."""
     values: Any = tuple(value) if np.ndim(value) == 1 else (value,) * rank
-    if len(values) != rank or not all(_is_whole(v) and v >= least for v in values):
-        raise ArgumentError(
-            f"{name} must be a whole number from {least}, or {rank} of them, not {value!r}."
-        )
+    if len(values) != rank or not all(
+        _is_whole(v) and (least is None or v >= least) for v in values
+    ):
+        number = "a whole number" if least is None else f"a whole number from {least}"
+        raise ArgumentError(f"{name} must be {number}, or {rank} of them, not {value!r}.")
     return tuple(int(v) if isinstance(v, np.integer) else v for v in values)
 
 
@@ -131,19 +132,45 @@ def padding_pairs(
     return tuple(zip(flat[::2], flat[1::2], strict=True))
 
 
-def check_fits(sizes: Sequence[int], window: Sequence[int], pairs: Pairs, what: str) -> None:
-    """Refuse a window larger than the padded input, for which XLA returns an empty array."""
-    padded = tuple(n + sum(pair) for n, pair in zip(sizes, pairs, strict=True))
-    if is_static(padded) and any(n < k for n, k in zip(padded, window, strict=True)):
-        raise ArgumentError(
-            f"{what} has a window of {tuple(window)}, but its padded input is only {padded}. "
-            "Use a larger input, more padding or a smaller kernel."
-        )
+def with_overhang(
+    sizes: Sequence[int],
+    window: Sequence[int],
+    stride: Sequence[int],
+    pairs: Pairs,
+    what: str,
+    *,
+    ceil_mode: bool = False,
+    least: int = 1,
+) -> Pairs:
+    """`pairs`, plus how far the last window hangs over the end of each axis.
+
+    Paddle rounds the number of steps towards zero, so a window that is too large by less than a
+    stride still gives one result. Fewer than `least` results are refused.
+    """
+    padded, reach = tuple(n + sum(pair) for n, pair in zip(sizes, pairs, strict=True)), []
+    for n, k, s, (before, after) in zip(padded, window, stride, pairs, strict=True):
+        over = (k - n) % s if ceil_mode else 0
+        if is_static([n]) and n < k:
+            count = 1 - (k - n - (s - 1) * ceil_mode) // s if k - n >= s else 1
+            if count < least:
+                raise ArgumentError(
+                    f"{what} has a window of {tuple(window)}, but its padded input is only "
+                    f"{padded}. Use a larger input, more padding or a smaller kernel."
+                )
+            over = (k - n) * count
+        reach.append((before, after + over))
+    return tuple(reach)
 
 
 def is_static(shape: Sequence[Any]) -> bool:
     """Whether no size is one of `jax.export`'s symbols."""
     return not any(map(jax.export.is_symbolic_dim, shape))
+
+
+def is_undecided(size: int, other: int) -> bool:
+    """Whether `size == other` depends on a symbol's value. JAX calls that False."""
+    gap = size - other
+    return not is_static([gap]) and all(jax.core.max_dim(n, 1) != n for n in (gap, -gap))
 
 
 @dataclasses.dataclass(frozen=True)

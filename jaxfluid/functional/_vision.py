@@ -75,8 +75,12 @@ def resize(
     elif sizes != y.shape[2:]:
         for axis, (out, scale) in enumerate(zip(sizes, scales, strict=True), 2):
             step = _step(y.shape[axis], out, not recompute_scale_factor and scale, align_corners)
-            if out == 1 and not (mode == "trilinear" and trilinear_middle):
-                step = 0.0  # Paddle reads the first element, not the middle
+            if align_corners or not (mode == "trilinear" and trilinear_middle):
+                # For an output of one element, Paddle reads the first, not the middle.
+                if _spatial.is_undecided(out, 1):
+                    step = jnp.where(jnp.asarray(out) == 1, 0, step)
+                elif out == 1:
+                    step = 0.0
             places = jnp.arange(out, dtype=jnp.float32)
             centred = not align_corners and (mode == "bicubic" or align_mode == 0)
             if mode == "nearest" and not align_corners and _repeats(y.shape[axis], out, step):
@@ -97,22 +101,22 @@ def _images(x: ArrayLike, data_format: str) -> jax.Array:
 
 def pixel_shuffle(x: ArrayLike, upscale_factor: int, data_format: str = "NCHW") -> jax.Array:
     """Turn channels into pixels: `[N, C * r * r, H, W]` gives `[N, C, H * r, W * r]`."""
-    (n, _, h, w), r = (x := _images(x, data_format)).shape, upscale_factor
-    y = x.reshape(n, -1, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return _spatial.from_channels_first(y.reshape(n, -1, h * r, w * r), data_format)
+    (n, c, h, w), r = (x := _images(x, data_format)).shape, upscale_factor
+    y = x.reshape(n, c // r**2, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return _spatial.from_channels_first(y.reshape(n, c // r**2, h * r, w * r), data_format)
 
 
 def pixel_unshuffle(x: ArrayLike, downscale_factor: int, data_format: str = "NCHW") -> jax.Array:
     """The inverse of `pixel_shuffle`."""
     (n, c, h, w), r = (x := _images(x, data_format)).shape, downscale_factor
     y = x.reshape(n, c, h // r, r, w // r, r).transpose(0, 1, 3, 5, 2, 4)
-    return _spatial.from_channels_first(y.reshape(n, -1, h // r, w // r), data_format)
+    return _spatial.from_channels_first(y.reshape(n, c * r**2, h // r, w // r), data_format)
 
 
 def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
     """Interleave the channels of `groups` equal runs, as ShuffleNet does."""
     x = _images(x, data_format)
-    y = x.reshape(x.shape[0], groups, -1, *x.shape[2:]).swapaxes(1, 2)
+    y = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).swapaxes(1, 2)
     return _spatial.from_channels_first(y.reshape(x.shape), data_format)
 
 

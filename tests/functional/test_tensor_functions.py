@@ -48,7 +48,15 @@ def test_the_same_call_gives_paddles_values_and_gradients(name):
         (lambda: F.gather(X, [[0, 1]]), "use take_along_axis"),
         (lambda: F.gather_nd(X, [[0, 1, 2]]), "3 indices"),
         (lambda: F.take_along_axis(X, [0], 1), "must have the rank"),
-        (lambda: F.put_along_axis(X, [[0]], 1.0, 1, "amax"), "Unknown reduce"),
+        (lambda: F.put_along_axis(X, [[0]], 1.0, 1, "max"), "Unknown reduce"),
+        (lambda: F.reshape(X, [5, -1]), r"Cannot reshape an array of shape \(3, 4\) to \[5, -1\]"),
+        (lambda: F.topk(X, 5), "cannot take 5 values from an axis of 4"),
+        (lambda: jax.jit(F.topk)(X, 2), "cannot be traced"),
+        (lambda: jax.jit(F.one_hot)(np.array([1])), "Give num_classes"),
+        (lambda: F.pad(X, [0, 0, -3, -2]), "cuts off more"),
+        (lambda: F.max_pool1d(X[None], 7, 1), "Use a larger input"),
+        (lambda: F.index_put(X, [X[0] > 0], 1.0), "does not fit"),
+        (lambda: F.index_put(X, [np.ones(3, bool), np.ones(4, bool)], 1.0), "chooses 3 places"),
         (lambda: F.scatter(X, [-4], X[:1]), "index -4 is outside"),
         (lambda: F.scatter(X, [0, 1], np.zeros((4, 2))), "not a row of"),
         (lambda: F.scatter(X, [0, 1], X[:1]), "not a row of"),
@@ -66,6 +74,22 @@ def test_the_same_call_gives_paddles_values_and_gradients(name):
 def test_what_paddle_refuses_is_refused(call, words):
     with pytest.raises(jf.JaxfluidError, match=words):
         call()
+
+
+def test_a_shape_may_be_a_number_and_an_empty_axis_has_no_slices():
+    assert F.reshape(X, -1).shape == (12,) and F.unbind(X[:0]) == []
+
+
+@pytest.mark.parametrize(("axis", "fitting", "other"), [(0, 1, 2), (None, 2, 1)])
+def test_an_exported_squeeze_never_gives_another_rank(tmp_path, axis, fitting, other):
+    spec = [jf.InputSpec([None, 4], "float32")]
+    jf.save_program(lambda x: F.squeeze(x, axis), {}, {}, tmp_path / "export", spec)
+    program = jf.load_program(tmp_path / "export")[0]
+    np.testing.assert_array_equal(
+        program({}, {}, X[:fitting])[0], X[:fitting].squeeze(), strict=True
+    )
+    with pytest.raises(jf.JaxfluidError, match="squeeze would give another rank"):
+        program({}, {}, X[:other])
 
 
 def test_an_axis_may_be_an_array_and_short_lengths_do_not_wrap():

@@ -1,4 +1,4 @@
-"""Convolution and pooling. The rank comes from the input."""
+"""Convolution, pooling and the fused linear layer. The rank comes from the input."""
 
 from typing import Any
 
@@ -27,14 +27,18 @@ def _padding(paddings: Ints, algorithm: str) -> Ints | str:
 
 
 @op(
-    "conv2d|depthwise_conv2d|conv3d(Input, Filter) -> Output",
-    pir="conv2d|depthwise_conv2d|conv3d(x, weight)",
+    "conv2d|depthwise_conv2d|conv3d(Input, Filter, Bias) -> Output",
+    pir=[
+        "conv2d|depthwise_conv2d|conv3d(x, weight)",
+        "depthwise_conv2d_bias|depthwise_conv3d_bias(x, weight, bias)",
+    ],
     only=_UNFUSED,
     ignore=_FOR_KERNELS,
 )
 def conv(
     x: Tensor,
     weight: Tensor,
+    bias: Tensor = None,
     *,
     strides: Ints,
     paddings: Ints,
@@ -46,7 +50,7 @@ def conv(
     padding = _padding(paddings, padding_algorithm)
     dilation = 1 if padding == "SAME" else dilations
     return F.conv(
-        x.ndim - 2, x, weight, None, strides, padding, dilation, groups, layout(data_format)
+        x.ndim - 2, x, weight, bias, strides, padding, dilation, groups, layout(data_format)
     )
 
 
@@ -138,6 +142,11 @@ def max_pool_with_index(
     if global_pooling or adaptive:
         return F.adaptive_max_pool(x.ndim - 2, x, 1 if global_pooling else ksize, True)
     return F.max_pool(x.ndim - 2, x, ksize, strides, paddings, True, ceil_mode)
+
+
+@op(pir="linear_v2(x, weight, bias)")
+def linear(x: Tensor, weight: Tensor, bias: Tensor, *, transpose_weight: bool = False) -> Tensor:
+    return F.linear(x, weight.T if transpose_weight else weight, bias)
 
 
 bind(

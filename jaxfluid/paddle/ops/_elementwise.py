@@ -26,6 +26,7 @@ _BINARY = """
     logical_or logical_xor bitwise_and bitwise_or bitwise_xor
 """
 _FOR_ONEDNN = "x_data_format y_data_format Scale_x Scale_y Scale_out"
+_NO_BOUND = 2**30  # no size is as large
 _Binary = str | Callable[[Tensor, Tensor], Tensor]  # a string names a function of NumPy
 
 
@@ -36,16 +37,31 @@ def _names(word: str) -> tuple[str, str, str]:
 
 def _aligned(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The operands, the smaller one reshaped so that it starts at `axis` of the other."""
-    if axis == -1 or x.shape == y.shape:
+    if axis == -1 or x.shape == y.shape or (axis == 0 and x.ndim == y.ndim):
         return x, y
-    if x.ndim < y.ndim or (x.ndim == y.ndim and y.shape[-1] != 1):
+    if x.ndim < y.ndim or (x.ndim == y.ndim and y.shape[-1] != 1 and x.shape[-1] == 1):
         return _aligned(y, x, axis)[::-1]
     return x, y.reshape((*y.shape, *[1] * x.ndim)[: x.ndim - axis % x.ndim])
 
 
+def _apply(xp: Any, name: str, *xs: Tensor) -> Tensor:
+    """NumPy's function `name`, which must not ask a symbolic size if it equals something."""
+    if not any(map(is_symbolic, xs)):
+        return getattr(xp, name)(*xs)
+    if name in ("maximum", "minimum"):
+        return np.frompyfunc(getattr(jax.core, f"{name[:3]}_dim"), 2, 1)(*xs)
+    if name.startswith("logical"):
+        xs = tuple(_apply(xp, "not_equal", x, np.array(0)) for x in xs)
+    elif name in ("equal", "not_equal", "sign"):
+        pairs = np.broadcast(*xs, 0)
+        if any(F.is_undecided(pair[0], pair[1]) for pair in pairs):
+            raise ValueError("only a run can tell")  # so it runs again, on the device
+    return getattr(xp, name)(*xs)
+
+
 def _unary(name: str) -> Callable[..., Tensor]:
     def entry(x: Tensor, *, xp: Any) -> Tensor:
-        return getattr(xp, name)(x)
+        return _apply(xp, name, x)
 
     return entry
 
@@ -58,7 +74,8 @@ def _binary(
     @op(f"{protobuf}(X, Y) -> Out", pir=f"{pir}(x, y)", ignore=_FOR_ONEDNN)
     def entry(x: Tensor, y: Tensor, *, ctx: OpContext, xp: Any, axis: int = -1) -> Tensor:
         chosen = old if ctx.release < before else function
-        return (chosen if callable(chosen) else getattr(xp, chosen))(*_aligned(x, y, axis))
+        x, y = _aligned(x, y, axis)
+        return chosen(x, y) if callable(chosen) else _apply(xp, chosen, x, y)
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
@@ -76,7 +93,7 @@ def _c_remainder(x: Tensor, y: Tensor) -> Tensor:
 def _extreme(name: str, beats: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
     """The maximum or minimum in which `y` wins a tie, and against a NaN."""
     xp = jnp if isinstance(x, jax.Array) else np
-    return getattr(xp, name)(x, y) if F.is_integer(x) else xp.where(beats(x, y), x, y)
+    return _apply(xp, name, x, y) if F.is_integer(x) else xp.where(beats(x, y), x, y)
 
 
 for _protobuf, _pir, _name in map(_names, _UNARY.split()):
@@ -110,6 +127,9 @@ def power(x: Tensor, *, xp: Any, factor: float = 1.0) -> Tensor:
 
 @op("clip(X, min=Min, max=Max) -> Out", pir="clip(x, min, max)", traced="min max")
 def clip(x: Tensor, *, ctx: OpContext, xp: Any, min: float, max: float) -> Tensor:
+    if is_symbolic(x):
+        x = x if min <= -_NO_BOUND else _apply(xp, "maximum", x, np.array(int(min)))
+        return x if max >= _NO_BOUND else _apply(xp, "minimum", np.array(x), np.array(int(max)))
     if F.is_integer(x) and isinstance(min, float | int) and isinstance(max, float | int):
         limits = jnp.iinfo(x.dtype)  # a missing bound is written as a number beyond these
         min = limits.min if min <= limits.min else int(min)

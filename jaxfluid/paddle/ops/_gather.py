@@ -39,7 +39,7 @@ bind(
     "put_along_axis(arr, indices, values)",
     rename={"Axis": "axis", "Reduce": "reduce", "Include_self": "include_self"},
     defaults={"broadcast": False},
-    only={"reduce": F.REDUCTIONS, "include_self": [True]},
+    only={"reduce": F.REDUCTIONS},
 )
 
 

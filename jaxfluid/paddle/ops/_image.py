@@ -7,7 +7,6 @@ from jaxfluid.paddle.ops._common import Ints, Tensor, bind, layout
 from jaxfluid.paddle.ops._table import OpContext, op
 
 _RESIZES = [f"{mode}_interp" for mode in ("nearest", "linear", "bilinear", "bicubic", "trilinear")]
-_FLUID_RESIZES = ["nearest_interp", "bilinear_interp", "trilinear_interp"]
 
 bind(F.pixel_shuffle, "pixel_shuffle")
 bind(F.pixel_unshuffle, "pixel_unshuffle")
@@ -43,6 +42,12 @@ def pad(x: Tensor, *, paddings: Ints, pad_value: float = 0.0) -> Tensor:
     return F.pad(x, paddings, value=pad_value)
 
 
+@op("pad_constant_like(X, Y) -> Out")
+def pad_like(like: Tensor, x: Tensor, *, pad_value: float = 0.0) -> Tensor:
+    sizes = zip(like.shape, x.shape, strict=True)
+    return F.pad(x, [side for wanted, n in sizes for side in (0, wanted - n)], value=pad_value)
+
+
 @op("pad3d(X, paddings=Paddings) -> Out", pir="pad3d(x, paddings)", rename={"pad_value": "value"})
 def pad3d(
     x: Tensor, *, paddings: Ints, mode: str, value: float = 0.0, data_format: str = "NCDHW"
@@ -59,7 +64,7 @@ def pad2d(
 
 
 @op(
-    "|".join([*_FLUID_RESIZES, *(f"{name}_v2" for name in _RESIZES)])
+    "|".join([*_RESIZES, *(f"{name}_v2" for name in _RESIZES)])
     + "(X, size=SizeTensor|OutSize, scale=Scale) -> Out",
     pir="|".join(_RESIZES) + "(x, size, sizes, scale)",
     rename={"data_layout": "data_format"},
@@ -83,7 +88,7 @@ def interpolate(
     if not size and not factors:
         size = [out_d, out_h, out_w][5 - x.ndim :]
     factor = None if size else factors[0] if len(factors) == 1 else factors
-    fluid = not ctx.pir and ctx.type in _FLUID_RESIZES  # these use a scale only to find the size
+    fluid = not ctx.pir and ctx.type in _RESIZES  # these use a scale only to find the size
     options = interp_method, align_corners, align_mode, layout(data_format), fluid
     recent = ctx.release >= (3, 3)
     real = np.float64 if recent else np.float32

@@ -46,7 +46,9 @@ def _reduction(function: Callable[..., Tensor], *, of_ties: bool = False) -> Cal
         y = function(x, axes := F.reduced_axes(x, None if reduce_all else axis), keepdim=keepdim)
         if of_ties and ctx.release < (3, 1) and xp is jnp and F.is_float(x):
             return _whole_gradient(jax.lax.stop_gradient(y), x, axes)
-        return y
+        dtype = ctx.outputs[0].dtype
+        is_widened = dtype is not None and dtype.kind in "iu" and dtype.itemsize < 4
+        return astype(y, dtype) if is_widened else y
 
     return entry
 
@@ -59,14 +61,15 @@ _REDUCTIONS = {
     "min": _reduction(F.min, of_ties=True),
     "amax": _reduction(F.max),
     "amin": _reduction(F.min),
-    "all": _reduction(lambda x, axis, keepdim: x.all(axis, keepdims=keepdim)),
-    "any": _reduction(lambda x, axis, keepdim: x.any(axis, keepdims=keepdim)),
+    "all": _reduction(lambda x, axis, keepdim: astype(x, bool).all(axis, keepdims=keepdim)),
+    "any": _reduction(lambda x, axis, keepdim: astype(x, bool).any(axis, keepdims=keepdim)),
 }
 for _name, _entry in _REDUCTIONS.items():
     # PIR gives the last four their axes as an attribute.
     _pir = f"{_name}(x)" if _name.startswith("a") else f"{_name}(x, axis)"
     _op = selecting if _name[-3:] in ("max", "min") else op
-    _op(f"reduce_{_name}(X) -> Out", pir=_pir, rename=_RENAME, ignore="in_dtype")(_entry)
+    _form = f"reduce_{_name}(X, axis=AxisTensor|AxisTensorList) -> Out"
+    _op(_form, pir=_pir, rename=_RENAME, ignore="in_dtype")(_entry)
 op("mean(X) -> Out")(lambda x: x.mean())
 bind(
     F.topk, "top_k|top_k_v2(X, k=K) -> Out, Indices", "topk(x, k)", defaults={"k": 1}, selects=True
@@ -93,6 +96,18 @@ bind(
 )
 
 
+@op(pir="nansum(x, axis)")
+def nansum(x: Tensor, *, axis: Ints, keepdim: bool, dtype: DType = None) -> Tensor:
+    return F.sum(jnp.where(jnp.isnan(x), 0, x), axis, dtype, keepdim)
+
+
+@op(pir="var|std(x)", ignore="unbiased")  # `correction` says the same
+def variance(x: Tensor, *, ctx: OpContext, axis: Ints, keepdim: bool, correction: float) -> Tensor:
+    y = F.corrected_var(x, axis, correction, keepdim)
+    # Where all values are equal, the gradient is zero and not NaN.
+    return y if ctx.type == "var" else jnp.where(y == 0, 0, jnp.sqrt(jnp.where(y == 0, 1, y)))
+
+
 def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def entry(
         x: Tensor,
@@ -113,10 +128,12 @@ selecting("arg_min(X) -> Out", pir="argmin(x, axis)")(_position(F.argmin))
 
 @selecting("argsort(X) -> Out, Indices", pir="argsort(x)", ignore="stable")
 def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return x, jnp.zeros((), np.int32)
     order = jnp.argsort(x, axis, descending=descending)
     return jnp.take_along_axis(x, order, axis), order
 
 
-@unary("cumprod", only={"exclusive": [False], "reverse": [False]})
-def cumprod(x: Tensor, *, dim: int) -> Tensor:
-    return jnp.cumprod(x, dim)
+@unary("cumprod")
+def cumprod(x: Tensor, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    return F.accumulated(jnp.cumulative_prod, x, dim, exclusive, reverse)

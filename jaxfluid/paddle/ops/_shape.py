@@ -9,13 +9,13 @@ from jaxfluid import functional as F
 from jaxfluid.paddle.ops._common import Ints, Tensor, bind_move, selecting, unary
 from jaxfluid.paddle.ops._table import op
 
-_AXES = {"axes": "axis"}
+_AXES, _DIMS = {"axes": "axis"}, {"dims": "axis"}
 
-bind_move(F.reshape, "reshape2(X, shape=ShapeTensor|Shape) -> Out", "reshape(x, shape)")
-bind_move(F.squeeze, "squeeze2(X) -> Out", "squeeze(x, axis)", rename=_AXES)
+bind_move(F.reshape, "reshape|reshape2(X, shape=ShapeTensor|Shape) -> Out", "reshape(x, shape)")
+bind_move(F.squeeze, "squeeze|squeeze2(X) -> Out", "squeeze(x, axis)", rename=_AXES)
 bind_move(
     F.unsqueeze,
-    "unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
+    "unsqueeze|unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
     "unsqueeze(x, axis)",
     rename=_AXES,
 )
@@ -27,12 +27,14 @@ bind_move(F.unbind, "unbind(X) -> Out*", "unbind(input)")
 bind_move(F.unbind, "unstack(X) -> Y*", "unstack(input)", ignore="num")
 
 
-@selecting("flatten2(X) -> Out")
+@selecting("flatten|flatten2(X) -> Out")
 def as_matrix(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@unary("transpose2", "transpose", rename={"perm": "axis"}, ignore="data_format", selects=True)
+@unary(
+    "transpose|transpose2", "transpose", rename={"perm": "axis"}, ignore="data_format", selects=True
+)
 def transpose(x: Tensor, *, xp: Any, axis: Ints) -> Tensor:
     return x.transpose(axis)
 
@@ -93,12 +95,12 @@ def meshgrid(xs: list[Tensor], *, xp: Any) -> list[Tensor]:
     return list(xp.meshgrid(*map(xp.ravel, xs), indexing="ij"))
 
 
-@unary("flip|reverse", "flip", selects=True)
+@unary("flip|reverse", "flip", rename=_DIMS, selects=True)
 def flip(x: Tensor, *, xp: Any, axis: Ints) -> Tensor:
-    return xp.flip(x, tuple(axis))
+    return xp.flip(x, tuple({F.axis_of(x, a) for a in axis})) if x.ndim else x
 
 
-@op("roll(X, shifts=ShiftsTensor) -> Out", pir="roll(x, shifts)", traced="shifts")
+@op("roll(X, shifts=ShiftsTensor) -> Out", pir="roll(x, shifts)", rename=_DIMS, traced="shifts")
 def roll(x: Tensor, *, shifts: Ints, axis: Ints) -> Tensor:
     return jnp.roll(x, tuple(shifts), tuple(axis)) if axis else jnp.roll(x, shifts[0])
 
@@ -114,9 +116,12 @@ def broadcast_tensors(xs: list[Tensor], *, xp: Any) -> list[Tensor]:
     return list(xp.broadcast_arrays(*xs))
 
 
-@unary("diag_v2", "diag", only={"padding_value": [0]}, selects=True)
-def diag(x: Tensor, *, offset: int = 0) -> Tensor:
-    return jnp.diag(x, offset)
+@unary("diag_v2", "diag", selects=True)
+def diag(x: Tensor, *, offset: int = 0, padding_value: float = 0.0) -> Tensor:
+    y = jnp.diag(jnp.atleast_1d(x), offset)
+    if x.ndim == 2 or not padding_value:
+        return y
+    return jnp.where(jnp.eye(*y.shape, offset, bool), y, F.cast(padding_value, x.dtype))
 
 
 @selecting("diagonal(Input) -> Out", pir="diagonal(x)")

@@ -92,8 +92,7 @@ def results(program, params, buffers, inputs, prefix, differentiate):
     return {prefix + name: value for name, value in seen.items()}
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_outputs_and_gradients_are_paddles(folder, row):
+def assert_row_matches(folder, row, rtol=1e-4, atol=2e-5):
     program, params, buffers, inputs, expected = load(folder, row)
     differentiate = any(name.startswith("grad/") for name in expected)
 
@@ -114,7 +113,12 @@ def test_outputs_and_gradients_are_paddles(folder, row):
     for name, value in expected.items():
         ours = np.asarray(seen[name])
         assert (name, ours.shape, ours.dtype.kind) == (name, value.shape, value.dtype.kind)
-        np.testing.assert_allclose(ours, value, rtol=1e-4, atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(ours, value, rtol, atol, err_msg=name)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_outputs_and_gradients_are_paddles(folder, row):
+    assert_row_matches(folder, row)
 
 
 def stored_graphs(folder):

@@ -14,6 +14,7 @@ rows that 3.3 exports too, as the two share their entries.
 """
 
 # ruff: noqa: B905  (Python 3.7 has no strict zip)
+import argparse
 import importlib
 import io
 import os
@@ -28,8 +29,15 @@ import paddle
 from row import real
 
 MAJOR, MINOR = map(int, paddle.__version__.split(".")[:2])
-TOPIC, CHOSEN = list(filter(None, sys.argv[1:2])), sys.argv[2:]
-ARCHIVE = Path(__file__).resolve().with_name(".".join([f"v{MAJOR}{MINOR}", *TOPIC, "tar.xz"]))
+parser = argparse.ArgumentParser()
+parser.add_argument("topic", nargs="?")
+parser.add_argument("rows", nargs="*")
+parser.add_argument("--seed", type=int, default=0, help="of the inputs and weights")
+parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="for the archive")
+# A test's own generator may import this one, and have arguments of its own.
+OPTIONS = parser.parse_args(None if __name__ == "__main__" else [])
+TOPIC, CHOSEN = [OPTIONS.topic] if OPTIONS.topic else [], OPTIONS.rows
+ARCHIVE = OPTIONS.folder.resolve() / ".".join([f"v{MAJOR}{MINOR}", *TOPIC, "tar.xz"])
 
 
 def flat(results):
@@ -155,7 +163,7 @@ def without_call_stacks(data):
 
 
 def files_of(row):
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(OPTIONS.seed)
     inputs = [spec.draw(random) for spec in row.inputs]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -1,0 +1,171 @@
+"""Every op against a live Paddle, on shapes, dtypes and attributes that are drawn at random.
+
+JAXFLUID_SEED and JAXFLUID_DRAWS set the seed and the number of draws of each case in
+`differential/`. JAXFLUID_CASES, a regular expression, chooses among the cases.
+"""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import _faults
+from jaxfluid.errors import CaptureError
+from tests.paddle.formats.test_live import PYTHONS
+from tests.paddle.ops.kernels import release_of
+from tests.paddle.program.whole_models import quick_jit
+
+pytestmark = [
+    pytest.mark.skipif(not PYTHONS, reason="needs Paddle: run `make test-paddle`"),
+    pytest.mark.usefixtures("compile_quickly"),
+]
+CASES = Path(__file__).with_name("differential")
+TOPICS = sorted(path.name.removesuffix("_cases.py") for path in CASES.glob("*_cases.py"))
+SEED, PATTERN = os.environ.get("JAXFLUID_SEED", "0"), os.environ.get("JAXFLUID_CASES", "")
+DRAWS = {2: "1", 3: "3"}
+
+
+@pytest.fixture(scope="module")
+def draws(tmp_path_factory):
+    """Gives the folders of a topic's draws in a major release of Paddle."""
+
+    @functools.cache
+    def generate(major, topic):
+        python = next((python for python in PYTHONS if release_of(python)[0] == major), None)
+        if python is None:
+            pytest.skip(f"needs Paddle {major}")
+        folder = tmp_path_factory.mktemp(f"{topic}{major}-")
+        count = os.environ.get("JAXFLUID_DRAWS", DRAWS[major])
+        command = [python, CASES / "generate.py", folder, topic, SEED, count, PATTERN]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        print(*sorted({*done.stdout.splitlines()}), sep="\n")
+        return sorted(folder.iterdir())
+
+    return generate
+
+
+def program_file(folder):
+    return next(path for path in folder.iterdir() if path.suffix in (".json", ".pdmodel"))
+
+
+def recorded(folder):
+    seen = {}
+    for path in folder.glob("*.npz"):
+        with np.load(path) as stored:
+            seen.update(stored)
+    return seen
+
+
+def assert_same(ours, paddles, name):
+    ours, dtype = np.asarray(ours), jax.dtypes.canonicalize_dtype(paddles.dtype)
+    assert (ours.shape, ours.dtype) == (paddles.shape, dtype), (
+        f"{name} is {ours.dtype}{list(ours.shape)}, not {dtype}{list(paddles.shape)}"
+    )
+    if dtype.kind in "biu":
+        np.testing.assert_array_equal(ours, paddles, name)
+    else:
+        tolerance = 2e-2 if dtype == np.float16 else 1e-3
+        typical = np.median(np.abs(np.append(paddles[np.isfinite(paddles)], 1)))
+        atol = tolerance / 10 * max(typical, 1)
+        np.testing.assert_allclose(ours, paddles.astype(dtype), tolerance, atol, err_msg=name)
+
+
+def assert_same_gradient(ours, seen, name):
+    """Where Paddle's is not the slope of its own outputs, ours may be that slope instead."""
+    ours, paddles = np.asarray(ours), seen[f"grad/{name}"]
+
+    def is_slope(gradient):
+        terms = gradient.real * seen[f"way/{name}"]
+        return abs(terms.sum() - seen[f"slope/{name}"]) < 0.01 * (np.linalg.norm(terms) + 0.1)
+
+    if f"slope/{name}" in seen and is_slope(ours) and not is_slope(paddles):
+        return
+    finite = np.isfinite(paddles)
+    assert_same(ours[finite], paddles[finite], f"the gradient of {name}")
+
+
+def with_gradients(call, feeds, names):
+    def forward(moving):
+        ys = call(feeds | moving)
+        parts = [jnp.stack([y.real, y.imag], -1) if y.dtype == "complex64" else y for y in ys]
+        return [y for y in parts if y.dtype == "float32"], ys
+
+    parts, backward, ys = jax.vjp(forward, {name: feeds[name] for name in names}, has_aux=True)
+    weights = [np.cos(np.arange(y.size), dtype="float32").reshape(y.shape) for y in parts]
+    return ys, {name: grad.conj() for name, grad in backward(weights)[0].items()}
+
+
+def with_symbolic_sizes(call, feeds, declared):
+    """The outputs of an export whose dynamic sizes are symbols, or None if that is refused."""
+
+    def checked(feeds):
+        ys, fault = _faults.collect(lambda: call(feeds))
+        return ys, 0 if fault is None else fault.code
+
+    scope, specs = jax.export.SymbolicScope(), {}
+    for name, x in feeds.items():
+        # Sizes that are equal share a symbol, as the op may need them to be.
+        sizes = [
+            f"n{size}" if size and wanted in (None, -1) else str(size)
+            for size, wanted in zip(x.shape, declared[name], strict=True)
+        ]
+        shape = jax.export.symbolic_shape(", ".join(sizes), scope=scope)
+        specs[name] = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(x.dtype))
+    if all(isinstance(size, int) for spec in specs.values() for size in spec.shape):
+        return None
+    try:
+        exported = jax.export.export(jax.jit(checked))(specs)
+    except jf.JaxfluidError:
+        return None
+    ys, failed = quick_jit(exported.call)(feeds)
+    return None if failed else ys
+
+
+def compare(folder, seen):
+    program, params, buffers = jf.load_program(program_file(folder))
+    declared = {spec.name: spec.shape for spec in program.model.input_spec}
+    feeds = {name: seen[f"input/{name[1:]}"] for name in declared}
+    moving = [name for name in feeds if f"grad/{name}" in seen]
+
+    def call(feeds):
+        return jax.tree.leaves(program(params, buffers, **feeds)[0])
+
+    def run():
+        return with_gradients(call, feeds, moving) if moving else (call(feeds), {})
+
+    try:
+        ys, gradients = quick_jit(run)()
+    except CaptureError:  # a shape depends on the data
+        ys, gradients = run()
+    assert len(ys) == sum(name.startswith("output/") for name in seen)
+    for index, y in enumerate(ys):
+        assert_same(y, seen[f"output/{index}"], f"output {index}")
+    for name, gradient in gradients.items():
+        assert_same_gradient(gradient, seen, name)
+    for index, y in enumerate(with_symbolic_sizes(call, feeds, declared) or []):
+        assert_same(y, seen[f"output/{index}"], f"with symbolic sizes, output {index}")
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+@pytest.mark.parametrize("major", DRAWS)
+def test_outputs_and_gradients_are_paddles(draws, major, topic):
+    failures = []
+    for folder in draws(major, topic):
+        seen = recorded(folder)
+        try:
+            compare(folder, seen)
+        except Exception as error:
+            reason = " ".join(str(error).split())[:600]
+            failures.append(f"{folder.name}{seen.get('call', '')}\n    {reason}")
+    jax.clear_caches()
+    if failures:
+        pytest.fail("\n".join([f"In {folder.parent}:", *failures]), pytrace=False)
