@@ -72,6 +72,7 @@ PYTHON_PADDLE33 ?= $(call find-python,3.11 3.12 3.13 3.10 3.9)
 PADDLES = $(strip $(if $(PYTHON37),.venv-paddle18) $(if $(PYTHON_PADDLE26),.venv-paddle26) \
 	$(if $(PYTHON_PADDLE33),.venv-paddle33))
 
+# JAXFLUID_SEED=1 JAXFLUID_DRAWS=10 make test-paddle draws other, and more, cases for each op.
 test-paddle: $(VENV)/.installed-test
 	$(if $(PADDLES),,$(error No Python here runs Paddle. Install Python 3.11 or 3.7))
 	$(if $(PYTHON37),,@echo "Leaving out Paddle 1.8.5, which needs Python 3.7.")
@@ -79,8 +80,10 @@ test-paddle: $(VENV)/.installed-test
 	$(if $(PYTHON_PADDLE33),,@echo "Leaving out Paddle 3.3.1, which needs Python 3.9 to 3.13.")
 	$(MAKE) $(PADDLES:=/.installed)
 	JAXFLUID_PADDLE_PYTHONS="$$(printf '%s/bin/python:' $(PADDLES))" \
-		$(BIN)/python -m pytest -q tests/paddle/formats/test_live.py \
-		tests/paddle/program/test_live_weights.py tests/paddle/program/test_vision.py
+		$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/paddle/formats/test_live.py \
+		tests/paddle/ops/test_kernels.py tests/paddle/ops/test_differential.py \
+		tests/paddle/program/test_live_weights.py tests/paddle/program/test_vision.py \
+		$(wildcard tests/paddle/program/test_lac.py tests/paddle/program/test_zoo.py)
 
 # make bench [ONLY="tdm storage"] [ROUNDS=1] [RECORD=1]; see docs/benchmarks.md.
 # The Paddles that ONLY calls for are installed, unless JAXFLUID_PADDLE_PYTHONS names others.

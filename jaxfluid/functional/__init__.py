@@ -222,8 +222,10 @@ from jaxfluid.functional._quantization import (
 )
 from jaxfluid.functional._random import gumbel_softmax, multinomial, top_p_sampling
 from jaxfluid.functional._reduction import (
+    accumulated,
     argmax,
     argmin,
+    corrected_var,
     cumsum,
     logsumexp,
     max,
@@ -298,7 +300,7 @@ from jaxfluid.functional._solve import (
     svd,
     triangular_solve,
 )
-from jaxfluid.functional._spatial import Padding, Sizes, per_axis
+from jaxfluid.functional._spatial import Padding, Sizes, is_undecided, per_axis
 from jaxfluid.functional._special import (
     copysign,
     equal_all,

@@ -8,6 +8,7 @@ from jaxfluid.paddle.ops import (
     _crf,
     _detection,
     _elementwise,
+    _exceptions,
     _extension,
     _gather,
     _image,

@@ -27,18 +27,14 @@ def _padding(paddings: Ints, algorithm: str) -> Ints | str:
 
 
 @op(
-    "conv2d|depthwise_conv2d|conv3d(Input, Filter, Bias) -> Output",
-    pir=[
-        "conv2d|depthwise_conv2d|conv3d(x, weight)",
-        "depthwise_conv2d_bias|depthwise_conv3d_bias(x, weight, bias)",
-    ],
+    "conv2d|depthwise_conv2d|conv3d(Input, Filter) -> Output",
+    pir="conv2d|depthwise_conv2d|conv3d(x, weight)",
     only=_UNFUSED,
     ignore=_FOR_KERNELS,
 )
 def conv(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
     *,
     strides: Ints,
     paddings: Ints,
@@ -50,7 +46,7 @@ def conv(
     padding = _padding(paddings, padding_algorithm)
     dilation = 1 if padding == "SAME" else dilations
     return F.conv(
-        x.ndim - 2, x, weight, bias, strides, padding, dilation, groups, layout(data_format)
+        x.ndim - 2, x, weight, None, strides, padding, dilation, groups, layout(data_format)
     )
 
 

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 from jaxfluid import functional as F
-from jaxfluid.errors import CaptureError
 from jaxfluid.paddle.ops._common import DType, Tensor, bind, bind_move, selecting
 from jaxfluid.paddle.ops._table import OpContext, op
 
@@ -71,14 +70,3 @@ def one_hot(
 )
 def take_along_axis(x: Tensor, index: Tensor, *, axis: int = 1) -> Tensor:
     return F.take_along_axis(x, index, axis, broadcast=False)
-
-
-@op(
-    "sequence_mask(X, maxlen=MaxLenTensor) -> Y",
-    pir="sequence_mask(x, maxlen)",
-    check=lambda known: "its length depends on the data" if known.get("maxlen") == -1 else None,
-)
-def sequence_mask(x: Tensor, *, maxlen: int, out_dtype: DType) -> Tensor:
-    if maxlen == -1:  # PIR gives it as a tensor, which `check` does not see
-        raise CaptureError("its length depends on the data; export it with a maxlen")
-    return F.sequence_mask(x, maxlen, out_dtype or np.int64)

@@ -11,11 +11,11 @@ from jaxfluid.paddle.ops._table import op
 
 _AXES, _DIMS = {"axes": "axis"}, {"dims": "axis"}
 
-bind_move(F.reshape, "reshape|reshape2(X, shape=ShapeTensor|Shape) -> Out", "reshape(x, shape)")
-bind_move(F.squeeze, "squeeze|squeeze2(X) -> Out", "squeeze(x, axis)", rename=_AXES)
+bind_move(F.reshape, "reshape2(X, shape=ShapeTensor|Shape) -> Out", "reshape(x, shape)")
+bind_move(F.squeeze, "squeeze2(X) -> Out", "squeeze(x, axis)", rename=_AXES)
 bind_move(
     F.unsqueeze,
-    "unsqueeze|unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
+    "unsqueeze2(X, axis=AxesTensorList|AxesTensor) -> Out",
     "unsqueeze(x, axis)",
     rename=_AXES,
 )
@@ -27,14 +27,12 @@ bind_move(F.unbind, "unbind(X) -> Out*", "unbind(input)")
 bind_move(F.unbind, "unstack(X) -> Y*", "unstack(input)", ignore="num")
 
 
-@selecting("flatten|flatten2(X) -> Out")
+@selecting("flatten2(X) -> Out")
 def as_matrix(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@unary(
-    "transpose|transpose2", "transpose", rename={"perm": "axis"}, ignore="data_format", selects=True
-)
+@unary("transpose2", "transpose", rename={"perm": "axis"}, ignore="data_format", selects=True)
 def transpose(x: Tensor, *, xp: Any, axis: Ints) -> Tensor:
     return x.transpose(axis)
 
@@ -80,12 +78,7 @@ def tile_as(x: Tensor, y: Tensor) -> Tensor:
     return jnp.tile(x, [wanted // n for wanted, n in zip(y.shape, x.shape, strict=True)])
 
 
-@unary(
-    "repeat_interleave",
-    rename={"Repeats": "repeats", "dim": "axis"},
-    ignore="output_size",
-    selects=True,
-)
+@selecting(pir="repeat_interleave(x)", ignore="output_size")
 def repeat_interleave(x: Tensor, *, repeats: int, axis: int = 0) -> Tensor:
     return jnp.repeat(x, repeats, axis)
 

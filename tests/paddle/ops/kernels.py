@@ -9,7 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jaxfluid.paddle import supported_ops
+from tests.paddle.formats.test_live import PYTHONS
 
 # `paddle.linalg` only re-exports from `tensor`.
 API = ["tensor", "nn/functional", "nn/layer", "fft.py", "signal.py", "vision/ops.py", "text"]
@@ -27,6 +30,12 @@ def release_of(python):
     """Such as `(3, 3)`, without the seconds that importing Paddle takes."""
     (metadata,) = source_folder(python).parent.glob("paddlepaddle*-*.dist-info")
     return tuple(map(int, metadata.name.split("-")[1].split(".")[:2]))
+
+
+def python_of(major):
+    """The Python with that major release of Paddle. Without one, the test is skipped."""
+    found = [python for python in PYTHONS if release_of(python)[0] == major]
+    return found[0] if found else pytest.skip(f"needs Paddle {major}: run `make test-paddle`")
 
 
 def kernels(folder, modules):

@@ -4,9 +4,12 @@ JAXFLUID_SEED and JAXFLUID_DRAWS set the seed and the number of draws of each ca
 `differential/`. JAXFLUID_CASES, a regular expression, chooses among the cases.
 """
 
+import collections
 import functools
+import inspect
 import os
 import subprocess
+import tarfile
 from pathlib import Path
 
 import jax
@@ -17,8 +20,11 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import _faults
 from jaxfluid.errors import CaptureError
+from jaxfluid.paddle.ops import TABLE
+from jaxfluid.paddle.program import read_graph
 from tests.paddle.formats.test_live import PYTHONS
-from tests.paddle.ops.kernels import release_of
+from tests.paddle.ops.kernels import python_of
+from tests.paddle.ops.test_ops import ARCHIVES, assert_row_matches
 from tests.paddle.program.whole_models import quick_jit
 
 pytestmark = [
@@ -31,23 +37,23 @@ SEED, PATTERN = os.environ.get("JAXFLUID_SEED", "0"), os.environ.get("JAXFLUID_C
 DRAWS = {2: "1", 3: "3"}
 
 
+def run_paddle(major, *arguments):
+    command, environment = [python_of(major), *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
 @pytest.fixture(scope="module")
 def draws(tmp_path_factory):
     """Gives the folders of a topic's draws in a major release of Paddle."""
 
     @functools.cache
     def generate(major, topic):
-        python = next((python for python in PYTHONS if release_of(python)[0] == major), None)
-        if python is None:
-            pytest.skip(f"needs Paddle {major}")
         folder = tmp_path_factory.mktemp(f"{topic}{major}-")
         count = os.environ.get("JAXFLUID_DRAWS", DRAWS[major])
-        command = [python, CASES / "generate.py", folder, topic, SEED, count, PATTERN]
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
-        print(*sorted({*done.stdout.splitlines()}), sep="\n")
+        refusals = run_paddle(major, CASES / "generate.py", folder, topic, SEED, count, PATTERN)
+        print(*sorted({*refusals.splitlines()}), sep="\n")
         return sorted(folder.iterdir())
 
     return generate
@@ -169,3 +175,46 @@ def test_outputs_and_gradients_are_paddles(draws, major, topic):
     jax.clear_caches()
     if failures:
         pytest.fail("\n".join([f"In {folder.parent}:", *failures]), pytrace=False)
+
+
+def pir_ops(file):
+    return {op.type.removesuffix("_") for op in read_graph(file).block.walk()}
+
+
+def ops_to_reach():
+    """The PIR ops of the table that compute something, and draw no random numbers for it."""
+    return {
+        name.removesuffix("_")
+        for (is_pir, name), entry in TABLE.items()
+        if is_pir and not (entry.is_structural or "next_key" in inspect.getsource(entry.function))
+    }
+
+
+def rows_with(wanted, folder):
+    """From each topic of `op_rows` to enough of its rows to hold the `wanted` ops."""
+    chosen, wanted = collections.defaultdict(list), set(wanted)
+    for path in (path for path in ARCHIVES if path.name.startswith("v33")):
+        with tarfile.open(path) as archive:
+            for member in (m for m in archive if m.name.endswith("/model.json")):
+                (folder / "model.json").write_bytes(archive.extractfile(member).read())
+                if found := wanted & pir_ops(folder / "model.json"):
+                    wanted -= found
+                    chosen[".".join(path.name.split(".")[1:-2])].append(Path(member.name).parent)
+    return chosen
+
+
+@pytest.mark.skipif(bool(PATTERN), reason="only some of the cases are drawn")
+def test_every_op_is_drawn_or_else_its_row_is_run_on_new_inputs(draws, tmp_path):
+    folders = [folder for topic in TOPICS for folder in draws(3, topic)]
+    wanted = ops_to_reach().difference(*(pir_ops(program_file(folder)) for folder in folders))
+    print("Without a case:", *sorted(wanted))
+    for topic, rows in rows_with(wanted, tmp_path).items():
+        options = "--seed", str(int(SEED) + 1), "--folder", tmp_path
+        run_paddle(3, CASES.with_name("op_rows") / "generate.py", topic, *rows, *options)
+    for path in tmp_path.glob("*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(tmp_path / "v33", filter="data")
+    for row in sorted(tmp_path.glob("v33/*")):
+        assert_row_matches(tmp_path, f"v33/{row.name}", rtol=1e-3, atol=1e-4)
+        wanted -= pir_ops(program_file(row))
+    assert sorted(wanted) == []

@@ -6,6 +6,7 @@ The cases are in `TOPIC_cases.py`, and `PATTERN` chooses among their names. Each
 folder with its program and `expected.npz`, laid out as for a row of `op_rows`.
 """
 
+# ruff: noqa: B905  (Python 3.9 has no strict zip)
 import contextlib
 import importlib
 import os

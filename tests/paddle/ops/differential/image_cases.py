@@ -1,5 +1,7 @@
 """Convolution, pooling, padding, resizing and normalisation."""
 
+# ruff: noqa: B905  (Python 3.9 has no strict zip)
+# ruff: noqa: F811  (a function's name only tells apart the cases of one op)
 import paddle as P
 import paddle.nn.functional as F
 from draw import FLOATS, NUMBERS, case

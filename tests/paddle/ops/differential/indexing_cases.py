@@ -1,5 +1,6 @@
 """Reading and writing slices, and at positions that a tensor gives."""
 
+# ruff: noqa: F811  (a function's name only tells apart the cases of one op)
 import numpy as np
 import paddle as P
 import paddle.nn.functional as F

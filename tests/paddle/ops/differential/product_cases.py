@@ -1,5 +1,6 @@
 """Matrix products, linear algebra and spectra."""
 
+# ruff: noqa: B905  (Python 3.9 has no strict zip)
 import numpy as np
 import paddle as P
 import paddle.nn.functional as F

@@ -1,5 +1,6 @@
 """Reductions, running sums, orders and searches."""
 
+# ruff: noqa: F811  (a function's name only tells apart the cases of one op)
 import numpy as np
 import paddle as P
 from draw import FLOATS, NUMBERS, REAL, WHOLE, case

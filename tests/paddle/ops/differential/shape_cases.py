@@ -1,5 +1,7 @@
 """Making, reshaping, joining, splitting and repeating tensors."""
 
+# ruff: noqa: B905  (Python 3.9 has no strict zip)
+# ruff: noqa: F811  (a function's name only tells apart the cases of one op)
 import math
 
 import paddle as P

@@ -1,6 +1,5 @@
 """The first versions of ops, and attributes that have been renamed since 1.8."""
 
-import paddle as P
 from paddle.fluid import layers as L
 from paddle.fluid.layer_helper import LayerHelper
 from row import Row, real
@@ -17,18 +16,9 @@ def raw(kind, x, **attributes):
 
 
 ROWS = {
-    "dims": Row(lambda x: [P.flip(x, [0, -1]), P.roll(x, [1], [1]), P.roll(x, 2)], M, grad=False),
-    "first_versions": Row(
-        lambda x: [
-            raw("reshape", x, shape=[0, -1]),
-            raw("transpose", x, axis=[3, 1, 0, 2]),
-            raw("squeeze", x, axes=[0]),
-            raw("unsqueeze", x, axes=[1]),
-            raw("flatten", x, axis=3),
-            raw("bicubic_interp", x, out_h=3, out_w=5, interp_method="bicubic"),
-        ],
-        IMAGE,
-        grad=False,
+    "dims": Row(lambda x: [L.flip(x, [0, -1]), L.roll(x, [1], [1]), L.roll(x, 2)], M, grad=False),
+    "first_bicubic": Row(
+        lambda x: raw("bicubic_interp", x, out_h=3, out_w=5, interp_method="bicubic"), IMAGE
     ),
     "pad_like": Row(lambda x, y: L.pad_constant_like(x, y, 2.0), real(3, 3), real(2, 1)),
     "same_rank": Row(lambda x, y: L.elementwise_add(x, y, 0), real(2, 3, 2), real(2, 1, 2)),

@@ -1,6 +1,5 @@
 """Unusual calls that Paddle accepts, and the ops that only its CUDA build exports."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -11,33 +10,15 @@ from row import Row, each, given, real
 M, SCALAR, IMAGE = real(2, 3), real(), real(1, 2, 2, 3)
 
 
-@contextlib.contextmanager
-def cuda_build(*, like_torch=False):
-    """Exports as that build does. The recorded answers are still those of the CPU's own ops."""
-    flag, exporting = "FLAGS_use_accuracy_compatible_kernel", not P.in_dynamic_mode()
-    with contextlib.ExitStack() as stack:
-        for module in (P, P.core, F.conv):
-            stack.enter_context(
-                mock.patch.object(module, "is_compiled_with_cuda", lambda: exporting)
-            )
-        P.set_flags({flag: like_torch and exporting})
-        stack.callback(P.set_flags, {flag: False})
-        yield
-
-
 def of_cuda(x, weight, bias):
-    with cuda_build():
-        some_nan = P.where(x > 1, P.full_like(x, np.nan), x)
-        sums = [P.nansum(some_nan), P.nansum(some_nan, 1, keepdim=True)]
+    """Exported as by that build. The recorded answers are those of the CPU build's own ops."""
+    is_cuda = mock.Mock(return_value=not P.in_dynamic_mode())
+    with mock.patch.object(P, "is_compiled_with_cuda", is_cuda):
+        linear = F.linear(x, weight, bias)
         moments = [P.var(x), P.var(x, 1, correction=2), P.std(x, [0], False, True)]
-        return [F.linear(x, weight, bias), sums, moments]
-
-
-def like_torch(x, weight, bias, matrix):
-    with cuda_build(like_torch=True):
-        planar = F.conv2d(x, weight, bias, padding=1, groups=2)
-        solid = F.conv3d(x.unsqueeze(2), weight.unsqueeze(2), bias, groups=2)
-        return [planar, solid, F.linear(x, matrix, bias)]
+    some_nan = P.where(x > 1, P.full_like(x, np.nan), x)
+    with mock.patch.object(P.core, "is_compiled_with_cuda", is_cuda):
+        return [linear, moments, P.nansum(some_nan), P.nansum(some_nan, 1, keepdim=True)]
 
 
 def compared_sizes(x):
@@ -59,7 +40,9 @@ def first_linear_resize(x):
 
 ROWS = {
     "cuda_build": Row(of_cuda, real(-2, 3), real(3, 2), real(2), since=3),
-    "cuda_like_torch": Row(like_torch, IMAGE, real(2, 1, 2, 2), real(2), real(3, 2), since=3),
+    "transposed_linear": Row(
+        lambda *xs: P._C_ops.linear_v2(*xs, True), IMAGE, real(2, 3), real(2), since=3
+    ),
     "scalars": Row(
         lambda x: [each(P, "argsort sort argmax argmin cumsum cumprod", x, 0), P.topk(x, 1)],
         SCALAR,
@@ -84,7 +67,7 @@ ROWS = {
     "negative_pads": Row(
         lambda x: [
             [F.pad(x, [2, -1, -1, 1], mode) for mode in ("reflect", "replicate", "circular")],
-            [F.pad(x, [-1, 1, 0, -1], value=0.5), F.pad(x, [0, 0, -1, 0, 1, 0, 0, -2])],
+            F.pad(x, [-1, 1, 0, -1], value=0.5),
         ],
         IMAGE,
     ),
