@@ -32,6 +32,7 @@ cluster = distributed.global_state
 has_computed = xla_bridge.backends_are_initialized
 # Fills in the coordinator, process count, process id and local devices from Slurm, MPI and such.
 detect_cluster = clusters.ClusterEnv.auto_detect_unset_distributed_params
+is_untraced = trace_state_clean  # whether no transformation of JAX is running
 ir_context = mlir.make_ir_context
 
 
@@ -55,7 +56,7 @@ def with_64_bit_sizes(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleCon
 
 def is_concrete(tree: Any) -> bool:
     """Whether what is computed from `tree` can be read: under `jax.grad`, but not `jax.jit`."""
-    if trace_state_clean():
+    if is_untraced():
         return True
     traced = (
         x for x in (*jax.tree.leaves(tree), jax.lax.add(0, 0)) if isinstance(x, jax.core.Tracer)

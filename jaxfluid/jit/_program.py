@@ -151,7 +151,9 @@ class PartialProgram:
                 def piece(buffers: nn.StateDict, given: PyTree) -> PyTree:
                     return self._run((args[0], buffers, given), {"key": key}, nested)
 
-                return self._stored.run_in_pieces(piece, args[1], args[2:], kwargs)
+                return self._stored.run_in_pieces(
+                    piece, args[1], args[2:], kwargs, not _compat.is_untraced()
+                )
         return self._run(args, kwargs, nested)
 
     def _run(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], nested: bool) -> PyTree:

@@ -114,6 +114,7 @@ class Model(abc.ABC):
         buffers: StateDict,
         args: Sequence[PyTree],
         named: Mapping[str, PyTree],
+        needs_gradient: bool,
     ) -> tuple[PyTree, StateDict]:
         """The output and the buffers. `piece(buffers, x)` is the model's compiled call on `x`."""
         raise NotImplementedError

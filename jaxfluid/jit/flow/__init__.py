@@ -9,6 +9,6 @@ containers that come out. `_context` holds a capture's state, and words its erro
 
 from jaxfluid.jit.flow._blocks import branch, loop
 from jaxfluid.jit.flow._capture import capture, capture_inline
-from jaxfluid.jit.flow._context import attempting
+from jaxfluid.jit.flow._context import attempting, max_loop_steps
 from jaxfluid.jit.flow._convert import converted_source, is_user_module, nested_code
 from jaxfluid.jit.flow._operators import truth

@@ -132,6 +132,11 @@ def current() -> Context:
     return active.get() or Context(None)
 
 
+def max_loop_steps() -> int | None:
+    """The running capture's bound on each data-dependent loop."""
+    return current().max_loop_steps
+
+
 @contextlib.contextmanager
 def attempting() -> Iterator[None]:
     """For a trace that may fail and be dropped, whose errors the capture must not remember."""

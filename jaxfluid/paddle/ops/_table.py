@@ -111,6 +111,7 @@ class Entry:
         outputs: for each of the function's results its slot, or None if this form has none.
         lists: the input slots that hold lists.
         scalars: the keywords that take a number, not a list.
+        counts: the output slots that count the rows of a padded result, as `RoisNum` does.
         updates: from a parameter that is a buffer to the place of its new value in the results.
     """
 
@@ -128,6 +129,7 @@ class Entry:
     traced_items: TracedItems | None
     selects: bool
     padded: frozenset[str] | None
+    counts: frozenset[str | None]
     updates: Mapping[str, int]
     check: Callable[[Mapping[str, Any]], str | None] | None
 
@@ -220,6 +222,9 @@ def op(
                 traced=_words(traced),
                 traced_items=traced_items,
                 selects=selects,
+                counts=frozenset(
+                    s for s, n in zip(slots, results) if "RoisNum" in n.replace("RoIs", "Rois")
+                ),  # noqa: B905
                 padded=None if padded is None else _words(padded),
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
                 check=check,

@@ -40,8 +40,9 @@ from jaxfluid.paddle.program._sizes import (
 Values = dict[str, Any]
 _LARGE = 2**15  # what a size is taken to exceed when an entry must compare it with a number
 _LOOSE = 1024  # a larger bound is worth a cut, to find a nearer one
+GUESS = "a size is no larger than those before it"
 _MOST_GUESSES = 6
-_MOST_SIZES = 8
+_MOST_SIZES = 32
 
 
 def are_sizes(value: Any) -> bool:
@@ -55,15 +56,17 @@ def are_sizes(value: Any) -> bool:
     )
 
 
-def as_sizes(value: Any, sizes: Sizes) -> Any:
-    """`value`, with symbols on the host for what `are_sizes`."""
+def as_sizes(value: Any, sizes: Sizes, bound: int | None = None) -> Any:
+    """`value`, with symbols on the host for what `are_sizes`. They are assumed to keep `bound`."""
     if isinstance(value, list):
-        return [as_sizes(item, sizes) for item in value]
+        return [as_sizes(item, sizes, bound) for item in value]
     if not are_sizes(value):
         return value
     array = on_device(plain(value), "A size")
     assume((array >= 0).all(), "the sizes and positions in the data are not negative")
-    return host_sizes([sizes.new(item, None) for item in array.ravel()]).reshape(array.shape)
+    if bound is not None:
+        assume((array <= bound).all(), GUESS)
+    return host_sizes([sizes.new(item, bound) for item in array.ravel()]).reshape(array.shape)
 
 
 def plain(value: Any) -> Any:
@@ -184,8 +187,9 @@ def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes) -> Bounded:
 
 def with_lod(result: Any, inputs: Sequence[Any], declared: Declared) -> Any:
     """`result` with the sequences of the first input whose rows it has kept, as in Paddle."""
-    keeps_rows = declared.packed or (declared.shape or (-1,))[0] < 0
-    if not (keeps_rows and getattr(result, "ndim", 0)) or is_symbolic(result):
+    if not getattr(result, "ndim", 0) or is_symbolic(result):
+        return result
+    if not (declared.packed or (declared.shape or (-1,))[0] < 0 or is_free(result.shape[0])):
         return result
     for x in jax.tree.leaves(list(inputs)):
         if isinstance(x, Bounded) and x.lod and x.shape[0] == result.shape[0]:
@@ -252,7 +256,34 @@ def evaluate_padded(
         words = sizes.fitted(Bounded.of(data), shape).words
         return Bounded(tuple(sizes.masked(x, shape) for x in words), shape, lod).simplest()
 
-    return result(results, rough)
+    results = result(results, rough)
+    if not (made := {*sizes_in(results)} - known.keys()):
+        return results
+    # As symbols on the host, the counts for each image keep the bound of the rows that they count.
+    most = max(map(sizes.bound, made))
+    return [
+        as_sizes(y, sizes, most) if slot in entry.counts else y
+        for y, slot in zip(results, entry.outputs, strict=True)
+    ]
+
+
+def stacked(array: list[Any]) -> Any:
+    """A tensor array as one tensor, if it has several items and all are alike."""
+    if len(array) < 2 or any(x is None or isinstance(x, Bounded) or is_symbolic(x) for x in array):
+        return array
+    parts = list(map(Bounded.of, array))
+    if len({(len(x.words), x.dtype, x.shape) for x in parts}) > 1:
+        return array
+    words = tuple(map(jnp.stack, zip(*(x.words for x in parts), strict=True)))
+    return Bounded(words, words[0].shape)
+
+
+def unstacked(array: Any) -> Any:
+    """A tensor array as a list, unless its length is symbolic."""
+    if isinstance(array, list) or symbols_in(array):
+        return array
+    rows = zip(*map(jnp.unstack, Bounded.of(array).words), strict=True)
+    return [Bounded(words, array.shape[1:]).data for words in rows]
 
 
 def selected(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:

@@ -18,6 +18,7 @@ from jaxfluid.paddle.program._sizes import (
     mapped_sizes,
     substituted,
     symbols_in,
+    variable,
 )
 
 
@@ -43,12 +44,14 @@ class Frozen:
 
     Attributes:
         arrays: the value of each symbol, and then the arrays of the variables.
-        symbols: each one's name, its bound, and whether that is loose.
+        symbols: each one's name, and all else that a `Symbol` has.
     """
 
     arrays: list[jax.Array]
     variables: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
-    symbols: tuple[tuple[str, int | None, bool], ...] = dataclasses.field(metadata={"static": True})
+    symbols: tuple[tuple[str, int | None, bool, bool], ...] = dataclasses.field(
+        metadata={"static": True}
+    )
 
 
 def freeze(values: Mapping[str, Any], sizes: Sizes) -> Frozen:
@@ -70,8 +73,29 @@ def freeze(values: Mapping[str, Any], sizes: Sizes) -> Frozen:
 
     variables = tuple((name, describe(values[name])) for name in sorted(values))
     kept = {name: sizes[name] for name in sorted(used)}
-    symbols = tuple((name, symbol.bound, symbol.is_loose) for name, symbol in kept.items())
+    symbols = tuple((name, s.bound, s.is_loose, s.is_bucketed) for name, s in kept.items())
     return Frozen([*(symbol.value for symbol in kept.values()), *arrays], variables, symbols)
+
+
+def renumbered(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """`values` with their symbols numbered in order of use, and each symbol's new name.
+
+    Runs that reach a step by different ways can then share the piece that starts there.
+    """
+    names: dict[str, str] = {}
+
+    def size(old: Any) -> Any:
+        own = {name: names.setdefault(name, f"n{len(names)}") for name in sorted(symbols_in(old))}
+        return substituted(old, {name: variable(new) for name, new in own.items()})
+
+    def value(old: Any) -> Any:
+        if isinstance(old, list):
+            return list(map(value, old))
+        if isinstance(old, Bounded):
+            return Bounded(old.words, tuple(map(size, old.shape)), tuple(map(value, old.lod)))
+        return mapped_sizes(size, old) if is_symbolic(old) else old
+
+    return {name: value(values[name]) for name in sorted(values)}, names
 
 
 def describe_host(value: np.ndarray) -> _Host:

@@ -111,10 +111,17 @@ class ImportedLayer(StoredLayer):
 
     @linen.nowrap
     def _run_in_pieces(
-        self, piece: Piece, buffers: StateDict, args: Sequence[Any], named: Mapping[str, Any]
+        self,
+        piece: Piece,
+        buffers: StateDict,
+        args: Sequence[Any],
+        named: Mapping[str, Any],
+        needs_gradient: bool,
     ) -> tuple[Any, StateDict]:
         feeds, imported = self._feeds(args, named), self.imported
-        return run_in_pieces(piece, buffers, feeds, imported.specs, imported.plan.varies)
+        return run_in_pieces(
+            piece, buffers, feeds, imported.specs, imported.plan.varies, needs_gradient
+        )
 
     @linen.nowrap
     def _feeds(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -136,7 +143,7 @@ class ImportedLayer(StoredLayer):
         # Drawn here, outside any branch or loop. Without a key, the first op to ask is refused.
         drawn = self.next_key() if self.has_rng("dropout") else None
         key = self.next_key if drawn is None else lambda: drawn
-        run = Run(plan, dict(stored), self.training, key, may_cut=is_piece, is_exact=start.is_exact)
+        run = Run(plan, dict(stored), self.training, key, policy=start.policy)
         if isinstance(start, Paused):
             start.resume(run)
         else:

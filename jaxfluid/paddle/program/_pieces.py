@@ -13,16 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid.errors import JaxfluidError
+from jaxfluid.errors import CaptureError, JaxfluidError, LoopBoundError
 from jaxfluid.export import InputSpec
 from jaxfluid.nn import StateDict
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle._padded import Padded, bucket, resized
+from jaxfluid.paddle.program._dynamic import GUESS
 from jaxfluid.paddle.program._feeds import with_spare_rows
-from jaxfluid.paddle.program._frozen import Frozen, describe_host, freeze, thaw
-from jaxfluid.paddle.program._run import DRAWS, NEEDED, Run
-from jaxfluid.paddle.program._sizes import Bounded, Stuck
+from jaxfluid.paddle.program._frozen import Frozen, describe_host, freeze, renumbered, thaw
+from jaxfluid.paddle.program._run import Policy, Run
+from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck
 
 Piece = Callable[[StateDict, Any], tuple[Any, StateDict]]
 _STATIC = {"static": True}
@@ -41,7 +42,7 @@ class Start:
     feeds: list[Any]
     count: Any = None
     counted: tuple[bool, ...] = dataclasses.field(default=(), metadata=_STATIC)
-    is_exact: bool = dataclasses.field(default=False, metadata=_STATIC)
+    policy: Policy = dataclasses.field(default=Policy(), metadata=_STATIC)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Paused:
     frozen: Frozen
     asked: list[Any]
     path: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-    is_exact: bool = dataclasses.field(metadata=_STATIC)
+    policy: Policy = dataclasses.field(metadata=_STATIC)
     question: _Question | None = dataclasses.field(default=None, metadata=_STATIC)
     facts: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), metadata=_STATIC)
     exact: tuple[tuple[str, int], ...] = dataclasses.field(default=(), metadata=_STATIC)
@@ -83,9 +84,9 @@ class Paused:
 
 
 def pause(run: Run, stuck: Stuck) -> Paused:
-    live = {name: run.values[name] for name in run.values.keys() & {*stuck.live, DRAWS, NEEDED}}
-    frozen = freeze(live, run.sizes)
-    used = {name for name, *_ in frozen.symbols}
+    live = {name: x for name, x in run.values.items() if name in stuck.live or name[0] == "@"}
+    live, names = renumbered(live)
+    frozen = freeze(live, Sizes({new: run.sizes[name] for name, new in names.items()}))
     variables = (*stuck.variables, *sorted(run.facts))
 
     def words(value: Any) -> Any:
@@ -95,22 +96,42 @@ def pause(run: Run, stuck: Stuck) -> Paused:
         sizes = tuple(map(run.sizes.value, value.shape))
         return Padded(jax.lax.stop_gradient(value.words), sizes)
 
-    symbols = (tuple(filter(used.__contains__, names)) for names in (stuck.exact, stuck.bounded))
+    symbols = (
+        tuple(sorted(names[n] for n in own if n in names)) for own in (stuck.exact, stuck.bounded)
+    )
     asked = [words(run.values[name]) for name in variables]
-    return Paused(frozen, asked, stuck.path, run.is_exact, _Question(variables, *symbols))
+    return Paused(frozen, asked, stuck.path, run.policy, _Question(variables, *symbols))
 
 
 def run_in_pieces(
-    piece: Piece, buffers: StateDict, feeds: list[Any], specs: Sequence[InputSpec], varies: bool
+    piece: Piece,
+    buffers: StateDict,
+    feeds: list[Any],
+    specs: Sequence[InputSpec],
+    varies: bool,
+    needs_gradient: bool,
 ) -> tuple[Any, StateDict]:
-    """The outputs in their true shapes, and the buffers."""
-    try:
-        return _run(piece, buffers, _bucketed(feeds, specs), feeds)
-    except JaxfluidError:
-        if not varies:
+    """The outputs in their true shapes, and the buffers.
+
+    After an error the run starts again with fewer assumptions about its sizes. The last attempt
+    makes none, so its error is the program's own, and shows the true shapes.
+    """
+    policy, start = Policy(may_cut=True, needs_gradient=needs_gradient), _bucketed(feeds, specs)
+    for may_guess in (True, False):
+        try:
+            start = dataclasses.replace(
+                start, policy=dataclasses.replace(policy, may_guess=may_guess)
+            )
+            return _run(piece, buffers, start, feeds)
+        except LoopBoundError:
             raise
-    # An assumption about the sizes has failed, or else the error will now show the true ones.
-    return _run(piece, buffers, Start(feeds, is_exact=True), feeds)
+        except JaxfluidError as error:
+            if not (varies or isinstance(error, CaptureError)):
+                raise
+            if GUESS not in str(error):
+                break
+    exact = Start(feeds, policy=dataclasses.replace(policy, is_exact=True))
+    return _run(piece, buffers, exact, feeds)
 
 
 def _run(piece: Piece, buffers: StateDict, start: Start, feeds: list[Any]) -> tuple[Any, StateDict]:
@@ -176,20 +197,20 @@ def _answered(paused: Paused) -> Paused:
     sizes = {name: int(np.asarray(values[name])) for name in (*question.exact, *question.bounded)}
     # Sizes with one bound, such as the levels of a pyramid, share a bucket, for fewer mixes.
     largest: dict[object, int] = collections.defaultdict(int)
-    for name, bound, _ in frozen.symbols:
+    for name, bound, *_ in frozen.symbols:
         if name in question.bounded:
             largest[bound or name] = max(largest[bound or name], bucket(sizes[name]))
     symbols = tuple(
-        (name, min(largest[bound or name], bound or np.inf), False)
+        (name, min(largest[bound or name], bound or np.inf), False, bound is None)
         if name in question.bounded
-        else (name, bound, is_loose)
-        for name, bound, is_loose in frozen.symbols
+        else (name, bound, *rest)
+        for name, bound, *rest in frozen.symbols
     )
     return Paused(
         Frozen(frozen.arrays, frozen.variables, symbols),  # type: ignore[arg-type]
         [],
         paused.path,
-        paused.is_exact,
+        paused.policy,
         facts=tuple(zip(question.variables, map(_read, paused.asked), strict=True)),
         exact=tuple((name, sizes[name]) for name in question.exact),
     )

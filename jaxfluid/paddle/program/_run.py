@@ -4,8 +4,10 @@ Branches and loops are Python's while their conditions are known, and otherwise 
 cannot be traced without reading the data raises `Stuck`, before it has changed anything.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import _faults
+from jaxfluid._jaxprs import bind, interpret
 from jaxfluid._repr import array_type
 from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
 from jaxfluid.jit import flow
@@ -24,17 +27,36 @@ from jaxfluid.paddle._values import is_host, is_symbolic, on_device
 from jaxfluid.paddle.ops import OpContext
 from jaxfluid.paddle.program import _dynamic
 from jaxfluid.paddle.program._evaluate import evaluate
-from jaxfluid.paddle.program._frozen import freeze, thaw
+from jaxfluid.paddle.program._frozen import Frozen, freeze, thaw
 from jaxfluid.paddle.program._plan import Apply, Control, Move, Plan, Scan, Step
-from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, symbols_in
+from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, is_free, is_symbol, symbols_in
 
 Values = dict[str, Any]
 Path = tuple[int, ...]
 _MOST_UNROLLED_STEPS = 1000
-DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
-NEEDED = "@needed"  # the size for which an entry has asked for a bound
+_FEW_STEPS = 4  # as many as are unrolled where that is not needed for a gradient
+_DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
+_NEEDED = "@needed"  # the size for which an entry has asked for a bound
+_SIZES = "@sizes of "  # those of the variables of a loop, after its last step
 _WORDS = ("", "@high", "@low")  # the ends of the names under which a 64-bit variable is carried
 _UNKNOWN = Declared()
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How a run meets the sizes and the conditions that the data decides.
+
+    Attributes:
+        may_cut: whether the trace can end at a step, for the host to read what it needs.
+        may_guess: whether a size in a loop is taken to fit the buckets of those before the loop.
+        is_exact: whether to read every size, and so to pad nothing.
+        needs_gradient: whether to avoid XLA's unbounded loop, which has none.
+    """
+
+    may_cut: bool = False
+    may_guess: bool = False
+    is_exact: bool = False
+    needs_gradient: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +64,8 @@ class Run:
     """The variables of one call, as its steps change them.
 
     Attributes:
-        may_cut: whether the trace can end at a step, for the host to read what it needs.
-        is_exact: whether to read every size that the data decides, and so to pad nothing.
         facts: the values of traced floats that the next op must know.
+        loops: the loops that the running step is in.
     """
 
     plan: Plan
@@ -52,15 +73,15 @@ class Run:
     training: bool
     key: Callable[[], jax.Array]
     sizes: Sizes = dataclasses.field(default_factory=Sizes)
-    may_cut: bool = False
-    is_exact: bool = False
+    policy: Policy = Policy()
     facts: Values = dataclasses.field(default_factory=dict)
+    loops: int = 0
 
     def start(self) -> None:
         """Gives the variables that no step sets their first values."""
         variables = self.plan.graph.variables
         self.values.update({n: [] for n, kind in variables.items() if kind.kind == "array"})
-        self.values[DRAWS] = np.int32(0)
+        self.values[_DRAWS] = np.int32(0)
 
     def block(self, steps: Sequence[Step], path: Path = ()) -> None:
         """Runs `steps`, or what is left of them at the `path` of a `Stuck`."""
@@ -98,7 +119,7 @@ class Run:
         context = OpContext(
             op.type, graph.pir, self.training, self._next_key, declared, graph.release
         )
-        draws = self.values[DRAWS]
+        draws = self.values[_DRAWS]
         try:
             # Paddle's ops broadcast, whatever the caller has told JAX.
             with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
@@ -108,7 +129,7 @@ class Run:
                 if slot is not None and slot in op.outputs:
                     self._store(op.outputs[slot], result, inputs if step.keeps_lod else ())
         except Stuck as stuck:
-            stuck.why, self.values[DRAWS] = f"at the op {op.type}, {stuck.why}", draws
+            stuck.why, self.values[_DRAWS] = f"at the op {op.type}, {stuck.why}", draws
             raise
         except Exception as error:  # an entry meets shapes that do not fit with any kind of error
             given = ", ".join(f"{n} {_describe(self.values.get(n))}" for n in call.reads())
@@ -134,8 +155,12 @@ class Run:
             options = [inputs.get(name) for name in call.tensors["xs"]]
             return [self._select(mask, options, call.keywords["mask"][0])]
         numbers = [inputs[name] for group in call.keywords.values() for name in group]
-        if call.entry.is_structural and not ("to_tensor" in kind or self._varies(numbers)):
-            return evaluate(call, inputs, variables, context, False)
+        if call.entry.is_structural:
+            arrays = [name for name in inputs if self.declared(name).kind == "array"]
+            inputs |= {name: _dynamic.unstacked(inputs[name]) for name in arrays}
+            is_stacked = any(isinstance(inputs[name], Bounded) for name in arrays)
+            if not (is_stacked or "to_tensor" in kind or self._varies(numbers)):
+                return evaluate(call, inputs, variables, context, False)
         symbols = self._check_symbols(list(inputs.values()))
         if call.entry.padded is not None:
             return self._padded_results(step, inputs, context)
@@ -155,10 +180,10 @@ class Run:
         if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
             axes = np.ravel(numbers or call.attributes.get("axis") or [])
             inputs[call.reads()[0]] = _dynamic.before_squeeze(x, axes, self.sizes)
-        draws = self.values[DRAWS]
+        draws = self.values[_DRAWS]
 
         def symbolic(inputs: Values) -> list[Any]:
-            self.values[DRAWS] = draws
+            self.values[_DRAWS] = draws
             return evaluate(call, inputs, variables, context, False)
 
         return _dynamic.traced(symbolic, inputs, self.sizes)
@@ -171,9 +196,12 @@ class Run:
         for name in (*step.must_know, *(step.call.reads() if step.joins_sizes else ())):
             if not _is_traced(value := self.values.get(name)) or name in self.facts:
                 continue
-            if self.is_exact and _dynamic.are_sizes(value):
+            if self.policy.is_exact and _dynamic.are_sizes(value):
                 raise Stuck("the data decides a size", variables=[name])
-            self.values[name] = _dynamic.as_sizes(value, self.sizes)
+            may_guess = self.loops and self.policy.may_guess
+            buckets = (symbol.bound or 0 for symbol in self.sizes.values() if symbol.is_bucketed)
+            bound = max(buckets, default=None) if may_guess else None
+            self.values[name] = _dynamic.as_sizes(value, self.sizes, bound)
         unknown = [n for n in step.must_know if _is_traced(self.values[n]) and n not in self.facts]
         if unknown:
             raise Stuck(f"it must know the values in {unknown[0]}", variables=unknown)
@@ -181,27 +209,29 @@ class Run:
     def _check_symbols(self, inputs: list[Any]) -> set[str]:
         """The symbols of an op's inputs. The run is cut first if that saves much work."""
         symbols = symbols_in(inputs) if self.sizes else set()
-        if symbols and self.is_exact:
+        if symbols and self.policy.is_exact:
             raise Stuck("the data decides a size", exact=self.sizes)
-        if self.may_cut and any(self.sizes[name].is_loose for name in symbols):
+        if self.policy.may_cut and any(self.sizes[name].is_loose for name in symbols):
             loose = [name for name, symbol in self.sizes.items() if symbol.is_loose]
             raise Stuck("the data decides a size", bounded=loose)
         return symbols
 
     def _padded_results(self, step: Apply, inputs: Values, context: OpContext) -> list[Any]:
         run = functools.partial(_dynamic.evaluate_padded, step.call, inputs, context, self.sizes)
-        if NEEDED in self.values:
-            return run(max(self.sizes.bound(self.values.pop(NEEDED).item()), 1))
+        if _NEEDED in self.values:
+            return run(max(self.sizes.bound(self.values.pop(_NEEDED).item()), 1))
         try:
             return run(None)
         except Unbounded as unbounded:
             size, at_most = unbounded.size, unbounded.at_most
         if not isinstance(size, jax.core.Tracer):
             return run(max(int(size), 1))
-        if at_most is not None and not self.may_cut:
+        if at_most is not None and not self.policy.may_cut:
             return run(at_most)
-        self.values[NEEDED] = _dynamic.as_sizes(jnp.asarray(size, np.int32).reshape(()), self.sizes)
-        needed = symbols_in(self.values[NEEDED])
+        self.values[_NEEDED] = _dynamic.as_sizes(
+            jnp.asarray(size, np.int32).reshape(()), self.sizes
+        )
+        needed = symbols_in(self.values[_NEEDED])
         raise Stuck("the data decides a size that has no fixed bound", bounded=needed)
 
     def _store(self, variables: Sequence[str], result: Any, inputs: Sequence[Any]) -> None:
@@ -216,8 +246,8 @@ class Run:
 
     def _next_key(self) -> jax.Array:
         with jax.ensure_compile_time_eval():
-            self.values[DRAWS] = self.values[DRAWS] + 1
-        return jax.random.fold_in(self.key(), self.values[DRAWS])
+            self.values[_DRAWS] = self.values[_DRAWS] + 1
+        return jax.random.fold_in(self.key(), self.values[_DRAWS])
 
     # Branches.
 
@@ -229,32 +259,37 @@ class Run:
 
     def _inner_block(self, step: Control, side: int, path: Path = ()) -> None:
         try:
-            self.block(step.blocks[side], path)
+            loops = self.loops + (len(step.blocks) == 1)
+            dataclasses.replace(self, loops=loops).block(step.blocks[side], path)
         except Stuck as stuck:
             stuck.path = (side, *stuck.path)
             raise
 
     def _branch(self, step: Control, path: Path) -> None:
         if path:
-            self._inner_block(step, path[0], path[1:])
-        elif isinstance(condition := self._truth(step), bool):
-            self._inner_block(step, 0 if condition else 1)
-        else:
-            try:
-                self._traced_branch(step, condition)
-            except Stuck as stuck:
-                if self.may_cut:
-                    raise Stuck(stuck.why, variables=[step.condition]) from None
-                no, yes = self._one_side(step, 1, ~condition), self._one_side(step, 0, condition)
-                for name in yes:
-                    self.values[name] = self._select(condition, [no[name], yes[name]], name)
+            return self._inner_block(step, path[0], path[1:])
+        if isinstance(condition := self._truth(step), bool):
+            return self._inner_block(step, 0 if condition else 1)
+        if not self.sizes:
+            with contextlib.suppress(Stuck):
+                return self._traced_branch(step, condition)
+
+        def merged(run: Run) -> None:
+            no, yes = run._one_side(step, 1, ~condition), run._one_side(step, 0, condition)
+            for name in yes:
+                run.values[name] = run._select(condition, [no[name], yes[name]], name)
+
+        try:
+            self.values.update(self._part(step, merged))
+        except Stuck as stuck:
+            raise Stuck(stuck.why, variables=[step.condition]) from None
 
     def _traced_branch(self, step: Control, condition: jax.Array) -> None:
         """For two paths that give each variable one shape."""
         state, types, kinds = self._carried(step, {}), dict[str, Any](), dict[str, Any]()
 
         def path(state: Values, side: int) -> None:
-            after = self._after(step.blocks[side], self.values)._carried(step, kinds, self.sizes)
+            after = self._after(step, side, self.values)._carried(step, kinds, self.sizes)
             for name, like in types.items():  # of the first path; the second may leave some unset
                 state[name] = _fit(name, after[name], like) if name in after else _zeros(like)
             if not types:
@@ -267,27 +302,40 @@ class Run:
 
     def _one_side(self, step: Control, side: int, is_taken: jax.Array) -> Values:
         """What a block would leave in the carried variables, with zeros if it is not taken."""
-
-        def block() -> Any:
-            after = self._after(step.blocks[side], self.values)
-            return freeze({n: after.values.get(n) for n in (*step.carried, DRAWS)}, after.sizes)
-
         if not step.blocks[side]:
-            return {name: self.values.get(name) for name in (*step.carried, DRAWS)}
-        jaxpr, types = jax.make_jaxpr(block, return_shape=True)()
-        taken = functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr, jaxpr.consts)
-        skipped = functools.partial(list, map(_zeros, jax.tree.leaves(types)))
-        arrays = _faults.hoisted(lambda: jax.lax.cond(is_taken, taken, skipped))
+            return {name: self.values.get(name) for name in (*step.carried, _DRAWS)}
+        return self._part(step, lambda run: run.block(step.blocks[side]), is_taken)
+
+    def _part(
+        self, step: Control, work: Callable[["Run"], None], condition: jax.Array | None = None
+    ) -> Values:
+        """The carried variables after `work`, which leaves nothing in the trace if it is stuck."""
+
+        def traced() -> Frozen:
+            work(inner := self._copy(self.values))
+            return freeze({n: inner.values.get(n) for n in (*step.carried, _DRAWS)}, inner.sizes)
+
+        jaxpr, types = jax.make_jaxpr(traced, return_shape=True)()
+        taken = functools.partial(interpret, jaxpr, [], bind)
+        if condition is None:
+            arrays = taken()
+        else:
+            zeros = list(map(_zeros, jax.tree.leaves(types)))
+            arrays = _faults.hoisted(lambda: jax.lax.cond(condition, taken, lambda: zeros))
         values, sizes = thaw(jax.tree.unflatten(jax.tree.structure(types), arrays), {})
         self.sizes.update(sizes | self.sizes)
         return values
 
     def _select(self, index: Any, options: list[Any], name: str) -> Any:
-        shapes = {getattr(x, "shape", None) for x in options if x is not None}
-        if self.may_cut and (None in shapes or len(shapes - {()}) > 1):
-            raise Stuck("the data chooses between shapes", variables=[name])
+        position = jnp.asarray(_wide.narrow(index), np.int32).reshape(())
+        if not self.policy.may_cut:  # one rank must do for all, and a placeholder has any
+            rank = max(getattr(x, "ndim", 0) for x in options)
+            is_placeholder = [rank > 1 and getattr(x, "shape", None) in ((), (1,)) for x in options]
+            options = [
+                _dynamic.plain(x).reshape((1,) * rank) if is_lifted else x
+                for x, is_lifted in zip(options, is_placeholder, strict=True)
+            ]
         try:
-            position = jnp.asarray(_wide.narrow(index), np.int32).reshape(())
             return _dynamic.selected(position, options, self.sizes)
         except Stuck as stuck:
             raise Stuck(stuck.why, variables=[name]) from None
@@ -297,33 +345,73 @@ class Run:
     def _loop(self, step: Control, path: Path) -> None:
         if path:
             self._inner_block(step, 0, path[1:])
-        count = 0
-        while (condition := self._truth(step)) is not False:
-            if condition is not True or count == _MOST_UNROLLED_STEPS:
+        is_bounded = flow.max_loop_steps() is not None
+        is_hasty = self.policy.may_cut and not (self.policy.needs_gradient or is_bounded)
+        for count in itertools.count():
+            if (condition := self._truth(step)) is False:
+                self.values.pop(_SIZES + step.condition, None)
+                return
+            if condition is not True or count == (_FEW_STEPS if is_hasty else _MOST_UNROLLED_STEPS):
                 try:
+                    if self.policy.needs_gradient and not is_bounded:
+                        raise Stuck("the data decides when a loop ends")
                     return self._traced_loop(step)
                 except Stuck as stuck:
                     if condition is not True:
-                        raise Stuck(stuck.why, variables=[step.condition]) from None
+                        grown = (
+                            self._generalise(step)
+                            if self.policy.may_cut and not self.policy.is_exact
+                            else ()
+                        )
+                        raise Stuck(stuck.why, variables=[step.condition], bounded=grown) from None
             self._inner_block(step, 0)
-            count += 1
+
+    def _generalise(self, step: Control) -> set[str]:
+        """Has the next steps of a loop that the host drives share a piece.
+
+        Its counters become traced, and the sizes that change get new symbols, which are returned.
+        """
+        symbols: dict[Any, Any] = {}
+        before, now = self.values.get(_SIZES + step.condition), set()
+
+        def general(name: str, axis: int, size: Any) -> Any:
+            if is_symbol(size):
+                return size
+            is_length = axis == 0 and self.declared(name).kind == "array"
+            if not (is_length or is_free(size)) and (
+                before is None or (name, axis, size) in before
+            ):
+                now.add((name, axis, size))
+                return size
+            if size not in symbols:
+                symbols[size] = self.sizes.symbol(self.sizes.value(size), None)
+            return symbols[size]
+
+        for name in sorted({*step.carried, _DRAWS} & step.live - {step.condition} | {_DRAWS}):
+            value = self.lowered(name) if name in self.values else None
+            value = _dynamic.stacked(value) if isinstance(value, list) else value
+            if value is not None and not isinstance(value, list):
+                shape = tuple(general(name, *axis) for axis in enumerate(value.shape))
+                self.values[name] = dataclasses.replace(Bounded.of(value), shape=shape).simplest()
+        self.values[_SIZES + step.condition] = frozenset(now)
+        return symbols_in(list(symbols.values()))
 
     def _traced_loop(self, step: Control) -> None:
-        (body,), kinds = step.blocks, dict[str, Any]()
+        kinds: Values = {}
         state = self._carried(step, kinds)
         if fresh := [name for name in step.fresh if name != step.condition]:
             # Paddle starts a variable that is first set in the loop from a placeholder of any type.
             before = self.values | _unpacked(state, kinds)
             kinds = {name: kind for name, kind in kinds.items() if name not in fresh}
             types = jax.eval_shape(
-                lambda: self._after(body, before)._carried(step, kinds, self.sizes)
+                lambda: self._after(step, 0, before)._carried(step, kinds, self.sizes)
             )
             for name in (name + end for name in fresh for end in _WORDS if name + end in types):
                 if name not in state or _describe(state[name]) != _describe(types[name]):
                     state[name] = _zeros(types[name])
 
         def advance(state: Values, _: jax.Array) -> Any:
-            after = self._after(body, self.values | _unpacked(state, kinds))
+            after = self._after(step, 0, self.values | _unpacked(state, kinds))
             values = after._carried(step, kinds, self.sizes)
             state.update(
                 {name: _fit(name, values[name], jax.typeof(state[name])) for name in state}
@@ -337,37 +425,34 @@ class Run:
         def scan(inputs: Values) -> list[Any]:
             def advance(states: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
                 given = dict(
-                    zip((*step.previous, DRAWS, *step.inputs), (*states, *rows), strict=True)
+                    zip((*step.previous, _DRAWS, *step.inputs), (*states, *rows), strict=True)
                 )
                 after = Run(self.plan, inputs | given, self.training, self.key)
                 after.block(step.body)
-                new = [on_device(after.values[n], n) for n in (*step.states, DRAWS, *step.outputs)]
+                new = [on_device(after.values[n], n) for n in (*step.states, _DRAWS, *step.outputs)]
                 return new[: len(states)], new[len(states) :]
 
-            start = [on_device(inputs[name], name) for name in (*step.initial, DRAWS)]
+            start = [on_device(inputs[name], name) for name in (*step.initial, _DRAWS)]
             rows = [on_device(inputs[name], name) for name in step.inputs]
             last, outputs = _faults.hoisted(
                 lambda: jax.lax.scan(advance, start, rows, reverse=step.reverse)
             )
             return [last[-1], *outputs]
 
-        inputs = {name: self.values[name] for name in (*step.reads, DRAWS)}
+        inputs = {name: self.values[name] for name in (*step.reads, _DRAWS)}
         if self._check_symbols(list(inputs.values())):
             results = _dynamic.traced(scan, inputs, self.sizes)
         else:
             results = scan({name: _dynamic.plain(value) for name, value in inputs.items()})
-        self.values.update(zip((DRAWS, *step.outputs), results, strict=True))
+        self.values.update(zip((_DRAWS, *step.outputs), results, strict=True))
 
-    def _after(self, steps: Sequence[Step], values: Values) -> "Run":
+    def _copy(self, values: Values) -> "Run":
+        return dataclasses.replace(self, values=dict(values), sizes=Sizes(self.sizes), facts={})
+
+    def _after(self, step: Control, side: int, values: Values) -> "Run":
         """The end of a block that is traced inside one of XLA's branches or loops."""
-        inner = dataclasses.replace(
-            self, values=dict(values), sizes=Sizes(self.sizes), may_cut=False, facts={}
-        )
-        try:
-            inner.block(steps)
-        except Stuck as stuck:
-            stuck.path = ()
-            raise
+        inner = self._copy(values)
+        inner._inner_block(step, side)
         return inner
 
     def _carried(self, step: Control, kinds: Values, outer: Sizes | None = None) -> Values:
@@ -376,10 +461,10 @@ class Run:
         `kinds` collects the symbolic shape and the sequences of each, which must not change.
         """
         state: Values = {}
-        for name in (*step.carried, DRAWS):
+        for name in (*step.carried, _DRAWS):
             if self.values.get(name) is None:
                 continue
-            if isinstance(value := self.lowered(name), list):
+            if isinstance(value := self.lowered(name), list) or self.declared(name).kind == "array":
                 raise Stuck(f"the data decides the length of the tensor array {name}")
             kind = (value.shape, value.lod) if isinstance(value, Bounded) else None
             is_new = outer is not None and not symbols_in(value) <= outer.keys()

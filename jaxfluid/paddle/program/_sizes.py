@@ -32,6 +32,11 @@ def is_free(size: Any) -> bool:
     return jax.export.is_symbolic_dim(size) and size.scope is _SCOPE
 
 
+def is_symbol(size: Any) -> bool:
+    """Whether `size` is one symbol, and no expression."""
+    return is_free(size) and bool(_VARIABLE.fullmatch(str(size + 1)))
+
+
 class Stuck(BaseException):
     """The trace cannot go on until the host has read something.
 
@@ -105,11 +110,18 @@ class Bounded:
 
 @dataclasses.dataclass(frozen=True)
 class Symbol:
-    """`value` is an int32 `[]`. A bound that `is_loose` may be far above it."""
+    """A size from the data.
+
+    Attributes:
+        value: an int32 `[]`.
+        is_loose: whether the bound may be far above the value.
+        is_bucketed: whether the bound comes from reading the value.
+    """
 
     value: jax.Array
     bound: int | None
     is_loose: bool = False
+    is_bucketed: bool = False
 
 
 class Sizes(dict[str, Symbol]):
@@ -121,8 +133,11 @@ class Sizes(dict[str, Symbol]):
             return 0 if bound == 0 else int(value)
         if jax.export.is_symbolic_dim(bound):
             raise CaptureError("its padded form needs fixed sizes. Give those in input_spec")
+        return self.symbol(value, bound, is_loose)
+
+    def symbol(self, value: Any, bound: int | None, is_loose: bool = False) -> Any:
         name = next(name for k in itertools.count() if (name := f"n{k}") not in self)
-        self[name] = Symbol(value.astype(np.int32), bound, is_loose)
+        self[name] = Symbol(jnp.asarray(value, np.int32), bound, is_loose)
         return variable(name) - 1
 
     def value(self, size: Any) -> Any:
@@ -217,7 +232,12 @@ def sizes_in(value: Any) -> Iterator[Any]:
 
 def symbols_in(value: Any) -> set[str]:
     """The variables of `sizes_in(value)`."""
-    return {name for size in sizes_in(value) for name in _VARIABLE.findall(str(size))}
+    return {name for size in sizes_in(value) for name in _variables(size)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _variables(size: Any) -> list[str]:
+    return _VARIABLE.findall(str(size))
 
 
 def mapped_sizes(function: Callable[[Any], Any], value: np.ndarray) -> np.ndarray:
