@@ -18,6 +18,7 @@ from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
 from jax._src.core import trace_state_clean
 from jax._src.export import shape_poly
+from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax._src.numpy import indexing
 from jax.extend import core
@@ -62,6 +63,12 @@ def is_concrete(tree: Any) -> bool:
         x for x in (*jax.tree.leaves(tree), jax.lax.add(0, 0)) if isinstance(x, jax.core.Tracer)
     )
     return all(x.to_concrete_value() is not None for x in traced)
+
+
+def put_beside(array: np.ndarray, like: jax.Array) -> jax.Array:
+    """`array` on the one device of `like`, several times as quickly as by `jax.device_put`."""
+    kind = jax.core.ShapedArray(array.shape, array.dtype)
+    return pxla.batched_device_put(kind, like.sharding, [array], [*like.devices()], like.committed)
 
 
 def writable_view(array: jax.Array) -> np.ndarray:

@@ -57,7 +57,7 @@ class Fault:
 
     def error(self) -> JaxfluidError | None:
         """The error to raise, or None. It waits for the computation."""
-        if not (code := int(self.code)):
+        if not (code := int(np.asarray(self.code))):
             return None
         return _error(self.sites[code - 1], int(self.value))
 

@@ -56,6 +56,8 @@ def operands(*values: ArrayLike) -> list[jax.Array]:
 def cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """`x` as `dtype`. A float that is too large for a small integer wraps, as in Paddle."""
     x, dtype = array(x), jnp.dtype(dtype)
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = x.real
     if x.dtype.kind == "f" and dtype.name in ("int8", "uint8", "int16"):
         x = x.astype(np.int32)  # from a float, XLA would saturate
     return x.astype(dtype if namespace() is np else jax.dtypes.canonicalize_dtype(dtype))

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfluid import _compat, _faults
 
 _INT32 = np.iinfo(np.int32)
-_WIDE = np.int64, np.float64
+_WIDE = np.int64, np.float64, np.complex128
 
 
 @jax.tree_util.register_dataclass
@@ -56,7 +56,7 @@ def is_wide(value: Any) -> bool:
 
 
 def is_narrowed(dtype: np.dtype | None) -> bool:
-    """Whether `dtype` is int64 or float64, and JAX would make it 32 bits wide."""
+    """Whether `dtype` is int64, float64 or complex128, and JAX would make it half as wide."""
     return dtype in _WIDE and jax.dtypes.canonicalize_dtype(dtype) != dtype
 
 
@@ -104,7 +104,7 @@ def with_gradient(value: Any, rough: Any) -> Any:
     """`value`, a result of `exactly`, with the gradient of `rough`, the same result in 32 bits."""
     if is_wide(value):
         return Wide(with_gradient(value.narrow, rough), value.exact)
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact):
         return _with_slope(value, jnp.asarray(rough, value.dtype))
     return value
 
@@ -154,11 +154,16 @@ def from_words(narrow: jax.Array, high: jax.Array, low: jax.Array) -> Wide:
 
 
 def _joined(narrow: np.dtype, high: Any, low: Any) -> Any:
+    if narrow.kind == "c":
+        return high.astype(np.complex128) + low.astype(np.complex128)
     bits = high.astype(np.int64) << 32 | low.astype(np.int64)
     return bits if narrow == np.int32 else bits.view(np.float64)
 
 
 def _halves(exact: Any) -> list[Any]:
+    if exact.dtype.kind == "c":  # a rounded value and the rest, which keep 48 bits of each part
+        xp, high = exact.__array_namespace__(), exact.astype(np.complex64)
+        return [high, xp.where(xp.isfinite(high), exact - high, 0).astype(np.complex64)]
     bits = exact if exact.dtype == np.int64 else exact.view(np.int64)
     return [(bits >> 32).astype(np.int32), bits.astype(np.uint32)]
 
@@ -167,7 +172,7 @@ def _nearest(x: Any, xp: Any) -> Any:
     if x.dtype == np.int64:
         return xp.clip(x, _INT32.min, _INT32.max).astype(np.int32)
     with np.errstate(over="ignore"):
-        return x.astype(np.float32)
+        return x.astype(np.complex64 if x.dtype.kind == "c" else np.float32)
 
 
 @jax.custom_jvp

@@ -150,4 +150,16 @@ def write_slice(
     for axis in none_axes or []:
         wanted.insert(axis, 1)
     new = new.reshape(new.shape[max(new.ndim - len(wanted), 0) :]).astype(x.dtype)
-    return x.at[tuple(index)].set(jnp.broadcast_to(new, wanted).reshape(region))
+    return x.at[tuple(index)].set(jnp.broadcast_to(_taken_for(new, wanted), wanted).reshape(region))
+
+
+def _taken_for(x: jax.Array, shape: list[Any]) -> jax.Array:
+    """`x` with the sizes of `shape` where either is symbolic, since no trace shows them equal."""
+    edges = []
+    for size, wanted in zip(x.shape, shape[len(shape) - x.ndim :], strict=True):
+        is_open = size != 1 and any(map(jax.export.is_symbolic_dim, (size, wanted)))
+        if is_open and size != wanted:
+            message = "The value does not have the shape of the slice."
+            _faults.check(jnp.asarray(size) != jnp.asarray(wanted), message)
+        edges.append((0, wanted - size if is_open else 0, 0))
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), edges) if any(e[1] != 0 for e in edges) else x

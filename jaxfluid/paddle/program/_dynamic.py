@@ -107,13 +107,17 @@ def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], 
 
     found = sorted(dict.fromkeys(sizes_in(inputs)), key=bound)
     shapes = [x.shape for x in jax.tree.leaves(inputs) if isinstance(x, Bounded)]
+    columns = list(itertools.zip_longest(*map(reversed, shapes)))[::-1]
+    groups = [[size for size in found if size in column] for column in columns]
+    # One pair makes the trace work only if the op needs it. Those on one axis are the likeliest.
+    pairs = (pair for group in (*groups, found) for pair in itertools.combinations(group, 2))
+    guesses = [{second: first} for first, second in dict.fromkeys(pairs)][:_MOST_GUESSES]
     aligned: dict[Any, Any] = {}
-    for column in itertools.zip_longest(*map(reversed, shapes)):
-        group = [size for size in found if size in column]
+    for group in groups:
         aligned |= {size: aligned.get(group[0], group[0]) for size in group[1:]}
-    pairs = ({second: first} for first, second in itertools.combinations(found, 2))
-    guesses = [aligned, *itertools.islice(filter(aligned.__ne__, pairs), _MOST_GUESSES)]
-    yield from itertools.product(filter(None, guesses), (0, _LARGE))
+    yield from itertools.product(
+        [*guesses, aligned][: len(guesses) + (len(aligned) > 1)], (0, _LARGE)
+    )
 
 
 def _attempt(
@@ -298,6 +302,9 @@ def selected(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:
         raise Stuck("the data decides the length of a tensor array")
     if all(map(is_host, options)) and len({describe_host(np.asarray(x)) for x in options}) == 1:
         return some[0]
+    if all(map(is_host, options)) and symbols_in(options) and len({x.shape for x in options}) == 1:
+        columns = zip(*(x.ravel().tolist() for x in options), strict=True)
+        return host_sizes([_size_at(index, c, sizes) for c in columns]).reshape(options[0].shape)
     parts = [Bounded.of(sizes.lowered(x)) for x in options]
     if any(len(x.words) > 1 for x in parts):
         parts = [x if len(x.words) > 1 else _widened(x) for x in parts]
@@ -306,13 +313,9 @@ def selected(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:
         parts = [Bounded(tuple(word.reshape(last) for word in x.words), last) for x in parts]
     if len({(x.ndim, x.dtype) for x in parts}) > 1:
         raise Stuck("the data decides the rank or the dtype of a variable")
-    shape = []
-    for column in zip(*(x.shape for x in parts), strict=True):
-        if len(set(column)) == 1:
-            shape.append(column[0])
-            continue
-        value = jax.lax.select_n(index, *(jnp.asarray(sizes.value(n), np.int32) for n in column))
-        shape.append(sizes.new(value, functools.reduce(jax.core.max_dim, sizes.bounds(column))))
+    shape = [
+        _size_at(index, column, sizes) for column in zip(*(x.shape for x in parts), strict=True)
+    ]
     bounds = sizes.bounds(tuple(shape))
     words = tuple(
         jax.lax.select_n(index, *(jnp.asarray(resized(w, bounds)) for w in column))
@@ -321,6 +324,14 @@ def selected(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:
     levels = zip(*(x.lod for x in parts), strict=False)
     lod = tuple(Bounded.of(selected(index, level, sizes)) for level in levels)
     return Bounded(words, tuple(shape), lod).simplest()
+
+
+def _size_at(index: jax.Array, options: Sequence[Any], sizes: Sizes) -> Any:
+    if len(set(options)) == 1:
+        return options[0]
+    value = jax.lax.select_n(index, *(jnp.asarray(sizes.value(n), np.int32) for n in options))
+    assume(value >= 0, "the sizes and positions in the data are not negative")
+    return sizes.new(value, functools.reduce(jax.core.max_dim, map(sizes.bound, options)))
 
 
 def _widened(value: Bounded) -> Bounded:

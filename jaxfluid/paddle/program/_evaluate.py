@@ -133,7 +133,7 @@ def _in_64_bits(
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _resized(x: jax.Array, dtype: np.dtype | None) -> jax.Array:

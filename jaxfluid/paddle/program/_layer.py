@@ -103,7 +103,9 @@ class ImportedLayer(StoredLayer):
                 return WideInput(_wide.host_words(np.asarray(x)))
             return x
 
-        return _pytrees.tree_map(kept, inputs) if dtypes else inputs
+        if not dtypes or all(kept(x) is x for x in jax.tree.leaves(inputs)):
+            return inputs
+        return _pytrees.tree_map(kept, inputs)
 
     @linen.nowrap
     def _is_partial(self) -> bool:

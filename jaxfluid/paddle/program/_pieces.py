@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid import _compat
 from jaxfluid.errors import CaptureError, JaxfluidError, LoopBoundError
 from jaxfluid.export import InputSpec
 from jaxfluid.nn import StateDict
@@ -155,8 +156,7 @@ def _run(piece: Piece, buffers: StateDict, start: Start, feeds: list[Any]) -> tu
 
 
 def _beside(array: np.ndarray, like: jax.Array) -> jax.Array:
-    is_placed = like.committed and len(like.devices()) == 1
-    return jax.device_put(array, like.sharding if is_placed else None)
+    return _compat.put_beside(array, like) if len(like.devices()) == 1 else jax.device_put(array)
 
 
 def _shape(padded: Padded) -> tuple[int, ...]:
@@ -183,7 +183,14 @@ def _bucketed(feeds: list[Any], specs: Sequence[InputSpec]) -> Start:
             return resized(feed, (batch, *feed.shape[1:])) if counted else feed
         lod = [resized(feed.lod[0], (batch,)) if counted else feed.lod[0]]
         lod += [resized(level, (max(rows, bucket(len(level))),)) for level in feed.lod[1:]]
-        return LoDTensor.tree_unflatten(True, (resized(feed.data, (rows, *feed.shape[1:])), lod))
+        data = resized(feed.data, (rows, *feed.shape[1:]))
+        if (
+            isinstance(data, np.ndarray)
+            and data.dtype == np.int64
+            and not _wide.needs_64_bits(data)
+        ):
+            data = data.astype(jax.dtypes.canonicalize_dtype(np.int64))
+        return LoDTensor.tree_unflatten(True, (data, lod))
 
     # A batch of one is common, and is quicker as a fixed size.
     counted = tuple(count > 1 and is_counted(*pair) for pair in zip(feeds, specs, strict=True))

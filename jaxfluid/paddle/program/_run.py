@@ -335,6 +335,8 @@ class Run:
                 _dynamic.plain(x).reshape((1,) * rank) if is_lifted else x
                 for x, is_lifted in zip(options, is_placeholder, strict=True)
             ]
+        elif len({x.shape[1:] for x in options if hasattr(x, "shape")}) > 1:
+            raise Stuck("the data chooses between shapes", variables=[name])  # and not only rows
         try:
             return _dynamic.selected(position, options, self.sizes)
         except Stuck as stuck:
@@ -372,16 +374,14 @@ class Run:
         Its counters become traced, and the sizes that change get new symbols, which are returned.
         """
         symbols: dict[Any, Any] = {}
-        before, now = self.values.get(_SIZES + step.condition), set()
+        before, now = dict(self.values.get(_SIZES + step.condition, ())), {}
 
         def general(name: str, axis: int, size: Any) -> Any:
             if is_symbol(size):
                 return size
             is_length = axis == 0 and self.declared(name).kind == "array"
-            if not (is_length or is_free(size)) and (
-                before is None or (name, axis, size) in before
-            ):
-                now.add((name, axis, size))
+            if not (is_length or is_free(size)) and before.get((name, axis), size) == size:
+                now[name, axis] = size
                 return size
             if size not in symbols:
                 symbols[size] = self.sizes.symbol(self.sizes.value(size), None)
@@ -393,7 +393,7 @@ class Run:
             if value is not None and not isinstance(value, list):
                 shape = tuple(general(name, *axis) for axis in enumerate(value.shape))
                 self.values[name] = dataclasses.replace(Bounded.of(value), shape=shape).simplest()
-        self.values[_SIZES + step.condition] = frozenset(now)
+        self.values[_SIZES + step.condition] = frozenset(now.items())
         return symbols_in(list(symbols.values()))
 
     def _traced_loop(self, step: Control) -> None:

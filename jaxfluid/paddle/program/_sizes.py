@@ -156,7 +156,7 @@ class Sizes(dict[str, Symbol]):
             for huge in (_HUGE, 2 * _HUGE)
         }
         if len(found) > 1:
-            unbounded = [name for name in names if self[name].bound is None]
+            unbounded = [name for name, symbol in self.items() if symbol.bound is None]
             raise Stuck("the data decides a size that has no fixed bound", bounded=unbounded)
         return found.pop()
 
