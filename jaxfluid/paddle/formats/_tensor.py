@@ -203,8 +203,12 @@ def check_fit(
     """Refuses an array or a record whose dtype or shape is not what `program` declares."""
     # Old programs write a scalar as [1].
     sizes = [sizes or (1,) for sizes in (wanted.shape, found.shape)]
+    if name.endswith("@scale") and sizes[1] == (1, *sizes[0]):  # as 2.x's quantiser writes them
+        sizes[1] = sizes[0]
     fits = len(sizes[0]) == len(sizes[1]) and all(a in (b, -1) for a, b in zip(*sizes, strict=True))
-    if not fits or (wanted.dtype is not None and wanted.dtype != found.dtype):
+    # A quantised export stores as int8 the weights that it declares as float32.
+    is_quantised = wanted.dtype == np.float32 and found.dtype == np.int8
+    if not fits or (wanted.dtype is not None and wanted.dtype != found.dtype and not is_quantised):
         raise FormatError(
             f"{program} declares {name} as {wanted.dtype}{list(wanted.shape or ())}, but {weights} "
             f"has {found.dtype}{list(found.shape)} in its place. {_NOT_TOGETHER}"

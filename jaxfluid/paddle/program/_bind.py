@@ -1,11 +1,18 @@
 """Matching one op to its entry of the table, and finding what of it the entry does not cover."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jaxfluid.paddle._graph import Declared, Op
 from jaxfluid.paddle.ops import HARMLESS, TABLE, Entry
+
+# What quantisation tools record on ordinary ops, for engines that have integer kernels.
+_QUANTISERS_NOTE = re.compile(
+    r"out_threshold|[A-Z]\w*\d_threshold|skip_quant|quantization_type|activation_bits|bit_length"
+    r"|.+\.(min|max)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +78,7 @@ def problems(call: Call, used: Collection[str]) -> Iterator[str]:
         if name in entry.only:
             if name not in call.keywords and value not in list(entry.only[name]):
                 yield f"{name}={_short(value)} is not supported, only {list(entry.only[name])}"
-        elif not (entry.is_attribute(name) or name in HARMLESS or name in entry.ignore):
+        elif not (entry.is_attribute(name) or _is_harmless(name) or name in entry.ignore):
             yield f"the attribute {name}={_short(value)} is not supported"
     for slot, variables in op.inputs.items():
         if slot not in parameters and slot not in entry.ignore:
@@ -95,6 +102,10 @@ def problems(call: Call, used: Collection[str]) -> Iterator[str]:
             yield from filter(None, [entry.check(known)])
         except (TypeError, ValueError, LookupError):
             yield "its attributes are malformed"
+
+
+def _is_harmless(attribute: str) -> bool:
+    return attribute in HARMLESS or _QUANTISERS_NOTE.fullmatch(attribute) is not None
 
 
 def _parameters(op: Op, entry: Entry) -> dict[str, str]:

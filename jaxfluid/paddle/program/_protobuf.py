@@ -98,6 +98,10 @@ def _op(desc: Any, unread: dict[int, Any], arrays: set[str]) -> Op:
     if kind in ("assign_value", "set_value"):  # old files have a list for each dtype, and fill one
         lists = [attributes.pop(name, None) for name in ("values", *_TYPED_VALUES)]
         attributes["values"] = next(filter(None, lists), [])
+    if kind == "hierarchical_sigmoid":  # which names its weight as an output, but leaves it alone
+        outputs.pop("W_Out", None)
+    if kind == "moving_average_abs_max_scale" and "InAccum" not in inputs:  # likewise
+        outputs.pop("OutScale", None)
     if kind == "write_to_array":  # which keeps the rest of its output
         inputs["Array"] = outputs["Out"]
     if kind == "slice" and arrays.intersection(inputs["Input"]):

@@ -57,7 +57,7 @@ ROWS = {
         dynamic=True,
     ),
     "class_losses": Row(over_classes, LOGITS, LOGITS, IDS),
-    "hsigmoid_loss": Row(lambda x, ids: L.hsigmoid(x, ids, 5), LOGITS, IDS, grad=False),
+    "hsigmoid_loss": Row(lambda x, ids: L.hsigmoid(x, ids, 5), LOGITS, IDS),
     "pair_losses": Row(
         of_pairs, LOGITS, LOGITS, positive(3, 4), COLUMN, COLUMN, given([[1], [0], [1]], "float32")
     ),
