@@ -8,7 +8,6 @@ files: `<case>/out/<i>`, with `<case>/lod/<i>` where an output has LoD. A detect
 nothing to detect.
 """
 
-
 import inspect
 import io
 import tarfile
@@ -63,12 +62,12 @@ def cases_of(name, random):
         return [{"x": np.float32(random.normal(size=(2, 100)))}]
     if name == "slanet":
         return [pictures(random, 1, 1) for _ in range(3)]
-    if name.endswith("rcnn") and MAJOR == 3:
-        # 3.3.1 cannot join a tensor array whose items differ in length, as a batch's boxes do.
+    # Paddle's Mask R-CNN fails on a batch in which only some images have detections. And 3.3.1
+    # cannot join a tensor array whose items differ in length, as the boxes of a batch do.
+    if name == "mask_rcnn" and MAJOR == 1:
+        return [pictures(random, contrast, contrast) for contrast in (1, 1, FAINT)]
+    if name == "mask_rcnn" or (name == "faster_rcnn" and MAJOR == 3):
         return [pictures(random, contrast) for contrast in (1, 0.4, FAINT)]
-    if name == "mask_rcnn":
-        # Paddle fails on a batch in which only some images have detections.
-        return [pictures(random, 1, 1), pictures(random, 1, 0.4), pictures(random, FAINT)]
     return [pictures(random, *contrasts) for contrasts in ((1, 1), (FAINT, 1), (FAINT, FAINT))]
 
 
