@@ -127,19 +127,20 @@ def _split(transition: ArrayLike, x: jax.Array) -> Arrays:
 def _forward(step: Step, weights: Arrays, x: jax.Array, parts: Segments) -> jax.Array:
     """For each row and tag, the score of the paths that end there."""
     first = jnp.zeros((parts.lengths.shape[0], x.shape[1]), x.dtype)
-    return packed_scan(step, weights, (first,), (x, parts.position == 0), parts)[0]
+    is_later = (parts.position > 0).astype(x.dtype)[:, None]
+    return packed_scan(step, weights, (first,), (x, is_later), parts)[0]
 
 
 def _sum_step(weights: Arrays, states: Arrays, inputs: Arrays) -> Arrays:
-    (start, moves), (x, is_first) = weights, inputs
+    (start, moves), (x, is_later) = weights, inputs
     reached = jax.nn.logsumexp(states[0][:, :, None] + moves[None], 1)
-    return (jnp.where(is_first[:, None], start[None], reached) + x,)
+    return (jnp.where(is_later > 0, reached, start[None]) + x,)
 
 
 def _max_step(weights: Arrays, states: Arrays, inputs: Arrays) -> Arrays:
-    (start, moves), (x, is_first) = weights, inputs
+    (start, moves), (x, is_later) = weights, inputs
     reached = (states[0][:, :, None] + moves[None]).max(1)
-    return (jnp.where(is_first[:, None], start[None], reached) + x,)
+    return (jnp.where(is_later > 0, reached, start[None]) + x,)
 
 
 def _back_step(into: jax.Array, states: Arrays, inputs: Arrays) -> Arrays:

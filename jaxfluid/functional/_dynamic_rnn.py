@@ -1,6 +1,6 @@
 """Fluid's recurrent networks on packed sequences, with its gates and weight layouts.
 
-Their input has already been multiplied by the input weights, as by an `fc` before them.
+As in Fluid, their input has already been through an `fc`, unless they are given its weights.
 """
 
 import jax
@@ -25,6 +25,8 @@ def dynamic_gru(
     candidate_activation: str = "tanh",
     h_0: ArrayLike | None = None,
     origin_mode: bool = False,
+    weight_ih: ArrayLike | None = None,
+    bias_ih: ArrayLike | None = None,
 ) -> jax.Array:
     """Run Fluid's GRU along packed sequences, giving `[rows, hidden]`.
 
@@ -36,16 +38,19 @@ def dynamic_gru(
         bias: `3 * hidden` numbers.
         h_0: `[sequences, hidden]`, zeros by default.
         origin_mode: whether the update gate weighs the old state, instead of the candidate.
+        weight_ih: `[in, 3 * hidden]`. With it `input` is `[rows, in]`, and passes through this and
+            `bias_ih` first, which on a CPU is faster than a linear layer before the call.
     """
     x = widened(input)
-    weights, parts = _gru_weights(x, weight, bias), segments(lengths, x.shape[0])
+    entering, hidden = _entering(x, 3, weight_ih, bias_ih)
+    weights, parts = _gru_weights(x, hidden, weight, bias), segments(lengths, x.shape[0])
     gate, act = _named(gate_activation), _named(candidate_activation)
 
     def step(weights: Arrays, states: Arrays, inputs: Arrays) -> Arrays:
         return _gru_step(weights, states[0], inputs[0], gate, act, origin_mode)[:1]
 
-    first = _first(h_0, "h_0", parts.lengths, x.shape[1] // 3, x)
-    return packed_scan(step, weights, (first,), (x,), parts, is_reverse)[0]
+    first = _first(h_0, "h_0", parts.lengths, hidden, x)
+    return packed_scan(step, weights, (first,), (x,), parts, is_reverse, entering)[0]
 
 
 def gru_unit(
@@ -63,7 +68,7 @@ def gru_unit(
     Returns the new state, the old one times the reset gate, and the two gates with the candidate.
     """
     x, gate, act = widened(input), _named(gate_activation), _named(activation)
-    weights = _gru_weights(x, weight, bias)
+    weights = _gru_weights(x, _entering(x, 3)[1], weight, bias)
     new, reset, *gates = _gru_step(weights, widened(hidden), x, gate, act, origin_mode)
     return new, reset, jnp.concatenate(gates, 1)
 
@@ -85,6 +90,8 @@ def dynamic_lstm(
     proj_activation: str = "tanh",
     cell_clip: float | None = None,
     proj_clip: float | None = None,
+    weight_ih: ArrayLike | None = None,
+    bias_ih: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Run Fluid's LSTM along packed sequences, giving each row's output and cell.
 
@@ -98,9 +105,10 @@ def dynamic_lstm(
         proj_weight: `[hidden, width]` projects each output, as Fluid's `dynamic_lstmp` does.
             Without it, `width` is `hidden`.
         cell_clip: limits the size of the cell's values, as `proj_clip` does the projection's.
+        weight_ih: `[in, 4 * hidden]`, with `bias_ih`, as for `dynamic_gru`.
     """
     x = widened(input)
-    hidden = _hidden_size(x, 4)
+    entering, hidden = _entering(x, 4, weight_ih, bias_ih)
     projection = () if proj_weight is None else (jnp.asarray(proj_weight, x.dtype),)
     width = projection[0].shape[-1] if projection else hidden
     matrix = _shaped(weight, "weight", (width, 4 * hidden), x)
@@ -123,7 +131,8 @@ def dynamic_lstm(
         _first(h_0, "h_0", parts.lengths, width, x),
         _first(c_0, "c_0", parts.lengths, hidden, x),
     )
-    h, c = packed_scan(step, (matrix, row[None], *projection), first, (x,), parts, is_reverse)
+    weights = (matrix, row[None], *projection)
+    h, c = packed_scan(step, weights, first, (x,), parts, is_reverse, entering)
     return h, c
 
 
@@ -136,8 +145,7 @@ def lstm_unit(
     return jax.nn.sigmoid(o) * jnp.tanh(c), c
 
 
-def _gru_weights(x: jax.Array, weight: ArrayLike, bias: ArrayLike | None) -> Arrays:
-    hidden = _hidden_size(x, 3)
+def _gru_weights(x: jax.Array, hidden: int, weight: ArrayLike, bias: ArrayLike | None) -> Arrays:
     flat = _shaped(weight, "weight", (hidden, 3 * hidden), x).reshape(3 * hidden, hidden)
     row = jnp.zeros(3 * hidden) if bias is None else jnp.ravel(jnp.asarray(bias))
     row = _shaped(row, "bias", (3 * hidden,), x)[None]
@@ -163,10 +171,20 @@ def _clipped(x: jax.Array, limit: float | None) -> jax.Array:
     return jnp.clip(x, -limit, limit) if limit is not None and limit > 0 else x
 
 
-def _hidden_size(x: jax.Array, gates: int) -> int:
-    if x.ndim != 2 or x.shape[1] % gates:
-        raise ArgumentError(f"The input must have shape (rows, {gates} * hidden), not {x.shape}.")
-    return x.shape[1] // gates
+def _entering(
+    x: jax.Array, gates: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None
+) -> tuple[Arrays, int]:
+    """The linear layer that `x` passes through, if any, and the size of the state."""
+    if weight is None and bias is not None:
+        raise ArgumentError("bias_ih needs weight_ih.")
+    name, shape = ("input", x.shape) if weight is None else ("weight_ih", jnp.shape(weight))
+    if x.ndim != 2:
+        raise ArgumentError(f"input must be a matrix of packed rows, but has shape {x.shape}.")
+    if len(shape) != 2 or shape[1] % gates:
+        raise ArgumentError(f"{name} must have {gates} * hidden columns, but has shape {shape}.")
+    entering = () if weight is None else (_shaped(weight, name, (x.shape[1], shape[1]), x),)
+    entering += () if bias is None else (_shaped(bias, "bias_ih", shape[1:], x),)
+    return entering, shape[1] // gates
 
 
 def _shaped(value: ArrayLike, name: str, shape: tuple[int, ...], x: jax.Array) -> jax.Array:

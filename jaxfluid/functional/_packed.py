@@ -16,11 +16,13 @@ from jax.typing import ArrayLike
 from jaxfluid import _faults
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional._arrays import array, chosen_precision
+from jaxfluid.functional._linalg import linear
 
 Arrays = tuple[jax.Array, ...]
 # (weights, the states before, the inputs) to the new states, for any number of rows at once.
 Step = Callable[[Any, Arrays, Arrays], Arrays]
-_ACCELERATOR_BLOCK = 512
+_LARGEST_BLOCK = 512
+_CACHE_BYTES = 2**20
 
 
 class Segments(NamedTuple):
@@ -112,73 +114,101 @@ def with_rows(x: jax.Array, rows: int) -> jax.Array:
 
 
 def packed_scan(
-    step: Step, weights: Any, first: Arrays, inputs: Arrays, parts: Segments, reverse: bool = False
+    step: Step,
+    weights: Any,
+    first: Arrays,
+    inputs: Arrays,
+    parts: Segments,
+    reverse: bool = False,
+    entering: Arrays = (),
 ) -> Arrays:
     """Runs `step` along every sequence, and gives the states after each row; zeros in spare rows.
 
-    `first` has a row for each sequence. The time taken follows the real rows, for the gradient too,
-    which exists in reverse mode only.
+    The time taken follows the real rows, for the gradient too, which exists in reverse mode only.
+
+    Args:
+        first: the first states, with a row for each sequence.
+        inputs: floats, with the rows of `parts`.
+        entering: a matrix, and perhaps a bias, through which the first input passes.
     """
     rows = parts.real.shape[0]
     if rows == 0 or parts.lengths.shape[0] == 0:
         return tuple(jnp.zeros((rows, *state.shape[1:]), state.dtype) for state in first)
-    return _scan(step, chosen_precision(), weights, first, inputs, _schedule(parts, reverse))
+    plan = _schedule(parts, reverse)
+    return _scan(step, chosen_precision(), weights, first, inputs, entering, plan)
 
 
 class _Schedule(NamedTuple):
     """The order of the work: by time, and within one time by falling length of the sequence.
 
     The sequences that are still running at any time are then the first ones, so a block of states
-    and the block before it are each one slice of a table. That table starts with the first states.
+    and the block before it are each one slice of a table. That table starts with the first states,
+    and ends with room for a block.
 
     Attributes:
         order, rank: the sequences by falling length, and each sequence's place in that.
-        origins, direction: for each of `order` the row where it begins, and 1 or -1.
         offsets: where each time begins in the table, from the time -1.
         place, before: for each row, where the table has its state and the one before.
+        source: for each place in the table, its row or -1.
     """
 
     order: jax.Array
     rank: jax.Array
-    origins: jax.Array
-    direction: jax.Array
     longest: jax.Array
     offsets: jax.Array
     place: jax.Array
     before: jax.Array
+    source: jax.Array
     real: jax.Array
+
+    def block(self, time: jax.Array, lane: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The places of a block's old and new states, and how many sequences run at its time."""
+        before, here, after = time, time + 1, time + 2
+        if self.order.shape[0] > 1:
+            before, here, after = _slices((self.offsets,), time, 3)[0]
+        return before + lane, here + lane, after - here
+
+    def by_time(self, arrays: Arrays) -> Arrays:
+        return tuple(rows_at(x, self.source, self.source >= 0) for x in arrays)
+
+    def by_row(self, tables: Arrays) -> Arrays:
+        return tuple(rows_at(table, self.place, self.real) for table in tables)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _schedule(parts: Segments, reverse: bool) -> _Schedule:
     lengths, count, rows = parts.lengths, parts.lengths.shape[0], parts.real.shape[0]
+    time = parts.remaining if reverse else parts.position
     if count == 1:
-        order = rank = jnp.zeros(1, jnp.int32)
-        offsets = jnp.arange(rows + 2, dtype=jnp.int32)
-    else:
-        order = jnp.argsort(-lengths).astype(jnp.int32)
-        rank = jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=jnp.int32))
-        ended = jnp.cumsum(jnp.zeros(rows + 1, jnp.int32).at[lengths + 1].add(1, mode="drop"))
-        offsets = jnp.pad(jnp.cumsum(count - ended), (1, 0))
-    origins = rows_at(parts.starts + lengths - 1 if reverse else parts.starts, order)
-    time, own = parts.remaining if reverse else parts.position, rows_at(rank, parts.sequence)
-    place, before = rows_at(offsets, time + 1) + own, rows_at(offsets, time) + own
-    direction = jnp.int32(-1 if reverse else 1)
-    return _Schedule(
-        order, rank, origins, direction, lengths.max(), offsets, place, before, parts.real
-    )
+        zero, source = jnp.zeros(1, jnp.int32), jnp.where(parts.real, time, -1)
+        source = jnp.pad(source, (1, 0), constant_values=-1)
+        return _Schedule(zero, zero, lengths[0], zero, time + 1, time, source, parts.real)
+    order = jnp.argsort(-lengths).astype(jnp.int32)
+    rank = jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=jnp.int32))
+    ended = jnp.cumsum(jnp.zeros(rows + 1, jnp.int32).at[lengths + 1].add(1, mode="drop"))
+    offsets = jnp.pad(jnp.cumsum(count - ended), (1, 0))
+    place, before = (rows_at(offsets, t) + rows_at(rank, parts.sequence) for t in (time + 1, time))
+    size, index = count + rows + min(count, _LARGEST_BLOCK), jnp.arange(rows, dtype=jnp.int32)
+    source = jnp.full(size, -1, jnp.int32)
+    source = source.at[jnp.where(parts.real, place, size)].set(index, mode="drop")
+    return _Schedule(order, rank, lengths.max(), offsets, place, before, source, parts.real)
 
 
-def _in_blocks(loop: Callable[..., Arrays], sequences: int) -> Arrays:
-    """`loop(block)`, with as many sequences to a step as suits the device.
+def _in_blocks(loop: Callable[[int, bool], Arrays], sequences: int, weights: Any) -> Arrays:
+    """`loop(block, is_cpu)`, with as many sequences to a step as suits the device.
 
-    A CPU pays for the rows of a block that have ended, and an accelerator for each step.
+    An accelerator pays for each step. A CPU pays for the rows of a block that have ended, and for
+    each step only if the weights do not stay in its cache.
     """
-    on_cpu = min(sequences, 8 if sequences <= 64 else 32)
-    elsewhere = min(sequences, _ACCELERATOR_BLOCK)
-    if on_cpu == elsewhere:
-        return loop(on_cpu)
-    return lax.platform_dependent(cpu=lambda: loop(on_cpu), default=lambda: loop(elsewhere))
+    if sequences == 1:
+        return loop(1, False)
+    on_cpu = 2 if sequences <= 8 else 4 if sequences <= 64 else 16
+    if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weights)) > _CACHE_BYTES:
+        on_cpu *= 4
+    return lax.platform_dependent(
+        cpu=lambda: loop(min(sequences, on_cpu), True),
+        default=lambda: loop(min(sequences, _LARGEST_BLOCK), False),
+    )
 
 
 def _slices(arrays: Arrays, start: jax.Array, block: int) -> Arrays:
@@ -194,26 +224,24 @@ def _written(tables: Arrays, blocks: Arrays, start: jax.Array) -> Arrays:
     )
 
 
-def _block_of(
-    inputs: Arrays, plan: _Schedule, time: jax.Array, lane: jax.Array, block: int
-) -> tuple[Arrays, jax.Array, jax.Array, jax.Array]:
-    """A block's inputs, the places of its old and new states, and how many run at its time."""
+def _entered(inputs: Arrays, entering: Arrays) -> Arrays:
+    return (linear(inputs[0], *entering), *inputs[1:]) if entering else inputs
+
+
+def _tables(
+    step: Step, weights: Any, first: Arrays, inputs: Arrays, entering: Arrays, plan: _Schedule
+) -> Arrays:
+    """The table of each state, for `inputs` that are in the same order."""
     count = plan.order.shape[0]
-    (origins,) = _slices((with_rows(plan.origins, count + block),), lane, block)
-    before, here, after = (time, time + 1, time + 2)
-    if count > 1:
-        before, here, after = _slices((plan.offsets,), time, 3)[0]
-    own = tuple(rows_at(x, origins + plan.direction * time) for x in inputs)
-    return own, before + lane, here + lane, after - here
 
+    def loop(block: int, is_cpu: bool) -> Arrays:
+        # On a CPU a block's product is as fast as a large one, stays in cache and skips spare rows.
+        given = inputs if is_cpu else _entered(inputs, entering)
 
-def _tables(step: Step, weights: Any, first: Arrays, inputs: Arrays, plan: _Schedule) -> Arrays:
-    count, rows = plan.order.shape[0], plan.real.shape[0]
-
-    def loop(block: int) -> Arrays:
         def advance(carry: tuple[jax.Array, jax.Array, Arrays]) -> Any:
             time, lane, tables = carry
-            own, before, here, running = _block_of(inputs, plan, time, lane, block)
+            before, here, running = plan.block(time, lane)
+            own = _entered(_slices(given, here, block), entering if is_cpu else ())
             # Rows of the block past `running` are rubbish, which later blocks write over.
             tables = _written(tables, step(weights, _slices(tables, before, block), own), here)
             if block == count:
@@ -224,23 +252,23 @@ def _tables(step: Step, weights: Any, first: Arrays, inputs: Arrays, plan: _Sche
         start = jnp.int32(0), jnp.int32(0), tables
         return lax.while_loop(lambda carry: carry[0] < plan.longest, advance, start)[2]
 
-    size = count + rows + min(count, _ACCELERATOR_BLOCK)
-    tables = tuple(with_rows(rows_at(state, plan.order), size) for state in first)
-    return _in_blocks(loop, count)
+    tables = tuple(with_rows(rows_at(state, plan.order), plan.source.shape[0]) for state in first)
+    return _in_blocks(loop, count, (weights, entering))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _scan(step: Step, precision: str | None, *args: Any) -> Arrays:
-    return _scan_forward(step, precision, *args)[0]
+    weights, first, inputs, entering, plan = args
+    return plan.by_row(_tables(step, weights, first, plan.by_time(inputs), entering, plan))
 
 
 def _scan_forward(step: Step, precision: str | None, *args: Any) -> tuple[Arrays, Any]:
-    weights, _, inputs, plan = args
+    weights, first, given, entering, plan = args
     # JAX may trace a derivative after the caller's choice of precision has ended.
     with jax.default_matmul_precision(precision):
-        tables = _tables(step, *args)
-    states = tuple(rows_at(table, plan.place, plan.real) for table in tables)
-    return states, (weights, inputs, plan, tables)
+        inputs = _entered(given := plan.by_time(given), entering)
+        tables = _tables(step, weights, first, inputs, (), plan)
+    return plan.by_row(tables), (weights, given, entering, inputs, plan, tables)
 
 
 def _scan_backward(step: Step, precision: str | None, saved: Any, slopes: Arrays) -> Any:
@@ -248,38 +276,33 @@ def _scan_backward(step: Step, precision: str | None, saved: Any, slopes: Arrays
 
     Those of the weights and inputs then come from one step over all rows, as large products.
     """
-    weights, inputs, plan, tables = saved
-    count, size = plan.order.shape[0], tables[0].shape[0]
+    weights, given, entering, inputs, plan, tables = saved
 
-    def loop(block: int) -> Arrays:
+    def loop(block: int, _: bool) -> Arrays:
         def retreat(carry: tuple[jax.Array, jax.Array, Arrays]) -> Any:
             time, lane, totals = carry
-            own, before, here, running = _block_of(inputs, plan, time, lane, block)
-            _, back = jax.vjp(lambda old: step(weights, old, own), _slices(tables, before, block))
-            (passed,) = back(_slices(totals, here, block))
+            before, here, running = plan.block(time, lane)
+            own, old = _slices(inputs, here, block), _slices(tables, before, block)
+            (passed,) = jax.vjp(lambda old: step(weights, old, own), old)[1](
+                _slices(totals, here, block)
+            )
             real = lane + jnp.arange(block) < running
             pairs = zip(_slices(totals, before, block), passed, strict=True)
             totals = _written(totals, tuple(a + where_rows(real, b) for a, b in pairs), before)
             is_last = lane + block >= running
             return time - is_last, jnp.where(is_last, 0, lane + block), totals
 
-        start = plan.longest - 1, jnp.int32(0), direct
+        start = plan.longest - 1, jnp.int32(0), plan.by_time(slopes)
         return lax.while_loop(lambda carry: carry[0] >= 0, retreat, start)[2]
 
-    rows = jnp.arange(plan.real.shape[0], dtype=jnp.int32)
-    places = jnp.where(plan.real, plan.place, size)
-    source = jnp.full(size, -1, jnp.int32).at[places].set(rows, mode="drop")
-    direct = tuple(rows_at(slope, source, source >= 0) for slope in slopes)
     with jax.default_matmul_precision(precision):
-        totals = _in_blocks(loop, count)
-        old = tuple(rows_at(table, plan.before, plan.real) for table in tables)
-
-        def all_rows(weights: Any, inputs: Arrays) -> Arrays:
-            return step(weights, old, tuple(where_rows(plan.real, x) for x in inputs))
-
-        _, back = jax.vjp(all_rows, weights, inputs)
-        d_weights, d_inputs = back(tuple(rows_at(t, plan.place, plan.real) for t in totals))
-    return d_weights, tuple(rows_at(total, plan.rank) for total in totals), d_inputs, None
+        totals, real = _in_blocks(loop, plan.order.shape[0], weights), plan.source >= 0
+        old = tuple(rows_at(table, rows_at(plan.before, plan.source), real) for table in tables)
+        _, back = jax.vjp(lambda weights, inputs: step(weights, old, inputs), weights, inputs)
+        d_weights, d_inputs = back(tuple(where_rows(real, total) for total in totals))
+        d_given, d_entering = jax.vjp(_entered, given, entering)[1](d_inputs)
+    d_first = tuple(rows_at(total, plan.rank) for total in totals)
+    return d_weights, d_first, plan.by_row(d_given), d_entering, None
 
 
 _scan.defvjp(_scan_forward, _scan_backward)

@@ -98,7 +98,7 @@ def _first(state: Padded | None, x: Padded) -> Tensor:
 
 
 @op(
-    "gru(Input, Weight, Bias, H0) -> Hidden",
+    "gru(Input, Weight, Bias, H0, WeightX, BiasX) -> Hidden",
     padded="x h_0",
     only=_known("activation", "gate_activation"),
 )
@@ -107,12 +107,15 @@ def gru(
     weight: Tensor,
     bias: Tensor = None,
     h_0: Padded | None = None,
+    weight_ih: Tensor = None,
+    bias_ih: Tensor = None,
     *,
     activation: str = "tanh",
     gate_activation: str = "sigmoid",
     is_reverse: bool = False,
     origin_mode: bool = False,
 ) -> Padded:
+    """No file has WeightX and BiasX, here or in `lstm`. They come from the `fc` before the op."""
     hidden = F.dynamic_gru(
         x.data,
         level(x).data,
@@ -123,6 +126,8 @@ def gru(
         candidate_activation=activation,
         h_0=_first(h_0, x),
         origin_mode=origin_mode,
+        weight_ih=weight_ih,
+        bias_ih=bias_ih,
     )
     return like(x, hidden)
 
@@ -130,9 +135,13 @@ def gru(
 _LSTM = _known("gate_activation", "cell_activation", "candidate_activation", "proj_activation")
 
 
-@op("lstm(Input, Weight, Bias, H0, C0) -> Hidden, Cell", padded="x h_0 c_0", only=_LSTM)
 @op(
-    "lstmp(Input, Weight, Bias, H0, C0, ProjWeight) -> Projection, Cell",
+    "lstm(Input, Weight, Bias, H0, C0, WeightX, BiasX) -> Hidden, Cell",
+    padded="x h_0 c_0",
+    only=_LSTM,
+)
+@op(
+    "lstmp(Input, Weight, Bias, H0, C0, WeightX, BiasX, ProjWeight) -> Projection, Cell",
     padded="x h_0 c_0",
     only=_LSTM,
 )
@@ -142,6 +151,8 @@ def lstm(
     bias: Tensor,
     h_0: Padded | None = None,
     c_0: Padded | None = None,
+    weight_ih: Tensor = None,
+    bias_ih: Tensor = None,
     proj_weight: Tensor = None,
     *,
     use_peepholes: bool = True,
@@ -170,6 +181,8 @@ def lstm(
         proj_activation="identity" if proj_activation == "identity" else cell_activation,
         cell_clip=cell_clip,
         proj_clip=proj_clip,
+        weight_ih=weight_ih,
+        bias_ih=bias_ih,
     )
     return like(x, hidden), like(x, cell)
 
