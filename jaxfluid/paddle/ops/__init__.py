@@ -32,6 +32,7 @@ from jaxfluid.paddle.ops import (
     _structure,
     _windows,
 )
+from jaxfluid.paddle.ops._exceptions import EXCEPTIONS
 from jaxfluid.paddle.ops._table import HARMLESS, TABLE, Entry, OpContext, supported_ops
 from jaxfluid.paddle.ops._table import op as register_op
 

@@ -224,7 +224,7 @@ def op(
                 selects=selects,
                 counts=frozenset(
                     s for s, n in zip(slots, results) if "RoisNum" in n.replace("RoIs", "Rois")
-                ),  # noqa: B905
+                ),
                 padded=None if padded is None else _words(padded),
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},
                 check=check,

@@ -1,7 +1,7 @@
 """The inputs and outputs of a Paddle program: checked, packed, and in 64 bits where need be."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -70,23 +70,28 @@ def as_packed(feed: Any, takes_lists: bool) -> Any:
 
 
 def read_feed(
-    feed: Any, spec: InputSpec, named: dict[str, tuple[int, str]], sizes: Sizes, count: Any = None
+    feed: Any,
+    spec: InputSpec,
+    named: dict[str, tuple[int, str]],
+    sizes: Sizes,
+    true: Mapping[int, Any],
 ) -> Any:
     """`feed` as the value of the input `spec`. `named` collects the named sizes of one call.
 
-    `count` is the true number of its rows or, if it is packed, of its sequences.
+    `true` has the size of each axis that is padded, or the number of its sequences.
     """
     if isinstance(feed, Padded):
         return _read_padded(feed, spec, sizes)
     if not isinstance(feed, LoDTensor):
         value = _read_array(feed, spec, named)
-        return value if count is None else _with_rows(value, count, sizes).simplest()
+        shape = tuple(true.get(axis, size) for axis, size in enumerate(value.shape))
+        return sizes.fitted(Bounded.of(value), shape).simplest() if true else value
     data = feed.data
     if data.ndim + 1 == len(spec.shape) and spec.shape[-1] == 1:  # as Fluid declares ids
         is_wide = isinstance(data, WideInput)
         data = WideInput([w[..., None] for w in data.words]) if is_wide else data[..., None]
     data = _read_array(data, InputSpec([None, *spec.shape[1:]], spec.dtype, spec.name), named)
-    lod, count = [], len(feed.lod[0]) if count is None else count
+    lod, count = [], true.get(0, len(feed.lod[0]))
     for lengths, room in zip(feed.lod, (*map(len, feed.lod[1:]), data.shape[0]), strict=True):
         total = (np if isinstance(lengths, np.ndarray) else jnp).sum(lengths)
         _faults.check(

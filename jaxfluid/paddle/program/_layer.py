@@ -19,6 +19,7 @@ from jaxfluid.nn import StateDict, key_prefix, visit_abstractly, walk
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._graph import Declared
 from jaxfluid.paddle._values import on_device
+from jaxfluid.paddle.program._buckets import SeenSizes, Start, bucketed
 from jaxfluid.paddle.program._dynamic import plain
 from jaxfluid.paddle.program._feeds import (
     WideInput,
@@ -27,10 +28,10 @@ from jaxfluid.paddle.program._feeds import (
     read_feed,
     traced_output,
 )
-from jaxfluid.paddle.program._pieces import Paused, Piece, Start, pause, run_in_pieces
+from jaxfluid.paddle.program._pieces import Paused, Piece, pause, run_in_pieces
 from jaxfluid.paddle.program._plan import Plan, count_ops, inner_values
 from jaxfluid.paddle.program._run import Run
-from jaxfluid.paddle.program._sizes import Stuck
+from jaxfluid.paddle.program._sizes import Stuck, symbols_in
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
@@ -44,6 +45,7 @@ class Imported:
     keys: Mapping[str, str]
     specs: tuple[InputSpec, ...]
     padded: bool
+    seen: SeenSizes = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Imported({list(self.plan.feeds)} -> {[name for name, _ in self.plan.fetches]})"
@@ -121,9 +123,8 @@ class ImportedLayer(StoredLayer):
         needs_gradient: bool,
     ) -> tuple[Any, StateDict]:
         feeds, imported = self._feeds(args, named), self.imported
-        return run_in_pieces(
-            piece, buffers, feeds, imported.specs, imported.plan.varies, needs_gradient
-        )
+        start = bucketed(feeds, imported.specs, imported.seen if imported.plan.varies else None)
+        return run_in_pieces(piece, buffers, feeds, start, imported.plan.varies, needs_gradient)
 
     @linen.nowrap
     def _feeds(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -160,32 +161,35 @@ class ImportedLayer(StoredLayer):
                     f"The program cannot be traced whole: {stuck.why}. Call it itself, outside "
                     "jax.jit and jax.vmap, and load it without padded=True. jax.grad works then."
                 ) from None
-            result: Any = pause(run, stuck)
-        else:
-            outputs = [padded_output(run.lowered(v), name, run.sizes) for name, v in plan.fetches]
-            if not is_piece:
-                pairs = zip(outputs, self.fetch_names, strict=True)
-                outputs = [traced_output(*pair, start.feeds, imported.padded) for pair in pairs]
-            result = outputs[0] if len(outputs) == 1 else tuple(outputs)
-        changed = (name for name in plan.written if run.values[name] is not stored[name])
-        self._write_buffers(
-            {imported.keys[name]: on_device(plain(run.lowered(name)), name) for name in changed}
-        )
-        return result
+            return pause(run, stuck, [n for n in plan.written if run.values[n] is not stored[n]])
+        outputs = [padded_output(run.lowered(v), name, run.sizes) for name, v in plan.fetches]
+        if not is_piece:
+            pairs = zip(outputs, self.fetch_names, strict=True)
+            outputs = [traced_output(*pair, start.feeds, imported.padded) for pair in pairs]
+        self._write_buffers({imported.keys[n]: x for n, x in _new_buffers(run, stored).items()})
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @linen.nowrap
     def _start(self, run: Run, start: Start) -> None:
         run.start()
         named: dict[str, tuple[int, str]] = {}
-        feeds, count = self._keep_64_bits(start.feeds, True), None
-        if start.count is not None:
-            first = feeds[start.counted.index(True)]
-            count = run.sizes.new(
-                start.count, len(first.lod[0] if hasattr(first, "lod") else first)
-            )
-        for index, (name, spec) in enumerate(zip(run.plan.feeds, self.imported.specs, strict=True)):
-            own = count if count is not None and start.counted[index] else None
-            run.values[name] = read_feed(feeds[index], spec, named, run.sizes, own)
+        feeds = zip(run.plan.feeds, self._keep_64_bits(start.feeds, True), strict=True)
+        lengths = list(map(run.sizes.new, start.lengths, start.bounds))
+        for index, (name, feed) in enumerate(feeds):
+            true = {axis: lengths[k] for i, axis, k in start.axes if i == index}
+            run.values[name] = read_feed(feed, self.imported.specs[index], named, run.sizes, true)
+
+
+def _new_buffers(run: Run, stored: Mapping[str, Any]) -> dict[str, jax.Array]:
+    changed = {}
+    for name in (name for name in run.plan.written if run.values[name] is not stored[name]):
+        value = run.lowered(name)
+        if value.shape != stored[name].shape and name in run.plan.scratch:
+            continue
+        if symbols_in(value):
+            raise CaptureError(f"The data decides the shape of the buffer {name}, which is fixed.")
+        changed[name] = on_device(plain(value), name)
+    return changed
 
 
 def make_layer(

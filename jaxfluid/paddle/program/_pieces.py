@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxfluid import _compat
 from jaxfluid.errors import CaptureError, JaxfluidError, LoopBoundError
-from jaxfluid.export import InputSpec
 from jaxfluid.nn import StateDict
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle._padded import Padded, bucket, resized
+from jaxfluid.paddle.program._buckets import Start
 from jaxfluid.paddle.program._dynamic import GUESS
 from jaxfluid.paddle.program._feeds import with_spare_rows
 from jaxfluid.paddle.program._frozen import Frozen, describe_host, freeze, renumbered, thaw
@@ -28,22 +28,6 @@ from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck
 
 Piece = Callable[[StateDict, Any], tuple[Any, StateDict]]
 _STATIC = {"static": True}
-_SEQUENCE_STEP = 8  # between the buckets for the number of sequences, whose padding costs little
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Start:
-    """The inputs of the first piece.
-
-    Attributes:
-        count: the true size of the batch, if the feeds that are `counted` have been padded to it.
-    """
-
-    feeds: list[Any]
-    count: Any = None
-    counted: tuple[bool, ...] = dataclasses.field(default=(), metadata=_STATIC)
-    policy: Policy = dataclasses.field(default=Policy(), metadata=_STATIC)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +68,10 @@ class Paused:
             (run.facts if is_float else run.values)[name] = value
 
 
-def pause(run: Run, stuck: Stuck) -> Paused:
-    live = {name: x for name, x in run.values.items() if name in stuck.live or name[0] == "@"}
+def pause(run: Run, stuck: Stuck, changed: Sequence[str]) -> Paused:
+    """`changed` are the stored variables that have new values."""
+    kept = {*stuck.live, *changed}
+    live = {name: x for name, x in run.values.items() if name in kept or name[0] == "@"}
     live, names = renumbered(live)
     frozen = freeze(live, Sizes({new: run.sizes[name] for name, new in names.items()}))
     variables = (*stuck.variables, *sorted(run.facts))
@@ -108,7 +94,7 @@ def run_in_pieces(
     piece: Piece,
     buffers: StateDict,
     feeds: list[Any],
-    specs: Sequence[InputSpec],
+    start: Start,
     varies: bool,
     needs_gradient: bool,
 ) -> tuple[Any, StateDict]:
@@ -117,13 +103,11 @@ def run_in_pieces(
     After an error the run starts again with fewer assumptions about its sizes. The last attempt
     makes none, so its error is the program's own, and shows the true shapes.
     """
-    policy, start = Policy(may_cut=True, needs_gradient=needs_gradient), _bucketed(feeds, specs)
+    policy = Policy(may_cut=True, needs_gradient=needs_gradient)
     for may_guess in (True, False):
         try:
-            start = dataclasses.replace(
-                start, policy=dataclasses.replace(policy, may_guess=may_guess)
-            )
-            return _run(piece, buffers, start, feeds)
+            policy = dataclasses.replace(policy, may_guess=may_guess)
+            return _run(piece, buffers, dataclasses.replace(start, policy=policy), feeds)
         except LoopBoundError:
             raise
         except JaxfluidError as error:
@@ -131,7 +115,7 @@ def run_in_pieces(
                 raise
             if GUESS not in str(error):
                 break
-    exact = Start(feeds, policy=dataclasses.replace(policy, is_exact=True))
+    exact = Start(feeds, policy=dataclasses.replace(policy, may_guess=False, is_exact=True))
     return _run(piece, buffers, exact, feeds)
 
 
@@ -161,40 +145,6 @@ def _beside(array: np.ndarray, like: jax.Array) -> jax.Array:
 
 def _shape(padded: Padded) -> tuple[int, ...]:
     return tuple(int(np.asarray(size)) for size in padded.sizes)
-
-
-def _bucketed(feeds: list[Any], specs: Sequence[InputSpec]) -> Start:
-    """All packed feeds get one number of rows, or each mix of buckets would be compiled."""
-    packed = [feed for feed in feeds if isinstance(feed, LoDTensor)]
-    if not packed:
-        return Start(feeds)
-    rows, count = bucket(max(feed.shape[0] for feed in packed)), len(packed[0].lod[0])
-    batch = 1
-    while batch < count:
-        batch *= _SEQUENCE_STEP
-
-    def is_counted(feed: Any, spec: InputSpec) -> bool:
-        if isinstance(feed, LoDTensor):
-            return len(feed.lod[0]) == count
-        return spec.shape[:1] == (None,) and getattr(feed, "shape", ())[:1] == (count,)
-
-    def padded(feed: Any, counted: bool) -> Any:
-        if not isinstance(feed, LoDTensor):
-            return resized(feed, (batch, *feed.shape[1:])) if counted else feed
-        lod = [resized(feed.lod[0], (batch,)) if counted else feed.lod[0]]
-        lod += [resized(level, (max(rows, bucket(len(level))),)) for level in feed.lod[1:]]
-        data = resized(feed.data, (rows, *feed.shape[1:]))
-        if (
-            isinstance(data, np.ndarray)
-            and data.dtype == np.int64
-            and not _wide.needs_64_bits(data)
-        ):
-            data = data.astype(jax.dtypes.canonicalize_dtype(np.int64))
-        return LoDTensor.tree_unflatten(True, (data, lod))
-
-    # A batch of one is common, and is quicker as a fixed size.
-    counted = tuple(count > 1 and is_counted(*pair) for pair in zip(feeds, specs, strict=True))
-    return Start(list(map(padded, feeds, counted)), np.int32(count) if count > 1 else None, counted)
 
 
 def _answered(paused: Paused) -> Paused:

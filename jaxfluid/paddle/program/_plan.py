@@ -14,6 +14,7 @@ from pathlib import Path
 
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.paddle._graph import Block, Declared, Graph, Op, names
+from jaxfluid.paddle.ops import EXCEPTIONS
 from jaxfluid.paddle.program._bind import Call, bind, problems
 from jaxfluid.paddle.program._read import read_graph
 
@@ -113,6 +114,7 @@ class Plan:
     Attributes:
         constants: the stored variables that decide shapes, and so keep the file's values.
         written: the stored variables that ops change.
+        scratch: those of them that are set before they are read, and so may take any shape.
         varies: whether the data may decide a size, or ops read packed sequences.
         is_partial: whether it may have to be cut into pieces.
         advice: the way round its `problems`.
@@ -125,6 +127,7 @@ class Plan:
     stored: tuple[str, ...]
     constants: frozenset[str]
     written: frozenset[str]
+    scratch: frozenset[str]
     varies: bool
     is_partial: bool
     problems: tuple[str, ...]
@@ -180,6 +183,7 @@ def make_plan(graph: Graph, fetch: str | Sequence[str] | None, path: Path) -> Pl
         stored=graph.stored if fetch is None else stored,
         constants=frozenset(demand.known & planner.stored - written),
         written=frozenset(written),
+        scratch=frozenset(written - demand.live),
         varies=planner.varies,
         is_partial=planner.varies or planner.branches or is_packed,
         problems=tuple(found),
@@ -420,7 +424,7 @@ def _named_fetches(
 
 def _why_unsupported(op_type: str) -> str:
     found = (why for pattern, why in _REASONS.items() if re.fullmatch(pattern, op_type))
-    return next(found, "this op is not implemented")
+    return next(found, EXCEPTIONS.get(op_type.removesuffix("_"), "this op is not implemented"))
 
 
 def _is_forward(op: Op) -> bool:

@@ -127,7 +127,7 @@ def test_a_training_program_runs_up_to_the_values_that_it_is_asked_for():
     program, params, buffers = jf.load_program(path, fetch=advised(path), weights=weights)
     assert program.model.feed_names == ("image",)
     loss, _ = program.train()(params, buffers, **expected("v18/convnet", "in/"))
-    assert_close(loss, [np.sin(expected("v18/convnet", "train/out/")["0"]).sum()])
+    assert_close(loss, np.sin(expected("v18/convnet", "train/out/")["0"]).sum().reshape(1))
 
 
 def test_a_refusal_has_a_line_for_each_cause_and_advice_that_works(tmp_path):
@@ -159,7 +159,7 @@ def test_nothing_that_an_entry_lacks_is_passed_over(tmp_path):
         "relu: the attribute leak=0.5",
         "mean: the input 2",
         "batch_norm_: the output 3",
-        "read_file: ",
+        "read_file: it reads a file",
     ]:
         assert message in problems
 
