@@ -20,6 +20,7 @@ nav:
   - Building and training:
       - models.md
       - layers.md
+      - detection.md
       - optimizers.md
       - capture.md
       - trainer.md
@@ -31,6 +32,8 @@ nav:
       - export.md
       - paddle.md
       - programs.md
+      - sequences.md
+      - ops.md
   - Retrieval:
       - recommender.md
       - logs.md

@@ -40,6 +40,8 @@ Split = tuple[list[PyTree], _Skeleton | None]
 def split(tree: PyTree, *, is_result: bool = False) -> Split:
     """The arrays of `tree`, and the rest. A tree that JAX keeps as it is stays whole, with None."""
     leaves, _ = jax.tree_util.tree_flatten(tree, _pytrees.is_reordered)
+    if not _device_types.issuperset(map(type, leaves)):
+        _device_types.update(type(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
     if _device_types.issuperset(map(type, leaves)):
         return [tree], None
     leaves, structure = _pytrees.flatten(tree)

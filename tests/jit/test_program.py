@@ -131,3 +131,10 @@ def test_a_changed_slot_of_a_static_argument_is_traced_anew():
 def test_an_opaque_result_that_holds_traced_arrays_is_refused():
     with pytest.raises(jf.JaxfluidError, match="Box.*register_dataclass"):
         jf.to_static(lambda x: Box([x * 2]))(np.float32(1))
+
+
+def test_the_first_array_of_a_process_is_traced_once(monkeypatch):
+    monkeypatch.setattr("jaxfluid.jit._arguments._device_types", set())
+    program = jf.to_static(lambda x: 2 * x)
+    assert [program(jnp.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert program.trace_count == 1

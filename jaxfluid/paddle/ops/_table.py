@@ -78,6 +78,7 @@ _KNOWN_VALUES = {
     "padding_algorithm": ["EXPLICIT", "SAME", "VALID"],
 }
 _SPECIAL = ("ctx", "xp", "bound")
+_COUNT = re.compile("Ro[iI]sNum")
 _FORM = re.compile(r"\s*([\w.|]+)\((.*)\)\s*(?:->(.+))?", re.DOTALL)
 
 
@@ -164,9 +165,9 @@ def op(
 ) -> Callable[[Function], Function]:
     """Makes the decorated function run an op, in the programs that are loaded from then on.
 
-        @jf.paddle.register_op("soft_relu(X) -> Out", pir="soft_relu(x)")
-        def soft_relu(x, *, threshold=40.0):
-            return jax.nn.softplus(jnp.clip(x, -threshold, threshold))
+        @jf.paddle.register_op("snake(X) -> Out", pir="snake(x)")
+        def snake(x, *, alpha=1.0):
+            return x + jnp.sin(alpha * x) ** 2 / alpha
 
     Positional parameters are the op's tensors, and keyword-only ones its attributes.
 
@@ -223,7 +224,7 @@ def op(
                 traced_items=traced_items,
                 selects=selects,
                 counts=frozenset(
-                    s for s, n in zip(slots, results) if "RoisNum" in n.replace("RoIs", "Rois")
+                    s for s, n in zip(slots, results, strict=True) if _COUNT.search(n)
                 ),
                 padded=None if padded is None else _words(padded),
                 updates={name: results.index(slot) for name, slot in (updates or {}).items()},

@@ -11,7 +11,7 @@ from jaxfluid.export import InputSpec
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle._padded import bucket, resized
-from jaxfluid.paddle.program._run import Policy
+from jaxfluid.paddle.program._apply import Policy
 
 # The first few sizes that each axis of each feed has had.
 SeenSizes = dict[tuple[int, int], set[int]]
@@ -42,6 +42,8 @@ class Start:
 def bucketed(feeds: list[Any], specs: Sequence[InputSpec], seen: SeenSizes | None) -> Start:
     """Pads packed feeds, and the axes of others that keep changing. `seen` notes their sizes."""
     packed = [feed for feed in feeds if isinstance(feed, LoDTensor)]
+    if any(not x.is_bucketed and np.asarray(x.lengths).sum() != x.shape[0] for x in packed):
+        return Start(feeds)  # to be refused, which spare rows would hide
     free = {
         (index, axis): len(feed.lod[0]) if isinstance(feed, LoDTensor) else feed.shape[axis]
         for index, (feed, spec) in enumerate(zip(feeds, specs, strict=True))

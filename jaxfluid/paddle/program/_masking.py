@@ -248,6 +248,8 @@ def _reshape(m: Masker, eqn: core.JaxprEqn, x: jax.Array) -> Any:
     shape, wanted = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
     if (order := eqn.params["dimensions"]) is not None:
         x, shape = x.transpose(order), tuple(shape[axis] for axis in order)
+    if (before := m.meaning(math.prod(shape))) != (after := m.meaning(math.prod(wanted))):
+        assume(m.sizes.value(before) == m.sizes.value(after), "a reshape keeps the elements")
     old, new = ([size for size in sizes if size != 1] for sizes in (shape, wanted))
     x, outer = jnp.asarray(x), 1
     if not x.size or 0 in m.bounds(new):

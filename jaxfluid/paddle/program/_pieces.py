@@ -19,11 +19,12 @@ from jaxfluid.nn import StateDict
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle._padded import Padded, bucket, resized
+from jaxfluid.paddle.program._apply import Policy
 from jaxfluid.paddle.program._buckets import Start
 from jaxfluid.paddle.program._dynamic import GUESS
 from jaxfluid.paddle.program._feeds import with_spare_rows
 from jaxfluid.paddle.program._frozen import Frozen, describe_host, freeze, renumbered, thaw
-from jaxfluid.paddle.program._run import Policy, Run
+from jaxfluid.paddle.program._run import Run
 from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck
 
 Piece = Callable[[StateDict, Any], tuple[Any, StateDict]]

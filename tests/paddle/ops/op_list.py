@@ -1,11 +1,12 @@
-"""`python -m tests.paddle.ops.op_list` rewrites the list of ops in docs/programs.md."""
+"""`python -m tests.paddle.ops.op_list` rewrites the lists in docs/ops.md."""
 
 import textwrap
 from pathlib import Path
 
 import jaxfluid as jf
+from jaxfluid.paddle.ops import EXCEPTIONS
 
-PAGE = Path(__file__).parents[3] / "docs/programs.md"
+PAGE = Path(__file__).parents[3] / "docs/ops.md"
 
 
 def current_page():
@@ -14,7 +15,9 @@ def current_page():
     groups = {"Both formats": protobuf & pir, "Protobuf": protobuf - pir, "PIR": pir - protobuf}
     lists = (f"**{title}:** {', '.join(sorted(names))}." for title, names in groups.items())
     manual = PAGE.read_text(encoding="utf-8").partition("**Both formats:**")[0]
-    return manual + "\n\n".join(textwrap.fill(text, 100) for text in lists) + "\n"
+    rows = "".join(f"| `{name}` | {why} |\n" for name, why in sorted(EXCEPTIONS.items()))
+    exceptions = f"## Kernels that have no entry\n\n| Kernel | Why |\n|---|---|\n{rows}"
+    return manual + "\n\n".join([*(textwrap.fill(text, 100) for text in lists), exceptions])
 
 
 if __name__ == "__main__":

@@ -73,11 +73,16 @@ def test_control_flow_runs_eagerly(model):
     assert_close(as_tuple(outputs)[0], expected(model, "eval/out/")["0"])
 
 
-def test_a_gradient_through_a_loop_needs_a_bound_that_holds():
+def test_a_compiled_gradient_through_a_loop_needs_a_bound_that_holds():
     program, params, buffers = jf.load_program(MODELS / "v33/flow")
     x = expected("v33/flow", "in/")["x"]
+    bounded = jf.to_static(program, max_loop_steps=8).eval()
+    direct, wanted = (
+        jax.grad(lambda w, p=p: p(w, buffers, x)[0].sum()) for p in (program, bounded)
+    )
+    jax.tree.map(assert_close, direct(params), wanted(params))
     with pytest.raises(CaptureError, match="max_loop_steps"):
-        jax.grad(lambda params: program(params, buffers, x)[0].sum())(params)
+        jax.jit(direct)(params)
     with pytest.raises(LoopBoundError):
         jf.to_static(program, max_loop_steps=1).eval()(params, buffers, x)
 

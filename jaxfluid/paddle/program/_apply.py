@@ -1,0 +1,251 @@
+"""The variables of a running program, and how one op changes them.
+
+An op that cannot be traced without reading the data raises `Stuck`, and is run again later.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfluid import _faults
+from jaxfluid._repr import array_type
+from jaxfluid.errors import ArgumentError, CaptureError, JaxfluidError
+from jaxfluid.paddle import _wide
+from jaxfluid.paddle._graph import Declared, names
+from jaxfluid.paddle._padded import Unbounded
+from jaxfluid.paddle._values import is_symbolic
+from jaxfluid.paddle.ops import OpContext
+from jaxfluid.paddle.program import _dynamic
+from jaxfluid.paddle.program._evaluate import evaluate
+from jaxfluid.paddle.program._plan import Apply, Plan
+from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, symbols_in
+
+Values = dict[str, Any]
+DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
+_NEEDED = "@needed"  # the size for which an entry has asked for a bound
+_UNKNOWN = Declared()
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How a run meets the sizes and the conditions that the data decides.
+
+    Attributes:
+        may_cut: whether the trace can end at a step, for the host to read what it needs.
+        may_guess: whether a size in a loop is taken to fit the buckets of those before the loop.
+        is_exact: whether to read every size, and so to pad nothing.
+        needs_gradient: whether to avoid XLA's unbounded loop, which has none.
+    """
+
+    may_cut: bool = False
+    may_guess: bool = False
+    is_exact: bool = False
+    needs_gradient: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """The variables of one call, as its ops change them.
+
+    Attributes:
+        facts: the values of traced floats that the next op must know.
+        loops: the loops that the running step is in.
+    """
+
+    plan: Plan
+    values: Values
+    training: bool
+    key: Callable[[], jax.Array]
+    sizes: Sizes = dataclasses.field(default_factory=Sizes)
+    policy: Policy = Policy()
+    facts: Values = dataclasses.field(default_factory=dict)
+    loops: int = 0
+
+    def start(self) -> None:
+        """Gives the variables that no step sets their first values."""
+        variables = self.plan.graph.variables
+        self.values.update({n: [] for n, kind in variables.items() if kind.kind == "array"})
+        self.values[DRAWS] = np.int32(0)
+
+    def declared(self, name: str) -> Declared:
+        return self.plan.graph.variables.get(name, _UNKNOWN)
+
+    def lowered(self, name: str) -> Any:
+        """A variable, with no symbols on the host."""
+        return self.sizes.lowered(self.values[name], self.declared(name).dtype)
+
+    def apply(self, step: Apply) -> None:
+        call, op, graph = step.call, step.call.op, self.plan.graph
+        declared = tuple(map(self.declared, op.outputs.get(call.entry.outputs[0] or "", ())))
+        context = OpContext(
+            op.type, graph.pir, self.training, self._next_key, declared, graph.release
+        )
+        draws = self.values[DRAWS]
+        try:
+            # Paddle's ops broadcast, whatever the caller has told JAX.
+            with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
+                results = self._results(step, context)
+            inputs = [self.values.get(name) for name in call.reads()]
+            for slot, result in zip(call.entry.outputs, results, strict=True):
+                if slot is not None and slot in op.outputs:
+                    self._store(op.outputs[slot], result, inputs if step.keeps_lod else ())
+        except Stuck as stuck:
+            stuck.why, self.values[DRAWS] = f"at the op {op.type}, {stuck.why}", draws
+            raise
+        except Exception as error:  # an entry meets shapes that do not fit with any kind of error
+            given = ", ".join(f"{n} {describe(self.values.get(n))}" for n in call.reads())
+            kind = type(error) if isinstance(error, JaxfluidError) else ArgumentError
+            advice = "" if kind is CaptureError else " Check the inputs of the program."
+            raise kind(
+                f"The op {op.type} cannot make {names(op.outputs)[0]} from {given or 'nothing'}: "
+                f"{str(error).strip().removesuffix('.')}.{advice}"
+            ) from error
+        for name in self.values.keys() & op.stopped:
+            self.values[name] = _without_gradient(self.values[name])
+        self.values.update({name: results[place] for name, place in call.buffers().items()})
+        for name in step.frees:
+            self.values.pop(name, None)
+        self.facts.clear()
+
+    def _results(self, step: Apply, context: OpContext) -> list[Any]:
+        call, kind, variables = step.call, step.call.op.type, self.plan.graph.variables
+        if self.plan.varies or self.sizes:
+            self._find_sizes(step)
+        inputs = {n: self.values[n] for n in call.reads() if n in self.values} | self.facts
+        if kind == "select_input" and _is_traced(mask := inputs[call.keywords["mask"][0]]):
+            options = [inputs.get(name) for name in call.tensors["xs"]]
+            return [self.select(mask, options, call.keywords["mask"][0])]
+        numbers = [inputs[name] for group in call.keywords.values() for name in group]
+        if call.entry.is_structural:
+            arrays = [name for name in inputs if self.declared(name).kind == "array"]
+            inputs |= {name: _dynamic.unstacked(inputs[name]) for name in arrays}
+            is_stacked = any(isinstance(inputs[name], Bounded) for name in arrays)
+            if not (is_stacked or "to_tensor" in kind or self._varies(numbers)):
+                return evaluate(call, inputs, variables, context, False)
+        symbols = self.check_symbols(list(inputs.values()))
+        if call.entry.padded is not None:
+            return self._padded_results(step, inputs, context)
+        if not symbols:
+            inputs = {name: _dynamic.plain(value) for name, value in inputs.items()}
+            return evaluate(call, inputs, variables, context, step.on_host)
+        dtypes = [declared.dtype for declared in context.outputs]
+        is_size = kind == "cast" and step.on_host and is_symbolic(inputs[call.reads()[0]])
+        if is_size and np.dtype(bool) not in dtypes:  # a range takes its end as a float
+            return list(inputs.values())[:1]
+        # NumPy would take two symbols for unequal, and a size does not say that it is a float.
+        for name in jax.tree.leaves(list(call.tensors.values())):
+            dtype = self.declared(name).dtype
+            if name in inputs and (np.dtype(bool) in dtypes or getattr(dtype, "kind", "") == "f"):
+                is_moved = step.joins_sizes and call.entry.selects
+                inputs[name] = inputs[name] if is_moved else self.lowered(name)
+        if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
+            axes = np.ravel(numbers or call.attributes.get("axis") or [])
+            inputs[call.reads()[0]] = _dynamic.before_squeeze(x, axes, self.sizes)
+        draws = self.values[DRAWS]
+
+        def symbolic(inputs: Values) -> list[Any]:
+            self.values[DRAWS] = draws
+            return evaluate(call, inputs, variables, context, False)
+
+        return _dynamic.traced(symbolic, inputs, self.sizes)
+
+    def _varies(self, value: Any) -> bool:
+        return _is_traced(value) or bool(self.sizes and symbols_in(value))
+
+    def _find_sizes(self, step: Apply) -> None:
+        """Has symbols stand for the traced numbers that decide a shape."""
+        for name in (*step.must_know, *(step.call.reads() if step.joins_sizes else ())):
+            if not _is_traced(value := self.values.get(name)) or name in self.facts:
+                continue
+            if self.policy.is_exact and _dynamic.are_sizes(value):
+                raise Stuck("the data decides a size", variables=[name])
+            may_guess = self.loops and self.policy.may_guess
+            buckets = (symbol.bound or 0 for symbol in self.sizes.values() if symbol.is_bucketed)
+            bound = max(buckets, default=None) if may_guess else None
+            self.values[name] = _dynamic.as_sizes(value, self.sizes, bound)
+        unknown = [n for n in step.must_know if _is_traced(self.values[n]) and n not in self.facts]
+        if unknown:
+            raise Stuck(f"it must know the values in {unknown[0]}", variables=unknown)
+
+    def check_symbols(self, inputs: list[Any]) -> set[str]:
+        """The symbols of an op's inputs. The run is cut first if that saves much work."""
+        symbols = symbols_in(inputs) if self.sizes else set()
+        if symbols and self.policy.is_exact:
+            raise Stuck("the data decides a size", exact=self.sizes)
+        if self.policy.may_cut and any(self.sizes[name].is_loose for name in symbols):
+            loose = [name for name, symbol in self.sizes.items() if symbol.is_loose]
+            raise Stuck("the data decides a size", bounded=loose)
+        return symbols
+
+    def _padded_results(self, step: Apply, inputs: Values, context: OpContext) -> list[Any]:
+        run = functools.partial(_dynamic.evaluate_padded, step.call, inputs, context, self.sizes)
+        if _NEEDED in self.values:
+            return run(max(self.sizes.bound(self.values.pop(_NEEDED).item()), 1))
+        try:
+            return run(None)
+        except Unbounded as unbounded:
+            size, at_most = unbounded.size, unbounded.at_most
+        if not isinstance(size, jax.core.Tracer):
+            return run(max(int(size), 1))
+        if at_most is not None and not self.policy.may_cut:
+            return run(at_most)
+        self.values[_NEEDED] = _dynamic.as_sizes(
+            jnp.asarray(size, np.int32).reshape(()), self.sizes
+        )
+        needed = symbols_in(self.values[_NEEDED])
+        raise Stuck("the data decides a size that has no fixed bound", bounded=needed)
+
+    def _store(self, variables: Sequence[str], result: Any, inputs: Sequence[Any]) -> None:
+        is_whole = self.declared(variables[0]).kind in ("list", "array")
+        if isinstance(result, tuple):
+            result = list(result)
+        parts = result if isinstance(result, list) and not is_whole else [result]
+        for name, value in zip(variables, parts, strict=True):
+            if getattr(value, "ndim", None) == 0 and self.declared(name).shape == (1,):
+                value = value.reshape(1)
+            self.values[name] = _dynamic.with_lod(value, inputs, self.declared(name))
+
+    def _next_key(self) -> jax.Array:
+        with jax.ensure_compile_time_eval():
+            self.values[DRAWS] = self.values[DRAWS] + 1
+        return jax.random.fold_in(self.key(), self.values[DRAWS])
+
+    def select(self, index: Any, options: list[Any], name: str) -> Any:
+        position = jnp.asarray(_wide.narrow(index), np.int32).reshape(())
+        if not self.policy.may_cut:  # one rank must do for all, and a placeholder has any
+            rank = max(getattr(x, "ndim", 0) for x in options)
+            is_placeholder = [rank > 1 and getattr(x, "shape", None) in ((), (1,)) for x in options]
+            options = [
+                _dynamic.plain(x).reshape((1,) * rank) if is_lifted else x
+                for x, is_lifted in zip(options, is_placeholder, strict=True)
+            ]
+        elif len({x.shape[1:] for x in options if hasattr(x, "shape")}) > 1:
+            raise Stuck("the data chooses between shapes", variables=[name])  # and not only rows
+        try:
+            return _dynamic.selected(position, options, self.sizes)
+        except Stuck as stuck:
+            raise Stuck(stuck.why, variables=[name]) from None
+
+
+def _is_traced(value: Any) -> bool:
+    arrays = (x.words[0] if isinstance(x, Bounded) else x for x in jax.tree.leaves(value))
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _without_gradient(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_gradient, value))
+    if isinstance(value, Bounded):
+        return dataclasses.replace(value, words=tuple(_wide.without_gradient([*value.words])))
+    return _wide.without_gradient(value)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(describe, value))}]"
+    return array_type(value) if hasattr(value, "shape") else repr(value)
