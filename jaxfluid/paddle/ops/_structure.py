@@ -65,12 +65,12 @@ def _written(index: Any, room: Any, parts: list[jax.Array]) -> jax.Array:
 @op("read_from_array(X, index=I) -> Out", pir="array_read(array, index)", traced="index")
 def read_from_array(array: Any, *, index: int) -> Any:
     if not isinstance(array, list):
-        index = checked_index(jnp.asarray(index), array.shape[0])
-        return joined(lambda parts: jnp.take(parts[0], index, axis=0), [array])
+        place = checked_index(jnp.asarray(index), array.shape[0])
+        return joined(lambda parts: jnp.take(parts[0], place, axis=0), [array])
     if isinstance(index, int):
         return array[index]
-    index = checked_index(jnp.asarray(index), len(array))
-    return joined(lambda parts: jnp.take(jnp.stack(parts), index, axis=0), array)
+    place = checked_index(jnp.asarray(index), len(array))
+    return joined(lambda parts: jnp.take(jnp.stack(parts), place, axis=0), array)
 
 
 @op(

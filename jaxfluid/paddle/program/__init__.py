@@ -1,9 +1,9 @@
 """Paddle's saved programs: read, planned, and run on XLA.
 
 `_read` parses a file into a `Graph`, by `_protobuf` or `_pir`. `_plan` prunes it, and has `_bind`
-match each op to its entry in `paddle.ops`. `_run` traces that `Plan`, for the layer in `_layer`,
-and `_apply` and `_evaluate` run each op. `_feeds` has the inputs and outputs. The other modules are for
-shapes that depend on the data, which docs/architecture.md explains.
+match each op to its entry in `paddle.ops`. `_run` traces that `Plan` for the layer in `_layer`,
+`_apply` and `_evaluate` run each op, and `_feeds` has the inputs and outputs. The other modules are
+for shapes that depend on the data, which docs/architecture.md explains.
 """
 
 from jaxfluid.paddle._graph import Declared

@@ -144,7 +144,7 @@ class State:
                 is_moved = step.joins_sizes and call.entry.selects
                 inputs[name] = inputs[name] if is_moved else self.lowered(name)
         if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
-            axes = np.ravel(numbers or call.attributes.get("axis") or [])
+            axes = np.ravel(numbers or call.attributes.get("axis") or []).tolist()
             inputs[call.reads()[0]] = _dynamic.before_squeeze(x, axes, self.sizes)
         draws = self.values[DRAWS]
 

@@ -49,7 +49,7 @@ def are_sizes(value: Any) -> bool:
     """Whether `value` is a few traced integers, or a list that holds such."""
     if isinstance(value, list):
         return any(map(are_sizes, value))
-    array = None if symbols_in(value) else _wide.narrow(plain(value))
+    array: Any = None if symbols_in(value) else _wide.narrow(plain(value))
     is_whole = isinstance(array, jax.core.Tracer) and array.dtype.kind in "iu"
     return (
         is_whole and all(isinstance(n, int) for n in array.shape) and 0 < array.size <= _MOST_SIZES
@@ -152,7 +152,7 @@ def _attempt(
         arrays = [mapped_sizes(renamed, x) if is_symbolic(x) else x for x in leaves]
         for i, own in words.items():
             arrays[i] = Bounded(tuple(own), own[0].shape).data
-        results = function(structure.unflatten(arrays))
+        results = function(jax.tree.unflatten(structure, arrays))
         outputs, found["structure"] = jax.tree.flatten(results, _wide.is_wide)
         found["outputs"] = [y if is_host(y) else Bounded.of(y) for y in outputs]
         return [y.words for y in found["outputs"] if isinstance(y, Bounded)]

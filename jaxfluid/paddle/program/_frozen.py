@@ -106,7 +106,7 @@ def describe_host(value: np.ndarray) -> _Host:
 def thaw(frozen: Frozen, exact: Mapping[str, int]) -> tuple[dict[str, Any], Sizes]:
     """The inverse of `freeze`, but with the numbers in `exact` for some of the symbols."""
     arrays: Iterator[jax.Array] = iter(frozen.arrays)
-    symbols = {name: Symbol(next(arrays), *limits) for name, *limits in frozen.symbols}
+    symbols = {symbol[0]: Symbol(next(arrays), *symbol[1:]) for symbol in frozen.symbols}
     sizes = Sizes({name: symbol for name, symbol in symbols.items() if name not in exact})
     variables = {name: size + 1 for name, size in exact.items()}
 

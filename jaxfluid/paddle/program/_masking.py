@@ -183,7 +183,7 @@ def _elementwise(m: Masker, eqn: core.JaxprEqn, *inputs: Any) -> Any:
 
 @_rule("dim_as_value")
 def _size(m: Masker, eqn: core.JaxprEqn) -> Any:
-    return jnp.asarray(m.size(eqn.params["dim"]), eqn.outvars[0].aval.dtype)
+    return jnp.asarray(m.size(eqn.params["dim"]), _types(eqn.outvars)[0].dtype)
 
 
 @_rule("broadcast_in_dim iota random_bits empty")

@@ -127,7 +127,7 @@ class Symbol:
 class Sizes(dict[str, Symbol]):
     """The symbols of a run, by their variables' names."""
 
-    def new(self, value: Any, bound: int | None, is_loose: bool = False) -> Any:
+    def new(self, value: Any, bound: Any, is_loose: bool = False) -> Any:
         """The size that has `value`: a new symbol, or an int if it is known."""
         if bound == 0 or not isinstance(value, jax.core.Tracer):
             return 0 if bound == 0 else int(value)
@@ -146,7 +146,7 @@ class Sizes(dict[str, Symbol]):
             return size
         return _evaluate(str(size), lambda name: self[name].value + 1, jnp.maximum, jnp.minimum)
 
-    def bound(self, size: Any) -> int:
+    def bound(self, size: Any) -> Any:
         """The largest that `size` can be. Equal expressions get equal bounds."""
         if not is_free(size):
             return size if jax.export.is_symbolic_dim(size) else int(size)
@@ -270,9 +270,9 @@ def _largest(text: str, bounds: tuple[tuple[str, int], ...]) -> int:
     for name, bound in bounds * 2:
         near = np.arange(min(bound, 1024) + 1.0)
         tried = np.concatenate([bound - near, near, np.geomspace(1, bound, 64).round()])
-        at: dict[str, Any] = point | {name: tried}
+        at: dict[str, Any] = {key: size + 1 for key, size in {**point, name: tried}.items()}
         with np.errstate(all="ignore"):
-            found = _evaluate(text, lambda name, at=at: at[name] + 1, np.maximum, np.minimum)
+            found = _evaluate(text, at.__getitem__, np.maximum, np.minimum)
         found = np.nan_to_num(found, posinf=0)
         point[name], best = tried[found.argmax()], max(best, found.max())
     return int(best)
