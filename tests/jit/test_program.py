@@ -136,5 +136,5 @@ def test_an_opaque_result_that_holds_traced_arrays_is_refused():
 def test_the_first_array_of_a_process_is_traced_once(monkeypatch):
     monkeypatch.setattr("jaxfluid.jit._arguments._device_types", set())
     program = jf.to_static(lambda x: 2 * x)
-    assert [program(jnp.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert [program(jax.numpy.ones(1)).item() for _ in range(2)] == [2, 2]
     assert program.trace_count == 1
