@@ -16,6 +16,7 @@ from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.paddle._graph import Block, Declared, Graph, Op, names
 from jaxfluid.paddle.ops import EXCEPTIONS
 from jaxfluid.paddle.program._bind import Call, bind, problems
+from jaxfluid.paddle.program._fusion import with_fused_layers
 from jaxfluid.paddle.program._read import read_graph
 
 # Their results are known while tracing, whatever their inputs are.
@@ -153,6 +154,7 @@ class ProgramSummary:
 def make_plan(graph: Graph, fetch: str | Sequence[str] | None, path: Path) -> Plan:
     """The plan for the outputs `fetch`, by default those of the file at `path`."""
     fetches = graph.fetches if fetch is None else _named_fetches(graph, fetch, path)
+    whole, graph = graph, dataclasses.replace(graph, block=with_fused_layers(graph))
     demand, planner = _Demand({variable for _, variable in fetches}, set()), _Planner(graph)
     if fetch is None and graph.fetches:
         demand.live |= planner.stored
@@ -176,7 +178,7 @@ def make_plan(graph: Graph, fetch: str | Sequence[str] | None, path: Path) -> Pl
     stored = tuple(name for name in graph.stored if name in demand.live or name in written)
     is_packed = any(graph.variables.get(name, Declared()).packed for name in feeds)
     return Plan(
-        graph=graph,
+        graph=whole,
         steps=steps,
         feeds=feeds,
         fetches=fetches,
