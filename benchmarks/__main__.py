@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
-from benchmarks import detector, programs, storage, tdm, training, weights
+from benchmarks import detector, lac, programs, storage, tdm, training, weights
 from benchmarks.harness import hardware, keep_to_cores
 from benchmarks.paddles import RELEASES, THREADS, Paddle, find_paddles
 from benchmarks.page import rewritten
@@ -28,6 +28,7 @@ BENCHMARKS = {
     "training": training,
     "programs": programs,
     "detector": detector,
+    "lac": lac,
     "storage": storage,
     "weights": weights,
 }
