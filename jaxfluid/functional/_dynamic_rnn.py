@@ -182,7 +182,7 @@ def _entering(
         raise ArgumentError(f"input must be a matrix of packed rows, but has shape {x.shape}.")
     if len(shape) != 2 or shape[1] % gates:
         raise ArgumentError(f"{name} must have {gates} * hidden columns, but has shape {shape}.")
-    entering = () if weight is None else (_shaped(weight, name, (x.shape[1], shape[1]), x),)
+    entering: Arrays = () if weight is None else (_shaped(weight, name, (x.shape[1], shape[1]), x),)
     entering += () if bias is None else (_shaped(bias, "bias_ih", shape[1:], x),)
     return entering, shape[1] // gates
 

@@ -21,7 +21,7 @@ from jaxfluid.functional._linalg import linear
 Arrays = tuple[jax.Array, ...]
 # (weights, the states before, the inputs) to the new states, for any number of rows at once.
 Step = Callable[[Any, Arrays, Arrays], Arrays]
-_LARGEST_BLOCK = 512
+_LARGEST_BLOCK, _CHUNK = 512, 8
 _CACHE_BYTES = 2**20
 
 
@@ -228,11 +228,28 @@ def _entered(inputs: Arrays, entering: Arrays) -> Arrays:
     return (linear(inputs[0], *entering), *inputs[1:]) if entering else inputs
 
 
+def _entered_in_chunks(inputs: Arrays, entering: Arrays, length: jax.Array) -> Arrays:
+    """`_entered` for a single sequence, without the work for most of its spare rows."""
+    rows, width = inputs[0].shape[0], entering[0].shape[1]
+    chunk = min(_CHUNK, rows)
+
+    def fill(index: jax.Array, table: Arrays) -> Arrays:
+        start = 1 + index * chunk
+        return _written(table, _entered(_slices(inputs[:1], start, chunk), entering), start)
+
+    empty = (jnp.zeros((rows, width), inputs[0].dtype),)
+    return *lax.fori_loop(0, (length + chunk - 1) // chunk, fill, empty), *inputs[1:]
+
+
 def _tables(
     step: Step, weights: Any, first: Arrays, inputs: Arrays, entering: Arrays, plan: _Schedule
 ) -> Arrays:
     """The table of each state, for `inputs` that are in the same order."""
     count = plan.order.shape[0]
+    if count == 1 and entering:
+        in_chunks = functools.partial(_entered_in_chunks, length=plan.longest)
+        inputs = lax.platform_dependent(inputs, entering, cpu=in_chunks, default=_entered)
+        entering = ()
 
     def loop(block: int, is_cpu: bool) -> Arrays:
         # On a CPU a block's product is as fast as a large one, stays in cache and skips spare rows.

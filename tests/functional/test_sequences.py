@@ -12,6 +12,7 @@ from tests.paddle.program.whole_models import quick_jit
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 LENGTHS, ROWS = np.array([2, 0, 3]), np.arange(10, dtype="float32").reshape(5, 2)
+one_way = jax.jit(F.dynamic_gru)
 
 
 def gru_states(gates, weight):
@@ -68,6 +69,14 @@ def test_a_gru_on_many_sequences_ignores_spare_rows(platform, monkeypatch):
     slope = (numpys(first + step).sum() - numpys(first - step).sum()) / 2e-6
     np.testing.assert_allclose((grad * direction).sum(), slope, rtol=1e-3)
     assert np.isfinite(x_grad).all() and not x_grad[-3:].any()
+
+
+@pytest.mark.parametrize("length", [0, 9, 11])
+def test_a_gru_on_one_sequence_reaches_its_last_row(length):
+    x, first, bias, weight = normal((11, 3), (3, 6), (6,), (2, 6))
+    states = np.asarray(one_way(x, np.array([length]), weight, weight_ih=first, bias_ih=bias))
+    wanted = gru_states(x[:length] @ first + bias, weight)
+    np.testing.assert_allclose(states, np.pad(wanted, [(0, 11 - length), (0, 0)]), atol=1e-5)
 
 
 def test_a_crf_sums_over_every_path_even_with_forbidden_moves():

@@ -196,7 +196,8 @@ ROWS = {
             *op("ctc_align", "Output", Input=x, merge_repeated=False),
             *op("ctc_align", "Output", Input=blanks),
             *op(
-                "ctc_align", "Output OutputLength", Input=padded, InputLength=lengths, padding_value=7
+                "ctc_align", "Output OutputLength", Input=padded, InputLength=lengths,
+                padding_value=7,
             ),
         ],
         ids([6, 0, 1, 7]), ids(*NESTED), ids([2, 1], high=1), whole(-3, 5), given([[5], [0], [3]]),
