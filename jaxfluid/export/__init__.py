@@ -9,4 +9,4 @@ from jaxfluid.export._layers import (
     StoredState,
     describe_stored,
 )
-from jaxfluid.export._signature import InputSpec, conform, order_feeds
+from jaxfluid.export._signature import InputSpec, conform, order_feeds, register_value

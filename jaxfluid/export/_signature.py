@@ -161,9 +161,16 @@ def _cast(array: np.ndarray | jax.Array, dtype: np.dtype, what: str) -> jax.Arra
 # An "ordered dict" is an input whose order the program depends on.
 Nesting = tuple[Any, ...]
 
+# Our own dataclasses, which are one value each. They are stored under their names as kinds.
+_VALUES: dict[str, tuple[type, Callable[..., PyTree]]] = {}
 _ARRAY: Nesting = ("array",)
 _ARRAY_TYPES = (InputSpec, jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.number, np.bool_)
 _STATIC_TYPES = (type(None), bool, int, float, complex, str, bytes)
+
+
+def register_value(kind: type, make: Callable[..., PyTree]) -> None:
+    """Has exports take and give the dataclass `kind`, which `make` builds from its fields."""
+    _VALUES[kind.__name__] = kind, make
 
 
 def nesting_of(tree: PyTree, what: str, arrays: list[PyTree]) -> Nesting:
@@ -191,13 +198,16 @@ def container_items(tree: PyTree) -> tuple[str | None, dict[Hashable, PyTree]]:
     if isinstance(tree, Mapping):
         return "dict", dict(tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return "record", {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)}
+        is_value = _VALUES.get(name := type(tree).__name__, (None,))[0] is type(tree)
+        return name if is_value else "record", {
+            f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)
+        }
     return None, {}
 
 
 def top_level(nesting: Nesting) -> dict[Hashable, Nesting]:
     """What a container holds, or else the one value under the key 0."""
-    return {0: nesting} if nesting[0] in ("array", "static") else nesting[1]
+    return {0: nesting} if nesting[0] in ("array", "static", *_VALUES) else nesting[1]
 
 
 def unflatten(nesting: Nesting, arrays: Iterator[PyTree]) -> PyTree:
@@ -208,6 +218,8 @@ def unflatten(nesting: Nesting, arrays: Iterator[PyTree]) -> PyTree:
     if kind == "static":
         return nesting[1]
     items = {key: unflatten(child, arrays) for key, child in nesting[1].items()}
+    if kind in _VALUES:
+        return _VALUES[kind][1](*items.values())
     if kind == "record":
         return _record(tuple(items))(*items.values())
     return items if kind.endswith("dict") else (tuple if kind == "tuple" else list)(items.values())

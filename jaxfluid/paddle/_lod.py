@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxfluid._repr import array_type, counted
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
+from jaxfluid.export import register_value
 from jaxfluid.paddle._padded import bucket, resized
 
 
@@ -125,6 +126,9 @@ class LoDTensor:
         tensor = object.__new__(cls)
         vars(tensor).update(data=children[0], lod=tuple(children[1]), is_bucketed=is_bucketed)
         return tensor
+
+
+register_value(LoDTensor, lambda data, lod, spare: LoDTensor.tree_unflatten(spare, (data, lod)))
 
 
 def _array(value: object, what: str) -> np.ndarray:

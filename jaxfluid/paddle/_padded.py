@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid.export import register_value
+
 _LEAST_BUCKET = 32
 
 
@@ -74,3 +76,6 @@ def resized(x: Any, shape: tuple[int, ...]) -> Any:
     result = np.zeros(shape, x.dtype)
     result[corner] = np.asarray(x)[corner]
     return result
+
+
+register_value(Padded, Padded)

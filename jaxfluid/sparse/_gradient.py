@@ -225,7 +225,9 @@ def _holds_rows(value: object) -> bool:
 
 
 def _is_zero(atom: object) -> bool:
-    return isinstance(atom, core.Literal) and np.ndim(atom.val) == 0 and atom.val == 0
+    if not isinstance(atom, core.Literal) or np.ndim(atom.val):
+        return False
+    return atom.aval.dtype == jax.dtypes.float0 or atom.val == 0
 
 
 def _is_lookup_gradient(eqn: JaxprEqn) -> bool:

@@ -20,7 +20,6 @@ from jaxfluid.paddle.program._sizes import Bounded, Sizes
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _USES = "array jax_array bool int index getitem iter neg abs invert eq ne lt le gt ge"
-_LOD_FIELDS = tuple(field.name for field in dataclasses.fields(LoDTensor))
 
 
 @jax.tree_util.register_dataclass
@@ -58,15 +57,6 @@ class WideInput:
 
 for _name in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
     setattr(WideInput, f"__{_name}__", WideInput._refuse)
-
-
-def as_packed(feed: Any, takes_lists: bool) -> Any:
-    """`feed` as a `LoDTensor`, if it stands for one."""
-    if takes_lists and isinstance(feed, list | tuple) and not hasattr(feed, "_fields"):
-        return LoDTensor.pack(feed)
-    if getattr(feed, "_fields", None) == _LOD_FIELDS:  # as an export passes one
-        return LoDTensor.tree_unflatten(feed.is_bucketed, feed)
-    return feed
 
 
 def read_feed(

@@ -18,12 +18,12 @@ from jaxfluid.functional import chosen_precision
 from jaxfluid.nn import StateDict, key_prefix, visit_abstractly, walk
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle._values import on_device
 from jaxfluid.paddle.program._buckets import SeenSizes, Start, bucketed
 from jaxfluid.paddle.program._dynamic import plain
 from jaxfluid.paddle.program._feeds import (
     WideInput,
-    as_packed,
     padded_output,
     read_feed,
     traced_output,
@@ -129,9 +129,11 @@ class ImportedLayer(StoredLayer):
     @linen.nowrap
     def _feeds(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         plan = self.imported.plan
+        feeds = order_feeds(plan.feeds, args, named)
+        are_packed = (plan.varies and plan.graph.variables[name].packed for name in plan.feeds)
         return [
-            as_packed(feed, plan.varies and plan.graph.variables[name].packed)
-            for name, feed in zip(plan.feeds, order_feeds(plan.feeds, args, named), strict=True)
+            LoDTensor.pack(feed) if is_packed and isinstance(feed, list | tuple) else feed
+            for feed, is_packed in zip(feeds, are_packed, strict=True)
         ]
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:

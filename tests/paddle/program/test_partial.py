@@ -89,10 +89,11 @@ def test_the_steps_of_a_loop_that_grows_an_array_share_their_pieces(release):
 
 
 def test_the_padded_form_is_jitted_mapped_and_exported(rows, tmp_path):
-    program, params, buffers = jf.load_program(rows / "attend_to_some", padded=True)
+    path = rows / "attend_to_some"
+    program, params, buffers = jf.load_program(path, padded=True, fetch="fetch_name_0")
     xs = normal(0, 3, 6, 2)
     xs[2, :, 0] = -1
-    mapped = jax.jit(jax.vmap(lambda x: program(params, buffers, x, WEIGHT)[0][0]))(xs)
+    mapped = jax.jit(jax.vmap(lambda x: program(params, buffers, x, WEIGHT)[0]))(xs)
     specs = [jf.InputSpec([6, 2]), jf.InputSpec([2, 2])]
     jf.save_program(program, params, buffers, tmp_path / "export", specs, gradient=False)
     exported = jf.load_program(tmp_path / "export")[0]
@@ -100,7 +101,8 @@ def test_the_padded_form_is_jitted_mapped_and_exported(rows, tmp_path):
         own = jax.tree.map(lambda leaf, index=index: leaf[index], mapped)
         assert own.count == len(attend(x)) and not np.asarray(own.data)[~own.mask].any()
         assert_close(real(own), attend(x))
-        assert_close(real(exported({}, {}, x, WEIGHT)[0][0]), attend(x))
+        found = exported({}, {}, x, WEIGHT)[0]
+        assert_close(np.asarray(found.data[: found.count]), attend(x))
     with pytest.raises(CaptureError, match="fixed sizes"):
         jf.save_program(program, params, buffers, tmp_path / "free")
 
@@ -135,7 +137,7 @@ def test_an_error_shows_the_true_shapes(rows):
         program(params, buffers, np.zeros(6, "float32"), np.array([4, 2], "int32"))
 
 
-def test_packed_sequences_come_as_a_list_a_pytree_or_with_spare_rows():
+def test_packed_sequences_come_as_a_list_a_pytree_or_with_spare_rows(tmp_path):
     program, params, buffers = jf.load_program(MODELS / "v18/packed")
     (table,) = map(np.asarray, params.values())
     sentences = [[1, 2], [], [3, 3, 4]]
@@ -147,6 +149,10 @@ def test_packed_sequences_come_as_a_list_a_pytree_or_with_spare_rows():
         *map(compiled, (words, words.bucketed())),
     ):
         assert_close(np.asarray(found), wanted)
+    jf.save_program(program, params, buffers, tmp_path, [words.bucketed()], gradient=False)
+    other = LoDTensor.pack([[[4]], [[1]], [[0], [2]]]).bucketed()
+    exported, _ = jf.load_program(tmp_path)[0](params, buffers, other)
+    assert_close(np.asarray(exported), np.array([table[4], table[1], table[0] + table[2]]))
     assert words.bucketed().mask.tolist() == [True] * 5 + [False] * 27
     assert [x.ravel().tolist() for x in words.bucketed()] == sentences
     with pytest.raises(ArgumentError, match="add up to 6, for 5"):
