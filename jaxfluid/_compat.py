@@ -5,7 +5,9 @@ This is the file to check after an upgrade. ruff keeps such imports out of the o
 
 import concurrent.futures.thread  # noqa: F401 (registers its exit hook before any of ours)
 import contextlib
+import contextvars
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -160,6 +162,44 @@ def observe_symbolic_sizes(observer: Callable[..., None]) -> None:
 
     for name in ("__eq__", "__ne__", "__hash__", "__bool__"):
         observe(name, getattr(shape_poly._DimExpr, name, lambda _: True))
+
+
+_decider = contextvars.ContextVar[Callable[[Any, bool], bool] | None]("decider", default=None)
+
+
+@contextlib.contextmanager
+def deciding_sizes(decide: Callable[[Any, bool], bool]) -> Iterator[None]:
+    """Has `decide(size, is_check)` say whether `size >= 0`, where JAX cannot tell and would raise.
+
+    `is_check` is true if JAX only wants to know that an indexed axis is not empty.
+    """
+    _patch_comparisons()
+    token = _decider.set(decide)
+    try:
+        yield
+    finally:
+        _decider.reset(token)
+
+
+@functools.cache
+def _patch_comparisons() -> None:
+    def patch(name: str, sign: int, margin: int) -> None:
+        original = getattr(shape_poly._DimExpr, name)
+
+        def compare(size: Any, other: Any) -> bool:
+            try:
+                return original(size, other)
+            except jax.errors.InconclusiveDimensionOperation:
+                if (decide := _decider.get()) is None:
+                    raise
+                caller = sys._getframe(1).f_code.co_name
+                is_check = caller in ("_gather_shape_rule", "_scatter_shape_rule")
+                return decide(sign * (size - other) - margin, is_check)
+
+        setattr(shape_poly._DimExpr, name, compare)
+
+    for arguments in (("__ge__", 1, 0), ("__gt__", 1, 1), ("__le__", -1, 0), ("__lt__", -1, 1)):
+        patch(*arguments)
 
 
 def share_root(scope: Scope | None, other: Scope | None) -> bool:

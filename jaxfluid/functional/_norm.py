@@ -5,6 +5,7 @@ Statistics are biased, and are taken in at least float32. The result has the inp
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -45,11 +46,17 @@ def batch_norm(
     mean = per_channel(running_mean, x, "The running mean")
     variance = per_channel(running_var, x, "The running variance")
     if training if use_global_stats is None else not use_global_stats:
+        before = running_mean, running_var
         mean, variance = _moments(x, (0, *range(2, x.ndim)))
+        if not isinstance(x.size, int) or not x.size:  # an empty batch has no statistics
+            olds = (per_channel(old, x, "A running statistic") for old in before)
+            mean, variance = map(
+                partial(jnp.where, jnp.asarray(x.size) > 0), (mean, variance), olds
+            )
         if training:
             running_mean, running_var = (
                 momentum * old + (1 - momentum) * lax.stop_gradient(new).ravel().astype(old.dtype)
-                for old, new in ((running_mean, mean), (running_var, variance))
+                for old, new in zip(before, (mean, variance), strict=True)
             )
     y = _scale_channels(_standardise(x, mean, variance, epsilon), weight, bias)
     return from_channels_first(y.astype(x.dtype), data_format), running_mean, running_var

@@ -94,7 +94,8 @@ def read_slice(
 ) -> Tensor:
     dropped, index = decrease_axis or [], [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, strides or [1] * len(axes), strict=True):
-        if _is_traced(start, end):
+        is_free = any(map(jax.export.is_symbolic_dim, (x.shape[axis], start)))
+        if _is_traced(start, end) or (is_free and axis in dropped):
             if (size := _length(axis, dropped, ctx.outputs[0])) < 0:
                 raise ValueError(f"its length along axis {axis} is not known while it is traced")
             if axis in dropped:

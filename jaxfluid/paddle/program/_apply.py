@@ -28,6 +28,7 @@ from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, symbols_in
 Values = dict[str, Any]
 DRAWS = "@draws"  # the count of keys drawn; a variable, so that branches and loops carry it
 _NEEDED = "@needed"  # the size for which an entry has asked for a bound
+_BY_SEQUENCE = ("fill_constant_batch_size_like", "full_batch_size_like")  # a row for each
 _UNKNOWN = Declared()
 
 
@@ -37,13 +38,14 @@ class Policy:
 
     Attributes:
         may_cut: whether the trace can end at a step, for the host to read what it needs.
-        may_guess: whether a size in a loop is taken to fit the buckets of those before the loop.
+        may_guess: whether to assume what usually holds, such as that a size in a loop fits the
+            buckets of those before the loop.
         is_exact: whether to read every size, and so to pad nothing.
         needs_gradient: whether to avoid XLA's unbounded loop, which has none.
     """
 
     may_cut: bool = False
-    may_guess: bool = False
+    may_guess: bool = True
     is_exact: bool = False
     needs_gradient: bool = False
 
@@ -91,9 +93,17 @@ class State:
             with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
                 results = self._results(step, context)
             inputs = [self.values.get(name) for name in call.reads()]
+            if (
+                op.type == "concat"
+                and getattr(inputs[0], "lod", ())
+                and results[0].shape[0] != inputs[0].shape[0]
+            ):
+                lod = _dynamic.joined_lod(inputs[: len(call.tensors["xs"])], self.sizes)
+                results = [dataclasses.replace(Bounded.of(results[0]), lod=lod).simplest()]
             for slot, result in zip(call.entry.outputs, results, strict=True):
                 if slot is not None and slot in op.outputs:
-                    self._store(op.outputs[slot], result, inputs if step.keeps_lod else ())
+                    keeps_lod = step.keeps_lod and op.type not in _BY_SEQUENCE
+                    self._store(op.outputs[slot], result, inputs if keeps_lod else ())
         except Stuck as stuck:
             stuck.why, self.values[DRAWS] = f"at the op {op.type}, {stuck.why}", draws
             raise
@@ -120,6 +130,8 @@ class State:
         if kind == "select_input" and _is_traced(mask := inputs[call.keywords["mask"][0]]):
             options = [inputs.get(name) for name in call.tensors["xs"]]
             return [self.select(mask, options, call.keywords["mask"][0])]
+        if kind in _BY_SEQUENCE and not call.attributes.get("input_dim_idx"):
+            inputs = {n: x.lod[-1] if getattr(x, "lod", ()) else x for n, x in inputs.items()}
         numbers = [inputs[name] for group in call.keywords.values() for name in group]
         if call.entry.is_structural:
             arrays = [name for name in inputs if self.declared(name).kind == "array"]
@@ -137,15 +149,18 @@ class State:
         is_size = kind == "cast" and step.on_host and is_symbolic(inputs[call.reads()[0]])
         if is_size and np.dtype(bool) not in dtypes:  # a range takes its end as a float
             return list(inputs.values())[:1]
-        # NumPy would take two symbols for unequal, and a size does not say that it is a float.
-        for name in jax.tree.leaves(list(call.tensors.values())):
-            dtype = self.declared(name).dtype
-            if name in inputs and (np.dtype(bool) in dtypes or getattr(dtype, "kind", "") == "f"):
-                is_moved = step.joins_sizes and call.entry.selects
-                inputs[name] = inputs[name] if is_moved else self.lowered(name)
+        # Only shapes are worked out with symbols, which have no dtype and no 64 bits. NumPy would
+        # also take two of them for unequal.
+        for name in inputs.keys() & jax.tree.leaves(list(call.tensors.values())):
+            is_float = getattr(self.declared(name).dtype, "kind", "") == "f"
+            is_moved = call.entry.selects and (step.joins_sizes or not is_float)
+            if np.dtype(bool) in dtypes or not (is_moved or (step.on_host and not is_float)):
+                inputs[name] = self.lowered(name)
         if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
             axes = np.ravel(numbers or call.attributes.get("axis") or []).tolist()
-            inputs[call.reads()[0]] = _dynamic.before_squeeze(x, axes, self.sizes)
+            inputs[call.reads()[0]] = _dynamic.before_squeeze(
+                x, axes, self.sizes, self.policy.may_guess
+            )
         draws = self.values[DRAWS]
 
         def symbolic(inputs: Values) -> list[Any]:

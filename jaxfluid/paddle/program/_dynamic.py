@@ -4,6 +4,7 @@ An entry with `padded=` gets and gives padded arrays. Any other is traced with s
 `_masking` runs that trace.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfluid import _compat
 from jaxfluid.jit import flow
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._graph import Declared
@@ -38,11 +40,11 @@ from jaxfluid.paddle.program._sizes import (
 )
 
 Values = dict[str, Any]
-_LARGE = 2**15  # what a size is taken to exceed when an entry must compare it with a number
 _LOOSE = 1024  # a larger bound is worth a cut, to find a nearer one
-GUESS = "a size is no larger than those before it"
+GUESS = ", as is usual"  # ends the assumptions that a run with `may_guess` makes
 _MOST_GUESSES = 6
 _MOST_SIZES = 32
+_unused_names = (f"t{k}" for k in itertools.count())
 
 
 def are_sizes(value: Any) -> bool:
@@ -65,7 +67,7 @@ def as_sizes(value: Any, sizes: Sizes, bound: int | None = None) -> Any:
     array = on_device(plain(value), "A size")
     assume((array >= 0).all(), "the sizes and positions in the data are not negative")
     if bound is not None:
-        assume((array <= bound).all(), GUESS)
+        assume((array <= bound).all(), f"a size is no larger than those before it{GUESS}")
     return host_sizes([sizes.new(item, bound) for item in array.ravel()]).reshape(array.shape)
 
 
@@ -79,9 +81,9 @@ def plain(value: Any) -> Any:
 def traced(function: Callable[[Values], list[Any]], inputs: Values, sizes: Sizes) -> list[Any]:
     """`function(inputs)`, which sees symbolic shapes in place of padded arrays."""
     why = ""
-    for same, least in _guesses(list(inputs.values()), sizes):
+    for same, may_decide in _guesses(list(inputs.values()), sizes):
         try:
-            return _attempt(function, inputs, sizes, same, least)
+            return _attempt(function, inputs, sizes, same, may_decide)
         except Unmaskable as error:
             why = str(error)
             break
@@ -91,13 +93,13 @@ def traced(function: Callable[[Values], list[Any]], inputs: Values, sizes: Sizes
     raise Stuck(f"it needs sizes that the data decides ({why.rstrip('.')})", exact=exact)
 
 
-def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], int | None]]:
-    """Which sizes to take for others, and what all are at least, from the fewest assumptions on.
+def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], bool]]:
+    """Which sizes to take for others, and whether to decide comparisons; the fewest first.
 
     Two ops that find the same number make two symbols, which only a run can show to be equal.
     """
-    yield {}, None
-    yield {}, _LARGE
+    yield {}, False
+    yield {}, True
 
     def bound(size: Any) -> float:
         try:
@@ -105,7 +107,9 @@ def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], 
         except Stuck:
             return np.inf
 
-    found = sorted(dict.fromkeys(sizes_in(inputs)), key=bound)
+    # The first of two stands for both. The rows of sequences must stay what they are.
+    rows = [x.shape[0] for x in jax.tree.leaves(inputs) if isinstance(x, Bounded) and x.lod][:1]
+    found = sorted(dict.fromkeys(sizes_in(inputs)), key=lambda n: (n not in rows, bound(n)))
     shapes = [x.shape for x in jax.tree.leaves(inputs) if isinstance(x, Bounded)]
     columns = list(itertools.zip_longest(*map(reversed, shapes)))[::-1]
     groups = [[size for size in found if size in column] for column in columns]
@@ -116,7 +120,7 @@ def _guesses(inputs: list[Any], sizes: Sizes) -> Iterator[tuple[dict[Any, Any], 
     for group in groups:
         aligned |= {size: aligned.get(group[0], group[0]) for size in group[1:]}
     yield from itertools.product(
-        [*guesses, aligned][: len(guesses) + (len(aligned) > 1)], (0, _LARGE)
+        [*guesses, aligned][: len(guesses) + (len(aligned) > 1)], (False, True)
     )
 
 
@@ -125,16 +129,23 @@ def _attempt(
     inputs: Values,
     sizes: Sizes,
     same: Mapping[Any, Any],
-    least: int | None,
+    may_decide: bool,
 ) -> list[Any]:
-    """Unless `least` is None, each size is traced as a variable of its own, from that number up."""
-    given = list(dict.fromkeys(same.get(size, size) for size in sizes_in(list(inputs.values()))))
-    names = {} if least is None else {size: f"t{k}" for k, size in enumerate(given)}
-    shift = (least or 0) - 1
-    meaning = functools.partial(substituted, sizes={t: size - shift for size, t in names.items()})
+    """With `may_decide`, an open comparison goes as it would for large sizes, and is checked."""
+    given = {same.get(size, size) for size in sizes_in(list(inputs.values()))}
+    # JAX caches traces by their shapes, and would then not ask again. So these get new variables.
+    names = {name: next(_unused_names) for name in symbols_in(list(given))} if may_decide else {}
+    meaning = functools.partial(substituted, sizes={new: variable(n) for n, new in names.items()})
+    decided: dict[Any, bool] = {}
 
     def renamed(size: Any) -> Any:
-        return variable(names[same.get(size, size)]) + shift if names and is_free(size) else size
+        return substituted(same.get(size, size), {n: variable(new) for n, new in names.items()})
+
+    def decide(size: Any, is_check: bool) -> bool:
+        value = sizes.at_bounds(size := meaning(size))
+        if abs(value) > 2**30:  # it is compared with the limit of an integer type
+            return value > 0
+        return is_check or decided.setdefault(size, value >= 0)
 
     leaves, structure = jax.tree.flatten(inputs, _wide.is_wide)
     padded = {
@@ -157,7 +168,8 @@ def _attempt(
         found["outputs"] = [y if is_host(y) else Bounded.of(y) for y in outputs]
         return [y.words for y in found["outputs"] if isinstance(y, Bounded)]
 
-    with flow.attempting():
+    deciding = _compat.deciding_sizes(decide) if may_decide else contextlib.nullcontext()
+    with flow.attempting(), deciding:
         jaxpr = jax.make_jaxpr(symbolic)(types)
     words = iter(Masker(sizes, meaning).run(jaxpr, [w for x in padded.values() for w in x.words]))
 
@@ -168,24 +180,27 @@ def _attempt(
         return Bounded(own, tuple(map(meaning, y.shape))).simplest()
 
     results = list(map(result, found["outputs"]))
+    for size, holds in decided.items():
+        assume((sizes.value(size) >= 0) == holds, "a size from the data is large enough")
     for size, other in same.items():
         assume(sizes.value(size) == sizes.value(other), "two sizes from the data are equal")
-    for size in {*sizes_in([y for y in results if isinstance(y, Bounded)])} - {*given}:
+    for size in {*sizes_in([y for y in results if isinstance(y, Bounded)])} - given:
         value = sizes.value(size)
         assume((value >= 0) & (value <= sizes.bound(size)), "a size is within its bound")
     return found["structure"].unflatten(results)
 
 
-def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes) -> Bounded:
-    """A squeeze drops an axis only if its size is 1. Take it for 1 where the op names the axis."""
+def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes, is_one: bool) -> Bounded:
+    """A squeeze drops an axis only if its size is 1. `is_one` is the guess for a named axis."""
     if symbols := symbols_in(list(axes)):
         raise Stuck("the data decides an axis", exact=symbols)
     shape = list(x.shape)
-    for axis in (axis for axis in map(int, axes) if is_free(shape[axis])):
-        assume(sizes.value(shape[axis]) == 1, "a squeezed axis has the size 1")
-        shape[axis] = 1
-    for size in () if len(axes) else filter(is_free, shape):
-        assume(sizes.value(size) != 1, "a size from the data is not 1")
+    for axis in (axis for axis in axes or range(x.ndim) if is_free(shape[axis])):
+        if axes and is_one:
+            assume(sizes.value(shape[axis]) == 1, f"a squeezed axis has the size 1{GUESS}")
+            shape[axis] = 1
+        else:
+            assume(sizes.value(shape[axis]) != 1, "a size from the data is not 1")
     return sizes.fitted(x, tuple(shape))
 
 
@@ -199,6 +214,16 @@ def with_lod(result: Any, inputs: Sequence[Any], declared: Declared) -> Any:
         if isinstance(x, Bounded) and x.lod and x.shape[0] == result.shape[0]:
             return dataclasses.replace(Bounded.of(result), lod=x.lod)
     return result
+
+
+def joined_lod(parts: Sequence[Any], sizes: Sizes) -> tuple[Bounded, ...]:
+    """The sequences of `parts` one after another, if all have as many levels."""
+    if len({len(getattr(part, "lod", ())) for part in parts}) > 1:
+        return ()
+    return tuple(
+        Bounded.of(*traced(lambda given: [jnp.concatenate(given["all"])], {"all": [*level]}, sizes))
+        for level in zip(*(getattr(part, "lod", ()) for part in parts), strict=True)
+    )
 
 
 def as_padded(value: Bounded, sizes: Sizes, known: dict[Any, Any] | None = None) -> Padded:

@@ -160,6 +160,10 @@ class Sizes(dict[str, Symbol]):
             raise Stuck("the data decides a size that has no fixed bound", bounded=unbounded)
         return found.pop()
 
+    def at_bounds(self, size: Any) -> int:
+        """What `size` comes to when each of its symbols is as large as it can be."""
+        return _evaluate(str(size), lambda name: (self[name].bound or _HUGE) + 1, max, min)
+
     def bounds(self, shape: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple(map(self.bound, shape))
 
@@ -201,7 +205,7 @@ def assume(holds: Any, what: str) -> None:
     )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def variable(name: str) -> Any:
     return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
 

@@ -131,6 +131,37 @@ def test_under_a_trace_only_an_output_of_unknown_shape_is_refused(rows):
     assert_close(np.asarray(jf.apply(program.model, params, buffers, x, WEIGHT)[0][0]), attend(x))
 
 
+def test_a_comparison_that_was_decided_for_large_sizes_holds_for_small_ones(rows):
+    program, params, buffers = jf.load_program(rows / "around_a_size")
+    for n in (1, 2, 5, 8):
+        x = np.where(np.arange(8) < n, 1, -1) * np.arange(1, 9, dtype="float32")
+        x = x.astype("float32")
+        wanted = (
+            x[: n - 1],
+            x[-n:],
+            x[n - 2 :],
+            x[n - 1],
+            x[:n] ** 2,
+            (n * 2**30 + 12345) % 1009,
+        )
+        for ours, value in zip(program(params, buffers, x)[0], wanted, strict=True):
+            assert np.asarray(ours).tolist() == np.asarray(value).tolist()
+    with pytest.raises(ArgumentError, match="op slice"):
+        program(params, buffers, -np.abs(x))
+
+
+def test_an_empty_selection_leaves_batch_norm_as_it_was(rows):
+    program, params, buffers = jf.load_program(rows / "norm_of_some")
+
+    def loss(params):
+        y, after = program.train()(params, buffers, -np.ones((8, 2), "float32"))
+        return y.sum(), after
+
+    grads, after = jax.grad(loss, has_aux=True)(params)
+    jax.tree.map(assert_close, after, buffers)
+    assert not any(np.any(grad) for grad in grads.values())
+
+
 def test_an_error_shows_the_true_shapes(rows):
     program, params, buffers = jf.load_program(rows / "shape_in_the_data")
     with pytest.raises(ArgumentError, match=r"reshape.*\(6,\).*\[4, 2\]"):

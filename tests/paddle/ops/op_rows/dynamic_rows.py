@@ -40,7 +40,28 @@ def decode(x):
     return while_loop(lambda i, cache: cache[-1].sum() < 9, step, start)
 
 
+def around(x):
+    """Bounds that may be negative, and 64-bit arithmetic, from a size in the data."""
+    found = P.masked_select(x, x > 0)
+    n = size(found).astype("int64")
+    square = P.diagonal(found[:, None] * x[None, :])
+    return x[: n - 1], x[-n:], x[n - 2 :], found[-1], square, (n * 2**30 + 12345) % 1009
+
+
+def normalised(norm, x):
+    return norm(P.gather(x, P.nonzero(x[:, 0] > 0)[:, 0])).sum(0) + x.sum(0)
+
+
 ROWS = {
+    "around_a_size": Row(around, real(8), dynamic=True),
+    "norm_of_some": Row(
+        normalised,
+        real(8, 2),
+        layers=lambda: [P.nn.BatchNorm1D(2)],
+        train=True,
+        grad=False,
+        since=3,
+    ),
     "attend_to_some": Row(attend, real(-9, 2), real(2, 2), dynamic=True),
     "best_three": Row(best_three, real(-8), dynamic=True),
     "sizes_in_the_data": Row(spread, real(4), whole(2, low=1, high=4), dynamic=True),
