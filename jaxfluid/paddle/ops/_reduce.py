@@ -47,7 +47,7 @@ def _reduction(function: Callable[..., Tensor], *, of_ties: bool = False) -> Cal
         if of_ties and ctx.release < (3, 1) and xp is jnp and F.is_float(x):
             return _whole_gradient(jax.lax.stop_gradient(y), x, axes)
         dtype = ctx.outputs[0].dtype
-        is_widened = dtype is not None and dtype.kind in "iu" and dtype.itemsize < 4
+        is_widened = dtype is not None and dtype.kind in "biu" and dtype.itemsize < 4
         return astype(y, dtype) if is_widened else y
 
     return entry

@@ -130,7 +130,7 @@ def with_symbolic_sizes(call, feeds, declared):
         return None
     try:
         exported = jax.export.export(jax.jit(checked))(specs)
-    except jf.JaxfluidError:
+    except (jf.JaxfluidError, NotImplementedError):  # the second is JAX's, for an FFT
         return None
     ys, failed = quick_jit(exported.call)(feeds)
     return None if failed else ys

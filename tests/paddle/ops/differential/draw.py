@@ -121,7 +121,7 @@ class Draw:
         """An input with these values. Its sizes may be exported as dynamic, unless `fixed`."""
         array = np.array(array, dtype and self.choice(dtype))
         dynamic = self.is_dynamic and not fixed
-        declared = [-1 if self.flag() and dynamic and size else size for size in array.shape]
+        declared = [-1 if self.flag() and dynamic else size for size in array.shape]
         tensor = self.make(f"x{len(self.inputs)}", array, declared)
         self.inputs.append((tensor, array))
         return tensor

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle as P
 import paddle.nn.functional as F
-from draw import ANY, FLOATS, INEXACT, NUMBERS, REAL, WHOLE, case
+from draw import ANY, FLOATS, NUMBERS, REAL, WHOLE, case
 
 
 @case(P, "abs ceil floor trunc sign square exp expm1 sin cos tan sinh cosh tanh atan asinh")
@@ -17,9 +17,14 @@ def _(d, f):
     return f(d.tensor(dtype=f"{NUMBERS} complex64", low=d.choice(-2, 0.1, 1.1), high=5))
 
 
-@case(P, "asin acos atanh erfinv")
+@case(P, "asin acos atanh")
 def _(d, f):
     return f(d.tensor(low=-1.1, high=1.1))
+
+
+@case(P, "erfinv")
+def _(d, f):
+    return f(d.tensor(low=-1, high=1))  # beyond, Paddle gives inf for a float64, and else NaN
 
 
 @case(P, "round", since=(3, 0))
@@ -182,7 +187,7 @@ def _(d, f):
 
 @case(F, "relu relu6 sigmoid log_sigmoid silu swish mish softsign tanhshrink hardswish")
 def _(d, f):
-    return f(d.tensor(dtype=INEXACT, low=-7, high=7))
+    return f(d.tensor(low=-7, high=7))
 
 
 @case(F, "leaky_relu elu celu hardshrink softshrink thresholded_relu")

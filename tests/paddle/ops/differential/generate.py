@@ -60,7 +60,8 @@ def export_and_run(case, seed):
         feeds = [x for x, _ in draw.inputs]
         paddle.static.save_inference_model("./model", feeds, ys, executor, program=program)
         program, names, fetches = paddle.static.load_inference_model("./model", executor)
-        return executor.run(program, {n: draw.inputs[int(n[1:])][1] for n in names}, fetches)
+        feed = {name: draw.inputs[int(name[1:])][1] for name in names}
+        return list(map(np.array, executor.run(program, feed, fetches, return_numpy=False)))
     finally:
         paddle.disable_static()
 
@@ -110,6 +111,8 @@ def record_first_accepted(folder, name, seed):
         if (child := os.fork()) == 0:
             signal.alarm(10)
             os.chdir(folder)
+            report = os.fdopen(os.dup(1), "w")
+            os.dup2(2, 1)  # Paddle and its BLAS print their own errors
             for attempt in range(ATTEMPTS):
                 try:
                     record(*CASES[name], [*seed, crash, attempt])
@@ -117,7 +120,7 @@ def record_first_accepted(folder, name, seed):
                 except Exception as error:
                     reason = " ".join(str(error).split())[-200:]
             else:
-                print(f"{name}: {reason}", flush=True)
+                print(f"Paddle refused each try of {name}: {reason}", file=report, flush=True)
             os._exit(0)
         status = os.waitpid(child, 0)[1]
         if (folder / "expected.npz").exists():

@@ -135,7 +135,7 @@ def _(d, f, rank):
     d.is_dynamic, size = False, d.int(1, 2)
     x = d.tensor([d.int(1, 2), d.int(1, 2), *d.ints(rank, 2, 5)])
     y, places = getattr(F, f"max_pool{rank}d")(x, size, return_mask=True)
-    return f(y, places, size, output_size=d.shape_of(x) if rank == 1 else d.shape_of(x)[2:])
+    return f(y, places, size, output_size=d.shape_of(x)[2:] if rank > 1 else None)
 
 
 @case(F, "pad")

@@ -79,7 +79,9 @@ def _(d, f):
     x = d.tensor(d.shape(1))
     axes = [axis % x.ndim for axis in d.axes(x)]
     steps = [d.choice(1, 2, 3, -1, -2) for _ in axes]
-    return f(x, axes, d.ints(len(axes), -6, 6), d.ints(len(axes), -6, 6), steps)
+    # Going backwards from outside the axis, 2.6 finds nothing where 3.3 starts at the end.
+    reach = 6 if RELEASE >= (3, 0) else min(d.shape_of(x)) - 1
+    return f(x, axes, d.ints(len(axes), -reach, reach), d.ints(len(axes), -6, 6), steps)
 
 
 @case(P, "gather")
@@ -200,8 +202,9 @@ def _(d, f):
 
 @case(P._C_ops, "fill_diagonal", since=(3, 0))
 def _(d, f):
+    # As its own function does, this wraps beyond two axes, or the kernel stops after one element.
     shape = d.choice(d.shape(2, 2), [d.size()] * 3)
-    return f(d.tensor(shape, NUMBERS), d.float(), d.int(-1, 1), d.flag())
+    return f(d.tensor(shape, NUMBERS), d.float(), d.int(-1, 1), d.flag() or len(shape) > 2)
 
 
 @case(F, "embedding")

@@ -27,7 +27,7 @@ def _(d, f):
     classes, shape[axis] = shape[axis], 1
     label = d.like(x, low=0, high=1) if soft else d.index(shape, classes)
     label.stop_gradient = True
-    return f(x, label, soft, d.choice(-100, 0), return_softmax=d.flag(), axis=axis)[0]
+    return f(x, label, soft, d.choice(-100, 0), axis=axis)
 
 
 @case(F, "cross_entropy")

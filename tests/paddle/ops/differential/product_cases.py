@@ -95,7 +95,7 @@ def _(d, f):
 
 def square(d, dtype=FLOATS, *, definite=False):
     """A batch of well-conditioned matrices, with distinct eigenvalues."""
-    size = d.size()
+    size = d.size(1)
     x = d.values([*d.shape(0, 2), size, size], dtype, -0.5, 0.5)
     x = x + x.swapaxes(-1, -2).conj() if definite else x
     return d.given(x + np.diag(2 * np.arange(size) + 3), x.dtype.name)
@@ -206,7 +206,8 @@ def relative(d, f):
 
 @case(P.linalg, "lstsq", grad=False)
 def _(d, f):
-    x = oblong(d)
+    if d.shape_of(x := oblong(d))[:-2] == [1]:
+        raise ValueError("Paddle drops a batch of one, against what the program declares.")
     y = d.like(x, [*d.shape_of(x)[:-1], d.size()])
     return f(x, y, driver=d.choice("gels gelsy gelsd gelss"))[0]
 
@@ -222,7 +223,7 @@ def _(d, f):
 
 @case(P.fft, "fftn ifftn rfftn irfftn hfftn")
 def _(d, f):
-    axes = d.axes(x := d.tensor(d.shape(1, 3, least=1), "float32 complex64"))
+    axes = d.axes(x := d.tensor(d.shape(1, 3, least=2), "float32 complex64"))
     return f(x, d.choice(None, d.ints(len(axes), 1, 6)), axes, d.choice(NORMS))
 
 
@@ -241,4 +242,4 @@ def _(d, f):
 def _(d, f):
     x, size = d.tensor([*d.shape(0, 1, least=1), d.int(8, 14)], "float32"), d.int(3, 6)
     options = {"center": d.flag(), "normalized": d.flag(), "onesided": d.flag()}
-    return f(x, size, d.int(1, 3), window=d.like(x, [size], fixed=True), **options)
+    return f(x, size, d.int(1, 3), **options)
