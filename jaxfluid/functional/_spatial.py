@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxfluid.errors import ArgumentError
+from jaxfluid import _faults
+from jaxfluid.errors import ArgumentError, CaptureError
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
@@ -145,19 +146,24 @@ def with_overhang(
     """`pairs`, plus how far the last window hangs over the end of each axis.
 
     Paddle rounds the number of steps towards zero, so a window that is too large by less than a
-    stride still gives one result. Fewer than `least` results are refused.
+    stride still gives one result. Fewer than `least` results are refused, and so is such a window
+    where the size is symbolic.
     """
     padded, reach = tuple(n + sum(pair) for n, pair in zip(sizes, pairs, strict=True)), []
     for n, k, s, (before, after) in zip(padded, window, stride, pairs, strict=True):
-        over = (k - n) % s if ceil_mode else 0
+        over, spare = ((k - n) % s, s - 1) if ceil_mode else (0, 0)
         if is_static([n]) and n < k:
-            count = 1 - (k - n - (s - 1) * ceil_mode) // s if k - n >= s else 1
+            count = 1 - max(k - n - spare, 0) // s
             if count < least:
                 raise ArgumentError(
                     f"{what} has a window of {tuple(window)}, but its padded input is only "
                     f"{padded}. Use a larger input, more padding or a smaller kernel."
                 )
             over = (k - n) * count
+        elif s > 1 and not is_static([n]) and jax.core.max_dim(n, k) != n:
+            lack = k - spare - jnp.asarray(n)
+            message = f"{what} has a window of {k} for {{}} elements, which needs fixed sizes."
+            _faults.check((lack > 0) & (lack < s), message, jnp.asarray(n), CaptureError)
         reach.append((before, after + over))
     return tuple(reach)
 

@@ -128,13 +128,13 @@ def unfold(
     Four `paddings` are top, left, bottom and right.
     """
     sides = per_axis(paddings, 4 if np.size(paddings) == 4 else 2, "paddings", least=0)
+    x, kernel = to_channels_first(x, None, 2, "unfold"), per_axis(kernel_sizes, 2, "kernel_sizes")
+    stride, dilation = per_axis(strides, 2, "strides"), per_axis(dilations, 2, "dilations")
+    window = [gap * (size - 1) + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    pairs = tuple(zip(sides[:2], sides[-2:], strict=True))
+    reach = _spatial.with_overhang(x.shape[2:], window, stride, pairs, "unfold")
     patches = jax.lax.conv_general_dilated_patches(
-        to_channels_first(x, None, 2, "unfold"),
-        per_axis(kernel_sizes, 2, "kernel_sizes"),
-        per_axis(strides, 2, "strides"),
-        list(zip(sides[:2], sides[-2:], strict=True)),
-        rhs_dilation=per_axis(dilations, 2, "dilations"),
-        precision=jax.lax.Precision.HIGHEST,
+        x, kernel, stride, reach, rhs_dilation=dilation, precision=jax.lax.Precision.HIGHEST
     )
     return patches.reshape(*patches.shape[:2], math.prod(patches.shape[2:]))
 

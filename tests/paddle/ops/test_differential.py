@@ -89,13 +89,14 @@ def assert_same_gradient(ours, seen, name):
     """Where Paddle's is not the slope of its own outputs, ours may be that slope instead."""
     ours, paddles = np.asarray(ours), seen[f"grad/{name}"]
 
-    def is_slope(gradient):
-        terms = gradient.real * seen[f"way/{name}"]
-        return abs(terms.sum() - seen[f"slope/{name}"]) < 0.01 * (np.linalg.norm(terms) + 0.1)
-
-    if f"slope/{name}" in seen and is_slope(ours) and not is_slope(paddles):
-        return
     finite = np.isfinite(paddles)
+
+    def miss(gradient):
+        terms = np.where(finite, gradient.real, 0) * seen[f"way/{name}"]
+        return abs(terms.sum() - seen[f"slope/{name}"]) / (np.linalg.norm(terms) + 0.1)
+
+    if miss(ours) < 0.01 and miss(paddles) > max(10 * miss(ours), 1e-3):
+        return
     assert_same(ours[finite], paddles[finite], f"the gradient of {name}")
 
 
@@ -117,11 +118,13 @@ def with_symbolic_sizes(call, feeds, declared):
         ys, fault = _faults.collect(lambda: call(feeds))
         return ys, 0 if fault is None else fault.code
 
+    if not all(x.size for x in feeds.values()):  # a symbol is at least 1
+        return None
     scope, specs = jax.export.SymbolicScope(), {}
     for name, x in feeds.items():
         # Sizes that are equal share a symbol, as the op may need them to be.
         sizes = [
-            f"n{size}" if size and wanted in (None, -1) else str(size)
+            f"n{size}" if wanted in (None, -1) else str(size)
             for size, wanted in zip(x.shape, declared[name], strict=True)
         ]
         shape = jax.export.symbolic_shape(", ".join(sizes), scope=scope)

@@ -10,7 +10,9 @@ def corners(d, *shape, extent=20.0):
     """Boxes `[*shape, 4]` that often overlap. No two scores or overlaps are then tied."""
     d.has_ties = False
     starts = d.values([*shape, 2], low=0, high=extent / 2)
-    return np.concatenate([starts, starts + d.values([*shape, 2], low=0.1, high=1) * extent / 2], -1)
+    return np.concatenate(
+        [starts, starts + d.values([*shape, 2], low=0.1, high=1) * extent / 2], -1
+    )
 
 
 def regions(d):
@@ -60,7 +62,10 @@ def encode(d, f):
 @case(V, "box_coder", grad=False)
 def decode(d, f):
     shape, axis = d.shape(2, 2), d.int(0, 1)
-    priors, deltas = d.given(corners(d, shape[1 - axis]), "float32"), d.tensor([*shape, 4], "float32")
+    priors, deltas = (
+        d.given(corners(d, shape[1 - axis]), "float32"),
+        d.tensor([*shape, 4], "float32"),
+    )
     return f(priors, variances(d, shape[1 - axis]), deltas, "decode_center_size", d.flag(), axis)
 
 

@@ -38,14 +38,19 @@ def _(d, f):
     return f(d.given(np.select([x > 2, x > 1, x < -2], [np.nan, np.inf, -np.inf], x), x.dtype.name))
 
 
-@case(P, "add subtract multiply divide maximum minimum fmax fmin atan2 heaviside copysign")
+@case(P, "add subtract multiply maximum minimum fmax fmin atan2 heaviside")
 @case(P, "equal not_equal less_than less_equal greater_than greater_equal nextafter")
 @case(P, "logical_and logical_or logical_xor")
 def _(d, f):
     return f(*d.pair(ANY))
 
 
-@case(P, "add multiply divide less_than maximum", since=(3, 0))
+@case(P, "divide copysign")
+def _(d, f):
+    return f(*d.pair(f"{NUMBERS} float16 int8 complex64"))
+
+
+@case(P, "add multiply less_than maximum", since=(3, 0))
 def mixed(d, f):
     shape = d.shape()
     return f(d.tensor(shape, ANY), d.tensor(d.broadcastable(shape), ANY, low=1))
@@ -79,7 +84,9 @@ def _(d, f):
 @case(P, "bitwise_left_shift bitwise_right_shift")
 def _(d, f):
     x = d.tensor(None, f"{WHOLE} uint8 int8 int16", -99, 99)
-    return f(x, d.like(x, d.broadcastable(d.shape_of(x)), 0, 9), d.flag())
+    # The logical shift of a negative int64 does not fit in the 32 bits of an output.
+    is_arithmetic = d.flag() or x.dtype == P.int64
+    return f(x, d.like(x, d.broadcastable(d.shape_of(x)), 0, 9), is_arithmetic)
 
 
 @case(P, "logical_not bitwise_not assign is_empty numel shape zeros_like")

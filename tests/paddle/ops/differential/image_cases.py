@@ -200,7 +200,7 @@ def antialias(d, f):
 
 @case(F, "grid_sample")
 def _(d, f):
-    rank = d.int(2, 3)
+    d.has_ties, rank = False, d.int(2, 3)  # on a pixel or an edge there is no derivative
     x, _ = image(d, rank, may_be_last=False)
     grid = d.like(x, [d.shape_of(x)[0], *d.ints(rank, 1, 3), rank], -1.7, 1.7)
     return f(x, grid, d.choice("bilinear nearest"), d.choice("zeros border reflection"), d.flag())

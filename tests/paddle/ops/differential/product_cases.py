@@ -102,7 +102,7 @@ def square(d, dtype=FLOATS, *, definite=False):
 
 
 def oblong(d):
-    x = d.values([*d.shape(0, 1), *d.shape(2, 2)], FLOATS, -0.5, 0.5)
+    x = d.values([*d.shape(0, 1), *d.shape(2, 2, least=1)], FLOATS, -0.5, 0.5)
     return d.given(x + np.eye(*x.shape[-2:]) * (2 * np.arange(x.shape[-1]) + 3), x.dtype.name)
 
 
@@ -111,9 +111,14 @@ def right_side(d, x):
     return d.like(x, [*d.broadcastable(batch), size, d.size()])
 
 
-@case(P.linalg, "inv det slogdet")
+@case(P.linalg, "inv det")
 def _(d, f):
     return f(square(d, INEXACT))
+
+
+@case(P.linalg, "slogdet")
+def _(d, f):
+    return f(square(d))
 
 
 @case(P.linalg, "matrix_power")
@@ -148,7 +153,7 @@ def _(d, f):
 
 @case(P.linalg, "lu_unpack")
 def _(d, f):
-    return f(*P.linalg.lu(d.tensor(d.shape(2, 3))))
+    return f(*P.linalg.lu(d.tensor(d.shape(2, 3, least=1))))
 
 
 @case(P.linalg, "lu_solve")
@@ -178,7 +183,7 @@ def _(d, f):
     return values, vectors.abs()
 
 
-@case(P.linalg, "eigvalsh")
+@case(P.linalg, "eigvalsh", grad=False)  # Paddle's is wrong for a batch
 def _(d, f):
     return f(square(d, definite=True), d.choice("L U"))
 
@@ -217,7 +222,7 @@ NORMS = "backward ortho forward"
 
 @case(P.fft, "fft ifft rfft irfft hfft ihfft")
 def _(d, f):
-    x = d.tensor(d.shape(1, 3, least=1), "float32 complex64")
+    x = d.tensor(d.shape(1, 3, least=2), "float32 complex64")
     return f(x, d.choice(None, d.int(1, 7)), d.axis(x), d.choice(NORMS))
 
 

@@ -59,6 +59,7 @@ ROWS = {
     "large_window": Row(
         lambda x, w: [
             [F.max_pool2d(x, 4), F.max_pool2d(x, 3, return_mask=True), F.conv2d(x, w, stride=3)],
+            F.unfold(x, 3, 2),
             [F.avg_pool2d(x, 4, 3, exclusive=exclusive) for exclusive in (True, False)],
         ],
         IMAGE,
