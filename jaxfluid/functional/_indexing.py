@@ -311,21 +311,19 @@ def index_put(
     x: ArrayLike, indices: Sequence[ArrayLike], value: ArrayLike, accumulate: bool = False
 ) -> jax.Array:
     """`x` after `x[indices] = value`, or `+=`. A mask stands for the positions where it is true."""
-    x, value, indices = array(x), array(value), list(map(array, indices))
-    masks = [index for index in indices if index.dtype == bool]
-    first = 0
-    for index in indices:
-        rank = index.ndim if index.dtype == bool else 1
-        shape = (index.shape, x.shape[first : first + rank]) if index.dtype == bool else ((), ())
-        if is_static([*shape[0], *shape[1]]) and shape[0] != shape[1]:
-            raise ArgumentError(f"A mask {index.shape} does not fit {x.shape} from axis {first}.")
-        first += rank
-    if not x.size:
-        return x
+    x, value, arrays = array(x), array(value), list(map(array, indices))
+    masks, axis = [index for index in arrays if index.dtype == bool], 0
+    for index in arrays:
+        covered = x.shape[axis : axis + (index.ndim if index.dtype == bool else 1)]
+        if index.dtype == bool and is_static([*covered, *index.shape]) and covered != index.shape:
+            raise ArgumentError(f"A mask {index.shape} does not fit {x.shape} from axis {axis}.")
+        axis += len(covered)
     value = value.reshape(()) if value.size == 1 else value
-    if len(indices) == len(masks) == 1:
+    if masks and 0 in x.shape:
+        return x
+    if len(arrays) == len(masks) == 1:
         return _put_by_mask(x, masks[0], value, accumulate)
-    places = _masked_places(x, indices, value) if masks else _places(x, indices)
+    places = _masked_places(x, arrays, value) if masks else _places(x, arrays)
     return x.at[places].add(value, mode="drop") if accumulate else _assign(x, places, value)
 
 
@@ -367,7 +365,8 @@ def _masked_places(
         else:
             places.append(index)
     first, *rest = operands(*_places(x, places))
-    return jnp.where(*operands((slots < length) & counts.all(), first, x.shape[0])), *rest
+    is_used, first = operands((slots < length) & counts.all(), first)
+    return (jnp.where(is_used, first, x.shape[0]), *rest)
 
 
 def index_add(x: ArrayLike, index: ArrayLike, axis: int, value: ArrayLike) -> jax.Array:

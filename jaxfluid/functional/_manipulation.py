@@ -65,7 +65,7 @@ def pad(
 def _sizes(shape: int | Sequence[int]) -> list[int]:
     """From a number, a sequence or an array."""
     items = shape if isinstance(shape, Sequence) else np.ravel(shape)
-    return [n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in items]
+    return [operator.index(n) if is_static([n]) else n for n in items]
 
 
 def reshape(x: ArrayLike, shape: int | Sequence[int]) -> jax.Array:

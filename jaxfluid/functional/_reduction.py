@@ -64,12 +64,13 @@ def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = 
 
 
 def corrected_var(x: jax.Array, axis: Axes, correction: float, keepdim: bool) -> jax.Array:
-    """The variance that divides by `n - correction`, or by 0 if that is negative."""
+    """The variance that divides by `n - correction`, or is 0 if that is negative."""
     axes = reduced_axes(x, axis)
     count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
-    count = jnp.asarray(count, np.float32 if x.dtype != np.float64 else x.dtype)
     y = x.var(axes, keepdims=keepdim)
-    return (y * (count / jnp.maximum(count - correction, 0))).astype(y.dtype) if correction else y
+    n = jnp.asarray(count, jnp.promote_types(y.dtype, np.float32))
+    factor = jnp.where(n < correction, 0, n / (n - correction))
+    return (y * factor).astype(y.dtype) if correction else y
 
 
 def std(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
@@ -186,9 +187,9 @@ def topk(
     axis = axis_of(x := array(x), -1 if axis is None else axis)
     if isinstance(k, jax.core.Tracer):
         raise CaptureError("topk's k decides a shape, so it cannot be traced. Pass a number.")
-    k = k if jax.export.is_symbolic_dim(k) else np.asarray(k).item()
+    k = np.asarray(k).item() if is_static([k]) else k
     size = x.shape[axis] if x.ndim else 1
-    if 0 in x.shape and size == 0:
+    if size == 0:
         return x, jnp.zeros(x.shape, np.int32)
     if is_static([k, size]) and not 0 <= k <= size:
         raise ArgumentError(f"topk cannot take {k} values from an axis of {size}.")

@@ -76,6 +76,19 @@ def test_what_paddle_refuses_is_refused(call, words):
         call()
 
 
+def test_k_may_be_an_array():
+    np.testing.assert_array_equal(F.topk(X, jnp.array([2]))[0], -np.sort(-X)[:, :2])
+
+
+def test_an_export_refuses_a_window_that_only_fits_by_rounding(tmp_path):
+    spec, x = [jf.InputSpec([1, 3, None], "float32")], X[None]
+    jf.save_program(lambda x: F.max_pool1d(x, 4), {}, {}, tmp_path / "export", spec)
+    program = jf.load_program(tmp_path / "export")[0]
+    np.testing.assert_array_equal(program({}, {}, x)[0], x.max(-1, keepdims=True))
+    with pytest.raises(jf.JaxfluidError, match="window of 4 for 3 elements"):
+        program({}, {}, x[..., :3])
+
+
 def test_a_shape_may_be_a_number_and_an_empty_axis_has_no_slices():
     assert F.reshape(X, -1).shape == (12,) and F.unbind(X[:0]) == []
 

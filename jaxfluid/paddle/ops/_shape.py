@@ -114,7 +114,7 @@ def diag(x: Tensor, *, offset: int = 0, padding_value: float = 0.0) -> Tensor:
     y = jnp.diag(jnp.atleast_1d(x), offset)
     if x.ndim == 2 or not padding_value:
         return y
-    return jnp.where(jnp.eye(*y.shape, offset, bool), y, F.cast(padding_value, x.dtype))
+    return jnp.where(jnp.eye(y.shape[0], k=offset, dtype=bool), y, F.cast(padding_value, x.dtype))
 
 
 @selecting("diagonal(Input) -> Out", pir="diagonal(x)")

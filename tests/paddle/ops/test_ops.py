@@ -316,11 +316,16 @@ def test_an_output_past_32_bits_is_an_error(folder):
         program(params, buffers, np.array([46341]))
 
 
-@pytest.mark.parametrize("release", ["v26", "v33"])
-@pytest.mark.parametrize("name", ["reshape", "expand", "fill", "ranges", "transformer", "lstm"])
-def test_sizes_may_be_symbolic(folder, release, name):
-    program, params, buffers, inputs, expected = load(folder, f"{release}/{name}")
-    graph = read_graph(program_file(folder, f"{release}/{name}"))
+SYMBOLIC = ["reshape", "expand", "fill", "ranges", "transformer", "lstm", "computed_sizes"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [f"v{release}/{name}" for release in (26, 33) for name in SYMBOLIC] + ["v33/compared_sizes"],
+)
+def test_sizes_may_be_symbolic(folder, row):
+    program, params, buffers, inputs, expected = load(folder, row)
+    graph = read_graph(program_file(folder, row))
     (batch,) = jax.export.symbolic_shape("batch")
     specs = [
         jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype)

@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from draw import CASES, Draw
+from paddle.base.data_feeder import convert_dtype
 
 ATTEMPTS, CRASHES = 30, 4
 STEP = 2e-3  # of the finite difference
@@ -61,7 +62,10 @@ def export_and_run(case, seed):
         paddle.static.save_inference_model("./model", feeds, ys, executor, program=program)
         program, names, fetches = paddle.static.load_inference_model("./model", executor)
         feed = {name: draw.inputs[int(name[1:])][1] for name in names}
-        return list(map(np.array, executor.run(program, feed, fetches, return_numpy=False)))
+        outputs = list(map(np.array, executor.run(program, feed, fetches, return_numpy=False)))
+        if draw.may_be_empty:  # its short cuts for these often forget the dtype
+            assert [y.dtype.name for y in outputs] == [convert_dtype(y.dtype) for y in fetches]
+        return outputs
     finally:
         paddle.disable_static()
 

@@ -11,7 +11,15 @@ def with_nan(d, shape=None):
     return d.given(np.where(x > 2, np.nan, x), x.dtype.name)
 
 
-@case(P, "mean max min amax amin all any logsumexp count_nonzero")
+@case(P, "max min amax amin")
+def _(d, f):
+    y = f(x := d.tensor(dtype=REAL), d.reduced(x), keepdim=d.flag())
+    if P.in_dynamic_mode() and y.numpy().size > d.array_of(x).size:
+        raise ValueError("No values have no extreme, though Paddle gives one.")
+    return y
+
+
+@case(P, "mean all any logsumexp count_nonzero")
 def _(d, f):
     return f(x := d.tensor(dtype=f"{REAL} complex64"), d.reduced(x), keepdim=d.flag())
 
@@ -127,11 +135,19 @@ def _(d, f):
     return f(x := d.tensor(dtype=NUMBERS), d.axis(x), d.flag())
 
 
-@case(P, "median nanmedian", since=(3, 0))
+def middle(d, f, draw):
+    d.has_ties = d.may_be_empty = False
+    return f(x := draw(), d.choice(None, d.axis(x)), d.flag(), mode=d.choice("avg min"))
+
+
+@case(P, "median", since=(3, 0))
 def _(d, f):
-    d.has_ties = False
-    x = with_nan(d) if d.flag() else d.tensor()
-    return f(x, d.choice(None, d.axis(x)), d.flag(), mode=d.choice("avg min"))
+    return middle(d, f, d.tensor)
+
+
+@case(P, "nanmedian", since=(3, 0))
+def _(d, f):
+    return middle(d, f, lambda: with_nan(d))
 
 
 @case(P, "searchsorted")

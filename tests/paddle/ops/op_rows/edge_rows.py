@@ -38,6 +38,18 @@ def first_linear_resize(x):
     return y
 
 
+def computed_sizes(x):
+    """Each result's shape needs a size to stay symbolic through the arithmetic."""
+    size = P.shape(x)
+    rows = P.concat(
+        [size[:1].astype("int32") * 2 + 1, P.stack([size[0] * size[1]]).astype("int32")]
+    )
+    return [
+        P.ones(rows),
+        P.ones([(size[0] + size[1]) // 2, P.clip(size[0], 3, 5), P.maximum(size[0] - 1, size[1])]),
+    ]
+
+
 ROWS = {
     "cuda_build": Row(of_cuda, real(-2, 3), real(3, 2), real(2), since=3),
     "transposed_linear": Row(
@@ -97,6 +109,7 @@ ROWS = {
         since=3,
     ),
     "padded_diagonal": Row(lambda x: [P.diag(x[0], -1, 2.5), P.flip(x, [1, -1])], M, grad=False),
-    "compared_sizes": Row(compared_sizes, real(-2, -3), grad=False, since=3),
+    "computed_sizes": Row(computed_sizes, real(-2, 3), grad=False),
+    "compared_sizes": Row(compared_sizes, real(-2, 3), grad=False, since=3),
     "first_linear_resize": Row(first_linear_resize, real(1, 2, 3), until=2),
 }
