@@ -180,7 +180,8 @@ class State:
             if self.policy.is_exact and _dynamic.are_sizes(value):
                 raise Stuck("the data decides a size", variables=[name])
             may_guess = self.loops and self.policy.may_guess
-            buckets = (symbol.bound or 0 for symbol in self.sizes.values() if symbol.is_bucketed)
+            # One more than a size, as the end of a range or a running total from 1 may be.
+            buckets = ((s.bound or 0) + 1 for s in self.sizes.values() if s.is_bucketed)
             bound = max(buckets, default=None) if may_guess else None
             self.values[name] = _dynamic.as_sizes(value, self.sizes, bound)
         unknown = [n for n in step.must_know if _is_traced(self.values[n]) and n not in self.facts]
