@@ -1,5 +1,6 @@
 """Capture: a model or a function as a compiled program."""
 
+from jaxfluid.jit._arguments import fingerprint
 from jaxfluid.jit._guards import Guards, is_tracing_for_jit
 from jaxfluid.jit._program import (
     Convert,

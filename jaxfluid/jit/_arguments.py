@@ -57,7 +57,7 @@ def split(tree: PyTree, *, is_result: bool = False) -> Split:
     if is_result and (opaque := next(filter(_holds_tracer, statics), None)) is not None:
         raise CaptureError(f"The result has a {type(opaque).__name__}. {PYTREE_ADVICE}")
     return arrays, _Skeleton(
-        structure, tuple(map(id if is_result else _fingerprint, statics)), statics
+        structure, tuple(map(id if is_result else fingerprint, statics)), statics
     )
 
 
@@ -89,7 +89,7 @@ def _holds_tracer(value: object, depth: int = 0) -> bool:
     return any(_holds_tracer(part, depth + 1) for part in parts)
 
 
-def _fingerprint(value: object, depth: int = 0) -> object:
+def fingerprint(value: object, depth: int = 0) -> object:
     """Equal only for values that trace alike: 1, 1.0 and True differ, and so does a changed set."""
     kind = type(value)
     if value is None or isinstance(value, _PLAIN):
@@ -101,16 +101,16 @@ def _fingerprint(value: object, depth: int = 0) -> object:
     if isinstance(value, np.ndarray):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, set | frozenset):
-        return kind, frozenset(_fingerprint(item, depth + 1) for item in value)
+        return kind, frozenset(fingerprint(item, depth + 1) for item in value)
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return kind, *((key, _fingerprint(item, depth + 1)) for key, item in items)
+        return kind, *((key, fingerprint(item, depth + 1)) for key, item in items)
     if isinstance(value, slice):
-        return kind, _fingerprint((value.start, value.stop, value.step), depth)
+        return kind, fingerprint((value.start, value.stop, value.step), depth)
     # A library object such as a path fills its slots as caches, and already compares by value.
     has_state = kind.__module__ not in sys.stdlib_module_names or hasattr(value, "__dict__")
     attributes = _attributes(value) if has_state else None
-    state = _fingerprint(attributes, depth) if attributes else None
+    state = fingerprint(attributes, depth) if attributes else None
     try:
         hash(value)
     except TypeError:

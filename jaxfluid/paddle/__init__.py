@@ -1,4 +1,4 @@
-"""Paddle's files, read and written without Paddle."""
+"""Paddle's files and programs, which need no Paddle, and its live layers and optimizers."""
 
 from jaxfluid.paddle._inference import import_program
 from jaxfluid.paddle._lod import LoDTensor
@@ -11,6 +11,7 @@ from jaxfluid.paddle.formats import (
     save_params,
     uncombined_weight_to_state_dict,
 )
+from jaxfluid.paddle.live import TracedLayer, from_layer, update_layer
 from jaxfluid.paddle.ops import OpContext, register_op, supported_ops
 from jaxfluid.paddle.program import ImportedLayer, ProgramSummary
 
@@ -20,6 +21,8 @@ __all__ = [
     "OpContext",
     "Padded",
     "ProgramSummary",
+    "TracedLayer",
+    "from_layer",
     "load",
     "load_optimizer",
     "register_op",
@@ -27,4 +30,5 @@ __all__ = [
     "save_params",
     "supported_ops",
     "uncombined_weight_to_state_dict",
+    "update_layer",
 ]

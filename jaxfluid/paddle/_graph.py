@@ -2,7 +2,8 @@
 
 The parsers write control flow with three ops. "if" runs its first block or its second, and "while"
 repeats its block, by the variable in the slot "Condition". "move" copies "X" to "Out", all at once.
-Fluid's "recurrent" keeps its own slots, and has its step as a block.
+Fluid's "recurrent" keeps its own slots, and has its step as a block. A traced layer may have
+"custom_gradient", whose block is a `PyLayer`'s backward.
 """
 
 import dataclasses
@@ -78,6 +79,8 @@ class Graph:
         stored: the variables that are saved with the program, in the order of a combined file.
         op_counts: how often the file has each op.
         frozen: those of `stored` that the program marks as not trainable.
+        is_traced: whether it is a live layer's trace, and no export. Each op then has its own mode.
+        changing: those of `stored` whose values each call gives, even where they decide a shape.
     """
 
     pir: bool
@@ -89,6 +92,8 @@ class Graph:
     stored: tuple[str, ...]
     op_counts: Mapping[str, int]
     frozen: frozenset[str] = frozenset()
+    is_traced: bool = False
+    changing: frozenset[str] = frozenset()
 
 
 def names(slots: Slots) -> list[str]:

@@ -50,8 +50,11 @@ def _ids(x: Tensor, ctx: OpContext) -> Tensor:
 @selecting(
     "lookup_table|lookup_table_v2(Ids, W) -> Out", pir="embedding(ids, weight)", ignore=_FOR_SERVERS
 )
-def embedding(ids: Tensor, weight: Tensor, *, ctx: OpContext, padding_idx: int = -1) -> Tensor:
-    return F.embedding(_ids(ids, ctx), weight, None if padding_idx == -1 else padding_idx)
+def embedding(
+    ids: Tensor, weight: Tensor, *, ctx: OpContext, padding_idx: int = -1, sparse: bool = False
+) -> Tensor:
+    padding = None if padding_idx == -1 else padding_idx
+    return F.embedding(_ids(ids, ctx), weight, padding, sparse and ctx.is_traced)
 
 
 @op("one_hot|one_hot_v2(X, depth=depth_tensor) -> Out", pir="one_hot(x, depth)")

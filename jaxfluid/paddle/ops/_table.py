@@ -93,6 +93,7 @@ class OpContext:
         next_key: gives a fresh random key.
         outputs: the declared types of the variables of the first output.
         release: the major and minor number of the Paddle that wrote the file, such as `(2, 6)`.
+        is_traced: whether the op comes from a live layer, and not from a file.
     """
 
     type: str
@@ -101,6 +102,7 @@ class OpContext:
     next_key: Callable[[], jax.Array]
     outputs: tuple[Declared, ...]
     release: tuple[int, int] = (3, 3)
+    is_traced: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

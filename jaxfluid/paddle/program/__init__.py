@@ -7,8 +7,13 @@ for shapes that depend on the data, which docs/architecture.md explains.
 """
 
 from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle.program._buckets import Start
+from jaxfluid.paddle.program._execute import Imported, ProgramLayer
+from jaxfluid.paddle.program._feeds import WideInput
 from jaxfluid.paddle.program._layer import ImportedLayer, as_in_program, make_layer, state_keys
-from jaxfluid.paddle.program._plan import ProgramSummary, make_plan, summarize
+from jaxfluid.paddle.program._pieces import Piece, run_in_pieces
+from jaxfluid.paddle.program._pir import parse as parse_pir
+from jaxfluid.paddle.program._plan import ProgramSummary, count_ops, make_plan, summarize
 from jaxfluid.paddle.program._read import read_graph, starts_as_program, stored_variables
 
 __all__ = ["ImportedLayer", "ProgramSummary"]

@@ -84,8 +84,12 @@ class State:
     def apply(self, step: Apply) -> None:
         call, op, graph = step.call, step.call.op, self.plan.graph
         declared = tuple(map(self.declared, op.outputs.get(call.entry.outputs[0] or "", ())))
+        training = self.training
+        if graph.is_traced:
+            flags = (op.attributes.get(name) for name in ("is_test", "use_global_stats"))
+            training = not any(flags) if "is_test" in op.attributes else training
         context = OpContext(
-            op.type, graph.pir, self.training, self._next_key, declared, graph.release
+            op.type, graph.pir, training, self._next_key, declared, graph.release, graph.is_traced
         )
         draws = self.values[DRAWS]
         try:
@@ -127,7 +131,7 @@ class State:
         if self.plan.varies or self.sizes:
             self._find_sizes(step)
         inputs = {n: self.values[n] for n in call.reads() if n in self.values} | self.facts
-        if kind == "select_input" and _is_traced(mask := inputs[call.keywords["mask"][0]]):
+        if kind == "select_input" and _dynamic.is_traced(mask := inputs[call.keywords["mask"][0]]):
             options = [inputs.get(name) for name in call.tensors["xs"]]
             return [self.select(mask, options, call.keywords["mask"][0])]
         if kind in _BY_SEQUENCE and not call.attributes.get("input_dim_idx"):
@@ -170,12 +174,12 @@ class State:
         return _dynamic.traced(symbolic, inputs, self.sizes)
 
     def _varies(self, value: Any) -> bool:
-        return _is_traced(value) or bool(self.sizes and symbols_in(value))
+        return _dynamic.is_traced(value) or bool(self.sizes and symbols_in(value))
 
     def _find_sizes(self, step: Apply) -> None:
         """Has symbols stand for the traced numbers that decide a shape."""
         for name in (*step.must_know, *(step.call.reads() if step.joins_sizes else ())):
-            if not _is_traced(value := self.values.get(name)) or name in self.facts:
+            if not _dynamic.is_traced(value := self.values.get(name)) or name in self.facts:
                 continue
             if self.policy.is_exact and _dynamic.are_sizes(value):
                 raise Stuck("the data decides a size", variables=[name])
@@ -184,7 +188,9 @@ class State:
             buckets = ((s.bound or 0) + 1 for s in self.sizes.values() if s.is_bucketed)
             bound = max(buckets, default=None) if may_guess else None
             self.values[name] = _dynamic.as_sizes(value, self.sizes, bound)
-        unknown = [n for n in step.must_know if _is_traced(self.values[n]) and n not in self.facts]
+        unknown = [
+            n for n in step.must_know if _dynamic.is_traced(self.values[n]) and n not in self.facts
+        ]
         if unknown:
             raise Stuck(f"it must know the values in {unknown[0]}", variables=unknown)
 
@@ -246,11 +252,6 @@ class State:
             return _dynamic.selected(position, options, self.sizes)
         except Stuck as stuck:
             raise Stuck(stuck.why, variables=[name]) from None
-
-
-def _is_traced(value: Any) -> bool:
-    arrays = (x.words[0] if isinstance(x, Bounded) else x for x in jax.tree.leaves(value))
-    return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def _without_gradient(value: Any) -> Any:

@@ -47,6 +47,11 @@ _MOST_SIZES = 32
 _unused_names = (f"t{k}" for k in itertools.count())
 
 
+def is_traced(value: Any) -> bool:
+    arrays = (x.words[0] if isinstance(x, Bounded) else x for x in jax.tree.leaves(value))
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
 def are_sizes(value: Any) -> bool:
     """Whether `value` is a few traced integers, or a list that holds such."""
     if isinstance(value, list):

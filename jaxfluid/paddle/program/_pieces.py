@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import _compat
+from jaxfluid import _compat, _pytrees
 from jaxfluid.errors import CaptureError, JaxfluidError, LoopBoundError
 from jaxfluid.nn import StateDict
 from jaxfluid.paddle import _wide
@@ -137,7 +137,7 @@ def _run(piece: Piece, buffers: StateDict, start: Start, feeds: list[Any]) -> tu
         data = with_spare_rows(data, spare) if spare else data
         return LoDTensor.tree_unflatten(bool(spare), (data, lod))
 
-    return jax.tree.map(exact, result, is_leaf=lambda x: isinstance(x, Padded)), buffers
+    return _pytrees.tree_map(exact, result, is_leaf=lambda x: isinstance(x, Padded)), buffers
 
 
 def _beside(array: np.ndarray, like: jax.Array) -> jax.Array:

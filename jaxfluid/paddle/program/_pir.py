@@ -28,14 +28,16 @@ def stored(root: Any) -> dict[str, Declared]:
     return {str(op["A"][3]): _declared(op["O"]["TT"]) for op in parameters}
 
 
-def parse(root: Any) -> Graph:
+def parse(root: Any, is_traced: bool = False) -> Graph:
     top = _top(root)
     # An export under `no_grad` marks every value, which says nothing about how it is trained.
-    parser = _Parser(any(False in _stops(op) for op in top["ops"] if op["#"] == "1.fetch"))
+    fetches = (op for op in top["ops"] if op["#"] == "1.fetch")
+    parser = _Parser(is_traced or any(False in _stops(op) for op in fetches))
     block = Block(tuple(parser.ops(top["ops"])))
     flags = {str(op["A"][3]): op.get("OA", [1, 0, 1]) for op in top["ops"] if op["#"] == "p"}
     return Graph(
         pir=True,
+        is_traced=is_traced,
         release=_RELEASES.get(root["base_code"]["version"], max(_RELEASES.values())),
         block=block,
         variables=parser.variables,

@@ -105,7 +105,21 @@ class Scan:
     live: frozenset[str]
 
 
-Step = Apply | Move | Control | Scan
+@dataclasses.dataclass(frozen=True)
+class CustomGradient:
+    """Copies `values` to `outputs`. `body` makes `gradients` of `inputs` from `cotangents`."""
+
+    body: tuple["Step", ...]
+    inputs: tuple[str, ...]
+    values: tuple[str, ...]
+    outputs: tuple[str, ...]
+    cotangents: tuple[str, ...]
+    gradients: tuple[str, ...]
+    reads: tuple[str, ...]
+    live: frozenset[str]
+
+
+Step = Apply | Move | Control | Scan | CustomGradient
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -250,7 +264,7 @@ class _Planner:
         self.varies = self.branches = False
         self.data: dict[int, set[str]] = collections.defaultdict(set)
         written = {name for op in graph.block.walk() for name in names(op.outputs)}
-        self._follow_data(graph.block, {*graph.feeds, *written & self.stored})
+        self._follow_data(graph.block, {*graph.feeds, *graph.changing, *written & self.stored})
 
     def _follow_data(self, block: Block, data: set[str]) -> None:
         """Notes for each op which of its inputs depend on the values of the feeds."""
@@ -268,6 +282,7 @@ class _Planner:
                         self._follow_data(inner, own := set(data))
                         data |= own
                 self.data[id(op)] |= data.intersection(names(op.inputs))
+                data.update(names(op.outputs))
             elif read and op.type not in _MEASURES:
                 data.update(names(op.outputs))
             else:
@@ -275,7 +290,12 @@ class _Planner:
 
     def block(self, block: Block, demand: _Demand) -> tuple[Step, ...]:
         """The steps of `block`. `demand` changes from that after it to that before it."""
-        plans = {"if": self._branch, "while": self._loop, "recurrent": self._scan}
+        plans = {
+            "if": self._branch,
+            "while": self._loop,
+            "recurrent": self._scan,
+            "custom_gradient": self._custom_gradient,
+        }
         steps = []
         for op in reversed(block.ops):
             plan = self._move if op.type == "move" and self.graph.pir else self._apply
@@ -392,6 +412,18 @@ class _Planner:
         live = self._live(demand)
         return Scan(body, inputs, outputs, initial, previous, states, reverse, reads, live)
 
+    def _custom_gradient(self, op: Op, demand: _Demand) -> Step | None:
+        if demand.live.isdisjoint(outputs := op.outputs["Out"]):
+            return None
+        cotangents, gradients = op.attributes["Cotangent"], op.attributes["Gradient"]
+        inputs, values, inner = op.inputs.get("X", ()), op.inputs["Y"], _Demand({*gradients}, set())
+        body = self.block(op.blocks[0], inner)
+        reads = tuple(sorted({*inner.live - {*cotangents}, *inputs, *values}))
+        demand.live.difference_update(outputs)
+        demand.join(_Demand(set(reads), inner.known))
+        live = self._live(demand)
+        return CustomGradient(body, inputs, values, outputs, cotangents, gradients, reads, live)
+
 
 def _writes(steps: Sequence[Step]) -> set[str]:
     found: set[str] = set()
@@ -399,7 +431,7 @@ def _writes(steps: Sequence[Step]) -> set[str]:
         if isinstance(step, Apply):
             slots = filter(None, step.call.entry.outputs)
             found.update(step.call.buffers(), *(step.call.op.outputs.get(s, ()) for s in slots))
-        elif isinstance(step, Scan):
+        elif isinstance(step, Scan | CustomGradient):
             found.update(step.outputs)
         else:
             found.update(step.sources if isinstance(step, Move) else step.carried)

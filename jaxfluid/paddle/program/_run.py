@@ -13,16 +13,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxfluid import _faults
 from jaxfluid._jaxprs import bind, interpret
+from jaxfluid.errors import CaptureError
 from jaxfluid.jit import flow
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._values import is_host, is_symbolic, on_device
 from jaxfluid.paddle.program import _dynamic
 from jaxfluid.paddle.program._apply import DRAWS, State, Values, describe
 from jaxfluid.paddle.program._frozen import Frozen, freeze, thaw
-from jaxfluid.paddle.program._plan import Apply, Control, Move, Scan, Step
+from jaxfluid.paddle.program._plan import Apply, Control, CustomGradient, Move, Scan, Step
 from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, is_free, is_symbol, symbols_in
 
 Path = tuple[int, ...]
@@ -46,6 +48,8 @@ class Run(State):
                     self.values.update({t: self.values.get(s) for t, s in step.sources.items()})
                 elif isinstance(step, Scan):
                     self._scan(step)
+                elif isinstance(step, CustomGradient):
+                    self._custom_gradient(step)
                 elif len(step.blocks) == 2:
                     self._branch(step, inner)
                 else:
@@ -236,6 +240,30 @@ class Run(State):
         else:
             results = scan({name: _dynamic.plain(value) for name, value in inputs.items()})
         self.values.update(zip((DRAWS, *step.outputs), results, strict=True))
+
+    def _custom_gradient(self, step: CustomGradient) -> None:
+        given = {name: self.values[name] for name in step.reads}
+        if symbols := symbols_in(list(given.values())):
+            raise Stuck("a PyLayer's backward needs sizes that the data decides", exact=symbols)
+        given = {name: _wide.narrow(_dynamic.plain(value)) for name, value in given.items()}
+        traced = {name: value for name, value in given.items() if _dynamic.is_traced(value)}
+        known = {name: value for name, value in given.items() if name not in traced}
+
+        def no_key() -> jax.Array:
+            raise CaptureError("a PyLayer's backward cannot draw random numbers")
+
+        def backward(traced: Values, cotangents: list[Any]) -> tuple[Any, None, None]:
+            values = known | traced | dict(zip(step.cotangents, cotangents, strict=True))
+            after = Run(self.plan, values | {DRAWS: np.int32(0)}, self.training, no_key)
+            after.block(step.body)
+            pairs = zip(step.inputs, step.gradients, strict=True)
+            found = [on_device(after.values[g]).reshape(values[x].shape) for x, g in pairs]
+            return found, None, None
+
+        copied = jax.custom_vjp(lambda inputs, values, traced: values)
+        copied.defvjp(lambda inputs, values, traced: (values, traced), backward)
+        inputs, values = ([on_device(given[n]) for n in ns] for ns in (step.inputs, step.values))
+        self.values.update(zip(step.outputs, copied(inputs, values, traced), strict=True))
 
     def _copy(self, values: Values) -> "Run":
         return dataclasses.replace(self, values=dict(values), sizes=Sizes(self.sizes), facts={})

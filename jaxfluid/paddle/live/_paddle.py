@@ -1,0 +1,150 @@
+"""Every private or undocumented name of Paddle that is used, for releases 3.0 to 3.3.
+
+This is the file to check after an upgrade.
+"""
+
+import contextlib
+import importlib
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from jaxfluid.errors import ArgumentTypeError
+
+
+def module() -> Any:
+    """Paddle, which whoever has one of its objects has imported."""
+    paddle = sys.modules.get("paddle")
+    if paddle is None or not hasattr(paddle, "pir") or paddle.__version__.startswith("2."):
+        raise ArgumentTypeError(
+            'This call takes an object of Paddle 3. Install that with the extra "paddle".'
+        )
+    return paddle
+
+
+def _first(*places: str) -> Any:
+    """The first of the names `module:attribute` that this release has."""
+    for place in places:
+        name, _, attribute = place.partition(":")
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(f"paddle.{name}"), attribute)
+    raise ArgumentTypeError(f"Paddle {module().__version__} lacks {places[0]}. Use 3.0 to 3.3.")
+
+
+def is_value(x: object) -> bool:
+    """Whether `x` is a tensor of a program that is being built."""
+    return isinstance(x, module().pir.Value)
+
+
+def is_tensor(x: object) -> bool:
+    """Whether `x` is an eager tensor. `isinstance` with `paddle.Tensor` takes values for them."""
+    paddle = sys.modules.get("paddle")
+    return paddle is not None and paddle.base.core.eager.Tensor in type(x).__mro__
+
+
+def has_data(tensor: Any) -> bool:
+    return tensor._is_initialized()
+
+
+def is_sparse_table(layer: Any) -> bool:
+    return isinstance(layer, module().nn.Embedding) and bool(layer._sparse)
+
+
+@contextlib.contextmanager
+def keeping_global_state() -> Iterator[None]:
+    """Restores the mode that `train()` sets for all layers, the random state and the names."""
+    paddle = module()
+    tracer, random = paddle.base.framework._dygraph_tracer(), paddle.get_rng_state()
+    mode = tracer._train_mode
+    try:
+        with paddle.utils.unique_name.guard("traced_"):
+            yield
+    finally:
+        tracer._train_mode = mode
+        paddle.set_rng_state(random)
+
+
+@contextlib.contextmanager
+def building() -> Iterator[tuple[Any, Callable[[], list[tuple[Any, Any]]]]]:
+    """Has Paddle's calls add ops to a new program.
+
+    Gives the program, and a function that pairs each eager tensor that it reads with its value.
+    """
+    paddle, places = module(), ("jit.dy2static", "jit.pir_dy2static")
+    recorder, in_place = (
+        _first(*(f"{place}.parameter_recorder:{name}" for place in places))
+        for name in ("_global_parameter_recorder", "_global_inplace_map")
+    )
+    to_static = _first("base.dygraph.base:to_static_mode_guard")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(paddle.base.framework._dygraph_guard(None))
+        program = paddle.static.Program()
+        stack.enter_context(paddle.static.program_guard(program, paddle.static.Program()))
+        stack.enter_context(to_static(True))
+        with contextlib.suppress(ArgumentTypeError):  # 3.0 needs none
+            cast = _first("jit.dy2static.utils:static_op_arg_cast_guard")
+            stack.enter_context(cast(_first("jit.dy2static.utils:_convert_into_value")))
+        stack.callback(in_place.pop, program)
+        stack.callback(recorder.pop, program)
+        yield program, lambda: list(zip(*recorder.pop(program), strict=True))
+
+
+def mark(value: Any, name: str) -> None:
+    """Adds a fetch op, by which `value` can be found in the serialised program."""
+    module()._pir_ops.fetch(value, name, 0)
+
+
+def serialised(program: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.json")
+        module().base.core.serialize_pir_program(program, str(path))
+        return json.loads(path.read_bytes())
+
+
+def converted(layer: Any) -> Callable[..., Any]:
+    """The call of `layer`, with its Python control flow rewritten by Paddle."""
+    return _first("jit.dy2static.convert_call_func:convert_call")(layer)
+
+
+def source_line(file: str, line: int) -> tuple[str, int]:
+    """Where a line of rewritten code came from."""
+    found = _first("jit.dy2static.origin_info:global_origin_info_map").get((file, line))
+    return (file, line) if found is None else (found.location.filepath, found.location.lineno)
+
+
+def is_own_file(file: str) -> bool:
+    """Whether `file` is part of Paddle's framework, and not one of the models that come with it."""
+    root = Path(module().__file__).parent
+    return Path(file).is_relative_to(root) and not Path(file).is_relative_to(root / "vision/models")
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, new: object) -> Iterator[None]:
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if old is None else setattr(owner, name, old)
+
+
+def observing_open_shapes(observer: Callable[[FrameType], None]) -> Any:
+    """Shows `observer` each frame that reads a shape with a size of -1."""
+    kind = module().pir.Value
+    original = vars(kind)["shape"]
+
+    def shape(value: Any) -> Any:
+        if -1 in (found := original.fget(value)):
+            observer(sys._getframe(1))
+        return found
+
+    return _replacing(kind, "shape", property(shape, original.fset))
+
+
+def applying_pylayers(apply: Callable[..., Any]) -> Any:
+    """Has `SomePyLayer.apply(...)` call `apply(SomePyLayer, ...)`."""
+    return _replacing(module().autograd.PyLayer, "apply", classmethod(apply))

@@ -1,0 +1,255 @@
+"""Live layers against what Paddle itself computes from them."""
+
+import logging
+import random
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfluid as jf
+from jaxfluid import functional as F
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError
+from jaxfluid.sparse import SelectedRows
+
+paddle = pytest.importorskip("paddle")
+nn = paddle.nn
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+KEY = jax.random.key(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def assert_close(ours, paddles):
+    np.testing.assert_allclose(ours, paddles.numpy(), rtol=1e-4, atol=1e-5)
+
+
+class Around(nn.Layer):
+    """A linear layer, with any function of it and the inputs as its forward."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.fc, self.function = nn.Linear(3, 3), function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def assert_trains_alike(layer, *inputs):
+    """The loss, its gradients and the buffers of one call in train mode."""
+    program, params, buffers = jf.paddle.from_layer(layer, *inputs)
+
+    def loss(params):
+        y, after = program.train()(params, buffers, *inputs, key=KEY)
+        return jax.numpy.sin(y).sum(), after
+
+    (value, after), grads = jax.value_and_grad(loss, has_aux=True)(params)
+    wanted = paddle.sin(layer(*map(paddle.to_tensor, inputs))).sum()
+    wanted.backward()
+    assert_close(value, wanted)
+    state = layer.state_dict()
+    for key, grad in grads.items():
+        own = state[key].grad
+        assert_close(grad, paddle.zeros_like(state[key]) if own is None else own)
+    for key, array in after.items():
+        assert_close(array, state[key])
+    return params, buffers
+
+
+def test_modes_are_traced_apart_and_frozen_norms_stay_frozen():
+    def forward(self, x):
+        y = self.kept(self.frozen(self.norm(self.fc(x))))
+        return y + self.auxiliary(y) if self.training else y
+
+    norms = {"norm": {}, "kept": {}, "frozen": {"use_global_stats": True}}
+    parts = {name: nn.BatchNorm1D(3, **options) for name, options in norms.items()}
+    layer = Around(forward, auxiliary=nn.Linear(3, 3), unread=nn.Linear(1, 1), **parts)
+    layer.kept.eval()
+    layer.fc.bias.stop_gradient = True
+    params, buffers = assert_trains_alike(layer, normal(4, 3))
+    assert {*params, *buffers} == {*layer.state_dict()}
+    assert {"fc.bias", "norm._mean"} <= buffers.keys() and "unread.weight" in params
+
+
+def test_tied_weights_stay_tied_and_no_grad_stops_the_gradient():
+    def forward(self, x):
+        with paddle.no_grad():
+            target = self.fc(x)
+        return self.other(self.fc(x)) * target + self.fc(x).detach() * self.constant
+
+    layer = Around(forward, other=nn.Linear(3, 3), constant=paddle.ones([3]))
+    layer.other.weight = layer.fc.weight
+    params, _ = assert_trains_alike(layer, normal(2, 3))
+    assert "other.weight" not in params
+
+
+def test_tensors_with_one_name_are_not_confused():
+    with paddle.utils.unique_name.guard():
+        first = nn.Linear(3, 3)
+    with paddle.utils.unique_name.guard():
+        second = nn.Linear(3, 3)
+    assert_trains_alike(nn.Sequential(first, nn.Tanh(), second), normal(2, 3))
+
+
+def test_an_lstm_and_an_encoder_layer():
+    def forward(self, x):
+        return self.encoder(self.lstm(x)[0])
+
+    encoder = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0)
+    assert_trains_alike(Around(forward, lstm=nn.LSTM(3, 4), encoder=encoder), normal(2, 3, 3))
+
+
+class Branching(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+
+    def forward(self, x):
+        y = self.fc(x)
+        if x.sum() > 0:
+            y = y * 2
+        while y.abs().sum() < 50:
+            y = y * 3
+        kept = y[y > 0]
+        return y / (kept.shape[0] + 1)
+
+
+def test_branches_loops_and_sizes_follow_the_data():
+    layer, x = Branching(), normal(2, 3)
+    program, params, buffers = jf.paddle.from_layer(layer, x)
+    for other in (-x, x * 9, normal(5, 3)):
+        assert_close(program(params, buffers, other)[0], layer(paddle.to_tensor(other)))
+    assert_trains_alike(layer, x)
+
+
+def test_inputs_and_outputs_keep_their_nesting_and_the_rest_is_static():
+    def forward(self, batch, times=1, *, kind="sum"):
+        y = self.fc(batch["x"]) * times + paddle.gather(batch["x"], batch["ids"][0])
+        return {"z": getattr(y, kind)(), "a": [y, None], "kind": kind}
+
+    layer, batch = Around(forward), {"x": normal(2, 3), "ids": [np.array([1, 0])]}
+    program, params, buffers = jf.paddle.from_layer(layer, batch)
+    tensors = jax.tree.map(paddle.to_tensor, batch)
+    found, _ = program(params, buffers, tensors, 3, kind="max")
+    wanted = layer(tensors, 3, kind="max")
+    assert (list(found), found["a"][1], found["kind"]) == (["z", "a", "kind"], None, "max")
+    assert_close(found["z"], wanted["z"])
+    assert "input   args: " in repr(program) or "input   x0: " in repr(program)
+
+
+def test_dropout_draws_from_the_key():
+    layer, x = nn.Dropout(0.5), np.ones((40, 3), "float32")
+    program, params, buffers = jf.paddle.from_layer(layer, x)
+    first, second = (program.train()({}, {}, x, key=jax.random.key(k))[0] for k in (0, 1))
+    assert {*np.unique(first)} == {0, 2} and not np.array_equal(first, second)
+    np.testing.assert_array_equal(program(params, buffers, x)[0], x)
+
+
+def test_a_sparse_table_gets_selected_rows_and_the_weights_go_back():
+    layer, ids = nn.Sequential(nn.Embedding(50, 3, sparse=True), nn.Linear(3, 1)), np.array([7, 9])
+    program, params, buffers = jf.paddle.from_layer(layer, ids)
+    loss = lambda params: jf.apply(program.model, params, buffers, ids)[0].sum()  # noqa: E731
+    assert isinstance(jf.value_and_grad(loss)(params)[1]["0.weight"], SelectedRows)
+    optimizer = jf.optimizer.Adam(0.1)
+    state = jf.TrainState.create(params, buffers, optimizer, KEY)
+    step = jf.minimize(program, lambda net, ids: F.mse_loss(net(ids), np.ones((2, 1))), optimizer)
+    losses = []
+    for _ in range(5):
+        state, value = step(state, ids)
+        losses.append(value)
+    assert losses[-1] < losses[0]
+    trained = state.params | state.buffers
+    with pytest.raises(ArgumentError, match="lacks '1.bias'"):
+        jf.paddle.update_layer(layer, {k: v for k, v in trained.items() if k != "1.bias"})
+    assert not np.array_equal(layer[1].weight.numpy(), trained["1.weight"])
+    jf.paddle.update_layer(layer, trained)
+    assert_close(program(state.params, state.buffers, ids)[0], layer(paddle.to_tensor(ids)))
+
+
+class Reversed(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x, weight, rate):
+        ctx.rate = rate
+        ctx.save_for_backward(x)
+        return x * 2 + weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensor()
+        return -ctx.rate * grad * x, grad.sum(0) * 5
+
+
+def test_a_pylayers_own_backward_is_honoured():
+    layer = Around(lambda self, x: Reversed.apply(self.fc(x), self.fc.bias, 0.5) * 3)
+    assert_trains_alike(layer, normal(2, 3))
+
+
+def test_the_layer_and_paddles_state_are_left_as_they_were(capfd, caplog):
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(x)
+        self.last = self.norm(self.fc(x))
+        return self.last
+
+    layer = Around(forward, calls=0, seen=[], norm=nn.BatchNorm1D(3))
+    before = {key: tensor.numpy() for key, tensor in layer.state_dict().items()}
+    attributes = dict(vars(layer))
+    paddle.seed(1)
+    with caplog.at_level(logging.INFO, "paddle"):
+        program, params, buffers = jf.paddle.from_layer(layer, normal(2, 3))
+        program.train()(params, buffers, normal(2, 3))
+    drawn = paddle.rand([1]).item()
+    paddle.seed(1)
+    assert drawn == paddle.rand([1]).item() and paddle.in_dynamic_mode()
+    assert vars(layer).keys() == attributes.keys() and not hasattr(layer, "last")
+    assert (layer.calls, layer.seen, layer.norm.training) == (0, [], True)
+    np.testing.assert_equal({key: x.numpy() for key, x in layer.state_dict().items()}, before)
+    assert (tuple(capfd.readouterr()), caplog.text) == (("", ""), "")
+
+
+def counting(self, x):
+    self.calls += self.training
+    return x * self.calls
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: x * float(np.sum(x.numpy())), r"test_from_layer.py:\d+: .*np.sum"),
+        (lambda self, x: x * (1 if paddle.in_dynamic_mode() else 2), "values up to"),
+        (lambda self, x: x if not self.training or random.random() < 2 else -x, "random generator"),
+        (counting, "Python state"),
+        (lambda self, x: x @ x, r"(?s)x @ x.*fails on the example inputs"),
+    ],
+)
+def test_what_a_trace_would_freeze_is_refused(forward, message):
+    with pytest.raises(CaptureError, match=message):
+        program, params, buffers = jf.paddle.from_layer(Around(forward, calls=1), normal(2, 3))
+        program.train()(params, buffers, normal(2, 3))
+
+
+def test_only_a_paddle_layer_is_taken():
+    with pytest.raises(ArgumentTypeError, match="paddle.nn.Layer, not Linear"):
+        jf.paddle.from_layer(jf.nn.Linear(1, 1), normal(1, 1))
+
+
+def test_an_export_with_a_free_batch_needs_no_paddle(tmp_path):
+    layer = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1D(2))
+    program, params, buffers = jf.paddle.from_layer(layer, normal(2, 3))
+    jf.save_program(program, params, buffers, tmp_path / "free", [jf.InputSpec([None, 3])])
+    jf.save_program(program, params, buffers, tmp_path / "fixed", gradient=False)
+    script = (
+        "import sys, numpy as np, jaxfluid as jf; program, *state = jf.load_program(sys.argv[1]);"
+        "print(program(*state, np.ones((5, 3)))[0].sum(), 'paddle' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "free"]
+    total, has_paddle = subprocess.check_output(command, text=True).split()
+    layer.eval()
+    assert_close(float(total), layer(paddle.ones([5, 3])).sum())
+    assert has_paddle == "False"
