@@ -101,7 +101,10 @@ def mark(value: Any, name: str) -> None:
 def serialised(program: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.json")
-        module().base.core.serialize_pir_program(program, str(path))
+        serialise = module().base.core.serialize_pir_program
+        # The releases that ask for the format's version number it from 1 for 3.0.
+        asks = "pir_version: int," in serialise.__doc__
+        serialise(program, str(path), *[int(module().version.minor) + 1] * asks)
         return json.loads(path.read_bytes())
 
 
