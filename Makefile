@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint examples notebooks test-oldest test-newest test-install test-paddle
-.PHONY: bench check-accelerator docs
+.PHONY: test-live test-zoo bench check-accelerator docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
@@ -21,11 +21,15 @@ docs: $(VENV)/.installed-docs
 	$(BIN)/python -m mkdocs build --strict
 	@echo "Open build/site/index.html."
 
-examples: $(VENV)/.installed-notebooks $(VENV)/.ocr-models
+examples: $(VENV)/.installed-notebooks $(VENV)/.installed-paddle $(VENV)/.ocr-models
 	$(BIN)/python -m pytest -q -n 2 -m examples tests/examples
 
-notebooks: $(VENV)/.installed-notebooks $(VENV)/.ocr-models
+notebooks: $(VENV)/.installed-notebooks $(VENV)/.installed-paddle $(VENV)/.ocr-models
 	$(BIN)/python -m tests.examples.notebooks
+
+# These import Paddle, which changes the process's logging, so `make test` leaves them out.
+test-live: $(VENV)/.installed-test $(VENV)/.installed-paddle
+	$(BIN)/python -m pytest -q -n 2 tests/paddle/live
 
 test-install:
 	PYTHON="$(PYTHON)" .ci/install

@@ -16,6 +16,7 @@ validation:
 
 nav:
   - Overview: index.md
+  - source.md
   - fluid.md
   - Building and training:
       - models.md

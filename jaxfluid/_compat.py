@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -280,6 +281,26 @@ def bind_cpu_collectives(address: str) -> None:
 
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+@contextlib.contextmanager
+def quiet(logger: str) -> Iterator[None]:
+    """Drops a library's INFO lines, which show once Paddle has lowered the root logger's level."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or logging.root.level < logging.INFO
+
+    logging.getLogger(logger).addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(is_shown)
+
+
+def start_quietly() -> None:
+    """Starts JAX's backends, without a line for each one that is absent."""
+    with quiet(xla_bridge.logger.name):
+        jax.devices()
 
 
 def before_exit(function: Callable[[], None]) -> None:

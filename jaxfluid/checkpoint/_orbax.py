@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._compat import quiet
 from jaxfluid._files import check_size, watch, whole_version
 from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import _files, _shards, _zarr
@@ -179,6 +180,7 @@ def _orbax() -> Iterator[Any]:
         try:
             import orbax.checkpoint
 
-            yield orbax.checkpoint
+            with quiet("absl"):
+                yield orbax.checkpoint
         finally:
             logging.root.removeHandler(placeholder)

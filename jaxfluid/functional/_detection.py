@@ -49,7 +49,7 @@ def yolo_box(
     weak = confidence < conf_thresh
     boxes = jnp.where(weak, 0, jnp.concatenate([low, high], -1))
     scores = jnp.where(weak, 0, confidence * sigmoid(cells[..., 5:]))
-    return boxes.reshape(n, -1, 4), scores.reshape(n, -1, class_num)
+    return boxes.reshape(n, count * h * w, 4), scores.reshape(n, count * h * w, class_num)
 
 
 def _cross_entropy(logits: jax.Array, target: ArrayLike) -> jax.Array:

@@ -44,6 +44,8 @@ def cross_entropy(
     if soft_label:
         target, counted, keep_axis = _soft_labels(label, jnp.shape(input), axis), True, True
         losses, shares = _spread_loss(x, target, scale, label_smoothing, use_softmax)
+        # Without weights a row counts once, even if its labels do not add up to 1.
+        shares = jnp.ones_like(shares) if weight is None else shares
     else:
         ids, counted, keep_axis = _hard_labels(label, jnp.shape(input), axis, ignore_index)
         shares = jnp.take(scale, ids, mode="fill")  # NaN for a label that is no class

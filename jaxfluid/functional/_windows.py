@@ -38,7 +38,9 @@ def fold(
     steps = _spatial.Steps(
         per_axis(strides, 2, "strides"), pairs, per_axis(dilations, 2, "dilation")
     )
-    counts = steps.output_sizes(sizes, kernel)
+    window = [reach + 1 for reach in steps.reach(kernel)]
+    reach = _spatial.with_overhang(sizes, window, steps.stride, pairs, "fold")
+    counts = _spatial.Steps(steps.stride, reach, steps.dilation).output_sizes(sizes, kernel)
     if x.ndim != 3 or x.shape[1] % math.prod(kernel) or x.shape[2] != math.prod(counts):
         raise ArgumentError(
             f"fold takes [N, C * {math.prod(kernel)}, {math.prod(counts)}] for these sizes, not "

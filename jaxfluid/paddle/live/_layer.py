@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _pytrees
+from jaxfluid import _compat, _pytrees
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import counted
@@ -263,6 +263,7 @@ def from_layer(
         mode.
     """
     check_layer(layer)
+    _compat.start_quietly()
     tensors = tensors_of(layer)
     arrays = {key: to_numpy(tensor) for key, tensor in tensors.items()}
     check_integers(arrays, "The layer's state dict")

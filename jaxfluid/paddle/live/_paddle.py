@@ -4,6 +4,7 @@ This is the file to check after an upgrade.
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import sys
@@ -50,6 +51,14 @@ def has_data(tensor: Any) -> bool:
     return tensor._is_initialized()
 
 
+def share_rnn_weights(layer: Any) -> None:
+    """Paddle 3.0 takes no list of eager tensors while it builds a program, and an RNN has one."""
+    convert = _first("base.dygraph.base:_convert_into_variable")
+    for part in layer.sublayers(True) if module().__version__.startswith("3.0") else ():
+        if isinstance(part, module().nn.layer.rnn.RNNBase) and "_all_weights" in vars(part):
+            vars(part)["_all_weights"] = list(map(convert, part._all_weights))
+
+
 def is_sparse_table(layer: Any) -> bool:
     return isinstance(layer, module().nn.Embedding) and bool(layer._sparse)
 
@@ -61,11 +70,26 @@ def keeping_global_state() -> Iterator[None]:
     tracer, random = paddle.base.framework._dygraph_tracer(), paddle.get_rng_state()
     mode = tracer._train_mode
     try:
-        with paddle.utils.unique_name.guard("traced_"):
+        with paddle.utils.unique_name.guard("traced_"), _without_native_warnings():
             yield
     finally:
         tracer._train_mode = mode
         paddle.set_rng_state(random)
+
+
+@contextlib.contextmanager
+def _without_native_warnings() -> Iterator[None]:
+    """Paddle's C++ warns through glog, whose level has no setting once it has started."""
+    path = Path(module().__file__).parent / "base/libpaddle.so"
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(str(path)), "_ZN3fLI17FLAGS_minloglevelE")
+    except (OSError, ValueError):  # another platform's build
+        level = ctypes.c_int()
+    before, level.value = level.value, max(level.value, 2)
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 @contextlib.contextmanager

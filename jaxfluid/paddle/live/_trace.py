@@ -112,6 +112,7 @@ def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool)
             raise _OpenSize
 
     with _paddle.building() as (program, tensors_read), _paddle.applying_pylayers(_pylayer.apply):
+        _paddle.share_rnn_weights(layer)
         args, kwargs = _pytrees.tree_map(lambda x: feed(x) if is_spec(x) else x, inputs)
         try:
             with _paddle.observing_open_shapes(on_open_size):
@@ -189,6 +190,7 @@ def _outline(found: Trace) -> list[object]:
 def _is_users(file: str) -> bool:
     path = Path(file)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file
+    is_standard = is_standard or "decorator" in path.parts[-2:] or "decorator-gen" in file
     return not (_paddle.is_own_file(file) or path.is_relative_to(_PACKAGE) or is_standard)
 
 
@@ -199,7 +201,7 @@ def explained(error: Exception, problem: str) -> CaptureError:
     cited = [
         f"{file}:{line}: {linecache.getline(file, line).strip()}\n"
         for file, line in lines
-        if _is_users(file) and "decorator-gen" not in file
+        if _is_users(file)
     ]
     cause = " ".join(str(error).split())[:600].rstrip(".")
     return CaptureError(f"{''.join(cited[-1:])}{problem}: {type(error).__name__}: {cause}.")

@@ -80,12 +80,12 @@ def hardshrink(x: Tensor, *, ctx: OpContext, threshold: float = 0.5) -> Tensor:
 
 @unary("softmax", ignore="data_format")
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return F.softmax(x, axis).astype(x.dtype)
+    return F.softmax(jnp.atleast_1d(x), axis).astype(x.dtype).reshape(x.shape)
 
 
 @unary("log_softmax")
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return F.log_softmax(x, axis).astype(x.dtype)
+    return F.log_softmax(jnp.atleast_1d(x), axis).astype(x.dtype).reshape(x.shape)
 
 
 # The caller's key takes the place of the seeds.

@@ -17,7 +17,7 @@ def _of_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 for _name, _function in {
     "lgamma": jax.lax.lgamma,
-    "digamma": jax.lax.digamma,
+    "digamma": lambda x: jnp.where(x == 0, jnp.copysign(jnp.inf, -x), jax.lax.digamma(x)),
     "erfinv": jax.lax.erf_inv,
 }.items():
     op(f"{_name}(X) -> Out", pir=f"{_name}(x)")(_of_floats(_function))

@@ -142,14 +142,17 @@ def _attempt(
     names = {name: next(_unused_names) for name in symbols_in(list(given))} if may_decide else {}
     meaning = functools.partial(substituted, sizes={new: variable(n) for n, new in names.items()})
     decided: dict[Any, bool] = {}
+    bounds = Sizes(sizes)
 
     def renamed(size: Any) -> Any:
         return substituted(same.get(size, size), {n: variable(new) for n, new in names.items()})
 
-    def decide(size: Any, is_check: bool) -> bool:
-        value = sizes.at_bounds(size := meaning(size))
+    def decide(size: Any, is_check: bool, is_late: bool = False) -> bool:
+        value = bounds.at_bounds(size := meaning(size))
         if abs(value) > 2**30:  # it is compared with the limit of an integer type
             return value > 0
+        if is_late and not is_check and size not in decided:
+            raise Unmaskable("A gradient needs a size that the data decides. Use jf.apply.")
         return is_check or decided.setdefault(size, value >= 0)
 
     leaves, structure = jax.tree.flatten(inputs, _wide.is_wide)
@@ -176,7 +179,8 @@ def _attempt(
     deciding = _compat.deciding_sizes(decide) if may_decide else contextlib.nullcontext()
     with flow.attempting(), deciding:
         jaxpr = jax.make_jaxpr(symbolic)(types)
-    words = iter(Masker(sizes, meaning).run(jaxpr, [w for x in padded.values() for w in x.words]))
+    masker = Masker(sizes, meaning, functools.partial(decide, is_late=True))
+    words = iter(masker.run(jaxpr, [w for x in padded.values() for w in x.words]))
 
     def result(y: Any) -> Any:
         if is_host(y):

@@ -50,10 +50,14 @@ class Unmaskable(CaptureError):
 
 @dataclasses.dataclass(frozen=True)
 class Masker:
-    """Runs jaxprs whose sizes `meaning` turns into expressions of `sizes`."""
+    """Runs jaxprs whose sizes `meaning` turns into expressions of `sizes`.
+
+    `decide` repeats the answers that tracing gave to open comparisons, for a derivative's trace.
+    """
 
     sizes: Sizes
     meaning: Callable[[Any], Any]
+    decide: Callable[[Any, bool], bool]
 
     def run(self, jaxpr: Any, args: Sequence[jax.Array]) -> list[jax.Array]:
         """The results, padded to their bounds, as `args` are."""
@@ -537,7 +541,7 @@ def _custom_derivative(m: Masker, eqn: core.JaxprEqn, *inputs: Any) -> Any:
 
     def given(values: dict[str, jax.Array]) -> Masker:
         sizes = {n: dataclasses.replace(symbols[n], value=x) for n, x in values.items()}
-        return Masker(Sizes(sizes), m.meaning)
+        return dataclasses.replace(m, sizes=Sizes(sizes))
 
     @jax.custom_jvp
     def call(values: dict[str, jax.Array], primals: Sequence[jax.Array]) -> list[jax.Array]:
@@ -552,7 +556,8 @@ def _custom_derivative(m: Masker, eqn: core.JaxprEqn, *inputs: Any) -> Any:
 
             return jax.jvp(original, ({i: primals[i] for i in moving},), (moving,))
 
-        jaxpr = jax.make_jaxpr(both)(types, {i: types[i] for i in moving})
+        with _compat.deciding_sizes(m.decide):
+            jaxpr = jax.make_jaxpr(both)(types, {i: types[i] for i in moving})
         results = given(primals[0]).run(jaxpr, [*primals[1], *moving.values()])
         return results[: len(eqn.outvars)], results[len(eqn.outvars) :]
 

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxfluid.paddle._graph import Block, Declared, Graph, Op
 from jaxfluid.paddle._proto import DTYPES
 
@@ -94,6 +96,8 @@ class _Parser:
         stem = f"{kind.rstrip('_')}_{self.counts[kind] + self.counts.get(_twin(kind), 0)}"
         self.counts[kind] += 1
         results = [self._define(v, f"{stem}.tmp_{i}") for i, v in enumerate(desc.get("O", ()))]
+        if kind == "generate_proposals":  # whose counts Paddle declares as one float
+            self.variables[results[2]] = Declared(np.dtype(np.int32), (-1,))
         blocks = [region["blocks"][0] for region in desc.get("regions", ()) if region["blocks"]]
         if kind == "if":
             yes, no = [*(self._block(block, results) for block in blocks), Block(())][:2]

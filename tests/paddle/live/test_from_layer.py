@@ -253,3 +253,14 @@ def test_an_export_with_a_free_batch_needs_no_paddle(tmp_path):
     layer.eval()
     assert_close(float(total), layer(paddle.ones([5, 3])).sum())
     assert has_paddle == "False"
+
+
+def test_nothing_is_logged_in_a_new_process(tmp_path):
+    script = (
+        "import sys, numpy as np, paddle, jaxfluid as jf; nn = paddle.nn;"
+        "layer = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Flatten());"
+        "print('start', file=sys.stderr, flush=True);"
+        "jf.save(jf.paddle.from_layer(layer, np.ones((2, 3)))[1], sys.argv[1])"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "run"]
+    assert subprocess.run(command, capture_output=True, text=True).stderr.endswith("start\n")
