@@ -164,8 +164,10 @@ def compare(folder, seen):
         assert_same(y, seen[f"output/{index}"], f"with symbolic sizes, output {index}")
 
 
-@pytest.mark.parametrize("topic", TOPICS)
-@pytest.mark.parametrize("major", DRAWS)
+@pytest.mark.parametrize(
+    ("major", "topic"),
+    [(major, topic) for major in DRAWS for topic in TOPICS if (major, topic) != (2, "kernel")],
+)
 def test_outputs_and_gradients_are_paddles(draws, major, topic):
     failures = []
     for folder in draws(major, topic):

@@ -25,7 +25,7 @@ def case(module, names, *, grad=True, since=(2, 0)):
 
     def register(function):
         for name in names.split():
-            if since <= RELEASE and hasattr(module, name):
+            if since <= RELEASE and (RELEASE >= (3, 3) or hasattr(module, name)):
                 key = name if function.__name__ in (name, "_") else f"{name}_{function.__name__}"
                 assert key not in CASES, key
                 CASES[key] = functools.partial(_call, function, getattr(module, name)), grad

@@ -38,11 +38,17 @@ def _(d, f):
     return f(d.given(np.select([x > 2, x > 1, x < -2], [np.nan, np.inf, -np.inf], x), x.dtype.name))
 
 
-@case(P, "add subtract multiply maximum minimum fmax fmin atan2 heaviside")
+@case(P, "add subtract multiply maximum minimum fmax fmin atan2")
 @case(P, "equal not_equal less_than less_equal greater_than greater_equal nextafter")
 @case(P, "logical_and logical_or logical_xor")
 def _(d, f):
     return f(*d.pair(ANY))
+
+
+@case(P, "heaviside")
+def _(d, f):
+    # Paddle swaps the two if the first has fewer axes.
+    return f(x := d.tensor(dtype=NUMBERS), d.like(x, d.broadcastable(d.shape_of(x))))
 
 
 @case(P, "divide copysign")

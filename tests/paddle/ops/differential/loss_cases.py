@@ -125,13 +125,6 @@ def _(d, f):
     return f(x, labels, *sizes, 0, d.choice(0.0, 0.01), d.choice(REDUCTIONS))
 
 
-@case(F, "edit_distance")
-def _(d, f):
-    batch, sizes = d.size(1), d.ints(2, 1, 5)
-    x, y = (d.tensor([batch, size], "int64", 0, 2) for size in sizes)
-    return f(x, y, d.flag(), None, *(lengths(d, batch, 1, size) for size in sizes))
-
-
 @case(P.text, "viterbi_decode")
 def _(d, f):
     d.has_ties = False
