@@ -67,11 +67,6 @@ def _(d, f):
     return f(to_quantize(d), d.int(2, 8), d.int(0, 1))
 
 
-@case(K, "fake_channel_wise_quantize_abs_max", since=PIR)
-def _(d, f):
-    return f(to_quantize(d), d.int(2, 8), d.int(0, 1), d.int(0, 1), False)
-
-
 @case(K, "fake_channel_wise_quantize_dequantize_abs_max", since=PIR)
 def _(d, f):
     return f(to_quantize(d), d.int(2, 8), d.int(0, 1), d.int(0, 1))

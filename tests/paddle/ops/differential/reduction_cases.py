@@ -59,7 +59,8 @@ def _(d, f):
 
 @case(P, "norm")
 def _(d, f):
-    x, p = d.tensor(), d.choice(0, 1, 2, 3, 0.5, -1, np.inf, -np.inf)
+    p = d.choice(0, 1, 2, 3, 0.5, -1, np.inf, -np.inf)
+    x = d.tensor(d.shape(int(p == -np.inf)))  # Paddle says that a scalar's smallest size is inf
     return f(x, p, d.choice(None, d.axis(x), d.axis(x)), d.flag())
 
 
