@@ -275,7 +275,7 @@ def _listing(found: "Inspection") -> Iterator[str]:
         yield f"metadata: {json.dumps(found.metadata)}"
     if found.program is not None:
         yield from map(printable, _program(found.program))
-        if not found.entries:
+        if found.program.ops and not found.entries:
             return
     rows = [["name", "shape", "dtype", "size", ""]]
     for entry in found.entries:

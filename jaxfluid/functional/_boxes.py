@@ -118,7 +118,7 @@ def iou_similarity(x: ArrayLike, y: ArrayLike, box_normalized: bool = True) -> j
 
     Unless `box_normalized`, the corners are pixels that belong to the box, which adds 1 to a side.
 
-    >>> iou_similarity(jnp.array([[0.0, 0, 2, 2]]), jnp.array([[0.0, 0, 2, 1], [3, 3, 4, 4]]))
+    >>> F.iou_similarity(jnp.array([[0.0, 0, 2, 2]]), jnp.array([[0.0, 0, 2, 1], [3, 3, 4, 4]]))
     Array([[0.5, 0. ]], dtype=float32)
     """
     x, y, extra = as_boxes(x, "x", 2), as_boxes(y, "y", 2), int(not box_normalized)

@@ -78,7 +78,7 @@ def nms(
         The indices of the kept boxes, best first and followed by zeros, and their number.
 
     >>> boxes = jnp.array([[0.0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 8, 8]])
-    >>> index, count = nms(boxes, 0.5, scores=jnp.array([0.7, 0.9, 0.8]))
+    >>> index, count = F.nms(boxes, 0.5, scores=jnp.array([0.7, 0.9, 0.8]))
     >>> index[:count].tolist()
     [1, 2]
     """
@@ -136,7 +136,7 @@ def multiclass_nms(
 
     >>> boxes = jnp.array([[[0.0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 8, 8]]])
     >>> scores = jnp.array([[[0.5, 0.75, 0.25]]])
-    >>> found, counts, _ = multiclass_nms(boxes, scores, 0.1, -1, 3, background_label=-1)
+    >>> found, counts, _ = F.multiclass_nms(boxes, scores, 0.1, -1, 3, background_label=-1)
     >>> found[: counts[0]].tolist()
     [[0.0, 0.75, 0.0, 0.0, 4.0, 5.0], [0.0, 0.25, 6.0, 6.0, 8.0, 8.0]]
     """

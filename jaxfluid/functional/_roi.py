@@ -231,7 +231,7 @@ def roi_align(
         `[rows, channels, *output_size]`.
 
     >>> x = jnp.arange(16.0).reshape(1, 1, 4, 4)
-    >>> roi_align(x, jnp.array([[0.0, 0, 4, 4]]), jnp.array([1]), 2)[0, 0].tolist()
+    >>> F.roi_align(x, jnp.array([[0.0, 0, 4, 4]]), jnp.array([1]), 2)[0, 0].tolist()
     [[2.5, 4.5], [10.5, 12.5]]
     """
     x, low, high, image, bins = _arguments(x, boxes, boxes_num, output_size)

@@ -65,9 +65,18 @@ class Source:
     kept_in_eval: tuple[Any, ...]
     padded: bool
     traces: dict[tuple[_Call, bool], tuple[Imported, PyTree]]
+    variants: dict[frozenset[str], "Source"] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return type(self.layer).__name__
+
+    def keeping_in_eval(self, names: frozenset[str]) -> "Source":
+        """The same layer, whose sub-layers of these names stay in eval mode too."""
+        if names not in self.variants:
+            more = (part for name, part in self.layer.named_sublayers() if name in names)
+            kept = (*self.kept_in_eval, *more)
+            self.variants[names] = dataclasses.replace(self, kept_in_eval=kept, traces={})
+        return self.variants[names]
 
     def set_mode(self, training: bool) -> None:
         self.layer.train() if training else self.layer.eval()
@@ -199,6 +208,14 @@ class TracedLayer(ProgramLayer):
     def sparse_tables(self) -> Sequence[str]:
         """The keys of the embeddings that have `sparse=True`."""
         return self.tables
+
+    @linen.nowrap
+    def _inner_names(self) -> list[str]:
+        return [name for name, _ in self.source.layer.named_sublayers()]
+
+    @linen.nowrap
+    def _fields_for_eval(self, names: frozenset[str]) -> dict[str, Any]:
+        return {"source": self.source.keeping_in_eval(names)}
 
     @linen.nowrap
     def _is_partial(self) -> bool:

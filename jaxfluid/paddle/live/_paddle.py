@@ -70,7 +70,7 @@ def keeping_global_state() -> Iterator[None]:
     tracer, random = paddle.base.framework._dygraph_tracer(), paddle.get_rng_state()
     mode = tracer._train_mode
     try:
-        with paddle.utils.unique_name.guard("traced_"), _without_native_warnings():
+        with paddle.utils.unique_name.guard(), _without_native_warnings():
             yield
     finally:
         tracer._train_mode = mode
@@ -175,3 +175,55 @@ def observing_open_shapes(observer: Callable[[FrameType], None]) -> Any:
 def applying_pylayers(apply: Callable[..., Any]) -> Any:
     """Has `SomePyLayer.apply(...)` call `apply(SomePyLayer, ...)`."""
     return _replacing(module().autograd.PyLayer, "apply", classmethod(apply))
+
+
+# For each op that PaddleDetection adds in Paddle 2's way: its kernel's arguments, and its results.
+_OLD_OPS = {
+    "multiclass_nms3": (
+        "BBoxes Scores RoisNum score_threshold nms_top_k keep_top_k nms_threshold normalized "
+        "nms_eta background_label",
+        "Out Index NmsRoisNum",
+    ),
+    "matrix_nms": (
+        "BBoxes Scores score_threshold nms_top_k keep_top_k post_threshold use_gaussian "
+        "gaussian_sigma background_label normalized",
+        "Out Index RoisNum",
+    ),
+    "prior_box": (
+        "Input Image min_sizes max_sizes aspect_ratios variances flip clip step_w step_h offset "
+        "min_max_aspect_ratios_order",
+        "Boxes Variances",
+    ),
+    "box_coder": (
+        "PriorBox PriorBoxVar TargetBox code_type box_normalized axis variance",
+        "OutputBox",
+    ),
+}
+
+
+@contextlib.contextmanager
+def translating_old_ops() -> Iterator[None]:
+    """Lets source that calls `LayerHelper.append_op`, which Paddle 3 refuses, add those ops."""
+    paddle, helper = module(), _first("base.layer_helper:LayerHelper")
+
+    def placeholder(*_: Any, **__: Any) -> Any:
+        return paddle.pir.fake_value()
+
+    def append_op(
+        _: Any, type: str, inputs: Any = None, outputs: Any = None, attrs: Any = None
+    ) -> None:
+        if type not in _OLD_OPS:
+            raise NotImplementedError(f"The op {type} is added in a way that only Paddle 2 traces")
+        arguments, results = map(str.split, _OLD_OPS[type])
+        given = {"RoisNum": None, "PriorBoxVar": None, "max_sizes": [], "variance": []}
+        given |= inputs | attrs
+        values = getattr(paddle._C_ops, type)(*(given[name] for name in arguments))
+        for name, value in zip(results, [values] if is_value(values) else values, strict=True):
+            if name in outputs:
+                outputs[name].value_assign(value)
+
+    with (
+        _replacing(helper, "create_variable_for_type_inference", placeholder),
+        _replacing(helper, "append_op", append_op),
+    ):
+        yield

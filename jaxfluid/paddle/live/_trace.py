@@ -111,7 +111,11 @@ def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool)
         if not convert and _is_users(frame.f_code.co_filename):
             raise _OpenSize
 
-    with _paddle.building() as (program, tensors_read), _paddle.applying_pylayers(_pylayer.apply):
+    with (
+        _paddle.building() as (program, tensors_read),
+        _paddle.applying_pylayers(_pylayer.apply),
+        _paddle.translating_old_ops(),
+    ):
         _paddle.share_rnn_weights(layer)
         args, kwargs = _pytrees.tree_map(lambda x: feed(x) if is_spec(x) else x, inputs)
         try:
@@ -190,7 +194,9 @@ def _outline(found: Trace) -> list[object]:
 def _is_users(file: str) -> bool:
     path = Path(file)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file
-    is_standard = is_standard or "decorator" in path.parts[-2:] or "decorator-gen" in file
+    is_standard = (
+        is_standard or "decorator" in path.parts[-2:] or file.startswith(("<frozen", "<decorator"))
+    )
     return not (_paddle.is_own_file(file) or path.is_relative_to(_PACKAGE) or is_standard)
 
 

@@ -111,7 +111,8 @@ class Branching(nn.Layer):
         self.fc = nn.Linear(3, 3)
 
     def forward(self, x):
-        y = self.fc(x)
+        for part in [self.fc]:
+            y = part(x)
         if x.sum() > 0:
             y = y * 2
         while y.abs().sum() < 50:
