@@ -227,3 +227,23 @@ def translating_old_ops() -> Iterator[None]:
         _replacing(helper, "append_op", append_op),
     ):
         yield
+
+
+def joining_scalars() -> Any:
+    """Lets one branch of an `if` give a scalar, and the other `zeros([1])`, as older source does.
+
+    The result has the shape that the first branch gives it.
+    """
+    paddle, selector = module(), _first("static.nn.control_flow:OutputSelector")
+    original = selector.precision_promotion
+
+    def join(outputs: Any, name: str) -> Any:
+        first, second = original(outputs, name)
+        if is_value(first) and is_value(second):
+            shapes = first.shape, second.shape
+            if shapes[0] != shapes[1] and {*shapes[0], *shapes[1]} == {1}:
+                with outputs[1][1]():  # the second branch's block
+                    second = paddle.reshape(second, shapes[0])
+        return first, second
+
+    return _replacing(selector, "precision_promotion", staticmethod(join))

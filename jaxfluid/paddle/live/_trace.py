@@ -115,6 +115,7 @@ def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool)
         _paddle.building() as (program, tensors_read),
         _paddle.applying_pylayers(_pylayer.apply),
         _paddle.translating_old_ops(),
+        _paddle.joining_scalars(),
     ):
         _paddle.share_rnn_weights(layer)
         args, kwargs = _pytrees.tree_map(lambda x: feed(x) if is_spec(x) else x, inputs)

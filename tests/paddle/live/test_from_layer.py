@@ -265,3 +265,46 @@ def test_nothing_is_logged_in_a_new_process(tmp_path):
     )
     command = [sys.executable, "-c", script, tmp_path / "run"]
     assert subprocess.run(command, capture_output=True, text=True).stderr.endswith("start\n")
+
+
+class Sometimes(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+
+    def forward(self, x):
+        if x.sum() > 0:  # noqa: SIM108
+            loss = self.fc(x).sum()
+        else:
+            loss = paddle.zeros([1])
+        return loss
+
+
+def test_a_scalar_and_a_vector_of_one_may_meet_after_a_branch():
+    layer, x = Sometimes(), np.abs(normal(2, 3))
+    program, params, buffers = jf.paddle.from_layer(layer, x)
+    assert_close(program(params, buffers, x)[0], layer(paddle.to_tensor(x)))
+    assert program(params, buffers, -x)[0] == 0
+
+
+class Suppressing(nn.Layer):
+    """It adds its op as PaddleDetection does outside eager mode."""
+
+    def forward(self, boxes, scores):
+        options = {"score_threshold": 0.1, "nms_top_k": 5, "keep_top_k": 5, "nms_threshold": 0.3}
+        options |= {"normalized": True, "nms_eta": 1.0, "background_label": -1}
+        if paddle.in_dynamic_mode():
+            return paddle._C_ops.multiclass_nms3(boxes, scores, None, *options.values())[0]
+        helper = paddle.base.layer_helper.LayerHelper("multiclass_nms3")
+        out = helper.create_variable_for_type_inference(boxes.dtype)
+        helper.append_op(
+            "multiclass_nms3", {"BBoxes": boxes, "Scores": scores}, {"Out": out}, options
+        )
+        return out
+
+
+def test_an_op_that_is_added_in_paddle_2s_way():
+    boxes = np.array([[[0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 8, 8]]], "float32")
+    scores = np.array([[[0.5, 0.75, 0.25]]], "float32")
+    program, _, _ = jf.paddle.from_layer(Suppressing(), boxes, scores)
+    assert program({}, {}, boxes, scores)[0][:, 1].tolist() == [0.75, 0.25]
