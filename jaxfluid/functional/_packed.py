@@ -21,7 +21,8 @@ from jaxfluid.functional._linalg import linear
 Arrays = tuple[jax.Array, ...]
 # (weights, the states before, the inputs) to the new states, for any number of rows at once.
 Step = Callable[[Any, Arrays, Arrays], Arrays]
-_LARGEST_BLOCK, _CHUNK = 512, 8
+_Carry = tuple[jax.Array, jax.Array, Arrays]  # a time, the first sequence of a block, and tables
+_LARGEST_BLOCK = 512
 _CACHE_BYTES = 2**20
 
 
@@ -200,8 +201,6 @@ def _in_blocks(loop: Callable[[int, bool], Arrays], sequences: int, weights: Any
     An accelerator pays for each step. A CPU pays for the rows of a block that have ended, and for
     each step only if the weights do not stay in its cache.
     """
-    if sequences == 1:
-        return loop(1, False)
     on_cpu = 2 if sequences <= 8 else 4 if sequences <= 64 else 16
     if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weights)) > _CACHE_BYTES:
         on_cpu *= 4
@@ -228,64 +227,61 @@ def _entered(inputs: Arrays, entering: Arrays) -> Arrays:
     return (linear(inputs[0], *entering), *inputs[1:]) if entering else inputs
 
 
-def _entered_in_chunks(inputs: Arrays, entering: Arrays, length: jax.Array) -> Arrays:
-    """`_entered` for a single sequence, without the work for most of its spare rows."""
-    rows, width = inputs[0].shape[0], entering[0].shape[1]
-    chunk = min(_CHUNK, rows)
-
-    def fill(index: jax.Array, table: Arrays) -> Arrays:
-        start = 1 + index * chunk
-        return _written(table, _entered(_slices(inputs[:1], start, chunk), entering), start)
-
-    empty = (jnp.zeros((rows, width), inputs[0].dtype),)
-    return *lax.fori_loop(0, (length + chunk - 1) // chunk, fill, empty), *inputs[1:]
-
-
 def _tables(
     step: Step, weights: Any, first: Arrays, inputs: Arrays, entering: Arrays, plan: _Schedule
 ) -> Arrays:
-    """The table of each state, for `inputs` that are in the same order."""
+    """The table of each state."""
     count = plan.order.shape[0]
-    if count == 1 and entering:
-        in_chunks = functools.partial(_entered_in_chunks, length=plan.longest)
-        inputs = lax.platform_dependent(inputs, entering, cpu=in_chunks, default=_entered)
-        entering = ()
+    chunk = min(max(4 * count, 8), _LARGEST_BLOCK)
+
+    def advance(block: int, given: Arrays, start: ArrayLike, carry: _Carry) -> _Carry:
+        time, lane, tables = carry
+        before, here, running = plan.block(time, lane)
+        new = step(weights, _slices(tables, before, block), _slices(given, here - start, block))
+        # Rows of the block past `running` are rubbish, which later blocks write over.
+        tables, is_last = _written(tables, new, here), lane + block >= running
+        if block == count:
+            return time + 1, lane, tables
+        return time + is_last, jnp.where(is_last, 0, lane + block), tables
+
+    def goes_on(carry: _Carry) -> jax.Array:
+        return carry[0] < plan.longest
+
+    def one_chunk(block: int, source: jax.Array, carry: _Carry) -> _Carry:
+        start = plan.block(*carry[:2])[1]
+        (rows,) = _slices((source,), start, chunk)
+        given = _entered(tuple(rows_at(x, rows) for x in inputs), entering)
+        return lax.while_loop(
+            lambda carry: goes_on(carry) & (plan.block(*carry[:2])[1] + block <= start + chunk),
+            functools.partial(advance, block, given, start),
+            carry,
+        )
 
     def loop(block: int, is_cpu: bool) -> Arrays:
-        # On a CPU a block's product is as fast as a large one, stays in cache and skips spare rows.
-        given = inputs if is_cpu else _entered(inputs, entering)
-
-        def advance(carry: tuple[jax.Array, jax.Array, Arrays]) -> Any:
-            time, lane, tables = carry
-            before, here, running = plan.block(time, lane)
-            own = _entered(_slices(given, here, block), entering if is_cpu else ())
-            # Rows of the block past `running` are rubbish, which later blocks write over.
-            tables = _written(tables, step(weights, _slices(tables, before, block), own), here)
-            if block == count:
-                return time + 1, lane, tables
-            is_last = lane + block >= running
-            return time + is_last, jnp.where(is_last, 0, lane + block), tables
-
-        start = jnp.int32(0), jnp.int32(0), tables
-        return lax.while_loop(lambda carry: carry[0] < plan.longest, advance, start)[2]
+        if is_cpu and entering:
+            # A chunk's product is as fast as a larger one, stays in cache, and skips spare rows.
+            body = functools.partial(one_chunk, block, jnp.pad(plan.source, (0, chunk)))
+        else:
+            body = functools.partial(advance, block, plan.by_time(_entered(inputs, entering)), 0)
+        return lax.while_loop(goes_on, body, (jnp.int32(0), jnp.int32(0), tables))[2]
 
     tables = tuple(with_rows(rows_at(state, plan.order), plan.source.shape[0]) for state in first)
-    return _in_blocks(loop, count, (weights, entering))
+    return _in_blocks(loop, count, weights)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _scan(step: Step, precision: str | None, *args: Any) -> Arrays:
-    weights, first, inputs, entering, plan = args
-    return plan.by_row(_tables(step, weights, first, plan.by_time(inputs), entering, plan))
+    return args[-1].by_row(_tables(step, *args))
 
 
 def _scan_forward(step: Step, precision: str | None, *args: Any) -> tuple[Arrays, Any]:
     weights, first, given, entering, plan = args
+    given = tuple(where_rows(plan.real, x) for x in given)
     # JAX may trace a derivative after the caller's choice of precision has ended.
     with jax.default_matmul_precision(precision):
-        inputs = _entered(given := plan.by_time(given), entering)
+        inputs = _entered(given, entering)
         tables = _tables(step, weights, first, inputs, (), plan)
-    return plan.by_row(tables), (weights, given, entering, inputs, plan, tables)
+    return plan.by_row(tables), (weights, given, entering, plan.by_time(inputs), plan, tables)
 
 
 def _scan_backward(step: Step, precision: str | None, saved: Any, slopes: Arrays) -> Any:
@@ -296,7 +292,7 @@ def _scan_backward(step: Step, precision: str | None, saved: Any, slopes: Arrays
     weights, given, entering, inputs, plan, tables = saved
 
     def loop(block: int, _: bool) -> Arrays:
-        def retreat(carry: tuple[jax.Array, jax.Array, Arrays]) -> Any:
+        def retreat(carry: _Carry) -> _Carry:
             time, lane, totals = carry
             before, here, running = plan.block(time, lane)
             own, old = _slices(inputs, here, block), _slices(tables, before, block)
@@ -317,9 +313,9 @@ def _scan_backward(step: Step, precision: str | None, saved: Any, slopes: Arrays
         old = tuple(rows_at(table, rows_at(plan.before, plan.source), real) for table in tables)
         _, back = jax.vjp(lambda weights, inputs: step(weights, old, inputs), weights, inputs)
         d_weights, d_inputs = back(tuple(where_rows(real, total) for total in totals))
-        d_given, d_entering = jax.vjp(_entered, given, entering)[1](d_inputs)
+        d_given, d_entering = jax.vjp(_entered, given, entering)[1](plan.by_row(d_inputs))
     d_first = tuple(rows_at(total, plan.rank) for total in totals)
-    return d_weights, d_first, plan.by_row(d_given), d_entering, None
+    return d_weights, d_first, d_given, d_entering, None
 
 
 _scan.defvjp(_scan_forward, _scan_backward)

@@ -52,7 +52,7 @@ def with_rubbish(x):
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 def test_a_gru_on_many_sequences_ignores_spare_rows(platform, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda **choices: choices[platform]())
-    lengths = np.random.default_rng(0).integers(0, 6, 70)
+    lengths = np.random.default_rng(0).integers(0, 12, 70)
     x, first, weight, direction = normal((lengths.sum(), 3), (3, 6), (2, 6), (3, 6))
 
     def ours(first, x):
