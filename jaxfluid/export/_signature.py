@@ -199,7 +199,9 @@ def container_items(tree: PyTree) -> tuple[str | None, dict[Hashable, PyTree]]:
         return "dict", dict(tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         is_value = _VALUES.get(name := type(tree).__name__, (None,))[0] is type(tree)
-        fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        fields: dict[Hashable, PyTree] = {
+            f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)
+        }
         return name if is_value else "record", fields
     return None, {}
 

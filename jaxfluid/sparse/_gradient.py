@@ -227,7 +227,7 @@ def _holds_rows(value: object) -> bool:
 def _is_zero(atom: object) -> bool:
     if not isinstance(atom, core.Literal) or np.ndim(atom.val):
         return False
-    return atom.aval.dtype == jax.dtypes.float0 or atom.val == 0
+    return jax.typeof(atom.val).dtype == jax.dtypes.float0 or atom.val == 0
 
 
 def _is_lookup_gradient(eqn: JaxprEqn) -> bool:

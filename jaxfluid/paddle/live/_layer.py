@@ -129,8 +129,8 @@ def _call_of(inputs: PyTree, dtypes: Mapping[str, np.dtype]) -> tuple[_Call, lis
         leaf = to_numpy(leaf) if _paddle.is_tensor(leaf) else leaf
         if isinstance(leaf, _ARRAYS):
             arrays.append(leaf)
-            name = jax.tree_util.keystr(path)
-            dtype = jax.dtypes.canonicalize_dtype((leaf.words[0] if is_leaf(leaf) else leaf).dtype)
+            name, first = jax.tree_util.keystr(path), jax.tree.leaves(leaf)[0]
+            dtype = jax.dtypes.canonicalize_dtype(first.dtype)
             wanted = dtypes.get(name, np.dtype(np.int64))
             dtype = wanted if jax.dtypes.canonicalize_dtype(wanted) == dtype else dtype
             shape = [size if isinstance(size, int) else None for size in leaf.shape]
@@ -311,7 +311,12 @@ def from_layer(
     if check:
         unpadded = model.clone(source=dataclasses.replace(source, padded=False, traces={}))
         checked = loaded_program(unpadded, max_loop_steps) if padded else program
-        _compare(checked.train() if training else checked, state, inputs, wanted)
+        if problem := _compare(checked.train() if training else checked, state, inputs, wanted):
+            raise CaptureError(
+                f"On the example inputs the trace of {source!r} {problem}. Its forward may use a "
+                "value that the trace froze, or do something else in Paddle's static mode. If "
+                "rounding has only flipped a choice, as among equal scores, pass check=False."
+            )
     return program, state[0], state[1]
 
 
@@ -337,24 +342,20 @@ def _run_eagerly(source: Source, feeds: list[Any]) -> tuple[bool, PyTree]:
     raise explained(failure, f"{source!r} fails on the example inputs, in Paddle") from failure
 
 
-def _compare(program: PartialProgram, state: list[StateDict], inputs: PyTree, wanted: Any) -> None:
+def _compare(program: PartialProgram, state: list[StateDict], inputs: PyTree, wanted: Any) -> str:
+    """How the program's output differs from `wanted`, if it does."""
     try:
         found, _ = program(*state, *inputs[0], **inputs[1])
     except ArgumentError as error:
         if "has no key" not in str(error):
             raise
-        return  # its draws cannot be Paddle's
+        return ""  # its draws cannot be Paddle's
     ours, paddles = _pytrees.leaves_with_path(found), _pytrees.leaves(wanted)
     problem = f"has {len(ours)} outputs, not {len(paddles)}" if len(ours) != len(paddles) else ""
     for (path, own), paddle in zip(ours, paddles, strict=False):
         if not problem and (difference := _difference(np.asarray(own), np.asarray(paddle))):
             problem = f"gives output{jax.tree_util.keystr(path)} with {difference}"
-    if problem:
-        raise CaptureError(
-            f"On the example inputs the trace of {program.model.source!r} {problem}. Its forward "
-            "may use a value that the trace froze, or do something else in Paddle's static mode. "
-            "If rounding has only flipped a choice, as among equal scores, pass check=False."
-        )
+    return problem
 
 
 def _difference(ours: np.ndarray, paddles: np.ndarray) -> str:

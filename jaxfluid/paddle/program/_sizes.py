@@ -274,7 +274,8 @@ def _largest(text: str, bounds: tuple[tuple[str, int], ...]) -> int:
     for name, bound in bounds * 2:
         near = np.arange(min(bound, 1024) + 1.0)
         tried = np.concatenate([bound - near, near, np.geomspace(1, bound, 64).round()])
-        at: dict[str, Any] = {key: size + 1 for key, size in {**point, name: tried}.items()}
+        at: dict[str, Any] = {key: size + 1 for key, size in point.items()}
+        at[name] = tried + 1
         with np.errstate(all="ignore"):
             found = _evaluate(text, at.__getitem__, np.maximum, np.minimum)
         found = np.nan_to_num(found, posinf=0)
