@@ -16,6 +16,7 @@ from jaxfluid.optimizer._algorithms import (
     RMSProp,
 )
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
+from jaxfluid.optimizer._moments import MasterState
 from jaxfluid.optimizer._optimizer import Optimizer
 from jaxfluid.optimizer._options import (
     ClipGradByGlobalNorm,

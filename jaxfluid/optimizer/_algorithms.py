@@ -12,12 +12,14 @@ from optax import GradientTransformation, OptState, Params, Updates
 
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError
-from jaxfluid.optimizer._checks import check_arguments
+from jaxfluid.optimizer._checks import checked
 from jaxfluid.optimizer._lazy import UpdateResult
-from jaxfluid.optimizer._optimizer import Optimizer, Rule, make_optimizer
-from jaxfluid.optimizer._options import DecoupledOptions, Options, by_key
+from jaxfluid.optimizer._optimizer import Optimizer, make_optimizer
+from jaxfluid.optimizer._options import DecoupledOptions, Options
+from jaxfluid.optimizer._patterns import ByPattern, Table, by_key, map_keys
 from jaxfluid.optimizer._schedule import LearningRate
 from jaxfluid.optimizer._state import Thawed
+from jaxfluid.optimizer._step import Rule
 
 
 def SGD(learning_rate: LearningRate = 0.001, **options: Unpack[Options]) -> Optimizer:
@@ -66,7 +68,7 @@ def Adam(
         amsgrad: use the largest `v` so far.
         fluid_epsilon: add epsilon before the bias correction, as Paddle 1.x does.
         lazy_mode: if False, a sparse gradient updates every row, as in Paddle by default.
-        **options: `grad_clip`, `weight_decay` and `frozen`; see `Optimizer`.
+        **options: `grad_clip`, `weight_decay`, `frozen` and more; see `Optimizer`.
 
     Example:
         >>> adam, params = jf.optimizer.Adam(0.1, frozen="b"), {"w": jnp.ones(1), "b": jnp.ones(1)}
@@ -86,24 +88,26 @@ def AdamW(
     beta2: float = 0.999,
     epsilon: float = 1e-8,
     *,
-    weight_decay: float = 0.01,
+    weight_decay: float | ByPattern = 0.01,
     apply_decay_param_fun: Callable[[str], bool] | None = None,
     amsgrad: bool = False,
     lazy_mode: bool = True,
     **options: Unpack[DecoupledOptions],
 ) -> Optimizer:
     """Adam, and `p -= lr * weight_decay * p` for the keys that `apply_decay_param_fun` accepts."""
-    check_arguments("AdamW's weight_decay", {"coeff": weight_decay})
+    decays = Table(
+        "weight_decay", weight_decay, 0.01, functools.partial(checked, "AdamW", "weight_decay")
+    )
 
     def decay(key: str, update: Array, param: Array) -> Array:
         applies = apply_decay_param_fun is None or apply_decay_param_fun(key)
-        return update + weight_decay * param if applies else update
+        return update + decays(key) * param if applies else update
 
     rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad), _per_key(decay))
     arguments: dict[str, object] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     arguments |= {"amsgrad": amsgrad, "weight_decay": weight_decay, "lazy_mode": lazy_mode}
     arguments["apply_decay_param_fun"] = apply_decay_param_fun
-    return make_optimizer(AdamW, rule, learning_rate, arguments, options, reads_params=True)
+    return make_optimizer(AdamW, rule, learning_rate, arguments, options, own_decay=decays)
 
 
 def Adamax(
@@ -132,7 +136,7 @@ def Adamax(
 
 def Lamb(
     learning_rate: LearningRate = 0.001,
-    lamb_weight_decay: float = 0.01,
+    lamb_weight_decay: float | ByPattern = 0.01,
     beta1: float = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-6,
@@ -148,10 +152,12 @@ def Lamb(
     """
     if "weight_decay" in options:  # it would be a second, coupled decay on top of Lamb's own
         raise ArgumentTypeError("Lamb has no argument 'weight_decay'. Pass lamb_weight_decay.")
+    name = "lamb_weight_decay"
+    decays = Table(name, lamb_weight_decay, 0.01, functools.partial(checked, "Lamb", name))
 
     def adapt(key: str, update: Array, param: Array) -> Array:
         excluded = exclude_from_weight_decay_fn is not None and exclude_from_weight_decay_fn(key)
-        decay = 0 if excluded else lamb_weight_decay
+        decay = 0 if excluded else decays(key)
         if not (decay or always_adapt):
             return update
         trust = optax.scale_by_trust_ratio()
@@ -163,7 +169,7 @@ def Lamb(
     arguments["exclude_from_weight_decay_fn"] = exclude_from_weight_decay_fn
     why_dense = "it needs the norm of a whole table"
     return make_optimizer(
-        Lamb, rule, learning_rate, arguments, options, why_dense=why_dense, reads_params=True
+        Lamb, rule, learning_rate, arguments, options, why_dense=why_dense, own_decay=decays
     )
 
 
@@ -285,9 +291,7 @@ def _descent(*transforms: GradientTransformation) -> Rule:
 
 
 def _per_key(function: Callable[[str, Array, Array], Array]) -> GradientTransformation:
-    return optax.stateless(
-        lambda updates, params: jax.tree.map(function, by_key(str, updates), updates, params)
-    )
+    return optax.stateless(lambda updates, params: map_keys(function, updates, params))
 
 
 def _scale_by_adam(

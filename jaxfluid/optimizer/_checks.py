@@ -32,7 +32,8 @@ _RULES: dict[str, _Rule] = {
     for names, rule in {
         "learning_rate end_learning_rate end_lr start_lr min_lr eta_min max_learning_rate "
         "base_learning_rate gamma exp_gamma decay_rate power threshold eps epsilon momentum "
-        "start_factor end_factor initial_accumulator_value l1 l2 lamb_weight_decay coeff": (
+        "start_factor end_factor initial_accumulator_value l1 l2 lamb_weight_decay coeff "
+        "lr_ratio weight_decay": (
             "a number from 0",
             _number(lambda value: value >= 0),
         ),
@@ -72,6 +73,11 @@ def check_arguments(owner: str, arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         if name in _RULES and not _RULES[name][1](plain(value)):
             raise ArgumentError(f"{owner}: {name} must be {_RULES[name][0]}, got {value!r}.")
+
+
+def checked(owner: str, name: str, value: Any) -> Any:
+    check_arguments(owner, {name: value})
+    return plain(value)
 
 
 def check_choice(owner: object, name: str, *choices: str) -> None:

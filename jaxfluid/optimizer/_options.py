@@ -1,25 +1,31 @@
-"""The keywords that every optimizer takes: `grad_clip`, `weight_decay` and `frozen`.
+"""The keywords that every optimizer takes, such as `grad_clip`, `weight_decay` and `frozen`.
 
 An optimizer leaves the frozen parameters out, merges a table's repeated rows, clips the gradients
 and then adds the penalty.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
-from optax import Params, Updates
+from optax import Updates
 
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.optimizer._checks import check_arguments
-from jaxfluid.sharding import is_row_sharded
+from jaxfluid.optimizer._patterns import (
+    ByPattern,
+    Picked,
+    Picker,
+    Table,
+    by_key,
+    keys_of,
+    map_keys,
+    only,
+)
 from jaxfluid.sparse import SelectedRows, is_selected_rows
-
-Frozen = str | Iterable[str] | Callable[[str], bool] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,38 +96,46 @@ class L2Decay(_Decay):
         return self.coeff * weight
 
 
-class Freezer:
-    """Leaves out the parameters that `frozen` picks: by a function, keys, layer names or globs."""
+def as_penalty(name: str, decay: Any) -> L1Decay | L2Decay | None:
+    if callable(decay) and not isinstance(decay, L1Decay | L2Decay):
+        raise ArgumentTypeError(
+            f"{name} must be a number, or like L1Decay(1e-4) or L2Decay(1e-4), not {decay!r}."
+        )
+    return decay if decay is None or callable(decay) else L2Decay(decay)
 
-    def __init__(self, frozen: Frozen) -> None:
-        self._test = frozen if callable(frozen) else None
-        names = () if callable(frozen) or frozen is None else frozen
-        several = isinstance(names, Iterable) and not isinstance(names, str)
-        self._patterns: tuple[Any, ...] = tuple(names) if several else (names,)
-        for pattern in self._patterns:
-            if not isinstance(pattern, str):
-                raise ArgumentTypeError(
-                    "frozen takes keys, layer names, globs or a function of the key, "
-                    f"not {type(pattern).__name__}."
-                )
 
-    def __call__(self, key: str) -> bool:
-        if self._test is not None:
-            return bool(self._test(key))
-        return any(_matches(key, pattern) for pattern in self._patterns)
+class Clipper(Table):
+    """Applies `grad_clip`. Each entry of a dict clips its own parameters, apart from the others."""
 
-    def check(self, params: Params) -> None:
-        keys = keys_of(params)
-        for pattern in self._patterns:
-            if not any(_matches(key, pattern) for key in keys):
-                raise ArgumentError(
-                    f"frozen names {pattern!r}, which matches no parameter. "
-                    f"The keys are {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}."
-                )
+    def __init__(self, grad_clip: object) -> None:
+        super().__init__("grad_clip", grad_clip, None, self._checked)
+
+    @staticmethod
+    def _checked(clip: object) -> object:
+        if clip is not None and (isinstance(clip, type) or not callable(clip)):
+            raise ArgumentTypeError(
+                f"grad_clip must be like ClipGradByGlobalNorm(1.0), not {clip!r}."
+            )
+        return clip
+
+    def apply(self, grads: Updates) -> Updates:
+        def clipped(index: int) -> Updates:
+            part, clip = only(lambda key: self.entry(key) == index, grads), self.values[index]
+            return part if clip is None or not keys_of(part) else clip(part)
+
+        parts = map(clipped, range(len(self.values)))
+        return map_keys(lambda key, _, *own: own[self.entry(key)], grads, *parts)
+
+
+class Freezer(Picker):
+    """Leaves out the parameters that `frozen` picks."""
+
+    def __init__(self, frozen: Picked) -> None:
+        super().__init__("frozen", frozen)
 
     def drop(self, tree: PyTree) -> PyTree:
         """`tree` with None for each frozen parameter, which so gets no moments and no decay."""
-        return jax.tree.map(lambda frozen, leaf: None if frozen else leaf, by_key(self, tree), tree)
+        return only(lambda key: not self(key), tree)
 
     def restore(self, updates: Updates, grads: Updates) -> Updates:
         """`updates` with an update of nothing for each frozen parameter."""
@@ -134,35 +148,25 @@ class Freezer:
         return jax.tree.map(fill, by_key(self, grads), updates, grads)
 
 
-def _matches(key: str, pattern: str) -> bool:
-    return key == pattern or fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
-
-
-def by_key(function: Callable[[str], object], tree: PyTree) -> PyTree:
-    """`function` of the dotted key of each parameter in `tree`."""
-    return jax.tree.map_with_path(
-        lambda path, _: function(dotted(path)),
-        tree,
-        is_leaf=lambda leaf: is_selected_rows(leaf) or is_row_sharded(leaf),
-    )
-
-
-def keys_of(tree: PyTree) -> list[str]:
-    return jax.tree.leaves(by_key(str, tree))
-
-
-def dotted(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-class DecoupledOptions(TypedDict, total=False):
-    """The shared keywords of the optimizers that have a weight decay of their own."""
-
-    grad_clip: ClipGradByValue | ClipGradByNorm | ClipGradByGlobalNorm | None
-    frozen: Frozen
-
-
-class Options(DecoupledOptions, total=False):
+class SharedOptions(TypedDict, total=False):
     """The keywords that every optimizer takes; see `Optimizer`."""
 
-    weight_decay: float | L1Decay | L2Decay | None
+    grad_clip: ClipGradByValue | ClipGradByNorm | ClipGradByGlobalNorm | ByPattern | None
+    frozen: Picked
+    lr_ratio: ByPattern | Callable[[str], float] | None
+    groups: ByPattern | None
+    skip_unused: Picked
+    multi_precision: bool
+    paddle_sparse: Literal["cpu", "gpu"] | None
+
+
+class DecoupledOptions(SharedOptions, total=False):
+    """The keywords of the optimizers that have a weight decay of their own."""
+
+    regularizer: float | L1Decay | L2Decay | ByPattern | None
+
+
+class Options(SharedOptions, total=False):
+    """The keywords of the optimizers whose weight decay is added to the gradient."""
+
+    weight_decay: float | L1Decay | L2Decay | ByPattern | None

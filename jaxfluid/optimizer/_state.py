@@ -13,7 +13,7 @@ from optax import OptState, Params
 
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
-from jaxfluid.optimizer._options import dotted
+from jaxfluid.optimizer._patterns import dotted
 from jaxfluid.optimizer._schedule import Constant, LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import (
     ScheduleState,
@@ -28,7 +28,7 @@ from jaxfluid.optimizer._schedule_state import (
 )
 from jaxfluid.sharding import is_row_sharded
 
-# For each key that was frozen at first, the steps that its moments have missed.
+# For each key that was frozen or unused at first, the steps that its moments have missed.
 Thawed = dict[str, jax.Array] | None
 
 
@@ -46,7 +46,7 @@ class Origin(flax.struct.PyTreeNode):
         kind: the optimizer's name, if it is known.
         learning_rate: the optimizer's own rate or schedule. `with_schedule` leaves None, and the
             next training step fills in its optimizer's.
-        thawed: for each key that was frozen at first, the steps that its moments have missed.
+        thawed: for each key that was frozen or unused at first, the steps that it has missed.
     """
 
     kind: str | None = flax.struct.field(pytree_node=False)
@@ -163,6 +163,8 @@ def adopt_state(
                 + advice.format(saved="<the function it was saved with>", given="<the function>")
             )
         thawed = state.origin.thawed if state.origin else None
+        for key in (template.origin.thawed or {}).keys() - (thawed or {}).keys():  # `skip_unused`
+            thawed = {**(thawed or {}), key: jnp.zeros((), jnp.int32)}
         return state._replace(origin=Origin(kind, given, thawed))
 
     return jax.tree.unflatten(structure, [adopt(at, n) if _is_state(n) else n for at, n in nodes])
