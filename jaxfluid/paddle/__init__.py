@@ -11,7 +11,7 @@ from jaxfluid.paddle.formats import (
     save_params,
     uncombined_weight_to_state_dict,
 )
-from jaxfluid.paddle.live import TracedLayer, from_layer, update_layer
+from jaxfluid.paddle.live import TracedLayer, from_layer, from_optimizer, update_layer
 from jaxfluid.paddle.ops import OpContext, register_op, supported_ops
 from jaxfluid.paddle.program import ImportedLayer, ProgramSummary
 
@@ -23,6 +23,7 @@ __all__ = [
     "ProgramSummary",
     "TracedLayer",
     "from_layer",
+    "from_optimizer",
     "load",
     "load_optimizer",
     "register_op",

@@ -140,7 +140,7 @@ def test_a_trainer_reports_the_rate_before_the_ratio_and_resumes(tmp_path):
         )
 
     trainer(1, save_dir=tmp_path, quiet=True).run()
-    state = (second := trainer(2, warm_start=tmp_path, quiet=True)).run()
+    state = (second := trainer(2, save_dir=tmp_path, quiet=True)).run(resume=True)
     assert (state.step, state.params["bias"].item()) == (2, 0)
     assert opt.current_lr(state.opt_state) == pytest.approx(0.1)
     assert [record["lr"] for record in second.history] == pytest.approx([0.2, 0.1])

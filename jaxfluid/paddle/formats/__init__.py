@@ -13,8 +13,8 @@ from jaxfluid.paddle.formats._load import (
     read,
     read_for_program,
 )
-from jaxfluid.paddle.formats._optimizer_state import load_decays, load_optimizer
+from jaxfluid.paddle.formats._optimizer_state import load_decays, load_optimizer, state_from_slots
 from jaxfluid.paddle.formats._registry import FILE_FORMATS
 from jaxfluid.paddle.formats._save import renamed, save, save_params
-from jaxfluid.paddle.formats._state_dict import from_state_dict, weights_in
+from jaxfluid.paddle.formats._state_dict import as_slot, from_state_dict, weights_in
 from jaxfluid.paddle.formats._tensor import check_fit, read_info

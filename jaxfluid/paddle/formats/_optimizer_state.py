@@ -7,7 +7,7 @@ import dataclasses
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ from jaxfluid.errors import (
     NotFoundError,
 )
 from jaxfluid.nn import Model, model_of
-from jaxfluid.optimizer import Optimizer, OptimizerState, PerEpoch, ScheduleState, decay
+from jaxfluid.optimizer import Optimizer, OptimizerState, Origin, PerEpoch, ScheduleState, decay
 from jaxfluid.paddle.formats import _pickle
 from jaxfluid.paddle.formats._load import read
 from jaxfluid.paddle.formats._state_dict import MASTER, Rename, as_slot, match, weights_in
@@ -52,6 +52,7 @@ _FIELDS: dict[str, dict[str, str]] = {
 }
 _POWERS = {"beta1": "beta1_pow_acc", "beta2": "beta2_pow_acc"}
 _SMALLEST_POWER = 1e-37  # below this a float32 loses digits, then sticks or becomes 0
+_MOST_STEPS = np.iinfo(np.int32).max
 _COUNTER, _SCHEDULER = "@LR_DECAY_COUNTER@", "LR_Scheduler"
 _log = logging.getLogger("jaxfluid.paddle")
 
@@ -63,6 +64,7 @@ def load_optimizer(
     *,
     rename: Rename = None,
     warm_start: bool = False,
+    weights: PathLike | None = None,
 ) -> OptimizerState:
     """The state in which `optimizer` goes on from where Paddle's stopped.
 
@@ -76,10 +78,12 @@ def load_optimizer(
         rename: As for `jf.from_state_dict`.
         warm_start: Takes the moments and their step count only. The schedule starts from 0, and
             the learning rate, betas and epsilon may differ from the saved run's.
+        weights: The `.pdparams` that was saved with a `.pdopt`, which names the slots' owners. By
+            default the one of the same name, or else the one in its folder that has those owners.
     """
     model = model_of(model)
     params = model.variables.params
-    saved = _read(as_path(path))
+    saved = _read(as_path(path), None if weights is None else as_path(weights))
     path, state = saved.path, saved.state
     slots = _slots(path, state, {*saved.weights, *saved.table.values(), *params})
     if not slots and getattr(optimizer, "kind", None) != "SGD":
@@ -95,11 +99,13 @@ def load_optimizer(
         )
     slots = _by_key(saved, model, slots, rename)
     try:
-        powers = {
-            beta: min(np.asarray(own[slot]).item() for own in slots.values() if slot in own)
-            for beta, slot in _POWERS.items()
-            if beta in optimizer.arguments and any(slot in own for own in slots.values())
-        }
+        powers = {}
+        for beta in filter(optimizer.arguments.__contains__, _POWERS):
+            alike = (
+                k for k in slots if optimizer.arguments_for(k)[beta] == optimizer.arguments[beta]
+            )
+            if found := [slots[k][_POWERS[beta]] for k in alike if _POWERS[beta] in slots[k]]:
+                powers[beta] = min(np.asarray(power).item() for power in found)
         steps, position = _progress(state, powers, optimizer.arguments, warm_start)
         rate = optimizer.arguments["learning_rate"]
         if warm_start:
@@ -119,10 +125,62 @@ def load_optimizer(
             stacklevel=2,
         )
     moments, fresh = _moments(path, optimizer, params, fields, slots, steps)
-    origin = jax.eval_shape(optimizer.init, params).origin
-    if fresh and "beta1" in optimizer.arguments:  # whose bias correction starts afresh too
-        origin = origin.replace(thawed={key: jnp.array(moments[0].count) for key in fresh})
+    if fresh:
+        warnings.warn(
+            f"{path} has no slots for {sorted(fresh)}, so their moments start afresh. If they "
+            "were frozen in Paddle, name them in the optimizer's frozen=.",
+            JaxfluidWarning,
+            stacklevel=2,
+        )
+    origin = _origin(optimizer, params, dict.fromkeys(fresh, steps))
     return OptimizerState(schedule, moments, origin)
+
+
+def state_from_slots(
+    optimizer: Optimizer,
+    params: PyTree,
+    slots: _Slots,
+    scheduler: Mapping[str, PyTree],
+    position: Callable[[int | None], int],
+) -> OptimizerState:
+    """The state of a live optimizer, in which each parameter has a step count of its own.
+
+    Args:
+        optimizer: The one that goes on.
+        params: The parameters' shapes and dtypes.
+        slots: By key. The slot "remainder" is what a 16-bit weight lacks of its master weight.
+        scheduler: What a plateau schedule remembers.
+        position: Gives the schedule's position from the steps taken, if those are known.
+    """
+    ages = {}
+    for key in (key for key in params if "beta1" in optimizer.arguments):
+        own, arguments = slots.get(key, {}), {**optimizer.arguments_for(key), "learning_rate": 0}
+        powers = {beta: own[slot].item() for beta, slot in _POWERS.items() if slot in own}
+        try:
+            ages[key] = _progress({}, powers, arguments, warm_start=False)[0]
+        except ArgumentError:
+            raise ArgumentError(
+                f"The powers of beta1 and beta2 for {key!r} do not fit the optimizer's betas, so "
+                "those have changed during the run. That bias correction cannot be continued."
+            ) from None
+    steps = max(ages.values(), default=0)
+    fields = _FIELDS[optimizer.kind] | {"nu_max": "moment2_max"}
+    moments, _ = _moments("The optimizer", optimizer, params, fields, slots, steps)
+    rate, at = optimizer.arguments["learning_rate"], position(steps if ages else None)
+    if scheduler:
+        schedule = _schedule_state({_SCHEDULER: scheduler}, rate, at)
+    else:
+        schedule = ScheduleState.create(rate, at, own=True)
+    missed = {k: steps - age for k, age in ages.items() if age < steps and not optimizer.frozen(k)}
+    return OptimizerState(schedule, moments, _origin(optimizer, params, missed))
+
+
+def _origin(optimizer: Optimizer, params: PyTree, missed: Mapping[str, int]) -> Origin:
+    """The origin of a state in which the bias correction of some keys has `missed` steps."""
+    origin = jax.eval_shape(optimizer.init, params).origin
+    counts = dict.fromkeys(origin.thawed or (), 0) | dict(missed)
+    thawed = {key: jnp.int32(min(count, _MOST_STEPS)) for key, count in counts.items()}
+    return origin.replace(thawed=thawed if thawed and "beta1" in optimizer.arguments else None)
 
 
 class _Saved(NamedTuple):
@@ -136,8 +194,10 @@ class _Saved(NamedTuple):
 
 
 @whole_version
-def _read(path: Path) -> _Saved:
-    path = _locate(path)
+def _read(path: Path, weights: Path | None) -> _Saved:
+    given, path = path, _locate(path)
+    if weights is None and given.suffix == ".pdparams" and given.stem != path.stem:
+        weights = given
     state = read(path).value
     if isinstance(state, dict) and (nested := [k for k, v in state.items() if _is_nested(k, v)]):
         if len(nested) > 1:
@@ -148,7 +208,7 @@ def _read(path: Path) -> _Saved:
         state = state[nested[0]]
     if not isinstance(state, dict) or not isinstance(state.get(_SCHEDULER, {}), dict):
         raise FormatError(f"{path} is not the state dict of an optimizer. Pass a .pdopt file.")
-    return _Saved(path, state, *_weights_beside(path, state), _is_fluid(path, state))
+    return _Saved(path, state, *_weights_beside(path, state, weights), _is_fluid(path, state))
 
 
 def _locate(path: Path) -> Path:
@@ -156,6 +216,9 @@ def _locate(path: Path) -> Path:
         choices = sorted(path.glob("[!.]*.pdopt"))
     elif path.suffix == ".pdparams":
         choices = [path.with_suffix(".pdopt")]
+        if path.is_file() and not choices[0].exists():  # one that is not another model's
+            others = path.parent.glob("[!.]*.pdopt")
+            choices = [other for other in others if not other.with_suffix(".pdparams").exists()]
     else:
         choices = [] if path.exists() else [Path(f"{path}.pdopt")]
     return choices[0] if len(choices) == 1 and choices[0].is_file() else path
@@ -169,17 +232,40 @@ def _is_nested(key: object, value: object) -> bool:
 
 
 def _weights_beside(
-    path: Path, state: dict[str, PyTree]
+    path: Path, state: dict[str, PyTree], given: Path | None
 ) -> tuple[dict[str, PyTree], dict[str, str]]:
     """The weights that were saved with the slots, if any, and their automatic names."""
-    if path.suffix == ".pdopt":
-        watch(sibling := path.with_suffix(".pdparams"))
-        if sibling.is_file():
-            loaded = read(sibling)
-            if isinstance(loaded.value, dict):
-                return weights_in(loaded.value), loaded.automatic_names
+    if given is not None:
+        return _named_weights(given)
+    if path.suffix != ".pdopt":
+        return weights_in(state), {}
+    watch(sibling := path.with_suffix(".pdparams"))
+    if sibling.is_file():
+        return _named_weights(sibling)
+    fitting = {}
+    for other in sorted(path.parent.glob("[!.]*.pdparams")):
+        if other.is_file() and not other.with_suffix(".pdopt").exists():
+            try:
+                weights, table = _named_weights(other)
+            except FormatError:  # it need have nothing to do with this optimizer
+                continue
+            names = {table.get(name, name): name for name in weights}
+            if (owners := _slots(path, state, set(names)).keys()) and owners <= names.keys():
+                fitting[other.name] = weights, table
+    if len({(*weights, *table.items()) for weights, table in fitting.values()}) > 1:
+        raise ArgumentError(
+            f"The slots in {path} fit {' and '.join(fitting)}, which name them differently. Say "
+            "which was saved with them, as weights=."
+        )
+    return next(iter(fitting.values()), ({}, {}))
+
+
+def _named_weights(path: Path) -> tuple[dict[str, PyTree], dict[str, str]]:
+    watch(path)
+    loaded = read(path)
+    if not isinstance(loaded.value, dict):
         return {}, {}
-    return weights_in(state), {}
+    return weights_in(loaded.value), loaded.automatic_names
 
 
 def _slots(path: Path, state: Mapping[str, PyTree], weights: set[str]) -> _Slots:
@@ -234,7 +320,7 @@ def _by_key(saved: _Saved, model: Model, slots: _Slots, rename: Rename) -> _Slot
 
 
 def _moments(
-    path: Path,
+    path: Path | str,
     optimizer: Optimizer,
     params: PyTree,
     fields: dict[str, str],
@@ -246,8 +332,11 @@ def _moments(
 
     def fill(place: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
         if getattr(place[-1], "name", None) == "count":
-            return jnp.asarray(min(steps, np.iinfo(np.int32).max), like.dtype)
-        slot, key = fields[place[-2].name], place[-1].key
+            return jnp.asarray(min(steps, _MOST_STEPS), like.dtype)
+        field, key = place[-2].name, place[-1].key
+        if field == "remainder":
+            return jnp.asarray(slots.get(key, {}).get(field, np.zeros(like.shape)), like.dtype)
+        slot = fields[field]
         if (value := slots.get(key, {}).get(slot)) is None:
             fresh.add(key)
             start = optimizer.arguments.get("initial_accumulator_value", 0)
@@ -261,13 +350,6 @@ def _moments(
         return -array if slot == "momentum" else array  # optax keeps RMSProp's step with its sign
 
     moments = jax.tree.map_with_path(fill, jax.eval_shape(optimizer.init, params).moments)
-    if fresh:
-        warnings.warn(
-            f"{path} has no slots for {sorted(fresh)}, so their moments start afresh. If they "
-            "were frozen in Paddle, name them in the optimizer's frozen=.",
-            JaxfluidWarning,
-            stacklevel=3,
-        )
     return moments, fresh
 
 

@@ -9,7 +9,7 @@ import importlib
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -247,3 +247,89 @@ def joining_scalars() -> Any:
         return first, second
 
     return _replacing(selector, "precision_promotion", staticmethod(join))
+
+
+# Optimizers and schedulers
+
+
+def parameter_groups(optimizer: Any) -> list[Mapping[str, Any]]:
+    """The optimizer's groups, or the one that it amounts to, each with every setting filled in."""
+    groups = optimizer._param_groups
+    if groups and isinstance(groups[0], dict):
+        return [optimizer._default_dict | group for group in groups]
+    # The settings are attributes too, which a training loop may have changed.
+    now = {k: getattr(optimizer, f"_{k}", v) for k, v in optimizer._default_dict.items()}
+    return [now | {"params": groups, "grad_clip": optimizer._grad_clip}]
+
+
+def setting(optimizer: Any, name: str) -> Any:
+    """An argument that holds for all groups, or None if this optimizer has no such."""
+    return getattr(optimizer, f"_{name}", getattr(optimizer, name, None))
+
+
+def regularizers(optimizer: Any, group: Mapping[str, Any], parameter: Any) -> list[Any]:
+    """What is added to a parameter's gradient. Momentum keeps an L2 decay apart, for its kernel."""
+    if getattr(parameter, "regularizer", None) is not None:
+        return [parameter.regularizer]
+    found = [] if optimizer.regularization is None else [optimizer.regularization]
+    if group.get("regularization_method") == "l2_decay":
+        found.append(module().regularizer.L2Decay(group["regularization_coeff"]))
+    return found
+
+
+def coefficient(regularizer: Any) -> float:
+    return float(regularizer._coeff)
+
+
+def own_rate(parameter: Any) -> Any:
+    """The factor from a `ParamAttr` or a group."""
+    return (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+
+
+def has_gradient(parameter: Any) -> bool:
+    return parameter._grad_ivar() is not None
+
+
+def master_weight(optimizer: Any, parameter: Any) -> Any:
+    return optimizer._master_weights.get(parameter.name)
+
+
+def accumulators(optimizer: Any, parameter: Any) -> dict[str, Any]:
+    """A parameter's slots, by their kind."""
+    master = master_weight(optimizer, parameter)
+    owner = parameter.name if master is None else master.name
+    prefix = "" if optimizer._name is None else f"{optimizer._name}_"
+    slots = optimizer._accumulators.items()
+    return {kind.removeprefix(prefix): own[owner] for kind, own in slots if owner in own}
+
+
+def pending_accumulators(optimizer: Any) -> Mapping[str, Any]:
+    """What `set_state_dict` has left for the next step to take, by the names in a `.pdopt`."""
+    return optimizer._accumulators_holder
+
+
+def one_cycle_arguments(scheduler: Any) -> dict[str, Any]:
+    rates, peak = scheduler._lr_config, scheduler._step_config[1]
+    is_cosine = scheduler.anneal_func == scheduler._cos_annealing
+    return {
+        "max_learning_rate": rates[1],
+        "divide_factor": rates[1] / rates[0],
+        "end_learning_rate": rates[-1],
+        "phase_pct": (peak + 1) / scheduler.total_steps,
+        "anneal_strategy": "cos" if is_cosine else "linear",
+        "three_phase": len(rates) == 4,
+    }
+
+
+def cyclic_arguments(scheduler: Any) -> dict[str, Any]:
+    up = round(scheduler.cycle_size * scheduler.step_up_pct)
+    is_stock = getattr(scheduler.scale_fn, "__self__", None) is scheduler
+    return {
+        "base_learning_rate": scheduler.base_lr,
+        "max_learning_rate": scheduler.max_lr,
+        "step_size_up": up,
+        "step_size_down": round(scheduler.cycle_size) - up,
+        "mode": scheduler.mode if is_stock else "triangular",
+        "exp_gamma": scheduler.gamma,
+        "scale_fn": None if is_stock else scheduler.scale_fn,
+    }

@@ -208,3 +208,31 @@ def test_a_load_during_a_save_takes_slots_and_names_from_one_version(tmp_path, m
     monkeypatch.setattr(_optimizer_state, "read", read_then_save)
     state = jf.paddle.load_optimizer(tmp_path / "m", opt.Momentum(frozen="*.bias"), Net((1, 1, 1)))
     assert [x.item() for x in jax.tree.leaves(state.moments)] == [10, 11]
+
+
+def test_the_weights_may_have_another_name_as_paddlenlp_writes_them(tmp_path):
+    def write(name, value):
+        (tmp_path / name).write_bytes(pickle.dumps(value, 4))
+
+    def write_weights(name, first, second):
+        names = {"fc1.weight": f"linear_{first}.w_0", "fc2.weight": f"linear_{second}.w_0"}
+        names |= {"fc1.bias": f"linear_{first}.b_0", "fc2.bias": f"linear_{second}.b_0"}
+        weights = {key: np.ones((1,) * (1 + ("weight" in key)), "f") for key in names}
+        write(name, weights | {"StructuredToParameterName@@": names})
+
+    def first_velocity(name, **arguments):
+        optimizer = opt.Momentum(frozen="*.bias")
+        state = jf.paddle.load_optimizer(tmp_path / name, optimizer, Net((1, 1, 1)), **arguments)
+        return state.moments[0].trace["fc1.weight"].item()
+
+    slots = {f"linear_{i}.w_0_velocity_0": np.full((1, 1), i, "f") for i in (1, 2)}
+    write("optimizer.pdopt", slots)
+    write_weights("model_state.pdparams", 2, 1)  # against the order of the automatic names
+    assert [*map(first_velocity, ["optimizer.pdopt", "model_state.pdparams", ""])] == [2, 2, 2]
+    write_weights("a_teacher.pdparams", 7, 8)
+    write("scheduler.pdparams", {"last_epoch": 3, "last_lr": 0.1})
+    assert first_velocity("optimizer.pdopt") == first_velocity("model_state.pdparams") == 2
+    write_weights("other.pdparams", 1, 2)
+    with pytest.raises(jf.JaxfluidError, match="weights="):
+        first_velocity("optimizer.pdopt")
+    assert first_velocity("optimizer.pdopt", weights=tmp_path / "other.pdparams") == 1
