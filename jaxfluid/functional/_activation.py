@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import operands, widened
+from jaxfluid.functional._arrays import cast, operands, widened
 
 Activation = Callable[[jax.Array], jax.Array]
 _SCALES_IN_TRAINING = {
@@ -17,22 +17,24 @@ _SCALES_IN_TRAINING = {
 }
 
 
-def relu(x: ArrayLike) -> jax.Array:
+def relu(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`max(x, 0)`. Keeps the shape."""
     return jax.nn.relu(x)
 
 
-def relu6(x: ArrayLike) -> jax.Array:
+def relu6(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x` clipped to the range 0 to 6. Keeps the shape."""
     return jax.nn.relu6(x)
 
 
-def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> jax.Array:
+def leaky_relu(x: ArrayLike, negative_slope: float = 0.01, *, name: str | None = None) -> jax.Array:
     """`x` where it is positive, else `negative_slope * x`. Keeps the shape."""
     return jnp.where(jnp.greater_equal(x, 0), x, jnp.multiply(x, negative_slope))
 
 
-def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Array:
+def prelu(
+    x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW", *, name: str | None = None
+) -> jax.Array:
     """`leaky_relu` with the slopes `weight`: `[1]`, `[channels]`, or `[1, *x.shape[1:]]`.
 
     The result has the shape of `x`.
@@ -53,24 +55,28 @@ def prelu(x: ArrayLike, weight: ArrayLike, data_format: str = "NCHW") -> jax.Arr
     return jnp.where(x > 0, x, x * weight)
 
 
-def elu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
+def elu(x: ArrayLike, alpha: float = 1.0, *, name: str | None = None) -> jax.Array:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`. Keeps the shape."""
     return jax.nn.elu(x, alpha)
 
 
-def celu(x: ArrayLike, alpha: float = 1.0) -> jax.Array:
+def celu(x: ArrayLike, alpha: float = 1.0, *, name: str | None = None) -> jax.Array:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`. Keeps the shape."""
     return jax.nn.celu(x, alpha)
 
 
 def selu(
-    x: ArrayLike, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
+    x: ArrayLike,
+    scale: float = 1.0507009873554805,
+    alpha: float = 1.6732632423543772,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`scale * elu(x, alpha)`. Keeps the shape."""
     return scale * elu(x, alpha)
 
 
-def gelu(x: ArrayLike, approximate: bool = False) -> jax.Array:
+def gelu(x: ArrayLike, approximate: bool = False, *, name: str | None = None) -> jax.Array:
     """`x` times the normal distribution function at `x`; exact by default, unlike JAX's.
 
     The result has the shape of `x`.
@@ -78,22 +84,22 @@ def gelu(x: ArrayLike, approximate: bool = False) -> jax.Array:
     return jax.nn.gelu(x, approximate)
 
 
-def sigmoid(x: ArrayLike) -> jax.Array:
+def sigmoid(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`1 / (1 + exp(-x))`. Keeps the shape."""
     return jax.nn.sigmoid(x)
 
 
-def log_sigmoid(x: ArrayLike) -> jax.Array:
+def log_sigmoid(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`log(sigmoid(x))`. Keeps the shape."""
     return jax.nn.log_sigmoid(x)
 
 
-def tanh(x: ArrayLike) -> jax.Array:
+def tanh(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The hyperbolic tangent. Keeps the shape."""
     return jnp.tanh(x)
 
 
-def silu(x: ArrayLike) -> jax.Array:
+def silu(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x * sigmoid(x)`, also called swish. Keeps the shape."""
     return jax.nn.silu(x)
 
@@ -101,12 +107,14 @@ def silu(x: ArrayLike) -> jax.Array:
 swish = silu
 
 
-def mish(x: ArrayLike) -> jax.Array:
+def mish(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x * tanh(softplus(x))`. Keeps the shape."""
     return jax.nn.mish(x)
 
 
-def softplus(x: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
+def softplus(
+    x: ArrayLike, beta: float = 1.0, threshold: float = 20.0, *, name: str | None = None
+) -> jax.Array:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is over `threshold`.
 
     The result has the shape of `x`.
@@ -115,38 +123,44 @@ def softplus(x: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> jax.Ar
     return jnp.where(scaled > threshold, x, jax.nn.softplus(scaled) / beta)
 
 
-def softsign(x: ArrayLike) -> jax.Array:
+def softsign(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x / (1 + abs(x))`. Keeps the shape."""
     return jax.nn.soft_sign(x)
 
 
-def hardtanh(x: ArrayLike, min: float = -1.0, max: float = 1.0) -> jax.Array:
+def hardtanh(
+    x: ArrayLike, min: float = -1.0, max: float = 1.0, *, name: str | None = None
+) -> jax.Array:
     """`x` clipped to the range `min` to `max`, with no slope at either end. Keeps the shape."""
     x = jnp.asarray(x)
     return jnp.where(x <= min, min, jnp.where(x >= max, max, x))
 
 
-def hardsigmoid(x: ArrayLike, slope: float = 1 / 6, offset: float = 0.5) -> jax.Array:
+def hardsigmoid(
+    x: ArrayLike, slope: float = 1 / 6, offset: float = 0.5, *, name: str | None = None
+) -> jax.Array:
     """`slope * x + offset`, clipped to the range 0 to 1. Keeps the shape."""
     return hardtanh(jnp.multiply(x, slope) + offset, 0.0, 1.0)
 
 
-def hardswish(x: ArrayLike) -> jax.Array:
+def hardswish(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x * hardsigmoid(x)`. Keeps the shape."""
     return hardsigmoid(x) * x
 
 
-def hardshrink(x: ArrayLike, threshold: float = 0.5) -> jax.Array:
+def hardshrink(x: ArrayLike, threshold: float = 0.5, *, name: str | None = None) -> jax.Array:
     """`x`, or 0 where it is nearer to 0 than `threshold`. Keeps the shape."""
     return jnp.where(jnp.abs(x) < threshold, 0, x)
 
 
-def softshrink(x: ArrayLike, threshold: float = 0.5) -> jax.Array:
+def softshrink(x: ArrayLike, threshold: float = 0.5, *, name: str | None = None) -> jax.Array:
     """`x` moved towards 0 by `threshold`, and no further than 0. Keeps the shape."""
     return jnp.where(jnp.abs(x) <= threshold, 0, x - jnp.sign(x) * threshold)
 
 
-def thresholded_relu(x: ArrayLike, threshold: float = 1.0, value: float = 0.0) -> jax.Array:
+def thresholded_relu(
+    x: ArrayLike, threshold: float = 1.0, value: float = 0.0, *, name: str | None = None
+) -> jax.Array:
     """`x` where it is over `threshold`, else `value`. Keeps the shape."""
     return jnp.where(jnp.less_equal(x, threshold), value, x)
 
@@ -158,6 +172,7 @@ def rrelu(
     training: bool = True,
     *,
     key: jax.Array | None = None,
+    name: str | None = None,
 ) -> jax.Array:
     """`leaky_relu` with a slope from `lower` to `upper`: drawn for each element, or their mean."""
     if not 0 <= lower <= upper <= 1:
@@ -170,7 +185,7 @@ def rrelu(
     return jnp.where(x >= 0, x, x * jax.random.uniform(key, x.shape, x.dtype, lower, upper))
 
 
-def maxout(x: ArrayLike, groups: int, axis: int = 1) -> jax.Array:
+def maxout(x: ArrayLike, groups: int, axis: int = 1, *, name: str | None = None) -> jax.Array:
     """The maximum of each run of `groups` channels along `axis`; the first gets the gradient."""
     x = jnp.moveaxis(jnp.asarray(x), axis, -1)
     if groups < 1 or x.shape[-1] % groups:
@@ -180,23 +195,37 @@ def maxout(x: ArrayLike, groups: int, axis: int = 1) -> jax.Array:
     return jnp.moveaxis(best[..., 0], -1, axis)
 
 
-def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> jax.Array:
+def swiglu(x: ArrayLike, y: ArrayLike | None = None, *, name: str | None = None) -> jax.Array:
     """`silu(x) * y`. Without `y`, they are the two halves of the last axis of `x`."""
     x, y = jnp.split(jnp.asarray(x), 2, -1) if y is None else operands(x, y)
     return silu(x) * y
 
 
-def softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
+def softmax(
+    x: ArrayLike, axis: int = -1, dtype: DTypeLike | None = None, *, name: str | None = None
+) -> jax.Array:
     """Probabilities along `axis`, in float32 so that a loss can take their logarithm.
 
-    The result has the shape of `x`.
+    The result has the shape of `x`. A `dtype` is that to which `x` is cast, and of the result.
     """
-    return jax.nn.softmax(widened(x), axis)
+    return _along(jax.nn.softmax, x, axis, dtype)
 
 
-def log_softmax(x: ArrayLike, axis: int = -1) -> jax.Array:
-    """Log-probabilities along `axis`, in float32. Keeps the shape."""
-    return jax.nn.log_softmax(widened(x), axis)
+def log_softmax(
+    x: ArrayLike, axis: int = -1, dtype: DTypeLike | None = None, *, name: str | None = None
+) -> jax.Array:
+    """Log-probabilities along `axis`, in float32 or `dtype`. Keeps the shape."""
+    return _along(jax.nn.log_softmax, x, axis, dtype)
+
+
+def _along(
+    function: Callable[..., jax.Array], x: ArrayLike, axis: int, dtype: DTypeLike | None
+) -> jax.Array:
+    if dtype is not None and not jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+        raise ArgumentError(f"dtype must be a floating-point type, not {dtype!r}.")
+    x = widened(x if dtype is None else cast(x, dtype))
+    y = function(x, axis) if x.ndim else function(x[None], axis)[0]
+    return y if dtype is None else cast(y, dtype)
 
 
 _NAMED: list[Activation] = [
@@ -231,6 +260,7 @@ def dropout(
     mode: str = "upscale_in_train",
     *,
     key: jax.Array | None = None,
+    name: str | None = None,
 ) -> jax.Array:
     """Zero each element of `x` with probability `p`; the shape is kept.
 
@@ -259,3 +289,39 @@ def dropout(
     shape = [size if a in varying else 1 for a, size in enumerate(x.shape)]
     keep = jax.random.bernoulli(key, 1 - p, shape)
     return jnp.where(keep, x / (1 - p) if upscale else x, 0)
+
+
+def dropout2d(
+    x: ArrayLike,
+    p: float = 0.5,
+    training: bool = True,
+    data_format: str = "NCHW",
+    *,
+    key: jax.Array | None = None,
+    name: str | None = None,
+) -> jax.Array:
+    """`dropout` of whole channels of each sample of `[N, C, H, W]`. Keeps the shape."""
+    return dropout(x, p, _sample_and_channel(x, data_format, "HW"), training, key=key)
+
+
+def dropout3d(
+    x: ArrayLike,
+    p: float = 0.5,
+    training: bool = True,
+    data_format: str = "NCDHW",
+    *,
+    key: jax.Array | None = None,
+    name: str | None = None,
+) -> jax.Array:
+    """`dropout` of whole channels of each sample of `[N, C, D, H, W]`. Keeps the shape."""
+    return dropout(x, p, _sample_and_channel(x, data_format, "DHW"), training, key=key)
+
+
+def _sample_and_channel(x: ArrayLike, data_format: str, spatial: str) -> tuple[int, int]:
+    formats = f"NC{spatial}", f"N{spatial}C"
+    if data_format not in formats or jnp.ndim(x) != len(data_format):
+        raise ArgumentError(
+            f"dropout{len(spatial)}d takes an input of the form {' or '.join(formats)}, not one of "
+            f"shape {jnp.shape(x)} with data_format={data_format!r}."
+        )
+    return 0, data_format.index("C")

@@ -13,7 +13,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
-from jaxfluid.functional._arrays import operands, widened
+from jaxfluid.functional._arrays import axis_of, operands, widened
+from jaxfluid.functional._reduction import norm
 from jaxfluid.functional._spatial import (
     from_channels_first,
     per_channel,
@@ -33,6 +34,8 @@ def batch_norm(
     epsilon: float = 1e-5,
     data_format: str | None = None,
     use_global_stats: bool | None = None,
+    *,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Normalise each channel of `[N, C, ...]`; return `(y, running_mean, running_var)`.
 
@@ -68,6 +71,8 @@ def layer_norm(
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     epsilon: float = 1e-5,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Normalise `[..., *normalized_shape]` over those last axes.
 
@@ -101,6 +106,8 @@ def group_norm(
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Normalise each sample of `[N, C, ...]` within `num_groups` runs of channels.
 
@@ -123,6 +130,7 @@ def instance_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
     data_format: str | None = None,
+    name: str | None = None,
 ) -> jax.Array:
     """Normalise each channel of each sample of `[N, C, *spatial]`; `weight`, `bias` are `[C]`."""
     x = to_channels_first(x, data_format, None, "instance_norm")
@@ -139,6 +147,8 @@ def local_response_norm(
     beta: float = 0.75,
     k: float = 1.0,
     data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x / (k + alpha * m) ** beta`, where `m` is the mean square of `size` channels around."""
     x = to_channels_first(x, data_format, None, "local_response_norm")
@@ -153,6 +163,8 @@ def rms_norm(
     normalized_shape: int | Sequence[int],
     weight: ArrayLike | None = None,
     eps: float = 1e-5,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Divide `[..., *normalized_shape]` by its root mean square over those last axes.
 
@@ -229,6 +241,15 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 
     x, y = map(widened, jnp.broadcast_arrays(*operands(x1, x2)))
     squares = jnp.square(x).sum(axis) * jnp.square(y).sum(axis)
     return (x * y).sum(axis) * lax.rsqrt(jnp.maximum(squares, eps**2))
+
+
+def normalize(
+    x: ArrayLike, p: float = 2, axis: int = 1, epsilon: float = 1e-12, *, name: str | None = None
+) -> jax.Array:
+    """`x` over its `p`-norm along `axis`, which counts as at least `epsilon`. Keeps the shape."""
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    lengths = norm(widened(x), p, axis_of(x, axis), keepdim=True)
+    return (widened(x) / jnp.maximum(lengths, epsilon)).astype(x.dtype)
 
 
 def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:

@@ -24,8 +24,20 @@ from jaxfluid.nn._activation import (
     Tanh,
 )
 from jaxfluid.nn._apply import NEEDS_VALUES, apply, init, run, summary
-from jaxfluid.nn._basic import Dropout, Embedding, Flatten, Linear, Upsample
-from jaxfluid.nn._containers import Children, LayerList, ParameterList, Sequential
+from jaxfluid.nn._attention import MultiHeadAttention
+from jaxfluid.nn._basic import (
+    Dropout,
+    Dropout2D,
+    Dropout3D,
+    Embedding,
+    Flatten,
+    Identity,
+    Linear,
+    PixelShuffle,
+    PixelUnshuffle,
+    Upsample,
+)
+from jaxfluid.nn._containers import Children, LayerDict, LayerList, ParameterList, Sequential
 from jaxfluid.nn._conv import (
     Conv1D,
     Conv1DTranspose,
@@ -40,6 +52,7 @@ from jaxfluid.nn._loss import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
+    CTCLoss,
     KLDivLoss,
     L1Loss,
     MarginRankingLoss,
@@ -83,7 +96,9 @@ from jaxfluid.nn._norm import (
     InstanceNorm2D,
     InstanceNorm3D,
     LayerNorm,
+    SyncBatchNorm,
 )
+from jaxfluid.nn._pad import Pad1D, Pad2D, Pad3D, ZeroPad1D, ZeroPad2D, ZeroPad3D
 from jaxfluid.nn._pool import (
     AdaptiveAvgPool1D,
     AdaptiveAvgPool2D,
@@ -101,7 +116,13 @@ from jaxfluid.nn._pool import (
 )
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
 from jaxfluid.nn._structure import key_prefix, visit_abstractly, walk
-from jaxfluid.nn._transformer import MultiHeadAttention, TransformerEncoder, TransformerEncoderLayer
+from jaxfluid.nn._transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "ELU",
@@ -124,6 +145,7 @@ __all__ = [
     "BatchNorm1D",
     "BatchNorm2D",
     "BatchNorm3D",
+    "CTCLoss",
     "Conv1D",
     "Conv1DTranspose",
     "Conv2D",
@@ -132,6 +154,8 @@ __all__ = [
     "Conv3DTranspose",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout2D",
+    "Dropout3D",
     "Embedding",
     "Flatten",
     "GRUCell",
@@ -139,6 +163,7 @@ __all__ = [
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "Identity",
     "InstanceNorm",
     "InstanceNorm1D",
     "InstanceNorm2D",
@@ -147,6 +172,7 @@ __all__ = [
     "L1Loss",
     "LSTMCell",
     "Layer",
+    "LayerDict",
     "LayerList",
     "LayerNorm",
     "LeakyReLU",
@@ -162,7 +188,12 @@ __all__ = [
     "MultiHeadAttention",
     "NLLLoss",
     "PReLU",
+    "Pad1D",
+    "Pad2D",
+    "Pad3D",
     "ParameterList",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "Pool2D",
     "ReLU",
     "ReLU6",
@@ -174,10 +205,17 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Swish",
+    "SyncBatchNorm",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Upsample",
+    "ZeroPad1D",
+    "ZeroPad2D",
+    "ZeroPad3D",
     "apply",
     "automatic_names",
     "init",

@@ -1,12 +1,14 @@
 """The basic layers: fully connected, embedding, dropout, and those that only change a shape."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as linen
 import jax
 from jax.typing import ArrayLike
 
 from jaxfluid import functional as F
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import activation, check_padding_idx
 from jaxfluid.nn._layer import Attr, Layer, options_of
@@ -120,6 +122,44 @@ class Dropout(Layer):
         return F.dropout(x, self.p, self.axis, self.training, self.mode, key=key)
 
 
+class _ChannelDropout(Layer):
+    p: float = 0.5
+
+    @linen.nowrap
+    def _key(self) -> jax.Array | None:
+        return self.next_key() if self.training and 0 < self.p < 1 else None
+
+
+class Dropout2D(_ChannelDropout):
+    """Zero whole channels of `[N, C, H, W]` in train mode; see `F.dropout2d`."""
+
+    data_format: str = "NCHW"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.dropout2d(x, self.p, self.training, self.data_format, key=self._key())
+
+
+class Dropout3D(_ChannelDropout):
+    """Zero whole channels of `[N, C, D, H, W]` in train mode; see `F.dropout3d`."""
+
+    data_format: str = "NCDHW"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.dropout3d(x, self.p, self.training, self.data_format, key=self._key())
+
+
+class Identity(Layer):
+    """Return the input, of any shape. It takes any arguments, so it can stand for any layer."""
+
+    _ignored = ("*",)
+
+    def __init__(self, *args: object, **module_args: Any) -> None:
+        Layer.__init__(self, **module_args)
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return x
+
+
 class Flatten(Layer):
     """Merge the axes from `start_axis` to `stop_axis`: by default `[N, ...]` to `[N, size]`."""
 
@@ -143,3 +183,23 @@ class Upsample(Layer):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return F.interpolate(x, **options_of(self, Upsample))
+
+
+class PixelShuffle(Layer):
+    """Turn channels into pixels: `[N, C * r * r, H, W]` gives `[N, C, H * r, W * r]`."""
+
+    upscale_factor: int
+    data_format: str = "NCHW"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.pixel_shuffle(x, self.upscale_factor, self.data_format)
+
+
+class PixelUnshuffle(Layer):
+    """Turn pixels into channels: `[N, C, H * r, W * r]` gives `[N, C * r * r, H, W]`."""
+
+    downscale_factor: int
+    data_format: str = "NCHW"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return F.pixel_unshuffle(x, self.downscale_factor, self.data_format)

@@ -1,23 +1,31 @@
-"""`Layer`, the base class of layers, with its Fluid keywords and its hints for Paddle's methods."""
+"""`Layer`, the base class of layers."""
 
 import contextvars
 import dataclasses
-import difflib
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, cast
 
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _compat
 from jaxfluid._pytrees import PyTree, tree_map
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._idioms import (
+    FROM_LAYER,
+    HINTS,
+    HOW_TO_RUN,
+    UNBOUND_HINT,
+    UNOWNED_HINT,
+    Buffer,
+    LayerAttributeError,
+    UnnamedParameter,
+)
+from jaxfluid.nn._keywords import Aliases, accepting_aliases
 from jaxfluid.nn._model import is_training
 from jaxfluid.nn._structure import describe
 from jaxfluid.nn.initializer import Constant, Initializer, XavierUniform, create_sharded, splitting
@@ -25,9 +33,6 @@ from jaxfluid.sharding import is_row_sharded
 
 # A `weight_attr` or `bias_attr`: an initialiser, None or True for the default, False for no array.
 Attr = Initializer | bool | None
-
-# From Fluid's keyword to a field, or to the several fields that its items stand for.
-Aliases = Mapping[str, str | tuple[str, ...]]
 
 # Stock linen's BatchNorm uses this collection too, so one name serves every lifted transform.
 BUFFERS = "batch_stats"
@@ -42,42 +47,6 @@ Path = tuple[str, ...]
 named_layers: contextvars.ContextVar[dict[Path, tuple[Path, str]] | None] = contextvars.ContextVar(
     "named_layers", default=None
 )
-
-
-# What to write in place of Paddle's calls on a layer that holds its arrays and its mode.
-_HOW_TO_RUN = (
-    "Run it with jf.apply(model, params, buffers, x) or jf.to_static(model)(params, buffers, x). "
-    "Inside loss_fn(net, *batch), use net, not the model."
-)
-
-_MODE = (
-    "A layer has no mode of its own. Pass training=True or False to jf.apply, or call the "
-    "program that jf.to_static(model).train() or .eval() returns."
-)
-_READ = (
-    "A layer holds no arrays. They are in params, buffers = jf.init(model, key), or in a "
-    "TrainState's fields of those names, and params | buffers is the state dict."
-)
-_LOAD = "A layer holds no arrays. Write params, buffers = jf.from_state_dict(model, state_dict)."
-_TRAIN = (
-    "A layer holds no arrays, and an optimizer is made without them. They are in params, buffers "
-    "= jf.init(model, key); train them with jf.TrainState.create and jf.minimize."
-)
-
-_HINTS = {
-    **dict.fromkeys(("train", "eval"), _MODE),
-    **dict.fromkeys(("state_dict", "named_parameters", "buffers", "named_buffers"), _READ),
-    **dict.fromkeys(("set_state_dict", "load_state_dict", "set_dict", "load_dict"), _LOAD),
-    **dict.fromkeys(("parameters", "clear_gradients"), _TRAIN),
-    "forward": f"A layer computes in __call__. {_HOW_TO_RUN}",
-}
-_UNBOUND_HINT = (
-    f"If setup() makes it, it exists only while the model runs on its arrays. {_HOW_TO_RUN}"
-)
-
-
-class LayerAttributeError(JaxfluidError, AttributeError):
-    """A layer lacks an attribute, or has it only while it runs."""
 
 
 class Layer(linen.Module):
@@ -112,20 +81,34 @@ class Layer(linen.Module):
     """
 
     aliases: ClassVar[Aliases] = {}
+    # Patterns of the keywords that Paddle takes, and that have no meaning here.
+    _ignored: ClassVar[tuple[str, ...]] = ()
+    # Whether `__init__` was written out, not made from the fields.
+    _has_constructor: ClassVar[bool] = False
 
     _: dataclasses.KW_ONLY
     compute_dtype: DTypeLike | None = dataclasses.field(default=None, repr=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if "__init__" in vars(cls) and not cls.__module__.startswith("jaxfluid."):
+        writes_constructor = "__init__" in vars(cls)
+        if writes_constructor and not cls.__module__.startswith("jaxfluid."):
             raise ArgumentTypeError(
                 f"{cls.__name__} defines __init__, but a layer is a dataclass. Declare its "
-                "arguments as fields (`hidden: int = 64`) and make its children in setup()."
+                "arguments as fields (`hidden: int = 64`) and make its children in setup(). "
+                + FROM_LAYER
             )
         if "forward" in vars(cls) and not any("__call__" in vars(base) for base in cls.__mro__):
-            raise ArgumentTypeError(f"{cls.__name__} defines forward: rename it to __call__.")
+            raise ArgumentTypeError(
+                f"{cls.__name__} defines forward: rename it to __call__. {FROM_LAYER}"
+            )
+        constructor, fields = cls.__init__, set(cls.__dataclass_fields__)
         super().__init_subclass__(**kwargs)
-        cls.__init__ = _accepting_aliases(cls)  # type: ignore[method-assign]
+        # A subclass with no new fields, such as linen.remat makes, is called as its base is.
+        inherits = cls._has_constructor and fields == set(cls.__dataclass_fields__)
+        cls._has_constructor = writes_constructor or inherits
+        if writes_constructor or not inherits:
+            constructor = accepting_aliases(cls)
+        cls.__init__ = constructor  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         # linen runs this when the layer is made, and again when its owner adopts it.
@@ -150,12 +133,33 @@ class Layer(linen.Module):
 
     @linen.nowrap
     def __getattr__(self, name: str) -> Any:
-        if (hint := _HINTS.get(name, _UNBOUND_HINT if self.scope is None else None)) is None:
-            return super().__getattr__(name)
         _compat.set_up(self)  # It may make the attribute. Its own mistakes get no hint.
         if name in vars(self):
             return vars(self)[name]
+        if name in vars(self).get("_registered", ()):
+            return vars(self)["_registered"][name].value
+        hint = HINTS.get(name)
+        if hint is None and self.scope is None:
+            hint = UNOWNED_HINT if isinstance(self.parent, linen.Module) else UNBOUND_HINT
+        if hint is None:
+            return super().__getattr__(name)
         raise LayerAttributeError(f"{type(self).__name__} has no attribute {name!r}. {hint}")
+
+    @linen.nowrap
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_registered", ()):
+            vars(self)["_registered"][name].set_value(value)
+            return
+        if isinstance(value, UnnamedParameter):
+            if value.array is None:
+                value.array = self.create_parameter(
+                    name, value.shape, value.initializer, value.dtype
+                )
+            value = value.array
+        super().__setattr__(name, value)
+        if type(value) in (list, dict) and not value and _compat.module_in_setup(self) is not None:
+            # linen would freeze it, but Paddle's models fill it with what add_sublayer returns.
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return describe(self)
@@ -177,12 +181,35 @@ class Layer(linen.Module):
     @linen.nowrap
     def create_parameter(
         self,
-        name: str,
-        shape: Sequence[int],
+        name: str | Sequence[int] | None = None,
+        shape: Sequence[int] | None = None,
         initializer: Initializer | None = None,
         dtype: DTypeLike = jnp.float32,
+        *,
+        attr: Attr = None,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
     ) -> jax.Array:
-        """A trained array of `shape`. `initializer(key, shape, dtype)` is by default Xavier's."""
+        """A trained array of `shape`. `initializer(key, shape, dtype)` is by default Xavier's.
+
+        Paddle's form has no name, as in `self.w = self.create_parameter([2], is_bias=True)`. The
+        attribute then gives the key, and only the attribute is an array. The initialiser is
+        `attr`, or else `default_initializer`, or else zeros if `is_bias`.
+        """
+        if attr is False:
+            return cast(jax.Array, None)
+        label = name if isinstance(name, str) else "create_parameter"
+        initializer = initializer or self._initializer(label, attr) or default_initializer
+        initializer = initializer or (_ZEROS if is_bias else None)
+        dtype = jnp.float32 if dtype is None else dtype
+        if not isinstance(name, str) and (name is None) != (shape is None):
+            sizes = cast(Sequence[int], shape if name is None else name)
+            return cast(jax.Array, UnnamedParameter(sizes, initializer, dtype))
+        if not isinstance(name, str) or shape is None:
+            raise ArgumentTypeError(
+                "create_parameter takes (name, shape, initializer), or Paddle's (shape) with the "
+                "other arguments by keyword."
+            )
         if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
             raise ArgumentError(f"{type(self).__name__}.{name} cannot have shape {shape}.")
         make: Callable[..., PyTree] = initializer or XavierUniform()
@@ -229,9 +256,69 @@ class Layer(linen.Module):
         return tree_map(lambda array: jnp.asarray(array, self.compute_dtype), arrays)
 
     @linen.nowrap
-    def create_buffer(self, name: str, make: Callable[[], ArrayLike]) -> linen.Variable:
+    def create_buffer(self, name: str, make: Callable[[], ArrayLike]) -> Buffer:
         """A saved but untrained array, `make()` at first; read and write its `.value`."""
-        return self.variable(BUFFERS, name, lambda: jnp.asarray(make()))
+        made = self.variable(BUFFERS, name, lambda: jnp.asarray(make()))
+        return Buffer(made.scope, made.collection, made.name, made.unbox)
+
+    @linen.nowrap
+    def register_buffer(
+        self, name: str, tensor: ArrayLike | None, persistable: bool = True
+    ) -> None:
+        """In `setup()`, make the attribute `name` a buffer that starts as `tensor`.
+
+        The attribute reads as an array, and assigning to it in a call updates the buffer. One that
+        is not `persistable` is a constant with no key.
+        """
+        self._check_in_setup("register_buffer")
+        if tensor is None or not persistable:
+            setattr(self, name, None if tensor is None else jnp.asarray(tensor))
+            return
+        self._check_free(name)
+        buffer = self.create_buffer(name, lambda: tensor)
+        vars(self).setdefault("_registered", {})[name] = buffer
+
+    @linen.nowrap
+    def add_sublayer(self, name: str, sublayer: Any) -> Any:
+        """In `setup()`, make `sublayer` the attribute `name`, and return it."""
+        self._check_in_setup("add_sublayer")
+        self._check_free(name)
+        setattr(self, name, sublayer)
+        return vars(self)[name]
+
+    @linen.nowrap
+    def add_parameter(self, name: str, parameter: jax.Array | None) -> jax.Array | None:
+        """In `setup()`, make what `create_parameter` gave the attribute `name`, and return it."""
+        self._check_in_setup("add_parameter")
+        is_new = parameter is None or isinstance(parameter, UnnamedParameter)
+        if not is_new and not self.has_variable("params", name):
+            raise ArgumentError(
+                f"add_parameter({name!r}, ...) needs what self.create_parameter(shape) or "
+                f"self.create_parameter({name!r}, shape) returns. For a starting value, give that "
+                f"default_initializer=nn.initializer.Assign(value). {FROM_LAYER}"
+            )
+        setattr(self, name, parameter)
+        return vars(self)[name]
+
+    @linen.nowrap
+    def _check_in_setup(self, method: str) -> None:
+        if _compat.module_in_setup(self) is None:
+            kind = type(self).__name__
+            raise ArgumentError(
+                f"{kind}.{method} works only in the setup() of that {kind}, since a layer does not "
+                f"change once it is made. Call it there, or subclass {kind}. {FROM_LAYER}"
+            )
+
+    @linen.nowrap
+    def _check_free(self, name: str) -> None:
+        if (
+            name in vars(self)
+            or name in vars(self).get("_registered", ())
+            or hasattr(type(self), name)
+        ):
+            raise ArgumentError(
+                f"{type(self).__name__} already has an attribute {name!r}. Choose another name."
+            )
 
     @linen.nowrap
     def next_key(self) -> jax.Array:
@@ -239,7 +326,7 @@ class Layer(linen.Module):
         if self.scope is None:
             raise ArgumentError(
                 f"{type(self).__name__} draws random numbers, but is not part of a running model. "
-                f"Make it in the model's setup(), or use F.dropout with a key. {_HOW_TO_RUN}"
+                f"Make it in the model's setup(), or use F.dropout with a key. {HOW_TO_RUN}"
             )
         if not self.has_rng("dropout"):
             where = ".".join(self.path) or "the model"
@@ -292,100 +379,6 @@ def _owners(module: linen.Module) -> Iterator[Layer]:
 def _check_compute_dtype(dtype: object) -> None:
     if getattr(dtype, "__name__", str(dtype)) not in _COMPUTE_DTYPES:
         raise ArgumentError(f"compute_dtype must be one of {_COMPUTE_DTYPES}, not {dtype!r}.")
-
-
-# Fluid's spellings of a layer's keyword arguments.
-
-
-def _accepting_aliases(cls: Any) -> Callable[..., None]:
-    """The constructor of the dataclass `cls`, also taking the `aliases` of it and of its bases."""
-    init = cls.__init__
-    # linen would take two surplus positional arguments as its own `parent` and `name`.
-    parameters = [
-        p.replace(kind=p.KEYWORD_ONLY) if p.name in ("parent", "name") else p
-        for p in list(inspect.signature(init).parameters.values())[1:]
-    ]
-    parameters.sort(key=lambda p: p.kind)
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}.union(
-        positional, (field.name for field in dataclasses.fields(cls) if field.init)
-    )
-
-    def check_binding(args: Sequence[object], kwargs: dict[str, object]) -> None:
-        try:
-            inspect.Signature(parameters).bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentTypeError(
-                f"Cannot make {cls.__name__}: {error}. By position it takes "
-                f"({', '.join(positional)}); pass any other argument, and any in Fluid's form, "
-                "by keyword."
-            ) from None
-
-    @functools.wraps(init)
-    def __init__(self: Layer, /, *args: object, **kwargs: object) -> None:
-        if not known.issuperset(kwargs):
-            kwargs = _translated(cls, known, positional[: len(args)], kwargs)
-        if len(args) > len(positional):
-            check_binding(args, kwargs)
-        try:
-            init(self, *args, **kwargs)
-        except TypeError:
-            check_binding(args, kwargs)
-            raise
-
-    return __init__
-
-
-def _translated(
-    cls: type, known: set[str], by_position: Sequence[str], kwargs: dict[str, object]
-) -> dict[str, object]:
-    aliases: dict[str, str | tuple[str, ...]] = {}
-    for base in reversed(cls.__mro__):
-        aliases.update(vars(base).get("aliases", {}))
-    spelling = {field: field for field in by_position}
-    fields = {}
-    for keyword, value in kwargs.items():
-        if keyword in known:
-            given = {keyword: value}
-        elif keyword in aliases:
-            given = _spread(cls, keyword, aliases[keyword], value)
-        elif keyword == "dtype" and aliases:
-            _check_dtype(cls, value)
-            continue
-        else:
-            choices = sorted(known.union(aliases) - {"parent", "children"})
-            near = difflib.get_close_matches(keyword, choices, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(choices)}."
-            raise ArgumentTypeError(f"{cls.__name__} has no argument {keyword!r}. {hint}")
-        for field in given:
-            if field in spelling:
-                raise ArgumentTypeError(
-                    f"{cls.__name__} got both {spelling[field]} and {keyword}, which are two "
-                    "spellings of one argument. Pass only one."
-                )
-            spelling[field] = keyword
-        fields.update(given)
-    return fields
-
-
-def _spread(
-    cls: type, keyword: str, target: str | tuple[str, ...], value: Any
-) -> dict[str, object]:
-    if isinstance(target, str):
-        return {target: value}
-    if np.shape(value) != (len(target),):
-        raise ArgumentError(
-            f"The {keyword} of {cls.__name__} must be [{', '.join(target)}], not {value!r}."
-        )
-    return dict(zip(target, value, strict=True))
-
-
-def _check_dtype(cls: type, dtype: object) -> None:
-    if dtype not in ("float32", np.float32):
-        raise ArgumentError(
-            f"{cls.__name__} got dtype={dtype!r}, but parameters are float32. To compute in "
-            "another type, give the model compute_dtype."
-        )
 
 
 class Spatial(Layer):

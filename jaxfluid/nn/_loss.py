@@ -86,3 +86,25 @@ class MarginRankingLoss(Layer):
 
     def __call__(self, input: ArrayLike, other: ArrayLike, label: ArrayLike) -> jax.Array:
         return F.margin_ranking_loss(input, other, label, self.margin, self.reduction)
+
+
+class CTCLoss(Layer):
+    """`F.ctc_loss` of logits `[time, batch, classes]` and labels `[batch, longest]`.
+
+    An input too short for its labels has a loss of 0, with or without `zero_infinity`.
+    """
+
+    blank: int = 0
+    reduction: str = "mean"
+    zero_infinity: bool = False
+
+    def __call__(
+        self,
+        log_probs: ArrayLike,
+        labels: ArrayLike,
+        input_lengths: ArrayLike,
+        label_lengths: ArrayLike,
+        norm_by_times: bool = False,
+    ) -> jax.Array:
+        lengths = input_lengths, label_lengths
+        return F.ctc_loss(log_probs, labels, *lengths, self.blank, self.reduction, norm_by_times)

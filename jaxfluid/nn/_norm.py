@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import activation, per_axis
 from jaxfluid.nn._layer import Attr, Layer
 from jaxfluid.nn.initializer import Constant
+
+T = TypeVar("T")
 
 _ONES = Constant(1.0)
 
@@ -77,6 +79,8 @@ class BatchNorm(_BatchNorm):
     `use_global_stats` freeze them; `trainable_statistics` uses the batch's in eval mode too.
     """
 
+    _ignored = ("moving_mean_name", "moving_variance_name", "do_model_average_for_mean_and_var")
+
     act: str | None = None
     is_test: bool = False
     momentum: float = 0.9
@@ -127,6 +131,26 @@ class BatchNorm3D(_BatchNormND):
     """Batch norm of `[N, C, D, H, W]`; see `F.batch_norm`."""
 
     ndims = (5,)
+
+
+class SyncBatchNorm(_BatchNormND):
+    """Batch norm of `[N, C, ...]`, with statistics of the whole batch over all devices.
+
+    Every batch norm here has those. As in Paddle, `weight_attr=False` or `bias_attr=False` keeps
+    the key, for an array that is not trained.
+    """
+
+    def setup(self) -> None:
+        super().setup()
+        if self.weight is None:
+            self.weight = self.create_buffer("weight", lambda: jnp.ones_like(self.mean.value)).value
+        if self.bias is None:
+            self.bias = self.create_buffer("bias", lambda: jnp.zeros_like(self.mean.value)).value
+
+    @classmethod
+    def convert_sync_batchnorm(cls, layer: T) -> T:
+        """`layer` itself, whose batch norms already see the whole batch."""
+        return layer
 
 
 class LayerNorm(_Norm):

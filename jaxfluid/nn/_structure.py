@@ -17,6 +17,7 @@ import numpy as np
 from jaxfluid import _compat
 from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import brief, field_keywords
+from jaxfluid.nn._idioms import explaining_set_value
 
 # These lifted transforms leave variables as setup() declares them; scan and vmap may stack them.
 _SHAPE_KEEPING_LIFTS = ("Checkpoint", "Jit")
@@ -40,7 +41,8 @@ def walk(module: object, seen: set[int] | None = None) -> Iterator[linen.Module]
     yield module
     if _is_restacked(module):
         return
-    _compat.set_up(module)
+    with explaining_set_value():
+        _compat.set_up(module)
     for name, value in list(vars(module).items()):
         if name != "parent":
             for child in jax.tree.leaves(value):
@@ -70,6 +72,11 @@ def _is_restacked(module: linen.Module) -> bool:
 
 # Describing runs setup(), which may itself ask for a repr.
 _describing = contextvars.ContextVar("describing", default=False)
+
+
+def is_describing() -> bool:
+    """Whether the running model is only the throwaway copy that a repr makes."""
+    return _describing.get()
 
 
 def describe(model: linen.Module) -> str:

@@ -87,6 +87,46 @@ def encoder(nn, F):
     return nn.TransformerEncoder(block, 2, nn.LayerNorm(4))
 
 
+def decoder(nn, F):
+    block = nn.TransformerDecoderLayer(
+        4, 2, 3, normalize_before=True, bias_attr=(None, False, None)
+    )
+    return nn.TransformerDecoder(block, 1, nn.LayerNorm(4))
+
+
+def attend_with_caches(attention, x, memory):
+    y, weights, cache = attention(x, cache=attention.Cache(*attention.compute_kv(memory, memory)))
+    static = attention.gen_cache(memory, memory, attention.StaticCache)
+    return y, weights, cache, attention(x, cache=static)
+
+
+def grown(nn, F):
+    layers = nn.LayerList()
+    layers.append(nn.Linear(2, 1)).extend([nn.Linear(1, 3)])
+    layers.insert(-2, nn.Linear(3, 2))
+    body = nn.Sequential(nn.Identity(3, act="relu"), nn.Linear(3, 3), nn.Tanh())
+    body.add_sublayer("unused", nn.Linear(1, 1))
+    parts = nn.LayerDict({"z": layers, "gone": nn.Linear(1, 1)})
+    parts["a"] = body
+    parts.pop("gone")
+    return parts
+
+
+def run_grown(parts, x):
+    for layer in parts["z"][:]:
+        x = layer(x)
+    return parts["a"][:-1](x)
+
+
+def normalized(F, x, zeros):
+    return (
+        F.normalize(x),
+        F.normalize(x, 1, -1),
+        F.normalize(x, 3, 0, 1.5),
+        F.normalize(fixed(zeros)),
+    )
+
+
 CASES = [
     layer(("Linear", 3, 4), (2, 2, 3)),
     layer(("Linear", 3, 4, {"bias_attr": False}), (3,)),
@@ -120,6 +160,29 @@ CASES = [
         *((2, 3, 4), (3, 3)),
     ),
     Case("TransformerEncoder", encoder, (2, 3, 4), VISIBLE),
+    Case(
+        "MultiHeadAttention with caches",
+        lambda nn, F: nn.MultiHeadAttention(4, 2, need_weights=True),
+        *((2, 1, 4), (2, 3, 4)),
+        call=attend_with_caches,
+    ),
+    Case(
+        "TransformerDecoder",
+        decoder,
+        *((2, 2, 4), (2, 3, 4), VISIBLE),
+        call=lambda net, x, memory, mask: net(x, memory, None, mask, net.gen_cache(memory)),
+    ),
+    layer(
+        ("Transformer", 4, 2, 1, 1, 3, {"bias_attr": (False, None)}),
+        *((1, 3, 4), (1, 2, 4)),
+        call=lambda net, src, tgt: net(src, tgt, None, net.generate_square_subsequent_mask(2)),
+    ),
+    Case("containers that grow", grown, (2, 3), call=run_grown),
+    function("normalize", normalized, (2, 3, 2), np.zeros((1, 2), np.float32)),
+    layer(
+        ("CTCLoss", 1),
+        *((4, 2, 3), np.int32([[0, 2], [2, 0]]), np.array([4, 3]), np.array([2, 1])),
+    ),
     layer(("CrossEntropyLoss",), (4, 3), LABELS),
     layer(("CrossEntropyLoss", {"reduction": "none"}), (4, 3), LABELS[:, None]),
     layer(("CrossEntropyLoss", {"reduction": "sum"}), (3, 3), np.array([1, -100, 2])),

@@ -32,7 +32,34 @@ def fluid(kind, x, *args, **kwargs):
     return row(kind, x, *args, release="1.8.5", **kwargs)
 
 
+REARRANGING = [
+    (("Pad1D", [2, 1], "reflect"), (1, 2, 3)),
+    (("Pad1D", 1, "circular", 0.0, "NLC"), (1, 3, 2)),
+    (("Pad2D", [1, 0, 0, 2], "constant", 1.5), (1, 1, 2, 2)),
+    (("Pad3D", [1, 0, 0, 1, 2, 0], "replicate"), (1, 1, 1, 2, 2)),
+    (("ZeroPad1D", [0, 1]), (1, 1, 2)),
+    (("ZeroPad2D", [1, 0, 0, 1], "NHWC"), (1, 2, 1, 2)),
+    (("ZeroPad3D", 1), (1, 1, 1, 1, 1)),
+    (("PixelShuffle", 2), (1, 8, 1, 2)),
+    (("PixelUnshuffle", 2, "NHWC"), (1, 2, 4, 2)),
+    (("Dropout2D", 0.3), (1, 2, 1, 1)),
+    (("Dropout3D", 0.3), (1, 2, 1, 1, 1)),
+]
+
 CASES = [
+    Case(
+        "pads, shuffles and dropouts",
+        lambda nn, F: nn.LayerList([getattr(nn, kind)(*args) for (kind, *args), _ in REARRANGING]),
+        *(shape for _, shape in REARRANGING),
+        call=lambda layers, *xs: [layers[i](x) for i, x in enumerate(xs)],
+    ),
+    Case(
+        "SyncBatchNorm",
+        lambda nn, F: nn.SyncBatchNorm(2, 0.8),
+        (3, 2, 2),
+        training=True,
+        paddle=lambda nn, F: nn.BatchNorm1D(2, 0.8),  # its own has no kernel for a CPU
+    ),
     row("Conv1D", LINE, 2, 3, 3, stride=2, padding=[1, 2], dilation=2),
     row("Conv2D", IMAGE, 2, 3, 3, padding=1),
     row("Conv2D", IMAGE, 2, 2, (2, 3), stride=2, padding="SAME", groups=2, bias_attr=False),
