@@ -5,7 +5,6 @@ Statistics are biased, and are taken in at least float32. The result has the inp
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +52,9 @@ def batch_norm(
         mean, variance = _moments(x, (0, *range(2, x.ndim)))
         if not isinstance(x.size, int) or not x.size:  # an empty batch has no statistics
             olds = (per_channel(old, x, "A running statistic") for old in before)
-            mean, variance = map(
-                partial(jnp.where, jnp.asarray(x.size) > 0), (mean, variance), olds
+            mean, variance = (
+                jnp.where(jnp.asarray(x.size) > 0, new, old)
+                for new, old in zip((mean, variance), olds, strict=True)
             )
         if training:
             running_mean, running_var = (
@@ -249,7 +249,7 @@ def normalize(
     """`x` over its `p`-norm along `axis`, which counts as at least `epsilon`. Keeps the shape."""
     x = jnp.asarray(x, jnp.result_type(x, float))
     lengths = norm(widened(x), p, axis_of(x, axis), keepdim=True)
-    return (widened(x) / jnp.maximum(lengths, epsilon)).astype(x.dtype)
+    return (widened(x) / jnp.where(lengths < epsilon, epsilon, lengths)).astype(x.dtype)
 
 
 def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:

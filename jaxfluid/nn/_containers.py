@@ -11,7 +11,7 @@ import jax
 from jaxfluid import _compat
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.nn._idioms import FROM_LAYER, LayerAttributeError, running_setup
+from jaxfluid.nn._idioms import FROM_LAYER, LayerAttributeError, check_not_paddles, running_setup
 from jaxfluid.nn._layer import Layer
 from jaxfluid.nn._model import find_model
 from jaxfluid.nn._structure import is_describing
@@ -33,12 +33,6 @@ class Children:
     named: tuple[tuple[str, Any], ...]
 
 
-def is_paddle_layer(value: object) -> bool:
-    """Whether `value` is a `paddle.nn.Layer`, found without importing Paddle."""
-    kinds = type(value).__mro__
-    return any(kind.__name__ == "Layer" and kind.__module__.startswith("paddle.") for kind in kinds)
-
-
 def hold(layers: Sequence[object]) -> Children:
     """`layers`, or `(name, layer)` pairs, as the field of a container."""
     named: list[tuple[str, Any]] = []
@@ -57,11 +51,7 @@ def hold(layers: Sequence[object]) -> Children:
                 f"Child {position} is a program, whose weights would be left out. "
                 "Pass its layer, program.model."
             )
-        if is_paddle_layer(layer):
-            raise ArgumentTypeError(
-                f"Child {position} is a Paddle layer. Use jaxfluid's nn.{type(layer).__name__} or "
-                f"port it. {FROM_LAYER}"
-            )
+        check_not_paddles(layer, f"Child {position}")
         if str(name) in dict(named):
             raise ArgumentError(f"Two children are named {str(name)!r}. Rename one.")
         if isinstance(layer, linen.Module) and layer.scope is None:
@@ -86,8 +76,9 @@ class _Container(Layer):
     def clone(self, **updates: Any) -> Self:  # type: ignore[override]
         """A copy with some fields replaced. Running a model copies it too."""
         if not is_describing():
-            # The copy, and what was compiled from it, would miss a later change.
-            object.__setattr__(self, "_is_copied", True)
+            # The copy, and what was compiled from it, would miss a later change. By identity,
+            # so that a deepcopy may change again.
+            object.__setattr__(self, "_in_use", id(self))
         return super().clone(**updates)
 
     @linen.nowrap
@@ -132,7 +123,8 @@ class _Container(Layer):
     def _replace(self, items: Sequence[object]) -> None:
         """Hold `items` from now on."""
         kind = type(self).__name__
-        if vars(self).get("_is_copied") or not (self.scope is None or self._is_being_made()):
+        is_used = vars(self).get("_in_use") == id(self)
+        if is_used or not (self.scope is None or self._is_being_made()):
             raise ArgumentError(
                 f"This {kind} is in use, and can no longer change. Fill it in the setup() that "
                 f"makes it, or before the model first runs; or make a new {kind}. {FROM_LAYER}"
@@ -168,9 +160,11 @@ class _Container(Layer):
 class _List(_Container):
     def __getitem__(self, index: int | str | slice) -> Any:
         if isinstance(index, slice):
-            kind = Sequential if isinstance(self, Sequential) else LayerList
+            is_running = self.scope is not None or isinstance(self, SequentialSlice)
+            calling = SequentialSlice if is_running else Sequential
+            kind = calling if isinstance(self, Sequential) else LayerList
             # With no parent, so that a call may make it. The layers keep their own arrays.
-            dtype = self.compute_dtype if self.scope is None else None
+            dtype = None if is_running else self.compute_dtype
             return kind(children=hold(self._layers()[index]), compute_dtype=dtype, parent=None)
         return self._child(self._name(index))
 
@@ -230,6 +224,16 @@ class Sequential(_List):
         # `children` is how linen's clone() passes the layers back in.
         _Container.__init__(self, children or hold(layers), **module_args)
 
+    def __call__(self, x: PyTree) -> PyTree:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class SequentialSlice(Sequential):
+    """Some layers of a running `Sequential`. It has no path, so linen must not see it called."""
+
+    @linen.nowrap
     def __call__(self, x: PyTree) -> PyTree:
         for layer in self:
             x = layer(x)

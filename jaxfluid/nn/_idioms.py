@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _compat
-from jaxfluid.errors import ArgumentError, JaxfluidError
+from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError
 from jaxfluid.nn.initializer import Initializer
 
 # What to write in place of Paddle's calls on a layer that holds its arrays and its mode.
@@ -74,6 +74,20 @@ def explaining_set_value() -> Iterator[None]:
         if error.name == "set_value" and isinstance(error.obj, jax.Array):
             raise LayerAttributeError(SET_VALUE) from error
         raise
+
+
+def is_paddle_layer(value: object) -> bool:
+    """Whether `value` is a `paddle.nn.Layer`, found without importing Paddle."""
+    kinds = type(value).__mro__
+    return any(kind.__name__ == "Layer" and kind.__module__.startswith("paddle.") for kind in kinds)
+
+
+def check_not_paddles(child: object, what: str) -> None:
+    """Refuse a Paddle layer as a child: it would be called on JAX's arrays, and never trained."""
+    if is_paddle_layer(child):
+        raise ArgumentTypeError(
+            f"{what} is Paddle's {type(child).__name__}. Use a layer of jaxfluid.nn. {FROM_LAYER}"
+        )
 
 
 def running_setup() -> linen.Module | None:

@@ -24,6 +24,7 @@ from jaxfluid.nn._idioms import (
     Buffer,
     LayerAttributeError,
     UnnamedParameter,
+    check_not_paddles,
 )
 from jaxfluid.nn._keywords import Aliases, accepting_aliases
 from jaxfluid.nn._model import is_training
@@ -157,7 +158,10 @@ class Layer(linen.Module):
                 )
             value = value.array
         super().__setattr__(name, value)
-        if type(value) in (list, dict) and not value and _compat.module_in_setup(self) is not None:
+        if _compat.module_in_setup(self) is None:
+            return
+        check_not_paddles(value, f"{type(self).__name__}.{name}")
+        if type(value) in (list, dict) and not value:
             # linen would freeze it, but Paddle's models fill it with what add_sublayer returns.
             object.__setattr__(self, name, value)
 

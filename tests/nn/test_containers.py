@@ -1,6 +1,7 @@
 """Slicing, growing and recomputing containers, and Paddle's other ways of building a layer."""
 
 import collections
+import copy
 
 import flax.linen as linen
 import jax
@@ -59,6 +60,7 @@ def test_a_slice_shares_the_layers_of_its_container():
     for run in (jf.to_static(Net()).eval(), lambda *args: jf.apply(Net(), *args)):
         expected = np.tanh(x @ first), np.tanh(x) @ last, x @ last
         np.testing.assert_allclose(run(params, {}, X)[0], expected, 1e-5, 1e-6)
+    assert jf.summary(Net(), X)["total_params"] == 34
 
 
 def test_a_container_is_indexed_and_sliced_before_it_runs():
@@ -158,6 +160,7 @@ def test_a_container_changes_until_it_is_used():
     assert list(shapes(model.append(dense(1, 3)))) == ["0.weight", "1.weight"]
     with pytest.raises(jf.JaxfluidError, match="in use.*from_layer"):
         model.append(nn.ReLU())
+    assert len(copy.deepcopy(model).append(nn.ReLU())) == 3
 
 
 def test_parameters_and_buffers_in_paddles_form():
@@ -223,7 +226,8 @@ PaddleLayer = type("Layer", (), {"__module__": "paddle.nn.layer.layers", "__call
     [
         (lambda: type("Net", (nn.Layer,), {"__init__": abs}), "as fields.*from_layer"),
         (lambda: type("Net", (nn.Layer,), {"forward": abs}), "__call__.*from_layer"),
-        (lambda: nn.Sequential(PaddleLayer()), "Paddle layer.*from_layer"),
+        (lambda: nn.Sequential(PaddleLayer()), "Child 0 is Paddle's.*from_layer"),
+        (made(lambda s: setattr(s, "fc", PaddleLayer())), "Net.fc is Paddle's.*from_layer"),
         (lambda: nn.ReLU().add_sublayer("a", dense(2)), "only in the setup.*from_layer"),
         (lambda: nn.ReLU().register_buffer("a", X), "only in the setup.*from_layer"),
         (lambda: nn.ReLU().sublayers(), "LayerList.*from_layer"),
