@@ -8,6 +8,7 @@ from typing import NoReturn
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid import _compat
@@ -71,7 +72,7 @@ def explaining_set_value() -> Iterator[None]:
     try:
         yield
     except AttributeError as error:
-        if error.name == "set_value" and isinstance(error.obj, jax.Array):
+        if error.name == "set_value" and isinstance(error.obj, jax.Array | np.ndarray):
             raise LayerAttributeError(SET_VALUE) from error
         raise
 
