@@ -11,6 +11,7 @@ from . import sharding as sharding
 from . import sparse as sparse
 from . import tdm as tdm
 from . import trainer as trainer
+from . import tuning as tuning
 from .errors import JaxfluidError as JaxfluidError
 from .errors import JaxfluidWarning as JaxfluidWarning
 from .export import InputSpec as InputSpec

@@ -113,6 +113,17 @@ def running_module() -> linen_module.Module | None:
     return linen_module._context.module_stack[-1]
 
 
+@contextlib.contextmanager
+def intercepting_first(interceptor: linen_module.Interceptor) -> Iterator[None]:
+    """`linen.intercept_methods`, but ahead of the active interceptors, which may skip later ones."""
+    stack = linen_module._global_interceptor_stack._storage
+    stack.insert(0, interceptor)
+    try:
+        yield
+    finally:
+        stack.remove(interceptor)
+
+
 def observe_tracing_errors(observer: Callable[[Exception], None]) -> None:
     """Shows `observer` each error by which JAX says that it lacks a value, as that is made."""
 

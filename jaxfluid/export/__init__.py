@@ -7,6 +7,7 @@ from jaxfluid.export._layers import (
     Record,
     StoredLayer,
     StoredState,
+    Tuning,
     describe_stored,
 )
 from jaxfluid.export._signature import InputSpec, conform, order_feeds, register_value

@@ -13,7 +13,7 @@ import numpy as np
 from jaxfluid import _compat, _faults, errors
 from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import array_type, counted
-from jaxfluid.errors import CaptureError
+from jaxfluid.errors import ArgumentError, CaptureError
 from jaxfluid.export import _stablehlo
 from jaxfluid.export._signature import (
     InputSpec,
@@ -40,6 +40,20 @@ class StoredState:
 
     def __repr__(self) -> str:
         return f"StoredState({len(self.params)} params, {len(self.buffers)} buffers)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `jf.tuning.tune` asks of the inside of a stored layer, by its keys and inner names.
+
+    Attributes:
+        in_eval: the names of what stays in eval mode.
+        stages: for each stage to recompute, the names in it.
+    """
+
+    in_eval: frozenset[str] = frozenset()
+    stages: tuple[frozenset[str], ...] = ()
+    compute_dtype: np.dtype | None = None
 
 
 class StoredLayer(Layer):
@@ -93,6 +107,20 @@ class StoredLayer(Layer):
     def _run_in_pieces(self, *args: Any, **named: Any) -> tuple[PyTree, StateDict]:
         """As `Model.run_in_pieces`."""
         raise NotImplementedError
+
+    @linen.nowrap
+    def _inner_names(self) -> list[str]:
+        """What a pattern can name besides its keys: its ops' results, or else its sub-layers."""
+        return []
+
+    @linen.nowrap
+    def _fields_for(self, tuning: Tuning) -> dict[str, Any]:
+        """The attributes with which the bound layer runs as `tuning` says."""
+        raise ArgumentError(
+            "An export is compiled code, so its dtypes are fixed, and keep_in_eval and recompute "
+            "can name it only as a whole, as the child of a layer. Tune its source before "
+            "jf.save_program."
+        )
 
     def setup(self) -> None:
         """Declares the stored keys."""

@@ -14,6 +14,7 @@ from jaxfluid.jit._program import (
     signature_of,
     to_static,
     trains_in_train_mode,
+    with_model,
 )
 
 __all__ = ["PartialProgram", "declarative", "enable_to_static", "to_static"]

@@ -56,9 +56,8 @@ class PartialProgram:
             functools.update_wrapper(self, function, updated=())
         else:
             target, name = self._model.module, self._model.name
-            function = (
-                method if callable(method) else getattr(type(target), method or "__call__", None)
-            )
+            kind = type(self._model.unwrapped)
+            function = method if callable(method) else getattr(kind, method or "__call__", None)
             if function is None:
                 raise ArgumentTypeError(f"{name} has no method {method or '__call__'!r}.")
         self.model = None if self._model is None else self._model.module
@@ -297,6 +296,13 @@ def inlined(program: PartialProgram) -> PartialProgram:
     twin = to_static(program)
     twin._training = program._training
     twin._compiled = jax.jit(twin._trace, static_argnums=(0, 1), inline=True)
+    return twin
+
+
+def with_model(program: PartialProgram, model: object) -> PartialProgram:
+    """The program of another model, with the method, the bound and the mode of `program`."""
+    twin = PartialProgram(model, method=program.method, max_loop_steps=program.max_loop_steps)
+    twin._training, twin._mode_is_chosen = program._training, program._mode_is_chosen
     return twin
 
 

@@ -74,6 +74,7 @@ from jaxfluid.nn._model import (
     is_model_method,
     is_training,
     model_of,
+    running_tuning,
     training_mode,
 )
 from jaxfluid.nn._names import (

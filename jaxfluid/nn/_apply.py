@@ -23,6 +23,7 @@ from jaxfluid.nn._model import (
     bound_method,
     checked_inputs,
     model_of,
+    running_tuning,
     training_mode,
 )
 from jaxfluid.nn._structure import walk
@@ -150,7 +151,7 @@ def run(
     model.variables.check(params, buffers)
     if key is not None:
         check_key(key)
-    with training_mode(bool(training)):
+    with training_mode(bool(training)), running_tuning(None):
         return model.run(params, buffers, function, bool(training), key)
 
 

@@ -29,6 +29,8 @@ Method = str | Callable[..., Any] | None
 # JAX keys its trace caches on this, so a nested jit or scan never reuses the other mode's trace.
 # It is None outside any model or program.
 training_mode = jax.make_user_context(default_value=None)
+# The settings of `jf.tuning.tune` for the innermost running model, or None. It keys the caches too.
+running_tuning = jax.make_user_context(default_value=None)
 
 
 def is_training() -> bool:
@@ -78,9 +80,14 @@ class Model(abc.ABC):
         return self
 
     @property
+    def unwrapped(self) -> Any:
+        """The object that has the model's methods and layers: `module`, or the one that it wraps."""
+        return self.module
+
+    @property
     def name(self) -> str:
         """What messages call the model."""
-        return type(self.module).__name__
+        return type(self.unwrapped).__name__
 
     @property
     def fields(self) -> Mapping[str, object]:
@@ -194,6 +201,7 @@ class Variables:
         sparse_tables: the keys of parameters that are read with sparse lookups.
         open_prefixes: the key prefixes of modules that may declare more when called.
         named: from the key prefix that a layer's `name=` once gave it, to the one it has.
+        base: the buffers that never change and that `init` gives, so a checkpoint may omit them.
     """
 
     params: StateDict
@@ -201,6 +209,7 @@ class Variables:
     sparse_tables: frozenset[str] = frozenset()
     open_prefixes: tuple[str, ...] = ()
     named: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    base: frozenset[str] = frozenset()
 
     def check(self, params: Mapping[str, PyTree], buffers: Mapping[str, PyTree]) -> None:
         """Refuse missing, unexpected and misshapen keys."""

@@ -59,7 +59,7 @@ def automatic_names(model: object) -> dict[str, str]:
     """
     model = as_model(model)
     names = {key: key for key in model.variables.params | model.variables.buffers}
-    if not getattr(model.module, "keys_are_names", False):
+    if not getattr(model.unwrapped, "keys_are_names", False):
         counts: collections.Counter[str] = collections.Counter()
         for unit in naming(model).units:
             names |= {key: f"{unit.kind}_{counts[unit.kind]}{e}" for e, key in unit.keys.items()}
@@ -85,7 +85,7 @@ def naming(model: object) -> Naming:
                 if name != "parent" and isinstance(child, linen.Module) and child.scope is not None:
                     shared[f"{key_prefix(module)}{name}."] = key_prefix(child)
 
-    visit_abstractly(as_model(model).module, visit)
+    visit_abstractly(as_model(model).unwrapped, visit)
     units: list[Unit] = []
     spellings: dict[str, str] = {}
     for _, kind, prefix in sorted(layers, key=lambda layer: layer[0]):

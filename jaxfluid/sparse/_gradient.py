@@ -193,6 +193,8 @@ def _evaluate(eqn: Any, inputs: list[Any]) -> list[Any]:
 
     tables = set(_looked_up_tables(eqn))
     if name in _CALLS and (tables or any(map(_holds_rows, inputs))):
+        if name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
+            inputs = _behind_barrier(inputs, tables)
         return interpret(eqn.params[_CALLS[name]], inputs, _evaluate)
 
     results = bind(eqn, list(map(_to_array, inputs)))
@@ -206,6 +208,17 @@ def _evaluate(eqn: Any, inputs: list[Any]) -> list[Any]:
         _Densified(result, reasons[result.shape]) if jnp.shape(result) in reasons else result
         for result in results
     ]
+
+
+def _behind_barrier(inputs: list[Any], tables: Collection[tuple[int, ...]]) -> list[Any]:
+    """Stops XLA from merging a recomputation with the forward pass, as `jax.checkpoint` would."""
+    traced = {
+        i: x
+        for i, x in enumerate(inputs)
+        if isinstance(x, jax.core.Tracer) and x.shape not in tables
+    }
+    traced = jax.lax.optimization_barrier(traced)
+    return [traced.get(i, x) for i, x in enumerate(inputs)]
 
 
 def _outer_reason(primitive: str) -> str:

@@ -6,14 +6,14 @@
 import contextlib
 import secrets
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import _atomic, checkpoint
+from jaxfluid import _atomic, checkpoint, data
 from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, ProcessGroup
 from jaxfluid.distributed import is_first, process_count
 from jaxfluid.errors import (
@@ -98,6 +98,8 @@ class Checkpoints:
         self._serial = max((save_order(e)[0] for s in self._stores for e in s.found), default=0)
         self._written: list[Path] = []
         self._has_claimed = False
+        self._base = experiment.builder.loss.model.variables.base
+        self._base_digest: str | None = None
         places = [*(store.path for store in self._stores), settings.save_inference_path]
         self.source = _name_within(places, settings.warm_start)
         self.run: str | None = secrets.token_hex(8)
@@ -162,9 +164,11 @@ class Checkpoints:
             "shapes": shapes(state),
             "position": store.log.store(progress),
         }
+        if self._base:
+            details["base"] = self._base_digest = self._base_digest or self._digest(state.buffers)
         path = store.manager.save(
             progress.step,
-            state,
+            self._without_base(state),
             name=store.folder.name_for(name),
             metric=metric,
             metadata={"trainer": details, "model": self._experiment.model_settings},
@@ -174,6 +178,26 @@ class Checkpoints:
             self._forget_fresh_start()
         self._written.append(path)
         self.latest = progress.step, path
+
+    def _digest(self, buffers: StateDict) -> str:
+        return data.tree_digest({key: buffers[key] for key in self._base})
+
+    def _without_base(self, state: TrainState) -> TrainState:
+        return state.replace(
+            buffers={key: x for key, x in state.buffers.items() if key not in self._base}
+        )
+
+    def with_base(self, state: TrainState, path: Path, starts: Iterable[StateDict]) -> TrainState:
+        """The restored `state` with the buffers that it omits, from the one of `starts` it had."""
+        if not self._base:
+            return state
+        for buffers in starts:
+            if self._digest(buffers) == self._base_digest:
+                return state.replace(buffers=buffers | state.buffers)
+        raise ArgumentError(
+            f"Cannot resume from {path}: it holds only what was trained, on top of other base "
+            "weights than this run's. Give the same weights again, or use it as a warm start."
+        )
 
     def _forget_fresh_start(self) -> None:
         for store in self._stores if is_first() else ():
@@ -236,7 +260,7 @@ class Checkpoints:
             self._has_claimed, stores = True, [_store_to_restore(found)]
             template = self._as_saved(template, found)
         for store in stores:
-            if restored := store.manager.restore_latest(like=template):
+            if restored := store.manager.restore_latest(like=self._without_base(template)):
                 entry, state = restored
                 saved = entry.metadata["trainer"]
                 progress, is_whole = store.log.restore(saved["position"])
@@ -248,7 +272,7 @@ class Checkpoints:
                         stacklevel=2,
                     )
                 self._experiment.continue_from(saved.get("fingerprint", {}))
-                self.latest = progress.step, entry.path
+                self.latest, self._base_digest = (progress.step, entry.path), saved.get("base")
                 self._forget_fresh_start()
                 return rename_keys(state, renames), progress, entry.path
         return None

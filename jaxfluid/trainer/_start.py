@@ -93,6 +93,8 @@ class StateBuilder:
         if details is None or "fingerprint" not in details:
             renames = self.renames(loaded, certain=details is not None)
             loaded, optimizers = rename_keys((loaded, optimizers), renames)
+        if (base := self.loss.model.variables.base) and base.isdisjoint(loaded):
+            loaded |= {key: x for key, x in self.weights()[1].items() if key in base}
         expected = shapes(template.params | template.buffers)
         if difference := first_difference(shapes(loaded), expected):
             raise ArgumentError(

@@ -8,7 +8,7 @@ import functools
 import json
 import signal
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -332,6 +332,7 @@ class Trainer:
             found = self._checkpoints.restore(self._builder.template(), allow_changes=allowed)
         if found is not None:
             state, self._progress, path = found
+            state = self._checkpoints.with_base(state, path, self._starting_buffers())
             context["state"] = self._builder.resumed(state, path, allow_changes=allowed)
             self._restored_records = len(self.history)
             self.say(f"Resumed from {path}, after step {self._progress.step}.")
@@ -457,6 +458,12 @@ class Trainer:
         state = self._builder.warm(source)
         self.say(f"Warm start from {source}.")
         return state
+
+    def _starting_buffers(self) -> Iterator[StateDict]:
+        """Those with which the run may have begun."""
+        yield self.cold_start(*self._builder.weights())[1]
+        if (source := self.settings.warm_start) is not None:
+            yield self._builder.warm(source).buffers
 
     def _save_initial(self, state: TrainState, resume: bool) -> None:
         folder, source = self.settings.init_model_dir, self.settings.warm_start

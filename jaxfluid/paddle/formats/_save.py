@@ -138,7 +138,7 @@ def _named(arrays: dict[str, T], model: object) -> tuple[dict[str, T], dict[str,
     if model is None:
         return arrays, {}
     module: Any = nn.model_of(model).module
-    if (found := as_in_program(arrays, module)) is not None:
+    if (found := as_in_program(arrays, nn.model_of(model).unwrapped)) is not None:
         return found
     names = nn.automatic_names(module)
     known = set(names.values())

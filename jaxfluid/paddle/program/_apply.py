@@ -88,6 +88,7 @@ class State:
         if graph.is_traced:
             flags = (op.attributes.get(name) for name in ("is_test", "use_global_stats"))
             training = not any(flags) if "is_test" in op.attributes else training
+        training = training and not step.in_eval
         context = OpContext(
             op.type, graph.pir, training, self._next_key, declared, graph.release, graph.is_traced
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfluid import _pytrees
 from jaxfluid.errors import CaptureError
-from jaxfluid.export import InputSpec, StoredLayer
+from jaxfluid.export import InputSpec, StoredLayer, Tuning
 from jaxfluid.functional import chosen_precision
 from jaxfluid.paddle import _wide
 from jaxfluid.paddle._values import on_device
@@ -27,6 +27,7 @@ from jaxfluid.paddle.program._pieces import Paused, pause
 from jaxfluid.paddle.program._plan import Plan
 from jaxfluid.paddle.program._run import Run
 from jaxfluid.paddle.program._sizes import Stuck, symbols_in
+from jaxfluid.paddle.program._tuning import tuned_steps
 from jaxfluid.sharding import is_row_sharded
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
@@ -56,6 +57,18 @@ class ProgramLayer(StoredLayer):
         raise NotImplementedError
 
     @linen.nowrap
+    def _fields_for(self, tuning: Tuning) -> dict[str, Any]:
+        fields = self._fields_for_eval(tuning.in_eval) if tuning.in_eval and self.training else {}
+        if fields:
+            tuning = dataclasses.replace(tuning, in_eval=frozenset())
+        return {"_tuning": tuning, **fields}
+
+    @linen.nowrap
+    def _fields_for_eval(self, names: frozenset[str]) -> dict[str, Any]:
+        """The attributes that keep these sub-layers in eval mode; none leaves it to their ops."""
+        return {}
+
+    @linen.nowrap
     def _keep_64_bits(self, inputs: Any, are_feeds: bool) -> Any:
         """`inputs`, with each array that JAX would change by narrowing in a form that it will not.
 
@@ -78,6 +91,8 @@ class ProgramLayer(StoredLayer):
     def _execute(self, imported: Imported, start: Start | Paused) -> list[Any] | Paused:
         """The outputs, or the end of a piece."""
         plan, is_piece = imported.plan, start.policy.may_cut
+        if (tuning := vars(self).get("_tuning")) is not None:
+            plan = dataclasses.replace(plan, steps=tuned_steps(plan.steps, tuning, imported.keys))
         params, buffers = self._read_state()
         state = {
             k: x if is_row_sharded(x) else jnp.asarray(x) for k, x in (params | buffers).items()

@@ -15,7 +15,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.export import InputSpec, StoredState, order_feeds
 from jaxfluid.nn import StateDict, key_prefix, visit_abstractly, walk
 from jaxfluid.paddle import _wide
-from jaxfluid.paddle._graph import Declared
+from jaxfluid.paddle._graph import Declared, names
 from jaxfluid.paddle._lod import LoDTensor
 from jaxfluid.paddle.program._buckets import Start, bucketed
 from jaxfluid.paddle.program._execute import Imported, ProgramLayer
@@ -65,6 +65,11 @@ class ImportedLayer(ProgramLayer):
     @linen.nowrap
     def _wide_dtypes(self) -> list[np.dtype]:
         return [spec.dtype for spec in self.imported.specs]
+
+    @linen.nowrap
+    def _inner_names(self) -> list[str]:
+        ops = self.imported.plan.graph.block.walk()
+        return [name for op in ops for name in names(op.outputs) if name not in self.imported.keys]
 
     @linen.nowrap
     def _is_partial(self) -> bool:

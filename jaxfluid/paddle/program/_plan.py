@@ -44,6 +44,7 @@ class Apply:
         must_know: the variables that it reads as sizes, axes and the like.
         frees: what nothing reads afterwards.
         live: what this step or a later one reads, other than the stored variables.
+        in_eval: whether it runs in eval mode, whatever the program's mode is.
     """
 
     call: Call
@@ -51,6 +52,7 @@ class Apply:
     must_know: tuple[str, ...]
     frees: tuple[str, ...]
     live: frozenset[str]
+    in_eval: bool = False
 
     @property
     def joins_sizes(self) -> bool:
@@ -119,7 +121,14 @@ class CustomGradient:
     live: frozenset[str]
 
 
-Step = Apply | Move | Control | Scan | CustomGradient
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Steps whose inner values the gradient computes again, so that they need not be kept."""
+
+    body: tuple["Step", ...]
+
+
+Step = Apply | Move | Control | Scan | CustomGradient | Stage
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -433,6 +442,8 @@ def _writes(steps: Sequence[Step]) -> set[str]:
             found.update(step.call.buffers(), *(step.call.op.outputs.get(s, ()) for s in slots))
         elif isinstance(step, Scan | CustomGradient):
             found.update(step.outputs)
+        elif isinstance(step, Stage):
+            found.update(_writes(step.body))
         else:
             found.update(step.sources if isinstance(step, Move) else step.carried)
     return found

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults
+from jaxfluid import _compat, _faults
 from jaxfluid._jaxprs import bind, interpret
 from jaxfluid.errors import CaptureError
 from jaxfluid.jit import flow
@@ -24,7 +24,7 @@ from jaxfluid.paddle._values import is_host, is_symbolic, on_device
 from jaxfluid.paddle.program import _dynamic
 from jaxfluid.paddle.program._apply import DRAWS, State, Values, describe
 from jaxfluid.paddle.program._frozen import Frozen, freeze, thaw
-from jaxfluid.paddle.program._plan import Apply, Control, CustomGradient, Move, Scan, Step
+from jaxfluid.paddle.program._plan import Apply, Control, CustomGradient, Move, Scan, Stage, Step
 from jaxfluid.paddle.program._sizes import Bounded, Sizes, Stuck, is_free, is_symbol, symbols_in
 
 Path = tuple[int, ...]
@@ -50,15 +50,38 @@ class Run(State):
                     self._scan(step)
                 elif isinstance(step, CustomGradient):
                     self._custom_gradient(step)
+                elif isinstance(step, Stage):
+                    self._stage(step, inner)
                 elif len(step.blocks) == 2:
                     self._branch(step, inner)
                 else:
                     self._loop(step, inner)
             except Stuck as stuck:
-                if not stuck.path and not isinstance(step, Move):
+                if not stuck.path and not isinstance(step, Move | Stage):
                     stuck.live = step.live
                 stuck.path = (index, *stuck.path)
                 raise
+
+    def _stage(self, step: Stage, path: Path) -> None:
+        """A stage that has to be cut into pieces is not recomputed."""
+        freed: set[str] = set()
+
+        def traced() -> Frozen:
+            inner = self._copy(self.values)
+            inner.block(step.body)
+            freed.update(self.values.keys() - inner.values.keys())
+            new = {n: x for n, x in inner.values.items() if x is not self.values.get(n, inner)}
+            return freeze(new, inner.sizes)
+
+        if not (path or _compat.is_untraced() or jax.config.values["jax_disable_jit"]):
+            with contextlib.suppress(Stuck):
+                values, sizes = thaw(jax.checkpoint(traced)(), {})
+                self.sizes.update(sizes | self.sizes)
+                self.values.update(values)
+                for name in freed:
+                    del self.values[name]
+                return
+        self.block(step.body, path)
 
     # Branches.
 
