@@ -115,7 +115,7 @@ def running_module() -> linen_module.Module | None:
 
 @contextlib.contextmanager
 def intercepting_first(interceptor: linen_module.Interceptor) -> Iterator[None]:
-    """`linen.intercept_methods`, but ahead of the active interceptors, which may skip later ones."""
+    """`linen.intercept_methods`, but ahead of the other interceptors, which may skip the rest."""
     stack = linen_module._global_interceptor_stack._storage
     stack.insert(0, interceptor)
     try:

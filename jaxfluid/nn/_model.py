@@ -81,7 +81,7 @@ class Model(abc.ABC):
 
     @property
     def unwrapped(self) -> Any:
-        """The object that has the model's methods and layers: `module`, or the one that it wraps."""
+        """What has the model's methods and layers: `module`, or the one that it wraps."""
         return self.module
 
     @property

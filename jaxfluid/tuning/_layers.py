@@ -21,6 +21,7 @@ from jaxfluid.tuning._products import with_products_in
 
 T = TypeVar("T")
 
+_NO_PARTS = Parts("")
 _STOCK_PRODUCTS = (
     linen.Dense,
     linen.DenseGeneral,
@@ -42,8 +43,8 @@ _STOCK_MODES = {
 class Settings:
     """The arguments of `tune`."""
 
-    keep_in_eval: Parts = Parts("keep_in_eval")
-    recompute: Parts = Parts("recompute")
+    keep_in_eval: Parts = _NO_PARTS
+    recompute: Parts = _NO_PARTS
     compute_dtype: np.dtype | None = None
 
     def __bool__(self) -> bool:
