@@ -15,7 +15,7 @@ from jaxfluid.cli._commands import app
 
 RECORD = Path(__file__).with_suffix(".json")
 # Only the library calls these constructors and passes these arguments, so they may change.
-RETURNED_ONLY = {"ImportedLayer", "Recommender", "TrainStep"}
+RETURNED_ONLY = {"ImportedLayer", "Recommender", "TrainStep", "Tuned"}
 INTERNAL_ARGUMENTS = {"_sources", "children", "own"}
 
 

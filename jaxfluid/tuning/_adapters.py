@@ -46,7 +46,7 @@ class Adapters:
             (weight,), box = jax.tree.flatten(plain[key])
             change = change.T if _has_outputs_first(key, weight.shape) else change
             total = weight + self.scale * change.reshape(weight.shape)
-            plain[key] = box.unflatten([total.astype(weight.dtype)])
+            plain[key] = jax.tree.unflatten(box, [total.astype(weight.dtype)])
         return plain, {key: x for key, x in buffers.items() if key not in plain}
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxfluid._jaxprs import bind, interpret
 
@@ -13,7 +12,7 @@ from jaxfluid._jaxprs import bind, interpret
 def with_products_in(dtype: np.dtype, function: Callable[[], Any]) -> Any:
     """`function()`, whose float32 products and convolutions are made in `dtype` and cast back."""
 
-    def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    def rule(eqn: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
         if name == "jit":
             return interpret(params["jaxpr"], inputs, rule)

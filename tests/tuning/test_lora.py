@@ -120,14 +120,14 @@ ON_A_MESH = """
 import jax, numpy as np, jaxfluid as jf
 from jaxfluid import nn
 jax.config.update("jax_num_cpu_devices", 2)
-model = nn.Sequential(nn.Embedding(9, 3, sparse=True), nn.BatchNorm1D(3), nn.Linear(3, 2))
+model = nn.Sequential(nn.Embedding(3, 3, sparse=True), nn.Dropout(0.5), nn.Linear(3, 3))
 key, sgd, ends = jax.random.key(0), jf.optimizer.SGD(0.1), []
 model = jf.tuning.tune(model, keep_in_eval="1", recompute="*")
 for mesh in (1, jf.sharding.Layout(2, shard_tables=["0.weight"])):
     start = jf.init(model, key, mesh=mesh)
     tuned, *start = jf.tuning.add_lora(model, *start, "2", key=key, train="0")
     step = jf.minimize(tuned, lambda net, x: (net(x) ** 2).mean(), sgd, mesh=mesh)
-    state, _ = step(jf.TrainState.create(*start, sgd, key, mesh=mesh), np.arange(4))
+    state, _ = step(jf.TrainState.create(*start, sgd, key, mesh=mesh), np.arange(4) % 3)
     ends.append(jf.tuning.merge_lora(tuned, state.params, state.buffers)[1])
 assert len(state.step.devices()) == 2
 for name, array in ends[0].items():

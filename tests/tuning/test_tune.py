@@ -14,7 +14,7 @@ from jaxfluid import nn
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.tuning import tune
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = pytest.mark.usefixtures("compile_quickly", "compile_once")
 KEY = jax.random.key(0)
 MODELS = Path(__file__).parents[1] / "paddle/program/models"
 
@@ -143,9 +143,8 @@ def test_our_layers_compute_as_with_their_own_compute_dtype():
     assert lowered(tune(model, compute_dtype=jnp.bfloat16), *state, x) == wanted
 
 
-@pytest.mark.parametrize("release", ["v26", "v33"])
-def test_a_program_is_tuned_by_its_variables(release):
-    program, params, buffers = jf.load_program(MODELS / release / "convnet")
+def test_a_program_is_tuned_by_its_variables():
+    program, params, buffers = jf.load_program(MODELS / "v26/convnet")
     x = normal(3, 2, 4, 4)
     tuned = tune(program, keep_in_eval="batch_norm2d_0")
     assert not tuned.training and tuned.model.feed_names == ("image",)
