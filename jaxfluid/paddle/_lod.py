@@ -119,10 +119,12 @@ class LoDTensor:
         return f"LoDTensor({array_type(self.data)}, {counted(self.lod[0].shape[0], 'sequence')})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], bool]:
+        """Its arrays, and `is_bucketed`."""
         return (self.data, self.lod), self.is_bucketed
 
     @classmethod
     def tree_unflatten(cls, is_bucketed: bool, children: Sequence[Any]) -> "LoDTensor":
+        """The inverse of `tree_flatten`, which checks nothing."""
         tensor = object.__new__(cls)
         vars(tensor).update(data=children[0], lod=tuple(children[1]), is_bucketed=is_bucketed)
         return tensor
