@@ -97,10 +97,10 @@ class State:
             # Paddle's ops broadcast, whatever the caller has told JAX.
             with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
                 results = self._results(step, context)
-            inputs = [self.values.get(name) for name in call.reads()]
+            inputs: list[Any] = [self.values.get(name) for name in call.reads()]
             if (
                 op.type == "concat"
-                and getattr(inputs[0], "lod", ())
+                and getattr(inputs[0], "lod", False)
                 and results[0].shape[0] != inputs[0].shape[0]
             ):
                 lod = _dynamic.joined_lod(inputs[: len(call.tensors["xs"])], self.sizes)

@@ -94,7 +94,7 @@ class ProgramLayer(StoredLayer):
         if (tuning := vars(self).get("_tuning")) is not None:
             plan = dataclasses.replace(plan, steps=tuned_steps(plan.steps, tuning, imported.keys))
         params, buffers = self._read_state()
-        state = {
+        state: dict[str, Any] = {
             k: x if is_row_sharded(x) else jnp.asarray(x) for k, x in (params | buffers).items()
         }
         stored: dict[str, Any] = {name: imported.arrays[name] for name in plan.constants}
@@ -120,6 +120,7 @@ class ProgramLayer(StoredLayer):
             return pause(run, stuck, [n for n in plan.written if run.values[n] is not stored[n]])
         outputs = [padded_output(run.lowered(v), name, run.sizes) for name, v in plan.fetches]
         if not is_piece:
+            assert isinstance(start, Start)
             pairs = zip(outputs, (name for name, _ in plan.fetches), strict=True)
             outputs = [traced_output(*pair, start.feeds, imported.padded) for pair in pairs]
         self._write_buffers({imported.keys[n]: x for n, x in _new_buffers(run, stored).items()})
