@@ -86,6 +86,12 @@ def reshape(x: ArrayLike, shape: int | Sequence[int]) -> jax.Array:
         fits = known and not x.size % known if -1 in sizes else known == x.size
         if not fits or sizes.count(-1) > 1 or min(sizes, default=0) < -1:
             raise ArgumentError(f"Cannot reshape an array of shape {x.shape} to {_sizes(shape)}.")
+    elif is_static(sizes) and sizes.count(-1) == 1 and 0 not in sizes:
+        row = -math.prod(sizes)
+        if not is_static([rest := x.size % row]):  # as after masked_select: only the run can tell
+            message = f"Cannot reshape {{}} elements to {sizes}."
+            fault = _faults.check(jnp.asarray(rest) != 0, message, jnp.asarray(x.size))
+            x = _faults.spoiled(x.ravel()[jnp.arange(x.size // row * row)], fault)
     return x.reshape(sizes)
 
 

@@ -105,6 +105,15 @@ def test_an_exported_squeeze_never_gives_another_rank(tmp_path, axis, fitting, o
         program({}, {}, X[:other])
 
 
+def test_a_free_size_is_cut_into_rows_if_it_divides(tmp_path):
+    spec, x = [jf.InputSpec([None], "float32")], np.arange(6, dtype="float32")
+    jf.save_program(lambda x: F.reshape(x, [-1, 3]), {}, {}, tmp_path / "export", spec)
+    program = jf.load_program(tmp_path / "export")[0]
+    np.testing.assert_array_equal(program({}, {}, x)[0], x.reshape(2, 3), strict=True)
+    with pytest.raises(jf.JaxfluidError, match="Cannot reshape 5 elements"):
+        program({}, {}, x[:5])
+
+
 def test_an_axis_may_be_an_array_and_short_lengths_do_not_wrap():
     assert F.squeeze(X[None, :, None], jnp.array([0, 2])).shape == X.shape
     np.testing.assert_array_equal(F.gather(X, [1], jnp.array([1])), X[:, [1]])

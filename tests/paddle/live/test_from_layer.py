@@ -129,6 +129,19 @@ def test_branches_loops_and_sizes_follow_the_data():
     assert_trains_alike(layer, x)
 
 
+def test_rows_picked_by_a_mask_train_in_one_compiled_step():
+    def forward(self, x):
+        mask = x[:, :1] > 0
+        rows = paddle.masked_select(self.fc(x), mask.tile([1, 3])).reshape([-1, 3])
+        return (rows * paddle.masked_select(x[:, :1], mask).unsqueeze(-1)).mean()
+
+    layer, x = Around(forward), normal(7, 3)
+    program, params, buffers = jf.paddle.from_layer(layer, x, check=False)
+    grads = jax.jit(jax.grad(lambda params: program(params, buffers, x)[0]))(params)
+    layer(paddle.to_tensor(x)).backward()
+    assert_close(grads["fc.weight"], layer.fc.weight.grad)
+
+
 def test_inputs_and_outputs_keep_their_nesting_and_the_rest_is_static():
     def forward(self, batch, times=1, *, kind="sum"):
         y = self.fc(batch["x"]) * times + paddle.gather(batch["x"], batch["ids"][0])
