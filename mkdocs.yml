@@ -25,6 +25,7 @@ nav:
       - optimizers.md
       - capture.md
       - trainer.md
+      - finetuning.md
       - accelerators.md
       - scaling.md
       - hosts.md

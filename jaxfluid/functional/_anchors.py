@@ -56,6 +56,8 @@ def prior_box(
     steps: Sequence[float] = (0.0, 0.0),
     offset: float = 0.5,
     min_max_aspect_ratios_order: bool = False,
+    *,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """SSD's prior boxes `[height, width, priors, 4]` as fractions of the image, and variances.
 

@@ -23,6 +23,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     dropout_key: jax.Array | None = None,
+    name: str | None = None,
 ) -> jax.Array:
     """`softmax(scale * query @ key.T + attn_mask) @ value` for each head, in the query's layout.
 

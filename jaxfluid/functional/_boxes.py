@@ -147,6 +147,8 @@ def box_coder(
     code_type: str = "encode_center_size",
     box_normalized: bool = True,
     axis: int = 0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Turns boxes into offsets from prior boxes, or such offsets back into boxes.
 

@@ -26,6 +26,7 @@ def conv(
     data_format: str | None = None,
     *,
     padding_mode: str = "zeros",
+    name: str | None = None,
 ) -> jax.Array:
     """Convolve `[N, in, *spatial]` with `[out, in / groups, *kernel]`, and add the `[out]` bias.
 
@@ -60,6 +61,7 @@ def conv_transpose(
     groups: int = 1,
     output_size: Sizes | None = None,
     data_format: str | None = None,
+    name: str | None = None,
 ) -> jax.Array:
     """The transposed convolution of `[N, in, *spatial]` with `[in, out / groups, *kernel]`.
 

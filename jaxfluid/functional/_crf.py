@@ -76,6 +76,8 @@ def viterbi_decode(
     transition_params: ArrayLike,
     lengths: ArrayLike,
     include_bos_eos_tag: bool = True,
+    *,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The best path's score `[batch]` and its tags, for `potentials` of `[batch, steps, tags]`.
 

@@ -26,6 +26,7 @@ def yolo_box(
     iou_aware: bool = False,
     iou_aware_factor: float = 0.5,
     square_grid: bool = False,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Corners `[N, boxes, 4]` in pixels and scores `[N, boxes, classes]`; zeros for weak boxes.
 
@@ -74,6 +75,7 @@ def yolo_loss(
     use_label_smooth: bool = True,
     *,
     scale_x_y: float = 1.0,
+    name: str | None = None,
 ) -> jax.Array:
     """YOLOv3's loss `[images]` for one of its heads.
 

@@ -50,7 +50,11 @@ def fill_diagonal(x: ArrayLike, value: float, offset: int = 0, wrap: bool = Fals
 
 
 def crop(
-    x: ArrayLike, shape: Sequence[int] | None = None, offsets: Sequence[Any] | None = None
+    x: ArrayLike,
+    shape: Sequence[int] | None = None,
+    offsets: Sequence[Any] | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The block of `shape` that starts at `offsets`. A size of -1 runs to the end of its axis."""
     x = array(x)
@@ -71,7 +75,9 @@ def crop(
     return jax.lax.dynamic_slice(x, [jnp.asarray(start, np.int32) for start in offsets], sizes)
 
 
-def multiplex(inputs: Sequence[ArrayLike], index: ArrayLike) -> jax.Array:
+def multiplex(
+    inputs: Sequence[ArrayLike], index: ArrayLike, *, name: str | None = None
+) -> jax.Array:
     """Row `i` of the input `index[i]`, for each `i`."""
     stacked = jnp.stack(list(map(array, inputs)))
     ids = checked_ids(array(index).ravel(), len(inputs), "index")

@@ -12,7 +12,12 @@ from jaxfluid.functional._indexing import checked_ids, embedding
 
 
 def bilinear(
-    x1: ArrayLike, x2: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None
+    x1: ArrayLike,
+    x2: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x1[n] @ weight[k] @ x2[n] + bias[0, k]`, as `[N, out]` for a weight `[out, in1, in2]`."""
     y = jnp.einsum("ni,kij,nj->nk", x1, weight, x2)
@@ -20,7 +25,12 @@ def bilinear(
 
 
 def temporal_shift(
-    x: ArrayLike, seg_num: int, shift_ratio: float = 0.25, *, data_format: str = "NCHW"
+    x: ArrayLike,
+    seg_num: int,
+    shift_ratio: float = 0.25,
+    *,
+    data_format: str = "NCHW",
+    name: str | None = None,
 ) -> jax.Array:
     """Shift some channels of the frames `[N * seg_num, C, H, W]` in time, within each clip.
 

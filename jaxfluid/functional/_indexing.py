@@ -53,7 +53,12 @@ def check_padding_idx(padding_idx: Any) -> None:
 
 
 def embedding(
-    x: ArrayLike, weight: ArrayLike, padding_idx: int | None = None, sparse: bool = False
+    x: ArrayLike,
+    weight: ArrayLike,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Rows `x` (integer `[...]`) of `weight` (`[height, width]`), as `[..., width]`.
 
@@ -98,7 +103,7 @@ def take_rows(
     return rows
 
 
-def one_hot(x: ArrayLike, num_classes: int = -1) -> jax.Array:
+def one_hot(x: ArrayLike, num_classes: int = -1, *, name: str | None = None) -> jax.Array:
     """Float32 `[..., num_classes]`, with a 1 at each id of `x`; by default up to the largest."""
     if num_classes == -1:
         if isinstance(x, jax.core.Tracer):
@@ -107,7 +112,9 @@ def one_hot(x: ArrayLike, num_classes: int = -1) -> jax.Array:
     return jax.nn.one_hot(checked_ids(x, num_classes), num_classes, dtype=np.float32)
 
 
-def sequence_mask(x: ArrayLike, maxlen: int | None = None, dtype: DTypeLike = "int64") -> jax.Array:
+def sequence_mask(
+    x: ArrayLike, maxlen: int | None = None, dtype: DTypeLike = "int64", *, name: str | None = None
+) -> jax.Array:
     """`[..., maxlen]`, with as many leading ones as each length in `x`; by default the longest."""
     if maxlen is None and isinstance(x, jax.core.Tracer):
         raise CaptureError("The length of a sequence mask depends on the data. Give a maxlen.")
@@ -140,7 +147,9 @@ def _places(x: jax.Array, indices: Sequence[ArrayLike]) -> tuple[jax.Array, ...]
     return tuple(map(checked_index, indices, x.shape))
 
 
-def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array:
+def gather(
+    x: ArrayLike, index: ArrayLike, axis: int | None = None, *, name: str | None = None
+) -> jax.Array:
     """The slices `index` of `x` along `axis`, the first by default. A scalar drops that axis.
 
     Example:
@@ -159,7 +168,7 @@ def gather(x: ArrayLike, index: ArrayLike, axis: int | None = None) -> jax.Array
     return jnp.take(x, index, axis, mode="fill")
 
 
-def gather_nd(x: ArrayLike, index: ArrayLike) -> jax.Array:
+def gather_nd(x: ArrayLike, index: ArrayLike, *, name: str | None = None) -> jax.Array:
     """For each row `[i, j, ...]` along the last axis of `index`, the slice `x[i, j, ...]`."""
     x, index = array(x), array(index)
     found = x.at[_places(x, jnp.unstack(index, axis=-1))].get(mode="fill")
@@ -286,7 +295,12 @@ def _assign(x: jax.Array, places: Sequence[jax.Array], values: jax.Array) -> jax
 
 
 def scatter(
-    x: ArrayLike, index: ArrayLike, updates: ArrayLike, overwrite: bool = True
+    x: ArrayLike,
+    index: ArrayLike,
+    updates: ArrayLike,
+    overwrite: bool = True,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x` with the rows `index` replaced by `updates`: the last for a row, or else their sum."""
     x, index, updates = array(x), array(index), array(updates)
@@ -302,13 +316,20 @@ def scatter(
     return _assign(x, [index], updates) if overwrite else x.at[index].set(0).at[index].add(updates)
 
 
-def scatter_nd_add(x: ArrayLike, index: ArrayLike, updates: ArrayLike) -> jax.Array:
+def scatter_nd_add(
+    x: ArrayLike, index: ArrayLike, updates: ArrayLike, *, name: str | None = None
+) -> jax.Array:
     """`x`, with `updates` added where `gather_nd` reads."""
     return index_put(x, jnp.unstack(array(index), axis=-1), updates, accumulate=True)
 
 
 def index_put(
-    x: ArrayLike, indices: Sequence[ArrayLike], value: ArrayLike, accumulate: bool = False
+    x: ArrayLike,
+    indices: Sequence[ArrayLike],
+    value: ArrayLike,
+    accumulate: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x` after `x[indices] = value`, or `+=`. A mask stands for the positions where it is true."""
     x, value, arrays = array(x), array(value), list(map(array, indices))
@@ -369,7 +390,9 @@ def _masked_places(
     return (jnp.where(is_used, first, x.shape[0]), *rest)
 
 
-def index_add(x: ArrayLike, index: ArrayLike, axis: int, value: ArrayLike) -> jax.Array:
+def index_add(
+    x: ArrayLike, index: ArrayLike, axis: int, value: ArrayLike, *, name: str | None = None
+) -> jax.Array:
     """`x`, with `value` added to its slices `index` along `axis`."""
     x, value = array(x).swapaxes(0, axis), array(value).swapaxes(0, axis)
     return index_put(x, [index], value, accumulate=True).swapaxes(0, axis)

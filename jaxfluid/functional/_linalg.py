@@ -11,7 +11,9 @@ from jaxfluid.functional._arrays import array, axis_of, operands, widened
 from jaxfluid.functional._reduction import norm
 
 
-def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> jax.Array:
+def linear(
+    x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, *, name: str | None = None
+) -> jax.Array:
     """`x @ weight + bias`: `[..., in]` with `[in, out]` and `[out]` gives `[..., out]`."""
     x, weight = jnp.asarray(x), jnp.asarray(weight)
     if x.shape[-1:] != weight.shape[:1]:
@@ -25,7 +27,12 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> ja
 
 
 def matmul(
-    x: ArrayLike, y: ArrayLike, transpose_x: bool = False, transpose_y: bool = False
+    x: ArrayLike,
+    y: ArrayLike,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x @ y`, after swapping the last two axes of either. A vector is never transposed."""
     x, y = array(x), array(y)
@@ -34,19 +41,27 @@ def matmul(
 
 
 def addmm(
-    input: ArrayLike, x: ArrayLike, y: ArrayLike, beta: float = 1.0, alpha: float = 1.0
+    input: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    beta: float = 1.0,
+    alpha: float = 1.0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`beta * input + alpha * (x @ y)`. With a `beta` of 0, a NaN in `input` is ignored."""
     input, product = operands(input, matmul(x, y))
     return beta * (input if beta else jnp.zeros_like(input)) + alpha * product
 
 
-def dot(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def dot(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The inner product of two vectors, or of each pair of rows: not NumPy's matrix product."""
     return jnp.multiply(*operands(x, y)).sum(-1)
 
 
-def cross(x: ArrayLike, y: ArrayLike, axis: int | None = None) -> jax.Array:
+def cross(
+    x: ArrayLike, y: ArrayLike, axis: int | None = None, *, name: str | None = None
+) -> jax.Array:
     """The cross product along `axis`: by default the first of size 3, where NumPy has the last."""
     x, y = operands(x, y)
     if axis is None and 3 in x.shape:
@@ -56,7 +71,7 @@ def cross(x: ArrayLike, y: ArrayLike, axis: int | None = None) -> jax.Array:
     return jnp.cross(x, y, axis=axis)
 
 
-def dist(x: ArrayLike, y: ArrayLike, p: float = 2) -> jax.Array:
+def dist(x: ArrayLike, y: ArrayLike, p: float = 2, *, name: str | None = None) -> jax.Array:
     """The `p`-norm of all of `x - y`."""
     return norm(jnp.subtract(*operands(x, y)).ravel(), p)
 

@@ -22,6 +22,8 @@ def cross_entropy(
     axis: int = -1,
     use_softmax: bool = True,
     label_smoothing: float = 0.0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The cross entropy of logits `[..., classes]`, in float32.
 
@@ -80,6 +82,8 @@ def nll_loss(
     weight: ArrayLike | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`cross_entropy` of log-probabilities `[batch, classes, ...]` and labels `[batch, ...]`."""
     x = jnp.moveaxis(widened(input), 1, -1)
@@ -88,7 +92,9 @@ def nll_loss(
     return _weighted(-_pick(x, ids), shares, counted, reduction)
 
 
-def accuracy(input: ArrayLike, label: ArrayLike, k: int = 1) -> jax.Array:
+def accuracy(
+    input: ArrayLike, label: ArrayLike, k: int = 1, *, name: str | None = None
+) -> jax.Array:
     """The share of labels `[...]` or `[..., 1]` among the `k` best of scores `[..., classes]`.
 
     Of equal scores the lower class wins. A label whose score is NaN is a miss.
@@ -103,7 +109,9 @@ def accuracy(input: ArrayLike, label: ArrayLike, k: int = 1) -> jax.Array:
     return jnp.where(ids < x.shape[-1], hits, jnp.nan).mean()
 
 
-def mse_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.Array:
+def mse_loss(
+    input: ArrayLike, label: ArrayLike, reduction: str = "mean", *, name: str | None = None
+) -> jax.Array:
     """The squared difference of two arrays of one shape, in float32.
 
     `reduction` is "mean" or "sum" for a scalar, or "none" for a loss of the input's shape.
@@ -117,7 +125,9 @@ def square_error_cost(input: ArrayLike, label: ArrayLike) -> jax.Array:
     return mse_loss(input, label, "none")
 
 
-def l1_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.Array:
+def l1_loss(
+    input: ArrayLike, label: ArrayLike, reduction: str = "mean", *, name: str | None = None
+) -> jax.Array:
     """The absolute difference of two arrays of one shape, reduced as by `mse_loss`."""
     input, label = _same_shape(input, label)
     error = input - label
@@ -125,7 +135,12 @@ def l1_loss(input: ArrayLike, label: ArrayLike, reduction: str = "mean") -> jax.
 
 
 def smooth_l1_loss(
-    input: ArrayLike, label: ArrayLike, reduction: str = "mean", delta: float = 1.0
+    input: ArrayLike,
+    label: ArrayLike,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Huber's loss of the difference d: `d**2 / 2` within `delta`, then of slope `delta`.
 
@@ -137,7 +152,12 @@ def smooth_l1_loss(
 
 
 def binary_cross_entropy(
-    input: ArrayLike, label: ArrayLike, weight: ArrayLike | None = None, reduction: str = "mean"
+    input: ArrayLike,
+    label: ArrayLike,
+    weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The cross entropy of probabilities and labels of one shape, both from 0 to 1.
 
@@ -153,7 +173,9 @@ def bce_loss(input: jax.Array, label: jax.Array) -> jax.Array:
     return -(label * _bounded_log(input) + (1 - label) * _bounded_log(1 - input))
 
 
-def log_loss(input: ArrayLike, label: ArrayLike, epsilon: float = 1e-4) -> jax.Array:
+def log_loss(
+    input: ArrayLike, label: ArrayLike, epsilon: float = 1e-4, *, name: str | None = None
+) -> jax.Array:
     """The unreduced `binary_cross_entropy`, with `epsilon` added inside each logarithm."""
     input, label = _same_shape(input, label)
     return -label * jnp.log(input + epsilon) - (1 - label) * jnp.log(1 - input + epsilon)
@@ -165,6 +187,8 @@ def binary_cross_entropy_with_logits(
     weight: ArrayLike | None = None,
     reduction: str = "mean",
     pos_weight: ArrayLike | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`binary_cross_entropy` of `sigmoid(logit)`, with the same shapes.
 
@@ -190,7 +214,11 @@ def sigmoid_cross_entropy_with_logits(
 
 
 def label_smooth(
-    label: ArrayLike, prior_dist: ArrayLike | None = None, epsilon: float = 0.1
+    label: ArrayLike,
+    prior_dist: ArrayLike | None = None,
+    epsilon: float = 0.1,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """One-hot `[..., classes]` with the share `epsilon` spread evenly, or as `prior_dist` is."""
     label = jnp.asarray(label)
@@ -201,7 +229,12 @@ def label_smooth(
 
 
 def kl_div(
-    input: ArrayLike, label: ArrayLike, reduction: str = "mean", log_target: bool = False
+    input: ArrayLike,
+    label: ArrayLike,
+    reduction: str = "mean",
+    log_target: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`label * (log(label) - input)` for log-probabilities `input` of the same shape.
 
@@ -224,6 +257,8 @@ def margin_ranking_loss(
     label: ArrayLike,
     margin: float = 0.0,
     reduction: str = "mean",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`max(0, margin - label * (input - other))`; `label` is 1 where `input` should be higher.
 

@@ -24,6 +24,8 @@ def pad(
     mode: str = "constant",
     value: float = 0.0,
     data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Extend the axes of `x` by `(before, after)` amounts, listed flat in `pad`.
 
@@ -68,7 +70,7 @@ def _sizes(shape: int | Sequence[int]) -> list[int]:
     return [operator.index(n) if is_static([n]) else n for n in items]
 
 
-def reshape(x: ArrayLike, shape: int | Sequence[int]) -> jax.Array:
+def reshape(x: ArrayLike, shape: int | Sequence[int], *, name: str | None = None) -> jax.Array:
     """`x` in `shape`, where -1 takes what is left, and 0 keeps the size of that axis.
 
     If `x` is empty, a 0 is a size like any other, and -1 takes what is left of the other sizes.
@@ -95,7 +97,9 @@ def reshape(x: ArrayLike, shape: int | Sequence[int]) -> jax.Array:
     return x.reshape(sizes)
 
 
-def squeeze(x: ArrayLike, axis: int | Sequence[int] | None = None) -> jax.Array:
+def squeeze(
+    x: ArrayLike, axis: int | Sequence[int] | None = None, *, name: str | None = None
+) -> jax.Array:
     """Drop the axes of size 1, or those among `axis`. A longer one stays, without an error.
 
     In an export, a free size must be 1 if `axis` names it, and must not be 1 if there is no `axis`.
@@ -111,7 +115,7 @@ def squeeze(x: ArrayLike, axis: int | Sequence[int] | None = None) -> jax.Array:
     return x.reshape([n for a, n in enumerate(x.shape) if n != 1 or a not in axes])
 
 
-def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> jax.Array:
+def unsqueeze(x: ArrayLike, axis: int | Sequence[int], *, name: str | None = None) -> jax.Array:
     """Add an axis of size 1 at each of `axis`, which counts those added before it."""
     x = array(x)
     for place in np.ravel(axis).tolist():
@@ -119,14 +123,16 @@ def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> jax.Array:
     return x
 
 
-def expand(x: ArrayLike, shape: Sequence[int]) -> jax.Array:
+def expand(x: ArrayLike, shape: Sequence[int], *, name: str | None = None) -> jax.Array:
     """Broadcast `x` to `shape`, where -1 keeps the size of that axis."""
     x, shape = array(x), _sizes(shape)
     sizes = [x.shape[axis_of(x, a)] if n == -1 else n for a, n in enumerate(shape, -len(shape))]
     return namespace().broadcast_to(x, sizes)
 
 
-def split(x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0) -> list[jax.Array]:
+def split(
+    x: ArrayLike, num_or_sections: int | Sequence[int], axis: int = 0, *, name: str | None = None
+) -> list[jax.Array]:
     """Cut `x` into that many equal parts, or into parts of those sizes, one of which may be -1.
 
     NumPy takes the places of the cuts instead.
@@ -154,7 +160,9 @@ def unbind(input: ArrayLike, axis: int = 0) -> list[jax.Array]:
     return [part.squeeze(axis) for part in split(x, count, axis)] if count else []
 
 
-def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array:
+def flatten(
+    x: ArrayLike, start_axis: int = 0, stop_axis: int = -1, *, name: str | None = None
+) -> jax.Array:
     """Merge the axes from `start_axis` to `stop_axis`, both included, into one.
 
     `[2, 3, 4, 5]` with 1 and 2 gives `[2, 12, 5]`.
@@ -169,7 +177,7 @@ def flatten(x: ArrayLike, start_axis: int = 0, stop_axis: int = -1) -> jax.Array
     return x.reshape(*x.shape[:start], math.prod(x.shape[start : stop + 1]), *x.shape[stop + 1 :])
 
 
-def concat(x: Sequence[ArrayLike], axis: int = 0) -> jax.Array:
+def concat(x: Sequence[ArrayLike], axis: int = 0, *, name: str | None = None) -> jax.Array:
     """Join arrays whose shapes differ only on `axis`.
 
     On CPU this beats `jnp.concatenate` on the channels of `[N, C, H, W]` between convolutions,

@@ -18,6 +18,8 @@ def hsigmoid_loss(
     bias: ArrayLike | None = None,
     path_table: ArrayLike | None = None,
     path_code: ArrayLike | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The loss `[batch, 1]` of the binary choices that lead down a tree to each label.
 

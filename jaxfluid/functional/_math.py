@@ -27,17 +27,17 @@ def truncated_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
 
 
-def floor_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def floor_divide(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x // y`. An integer that is divided by zero is an error."""
     return namespace().floor_divide(*_divisible(x, y))
 
 
-def remainder(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def remainder(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x % y`, with the sign of `y`. An integer that is divided by zero is an error."""
     return namespace().remainder(*_divisible(x, y))
 
 
-def pow(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def pow(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x ** y`. For integers, a fraction is rounded towards zero."""
     x, xp = array(x), namespace()
     if isinstance(y, int | float):
@@ -50,25 +50,27 @@ def pow(x: ArrayLike, y: ArrayLike) -> jax.Array:
     return xp.where((x == 0) & (y == 0), 1, x) ** y  # or the gradient of 0 ** 0 is NaN
 
 
-def abs(x: ArrayLike) -> jax.Array:
+def abs(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The absolute value, with no gradient at zero."""
     x = array(x)
     return x.__abs__() if namespace() is np else jnp.where(x == 0, 0, jnp.abs(x))
 
 
-def fmax(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def fmax(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The larger of `x` and `y`, passing over a NaN. A tie's gradient goes to `x`."""
     x, y = operands(x, y)
     return namespace().where((y > x) | (x != x), y, x)
 
 
-def fmin(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def fmin(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The smaller of `x` and `y`, passing over a NaN. A tie's gradient goes to `x`."""
     x, y = operands(x, y)
     return namespace().where((y < x) | (x != x), y, x)
 
 
-def round(x: ArrayLike, decimals: int = 0, *, half_to_even: bool = True) -> jax.Array:
+def round(
+    x: ArrayLike, decimals: int = 0, *, half_to_even: bool = True, name: str | None = None
+) -> jax.Array:
     """Round to `decimals` places. Before 3.1, Paddle rounded halves away from zero."""
     x, xp, unit = array(x), namespace(), 10.0 ** max(decimals, -decimals)
     if is_integer(x):
@@ -81,7 +83,12 @@ def round(x: ArrayLike, decimals: int = 0, *, half_to_even: bool = True) -> jax.
 
 
 def scale(
-    x: ArrayLike, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
+    x: ArrayLike,
+    scale: float = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`x * scale + bias`, or `(x + bias) * scale`. For integers, both are rounded first."""
     x = array(x)
@@ -98,7 +105,12 @@ def whole(number: float | jax.Array, like: jax.Array) -> int | jax.Array:
 
 
 def clip(
-    x: ArrayLike, min: float | None = None, max: float | None = None, *, closed: bool = True
+    x: ArrayLike,
+    min: float | None = None,
+    max: float | None = None,
+    *,
+    closed: bool = True,
+    name: str | None = None,
 ) -> jax.Array:
     """`x` kept from `min` to `max`. A value on a bound has a gradient if `closed`, as from 3.1."""
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
@@ -111,13 +123,15 @@ def clip(
     return y if is_integer(x) else y.astype(x.dtype)  # a float bound makes integers floats
 
 
-def masked_fill(x: ArrayLike, mask: ArrayLike, value: ArrayLike) -> jax.Array:
+def masked_fill(
+    x: ArrayLike, mask: ArrayLike, value: ArrayLike, *, name: str | None = None
+) -> jax.Array:
     """`x`, with `value` where `mask` is true."""
     x, mask, value = operands(x, mask, value)
     return jnp.where(mask, value.astype(x.dtype), x)
 
 
-def lerp(x: ArrayLike, y: ArrayLike, weight: ArrayLike) -> jax.Array:
+def lerp(x: ArrayLike, y: ArrayLike, weight: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x + weight * (y - x)`."""
     x, y, weight = operands(x, y, weight)
     return x + weight * (y - x)

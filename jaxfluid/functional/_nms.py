@@ -190,6 +190,8 @@ def matrix_nms(
     gaussian_sigma: float = 2.0,
     background_label: int = 0,
     normalized: bool = True,
+    *,
+    name: str | None = None,
 ) -> Detections:
     """Lowers the score of a box by its overlap with better ones of its class, as in SOLOv2.
 

@@ -56,6 +56,8 @@ def max_pool(
     return_mask: bool = False,
     ceil_mode: bool = False,
     data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> Any:
     """The maximum of each window of `[N, C, *spatial]`; the first of equals gets the gradient.
 
@@ -84,6 +86,7 @@ def avg_pool(
     divisor_override: float | None = None,
     data_format: str | None = None,
     count_overhang: bool = False,
+    name: str | None = None,
 ) -> jax.Array:
     """The mean of each window of `[N, C, *spatial]`; sizes are as for max pooling.
 
@@ -103,7 +106,12 @@ def avg_pool(
 
 
 def adaptive_avg_pool(
-    rank: int, x: ArrayLike, output_size: OutputSize, data_format: str | None = None
+    rank: int,
+    x: ArrayLike,
+    output_size: OutputSize,
+    data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Average `[N, C, *spatial]` down to `[N, C, *output_size]`; None keeps an axis as it is.
 
@@ -122,7 +130,12 @@ def adaptive_avg_pool(
 
 
 def adaptive_max_pool(
-    rank: int, x: ArrayLike, output_size: OutputSize, return_mask: bool = False
+    rank: int,
+    x: ArrayLike,
+    output_size: OutputSize,
+    return_mask: bool = False,
+    *,
+    name: str | None = None,
 ) -> Any:
     """The maximum of each bin, from `[N, C, *spatial]` to `[N, C, *output_size]`.
 

@@ -45,6 +45,7 @@ def generate_proposals(
     *,
     scale: ArrayLike | None = None,
     allow_empty: bool = False,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Decodes the best anchors of each image, clips them, and drops small and overlapping ones.
 
@@ -121,6 +122,8 @@ def distribute_fpn_proposals(
     refer_scale: int,
     pixel_offset: bool = False,
     rois_num: ArrayLike | None = None,
+    *,
+    name: str | None = None,
 ) -> tuple[list[jax.Array], jax.Array, list[jax.Array]]:
     """Sends each region to the level `floor(refer_level + log2(sqrt(area) / refer_scale))`.
 

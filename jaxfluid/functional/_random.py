@@ -11,7 +11,12 @@ from jaxfluid.functional._gradients import with_gradient_of
 
 
 def multinomial(
-    x: ArrayLike, num_samples: int = 1, replacement: bool = False, *, key: jax.Array
+    x: ArrayLike,
+    num_samples: int = 1,
+    replacement: bool = False,
+    *,
+    key: jax.Array,
+    name: str | None = None,
 ) -> jax.Array:
     """Classes `[..., num_samples]`, drawn in proportion to the weights `[..., classes]`.
 
@@ -34,7 +39,13 @@ def multinomial(
 
 
 def gumbel_softmax(
-    x: ArrayLike, temperature: float = 1.0, hard: bool = False, axis: int = -1, *, key: jax.Array
+    x: ArrayLike,
+    temperature: float = 1.0,
+    hard: bool = False,
+    axis: int = -1,
+    *,
+    key: jax.Array,
+    name: str | None = None,
 ) -> jax.Array:
     """The softmax along `axis` of the logits plus Gumbel noise, over `temperature`.
 

@@ -22,7 +22,12 @@ def reduced_axes(x: jax.Array, axis: Axes) -> tuple[int, ...] | None:
 
 
 def sum(
-    x: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, keepdim: bool = False
+    x: ArrayLike,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The sum along `axis`, after a cast to `dtype`."""
     x = array(x) if dtype is None else cast(x, dtype)
@@ -30,16 +35,28 @@ def sum(
 
 
 def prod(
-    x: ArrayLike, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    x: ArrayLike,
+    axis: Axes = None,
+    keepdim: bool = False,
+    dtype: DTypeLike | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The product along `axis`, after a cast to `dtype`."""
     x = array(x) if dtype is None else cast(x, dtype)
     return x.prod(reduced_axes(x, axis), keepdims=keepdim)
 
 
-def mean(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
-    """The mean along `axis`. That of integers is rounded towards zero."""
-    axes = reduced_axes(x := array(x), axis)
+def mean(
+    x: ArrayLike,
+    axis: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> jax.Array:
+    """The mean along `axis`, after a cast to `dtype`. That of integers is rounded towards zero."""
+    axes = reduced_axes(x := array(x) if dtype is None else cast(x, dtype), axis)
     if not is_integer(x):
         return x.mean(axes, keepdims=keepdim)
     count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
@@ -58,7 +75,14 @@ def _add_mixed(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Arra
     return a[0] + b[0] + (rest >= n), rest - n * (rest >= n), n
 
 
-def var(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
+def var(
+    x: ArrayLike,
+    axis: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
+) -> jax.Array:
     """The variance along `axis`. Unlike NumPy's, it divides by `n - 1` unless told otherwise."""
     return corrected_var(array(x), axis, int(unbiased), keepdim)
 
@@ -73,7 +97,14 @@ def corrected_var(x: jax.Array, axis: Axes, correction: float, keepdim: bool) ->
     return (y * factor).astype(y.dtype) if correction else y
 
 
-def std(x: ArrayLike, axis: Axes = None, unbiased: bool = True, keepdim: bool = False) -> jax.Array:
+def std(
+    x: ArrayLike,
+    axis: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
+) -> jax.Array:
     """The square root of `var`.
 
     Example:
@@ -90,23 +121,34 @@ def _extreme(name: str, x: jax.Array, axis: Axes, keepdim: bool) -> jax.Array:
     return jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), jnp.nan, y)  # XLA:CPU drops it
 
 
-def max(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+def max(
+    x: ArrayLike, axis: Axes = None, keepdim: bool = False, *, name: str | None = None
+) -> jax.Array:
     """The largest value along `axis`, or NaN if there is one. Ties share the gradient."""
     return _extreme("max", array(x), axis, keepdim)
 
 
-def min(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+def min(
+    x: ArrayLike, axis: Axes = None, keepdim: bool = False, *, name: str | None = None
+) -> jax.Array:
     """The smallest value along `axis`, or NaN if there is one. Ties share the gradient."""
     return _extreme("min", array(x), axis, keepdim)
 
 
-def logsumexp(x: ArrayLike, axis: Axes = None, keepdim: bool = False) -> jax.Array:
+def logsumexp(
+    x: ArrayLike, axis: Axes = None, keepdim: bool = False, *, name: str | None = None
+) -> jax.Array:
     """`log(sum(exp(x)))` along `axis`, without overflow."""
     return jax.nn.logsumexp(x := array(x), reduced_axes(x, axis), keepdims=keepdim)
 
 
 def norm(
-    x: ArrayLike, p: float | str | None = None, axis: Axes = None, keepdim: bool = False
+    x: ArrayLike,
+    p: float | str | None = None,
+    axis: Axes = None,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The `p`-norm along `axis`, 2 by default. For two axes that is the spectral, not "fro"."""
     axes = reduced_axes(x := array(x), axis)
@@ -129,6 +171,7 @@ def cumsum(
     *,
     exclusive: bool = False,
     reverse: bool = False,
+    name: str | None = None,
 ) -> jax.Array:
     """Running sums along `axis`, or of the flattened `x`. `exclusive` ones start at zero."""
     x = array(x) if dtype is None else cast(x, dtype)
@@ -164,21 +207,37 @@ def _position(
 
 
 def argmax(
-    x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
+    x: ArrayLike,
+    axis: int | None = None,
+    keepdim: bool = False,
+    dtype: DTypeLike = "int64",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The position of the first largest value along `axis`, passing over NaN."""
     return cast(_position(jnp.argmax, _without_nan(array(x), -np.inf), axis, keepdim), dtype)
 
 
 def argmin(
-    x: ArrayLike, axis: int | None = None, keepdim: bool = False, dtype: DTypeLike = "int64"
+    x: ArrayLike,
+    axis: int | None = None,
+    keepdim: bool = False,
+    dtype: DTypeLike = "int64",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The position of the first smallest value along `axis`, passing over NaN."""
     return cast(_position(jnp.argmin, _without_nan(array(x), np.inf), axis, keepdim), dtype)
 
 
 def topk(
-    x: ArrayLike, k: int, axis: int | None = None, largest: bool = True, sorted: bool = True
+    x: ArrayLike,
+    k: int,
+    axis: int | None = None,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    name: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` largest or smallest values along `axis`, the last by default, and their positions.
 

@@ -213,6 +213,8 @@ def roi_align(
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Splits each box into bins, and averages a grid of bilinear samples in each bin.
 
@@ -256,6 +258,8 @@ def psroi_pool(
     boxes_num: ArrayLike,
     output_size: Size,
     spatial_scale: float = 1.0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """R-FCN's pooling: each bin averages the pixels that it touches, in channels of its own.
 
@@ -342,6 +346,8 @@ def roi_pool(
     boxes_num: ArrayLike,
     output_size: Size,
     spatial_scale: float = 1.0,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Fast R-CNN's pooling: rounds each box to pixels, and takes the maximum of each bin.
 

@@ -89,7 +89,9 @@ def nonzero(x: ArrayLike, as_tuple: bool = False, *, size: int | None = None) ->
     return found if size is None else (found, count)
 
 
-def masked_select(x: ArrayLike, mask: ArrayLike, *, size: int | None = None) -> Any:
+def masked_select(
+    x: ArrayLike, mask: ArrayLike, *, size: int | None = None, name: str | None = None
+) -> Any:
     """The vector of the elements of `x` where `mask` is true. The two broadcast.
 
     Args:
@@ -149,6 +151,7 @@ def unique(
     dtype: DTypeLike = "int64",
     *,
     size: int | None = None,
+    name: str | None = None,
 ) -> Any:
     """The distinct elements of `x`, or its distinct slices along `axis`, sorted.
 

@@ -75,6 +75,8 @@ def rnnt_loss(
     blank: int = 0,
     fastemit_lambda: float = 0.001,
     reduction: str = "mean",
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The loss of an RNN transducer: minus the log-probability of all alignments.
 

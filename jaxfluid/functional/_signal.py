@@ -21,19 +21,19 @@ def complex_of(real: ArrayLike, imag: ArrayLike) -> jax.Array:
     return jax.lax.complex(*jnp.broadcast_arrays(*map(widened, operands(real, imag))))
 
 
-def as_complex(x: ArrayLike) -> jax.Array:
+def as_complex(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The complex numbers whose two parts lie along the last axis of `x`."""
     if (x := array(x)).shape[-1:] != (2,):
         raise ArgumentError(f"The last axis must hold two parts, but the shape is {x.shape}.")
     return complex_of(x[..., 0], x[..., 1])
 
 
-def as_real(x: ArrayLike) -> jax.Array:
+def as_real(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The real and imaginary parts of `x`, along a new last axis."""
     return jnp.stack([(x := array(x)).real, x.imag], -1)
 
 
-def angle(x: ArrayLike) -> jax.Array:
+def angle(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The phase, from -pi to pi. At zero it has no gradient."""
     if not jnp.iscomplexobj(x := array(x)):
         x = jax.lax.stop_gradient(x if is_float(x) else widened(x))
@@ -80,7 +80,9 @@ def _check_hops(hop_length: int, axis: int) -> None:
         raise ArgumentError(f"hop_length must be at least 1, not {hop_length}.")
 
 
-def frame(x: ArrayLike, frame_length: int, hop_length: int, axis: int = -1) -> jax.Array:
+def frame(
+    x: ArrayLike, frame_length: int, hop_length: int, axis: int = -1, *, name: str | None = None
+) -> jax.Array:
     """The windows of `frame_length` samples that start every `hop_length`.
 
     `[..., time]` gives `[..., frame_length, frames]`. With `axis=0`, `[time, ...]` gives
@@ -103,7 +105,9 @@ def frame(x: ArrayLike, frame_length: int, hop_length: int, axis: int = -1) -> j
     return frames.mT if axis == -1 else jnp.moveaxis(frames, (-2, -1), (0, 1))
 
 
-def overlap_add(x: ArrayLike, hop_length: int, axis: int = -1) -> jax.Array:
+def overlap_add(
+    x: ArrayLike, hop_length: int, axis: int = -1, *, name: str | None = None
+) -> jax.Array:
     """The signal that is the sum of the frames `x`, laid out as `frame` gives them."""
     _check_hops(hop_length, axis)
     if (x := array(x)).ndim < 2:

@@ -65,7 +65,7 @@ def _substituted(packed: jax.Array, order: jax.Array, y: jax.Array, transpose: b
     return step(step(jnp.take_along_axis(y, order[..., None], -2), lower=True, unit_diagonal=True))
 
 
-def solve(x: ArrayLike, y: ArrayLike) -> jax.Array:
+def solve(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The `z` with `x @ z == y`. A singular `x` is an error.
 
     `y` holds vectors if it has one axis, or the shape of `x` without its last.
@@ -76,12 +76,12 @@ def solve(x: ArrayLike, y: ArrayLike) -> jax.Array:
     return _solved(x, y)
 
 
-def inverse(x: ArrayLike) -> jax.Array:
+def inverse(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """The inverse of each matrix. A singular one is an error."""
     return _solved(x := _square(x), jnp.eye(x.shape[-1], dtype=x.dtype))
 
 
-def matrix_power(x: ArrayLike, n: int) -> jax.Array:
+def matrix_power(x: ArrayLike, n: int, *, name: str | None = None) -> jax.Array:
     """Each matrix to the power `n`, which may be negative unless one is singular."""
     return jnp.linalg.matrix_power(inverse(x) if n < 0 else _square(x), abs(n))
 
@@ -115,7 +115,7 @@ def _hermitian_jvp(upper: bool, primals: Any, tangents: Any) -> Any:
     return _hermitian(*primals, upper), (tangents[0] + _adjoint(tangents[0])) / 2
 
 
-def cholesky(x: ArrayLike, upper: bool = False) -> jax.Array:
+def cholesky(x: ArrayLike, upper: bool = False, *, name: str | None = None) -> jax.Array:
     """The lower `l` with `l @ l.T == x`, or its transpose. Only that triangle of `x` is read.
 
     A matrix that is not positive definite is an error.

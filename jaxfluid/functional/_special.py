@@ -14,7 +14,7 @@ def floating(x: ArrayLike) -> jax.Array:
     return x if is_float(x := array(x)) else widened(x)
 
 
-def logit(x: ArrayLike, eps: float | None = None) -> jax.Array:
+def logit(x: ArrayLike, eps: float | None = None, *, name: str | None = None) -> jax.Array:
     """`log(x / (1 - x))`, after keeping `x` from `eps` to `1 - eps`."""
     x = clip(floating(x), eps, 1 - eps) if eps else floating(x)
     return jnp.log(x / (1 - x))

@@ -41,7 +41,9 @@ def _at(rows: jax.Array, places: jax.Array) -> jax.Array:
     return jnp.take_along_axis(rows, places[..., None], -1)[..., 0]
 
 
-def kthvalue(x: ArrayLike, k: int, axis: int | None = None, keepdim: bool = False) -> Picked:
+def kthvalue(
+    x: ArrayLike, k: int, axis: int | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Picked:
     """The `k`th smallest value along `axis`, the last by default, and its position."""
     rows, shape = _as_rows(array(x), -1 if axis is None else axis, keepdim)
     if k < 1 or (is_static(rows.shape[-1:]) and k > rows.shape[-1]):
@@ -50,7 +52,7 @@ def kthvalue(x: ArrayLike, k: int, axis: int | None = None, keepdim: bool = Fals
     return _at(rows, places).reshape(shape), places.reshape(shape)
 
 
-def mode(x: ArrayLike, axis: int = -1, keepdim: bool = False) -> Picked:
+def mode(x: ArrayLike, axis: int = -1, keepdim: bool = False, *, name: str | None = None) -> Picked:
     """The commonest value along `axis`, the smallest of several, and its last position."""
     rows, shape = _as_rows(array(x), axis, keepdim)
     place = jax.lax.broadcasted_iota(np.int32, rows.shape, rows.ndim - 1)
@@ -93,7 +95,14 @@ def median_and_place(
     return value.reshape(shape), places
 
 
-def median(x: ArrayLike, axis: int | None = None, keepdim: bool = False, mode: str = "avg") -> Any:
+def median(
+    x: ArrayLike,
+    axis: int | None = None,
+    keepdim: bool = False,
+    mode: str = "avg",
+    *,
+    name: str | None = None,
+) -> Any:
     """The median along `axis`, or of all elements. It is NaN if there is one.
 
     Of two middle values, `mode="avg"` takes the mean and "min" the lower. With "min" and an
@@ -120,24 +129,41 @@ def _running_maximum(x: ArrayLike, axis: int | None, dtype: DTypeLike, *, negate
     return values.reshape(x.shape), cast(places.reshape(x.shape), dtype)
 
 
-def cummax(x: ArrayLike, axis: int | None = None, dtype: DTypeLike = "int64") -> Picked:
+def cummax(
+    x: ArrayLike, axis: int | None = None, dtype: DTypeLike = "int64", *, name: str | None = None
+) -> Picked:
     """The running maximum along `axis`, or of the flattened `x`, and where it was last seen."""
     return _running_maximum(x, axis, dtype, negate=False)
 
 
-def cummin(x: ArrayLike, axis: int | None = None, dtype: DTypeLike = "int64") -> Picked:
+def cummin(
+    x: ArrayLike, axis: int | None = None, dtype: DTypeLike = "int64", *, name: str | None = None
+) -> Picked:
     """The running minimum along `axis`, or of the flattened `x`, and where it was last seen."""
     return _running_maximum(x, axis, dtype, negate=True)
 
 
-def logcumsumexp(x: ArrayLike, axis: int | None = None, *, reverse: bool = False) -> jax.Array:
+def logcumsumexp(
+    x: ArrayLike,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    reverse: bool = False,
+    name: str | None = None,
+) -> jax.Array:
     """`log(cumsum(exp(x)))` along `axis`, or of the flattened `x`, without overflow."""
+    x = x if dtype is None else cast(x, dtype)
     x = array(x).ravel() if axis is None else array(x)
     return jax.lax.cumlogsumexp(jnp.atleast_1d(x), axis_of(x, axis or 0), reverse).reshape(x.shape)
 
 
 def searchsorted(
-    sorted_sequence: ArrayLike, values: ArrayLike, out_int32: bool = False, right: bool = False
+    sorted_sequence: ArrayLike,
+    values: ArrayLike,
+    out_int32: bool = False,
+    right: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """How many of a sorted row lie below each value, or with `right` not above it.
 
@@ -169,6 +195,8 @@ def histogram(
     max: float = 0.0,
     weight: ArrayLike | None = None,
     density: bool = False,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """How many elements, or how much `weight`, each of `bins` equal steps holds.
 

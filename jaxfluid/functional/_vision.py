@@ -28,6 +28,8 @@ def interpolate(
     align_mode: int = 0,
     data_format: str | None = None,
     recompute_scale_factor: bool | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Resize `[N, C, *spatial]` to `[N, C, *size]`, or by `scale_factor`, rounding down.
 
@@ -99,21 +101,27 @@ def _images(x: ArrayLike, data_format: str) -> jax.Array:
     return jnp.moveaxis(x, -1 if _spatial.is_channels_last(data_format) else 1, 1)
 
 
-def pixel_shuffle(x: ArrayLike, upscale_factor: int, data_format: str = "NCHW") -> jax.Array:
+def pixel_shuffle(
+    x: ArrayLike, upscale_factor: int, data_format: str = "NCHW", *, name: str | None = None
+) -> jax.Array:
     """Turn channels into pixels: `[N, C * r * r, H, W]` gives `[N, C, H * r, W * r]`."""
     (n, c, h, w), r = (x := _images(x, data_format)).shape, upscale_factor
     y = x.reshape(n, c // r**2, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
     return _spatial.from_channels_first(y.reshape(n, c // r**2, h * r, w * r), data_format)
 
 
-def pixel_unshuffle(x: ArrayLike, downscale_factor: int, data_format: str = "NCHW") -> jax.Array:
+def pixel_unshuffle(
+    x: ArrayLike, downscale_factor: int, data_format: str = "NCHW", *, name: str | None = None
+) -> jax.Array:
     """The inverse of `pixel_shuffle`."""
     (n, c, h, w), r = (x := _images(x, data_format)).shape, downscale_factor
     y = x.reshape(n, c, h // r, r, w // r, r).transpose(0, 1, 3, 5, 2, 4)
     return _spatial.from_channels_first(y.reshape(n, c * r**2, h // r, w // r), data_format)
 
 
-def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax.Array:
+def channel_shuffle(
+    x: ArrayLike, groups: int, data_format: str = "NCHW", *, name: str | None = None
+) -> jax.Array:
     """Interleave the channels of `groups` equal runs, as ShuffleNet does."""
     x = _images(x, data_format)
     y = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).swapaxes(1, 2)
@@ -121,7 +129,13 @@ def channel_shuffle(x: ArrayLike, groups: int, data_format: str = "NCHW") -> jax
 
 
 def unfold(
-    x: ArrayLike, kernel_sizes: Sizes, strides: Sizes = 1, paddings: Sizes = 0, dilations: Sizes = 1
+    x: ArrayLike,
+    kernel_sizes: Sizes,
+    strides: Sizes = 1,
+    paddings: Sizes = 0,
+    dilations: Sizes = 1,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The windows of `[N, C, H, W]`, as `[N, C * kh * kw, windows]`.
 
@@ -140,7 +154,11 @@ def unfold(
 
 
 def affine_grid(
-    theta: ArrayLike, out_shape: Sequence[int], align_corners: bool = True
+    theta: ArrayLike,
+    out_shape: Sequence[int],
+    align_corners: bool = True,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """The `[N, H, W, 2]` grid of the maps `theta` `[N, 2, 3]`, for an output `[N, C, H, W]`.
 
@@ -166,6 +184,7 @@ def grid_sample(
     align_corners: bool = True,
     *,
     half_to_even: bool = True,
+    name: str | None = None,
 ) -> jax.Array:
     """Read `[N, C, H, W]` at the places `grid` `[N, h, w, 2]`, giving `[N, C, h, w]`; also in 3D.
 
@@ -210,6 +229,8 @@ def deform_conv2d(
     deformable_groups: int = 1,
     groups: int = 1,
     mask: ArrayLike | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`conv2d` of `[N, in, H, W]` whose taps are moved by `offset`, and scaled by `mask`.
 

@@ -26,6 +26,8 @@ def fold(
     strides: Sizes = 1,
     paddings: Sizes = 0,
     dilations: Sizes = 1,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Add up the windows `[N, C * kh * kw, windows]` of `unfold` into `[N, C, *output_sizes]`.
 
@@ -66,6 +68,8 @@ def max_unpool(
     padding: Sizes = 0,
     data_format: str | None = None,
     output_size: Sequence[int] | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """Put maxima `[N, C, *spatial]` back among zeros, at the positions that max pooling returned.
 
@@ -103,6 +107,8 @@ def lp_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     data_format: str | None = None,
+    *,
+    name: str | None = None,
 ) -> jax.Array:
     """`sum(x ** norm_type) ** (1 / norm_type)` over each window; sizes are as for max pooling.
 
@@ -130,6 +136,7 @@ def fractional_max_pool(
     return_mask: bool = False,
     *,
     key: jax.Array | None = None,
+    name: str | None = None,
 ) -> Any:
     """Pool `[N, C, *spatial]` to `[N, C, *output_size]` over windows of pseudo-random sizes.
 

@@ -14,6 +14,7 @@ from flax.linen.module import InterceptorContext
 from jaxfluid._inputs import check_key
 from jaxfluid._pytrees import PyTree, leaves, pack, tree_map
 from jaxfluid.errors import ArgumentError
+from jaxfluid.nn._idioms import explaining_set_value
 from jaxfluid.nn._linen import INPUTS_HINT
 from jaxfluid.nn._model import (
     Method,
@@ -151,7 +152,7 @@ def run(
     model.variables.check(params, buffers)
     if key is not None:
         check_key(key)
-    with training_mode(bool(training)), running_tuning(None):
+    with training_mode(bool(training)), running_tuning(None), explaining_set_value():
         return model.run(params, buffers, function, bool(training), key)
 
 

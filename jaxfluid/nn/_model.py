@@ -17,6 +17,7 @@ import jax
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._idioms import FROM_LAYER, is_paddle_layer
 from jaxfluid.sharding import is_row_sharded
 
 T = TypeVar("T")
@@ -153,6 +154,8 @@ def _instead(given: object) -> str:
     """What was given for a model, by its type alone, since it may be all the weights."""
     if isinstance(given, type):
         return f"not a class. Make an instance: {given.__name__}()."
+    if is_paddle_layer(given):
+        return f"not Paddle's {type(given).__name__}. {FROM_LAYER}"
     if find_model(getattr(given, "model", None)) is not None:
         return f"not {type(given).__name__}. Pass its .model."
     return f"not {type(given).__name__}. Check the order of the arguments."

@@ -153,6 +153,8 @@ class Experiment:
                 if not checkpoint.holds_checkpoints(source):
                     return "warm", _weights_digest(source)
             return "warm", None
+        if (opt_state := self.builder.opt_state) is not None:
+            return "given", data.tree_digest((self.builder.weights(batch), opt_state))
         if self.builder.given is not None:
             return "given", data.tree_digest(self.builder.given)
         return "cold", _computation_digest(self.builder.weights, batch)

@@ -31,7 +31,7 @@ _Array = jax.Array | np.ndarray
 
 @dataclass(frozen=True)
 class StateBuilder:
-    """The ways to begin a run. `given` and `example_inputs` are the user's, if any."""
+    """The ways to begin a run. `given`, `opt_state` and `example_inputs` are the user's, if any."""
 
     loss: Loss
     optimizer: optax.GradientTransformation
@@ -39,6 +39,7 @@ class StateBuilder:
     layout: Layout
     seed: int
     given: Weights | None
+    opt_state: optax.OptState | None
     example_inputs: Sequence[PyTree] | None
 
     def weights(self, batch: Batch | None = None) -> Weights:
@@ -70,9 +71,12 @@ class StateBuilder:
     def state(self, weights: Weights) -> TrainState:
         """The state at step 0, which takes `weights` over."""
         key, mesh, tables = self._step_key(), self.layout, self._tables
-        return TrainState.create(
+        state = TrainState.create(
             *weights, self.optimizer, key, copy=False, mesh=mesh, tables=tables
         )
+        if self.opt_state is None:
+            return state
+        return self.place(state.replace(opt_state=jax.tree.map(self._own, self.opt_state)))
 
     def template(self) -> TrainState:
         """The shapes and shardings of the state, without its memory."""

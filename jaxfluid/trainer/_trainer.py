@@ -90,6 +90,7 @@ class Trainer:
         max_loop_steps: The bound on data-dependent loops, which their gradients need.
         params: Starting parameters in place of random ones. They are copied.
         buffers: The buffers that go with `params`.
+        opt_state: The optimizer's state to start from, as `jf.paddle.from_optimizer` gives it.
         example_inputs: For `jf.init`. By default the first batch and `loss_fn` supply them.
         mesh: The devices, all by default: a count, a `Mesh` or a `jf.sharding.Layout`.
         quiet: Print nothing. Of several processes, only the first ever prints.
@@ -151,6 +152,7 @@ class Trainer:
         max_loop_steps: int | None = None,
         params: StateDict | None = None,
         buffers: StateDict | None = None,
+        opt_state: optax.OptState | None = None,
         example_inputs: Sequence[PyTree] | None = None,
         mesh: MeshLike = None,
         quiet: bool = False,
@@ -160,7 +162,9 @@ class Trainer:
         if buffers is not None and params is None:
             raise ArgumentError("buffers was given without params. Pass both, or neither.")
         self._given = None if params is None else (dict(params), dict(buffers or {}))
-        self._example_inputs = example_inputs
+        if opt_state is not None and warm_start is not None:
+            raise ArgumentError("opt_state and warm_start each give a start. Pass only one.")
+        self._opt_state, self._example_inputs = opt_state, example_inputs
         self.layout = shared_layout(mesh, params)
         self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
         self._inference_method = save_inference_method
@@ -197,6 +201,7 @@ class Trainer:
             self.layout,
             settings.seed,
             self._given,
+            self._opt_state,
             self._example_inputs,
         )
         self._eval_program = loss.program().eval()

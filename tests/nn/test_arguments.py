@@ -33,6 +33,9 @@ def test_keywords_without_meaning_here_are_accepted():
     assert nn.BatchNorm(2, **names, do_model_average_for_mean_and_var=False) == nn.BatchNorm(2)
     assert nn.Identity(2, momentum=0.5) == nn.Identity()
     assert F.relu(np.float32(-1), name="act") == 0
+    assert F.mean(np.array([1, 2]), dtype="float32", name="mean") == 1.5
+    assert F.logcumsumexp(np.ones(1), 0, "float16").dtype == jnp.float16
+    assert F.max_pool2d(np.ones((1, 1, 2, 2)), 2, name="pool").size == 1
     assert F.normalize(np.float32([[2]]), name="unit") == 1
 
 

@@ -235,6 +235,8 @@ PaddleLayer = type("Layer", (), {"__module__": "paddle.nn.layer.layers", "__call
         (lambda: nn.LayerDict({"values": dense(2)}), "Choose other keys"),
         (lambda: nn.LayerList().insert(1, dense(2)), "Cannot insert at 1"),
         (lambda: Given(nn.Sequential()), "setup.. that makes it"),
+        (PaddleLayer, "not Paddle's Layer.*from_layer"),
+        (made(hold_one, lambda s, x: s.count.set_value(x[0])), "by assignment.*from_layer"),
         (made(insert_late), "only grow at the end.*from_layer"),
         (made(keep_in_plain_list, lambda s, x: s.blocks[0](x)), "no layer holds it"),
         (made(hold_one, lambda s, x: s.body.append(jnp.tanh)), "in use"),

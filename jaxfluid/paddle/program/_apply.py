@@ -163,9 +163,7 @@ class State:
                 inputs[name] = self.lowered(name)
         if kind.startswith("squeeze") and isinstance(x := inputs[call.reads()[0]], Bounded):
             axes = np.ravel(numbers or call.attributes.get("axis") or []).tolist()
-            inputs[call.reads()[0]] = _dynamic.before_squeeze(
-                x, axes, self.sizes, self.policy.may_guess
-            )
+            return [_dynamic.squeezed(x, axes, self.sizes, self.policy.may_guess)]
         draws = self.values[DRAWS]
 
         def symbolic(inputs: Values) -> list[Any]:

@@ -199,7 +199,7 @@ def _attempt(
     return found["structure"].unflatten(results)
 
 
-def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes, is_one: bool) -> Bounded:
+def squeezed(x: Bounded, axes: Sequence[Any], sizes: Sizes, is_one: bool) -> Any:
     """A squeeze drops an axis only if its size is 1. `is_one` is the guess for a named axis."""
     if symbols := symbols_in(list(axes)):
         raise Stuck("the data decides an axis", exact=symbols)
@@ -210,7 +210,9 @@ def before_squeeze(x: Bounded, axes: Sequence[Any], sizes: Sizes, is_one: bool) 
             shape[axis] = 1
         else:
             assume(sizes.value(shape[axis]) != 1, "a size from the data is not 1")
-    return sizes.fitted(x, tuple(shape))
+    dropped = [a for a in {a % x.ndim for a in axes or range(x.ndim)} if shape[a] == 1]
+    words = tuple(word.squeeze(dropped) for word in sizes.fitted(x, tuple(shape)).words)
+    return Bounded(words, tuple(n for a, n in enumerate(shape) if a not in dropped)).simplest()
 
 
 def with_lod(result: Any, inputs: Sequence[Any], declared: Declared) -> Any:

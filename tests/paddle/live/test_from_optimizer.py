@@ -374,3 +374,24 @@ def test_what_cannot_be_matched_is_refused(make, cause):
     net = nn.Linear(1, 1)
     with pytest.raises((ArgumentError, ArgumentTypeError), match=cause):
         jf.paddle.from_optimizer(make(net.parameters()), net)
+
+
+def test_the_trainer_goes_on_from_the_moments(tmp_path):
+    layer, x = paddle.nn.Linear(3, 2), np.arange(12, dtype="float32").reshape(4, 3)
+    adam = paddle.optimizer.Adam(0.1, parameters=layer.parameters())
+
+    def paddle_steps():
+        for _ in range(3):
+            layer(paddle.to_tensor(x)).square().mean().backward()
+            adam.step()
+            adam.clear_grad()
+
+    paddle_steps()
+    program, _, _ = jf.paddle.from_layer(layer, x)
+    optimizer, opt_state = jf.paddle.from_optimizer(adam, layer)
+    options = {"opt_state": opt_state, "save_dir": tmp_path, "quiet": True}
+    arguments = program, lambda net, x: (net(x) ** 2).mean(), optimizer, x
+    jf.Trainer(*arguments, epochs=1, **options).run()
+    state = jf.Trainer(*arguments, epochs=3, **options).run(resume=True)
+    paddle_steps()
+    np.testing.assert_allclose(state.params["weight"], layer.weight.numpy(), atol=1e-5)
