@@ -68,20 +68,51 @@ def _channels_last(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps
 ) -> jax.Array:
     """XLA's own convolution, in the order of axes that it runs in."""
+    operands = jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
+    is_plain = is_static([*x.shape, *weight.shape]) and x.shape[1] == weight.shape[1]
+    is_plain = is_plain and x.size and 0 < math.prod(weight.shape[2:]) <= _MOST_SLICES
+    if is_plain and x.dtype == np.float32 and not types_have_axes():
+        geometry = _Geometry(x.shape[2:], weight.shape[2:], steps, is_dense=True)
+        y = _product.bind(*operands, wanted="y", geometry=geometry)
+    else:
+        y = _native(*operands, steps)
+    return shifted(jnp.moveaxis(y, -1, 1), bias)
+
+
+def _native(x: jax.Array, weight: jax.Array, steps: Steps) -> jax.Array:
+    """`[N, *spatial, in]` with `[*kernel, in / groups, out]`."""
     spatial = range(x.ndim - 2)
     image = (0, x.ndim - 1, *(axis + 1 for axis in spatial))
-    y = lax.conv_general_dilated(
-        jnp.moveaxis(x, 1, -1),
-        jnp.moveaxis(weight, (0, 1), (-1, -2)),
+    return lax.conv_general_dilated(
+        x,
+        weight,
         steps.stride,
         steps.pairs,
         rhs_dilation=steps.dilation,
         dimension_numbers=lax.ConvDimensionNumbers(
             image, (x.ndim - 1, x.ndim - 2, *spatial), image
         ),
-        feature_group_count=x.shape[1] // weight.shape[1],
+        feature_group_count=x.shape[-1] // weight.shape[-2],
     )
-    return shifted(jnp.moveaxis(y, -1, 1), bias)
+
+
+def _dense(a: jax.Array, b: jax.Array, wanted: str, geometry: "_Geometry") -> jax.Array:
+    """As `_compute`. XLA's own gradient of the weight can run as a plain loop, 30 times slower."""
+    if wanted == "y":
+        return _native(a, b, geometry.steps)
+    if wanted == "x":
+        x = jax.ShapeDtypeStruct((len(b), *geometry.sizes, a.shape[-2]), b.dtype)
+        return jax.linear_transpose(lambda x: _native(x, a, geometry.steps), x)(b)[0]
+    y = b.reshape(-1, b.shape[-1]).T
+    taps = _padded_taps(a, geometry.kernel, geometry.steps)
+    sums = [(y @ tap.reshape(-1, a.shape[-1])).T for tap in taps]
+    return jnp.stack(sums).reshape(*geometry.kernel, a.shape[-1], b.shape[-1])
+
+
+def types_have_axes() -> bool:
+    """Whether types say more of a mesh than the primitive tracks."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.manual_axes or mesh.explicit_axes)
 
 
 def _by_pixel(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps) -> jax.Array:
@@ -150,11 +181,12 @@ def _by_narrow_patches(
 
 @dataclasses.dataclass(frozen=True)
 class _Geometry:
-    """That of an `x` of `[N, *sizes, C]` and a `weight` of `[*kernel, C]`."""
+    """For `x` of `[N, *sizes, C]` and `weight` of `[*kernel, C]`, or `[*kernel, C, out]`."""
 
     sizes: tuple[int, ...]
     kernel: tuple[int, ...]
     steps: Steps
+    is_dense: bool = False
 
 
 def _depthwise(x: jax.Array, weight: jax.Array, steps: Steps) -> jax.Array:
@@ -171,8 +203,7 @@ def _depthwise(x: jax.Array, weight: jax.Array, steps: Steps) -> jax.Array:
     if len(weight) != x.shape[1]:
         x = jnp.repeat(x, len(weight) // x.shape[1], 1)
     operands = widened(jnp.moveaxis(x, 1, -1)), widened(jnp.moveaxis(weight[:, 0], 0, -1))
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes or mesh.explicit_axes:  # types then say more than the primitive tracks
+    if types_have_axes():
         y = _output(*operands, geometry)
     else:
         y = _product.bind(*operands, wanted="y", geometry=geometry)
@@ -231,18 +262,21 @@ def _padded_taps(
 
 def _compute(a: jax.Array, b: jax.Array, *, wanted: str, geometry: _Geometry) -> jax.Array:
     """The role `wanted`, from the other two in the order of `_ROLES`."""
+    if geometry.is_dense:
+        return _dense(a, b, wanted, geometry)
     formulas = {"x": _input_gradient, "weight": _weight_gradient, "y": _output}
     return formulas[wanted](a, b, geometry)
 
 
 def _result_type(a: Any, b: Any, *, wanted: str, geometry: _Geometry) -> Any:
     if wanted == "weight":
-        shape = geometry.kernel
+        shape = (*geometry.kernel, a.shape[-1]) if geometry.is_dense else geometry.kernel
     elif wanted == "x":
         shape = (b.shape[0], *geometry.sizes)
     else:
         shape = (a.shape[0], *geometry.steps.output_sizes(geometry.sizes, geometry.kernel))
-    return jax.core.ShapedArray((*shape, b.shape[-1]), b.dtype)
+    channels = a.shape[-2] if geometry.is_dense and wanted == "x" else b.shape[-1]
+    return jax.core.ShapedArray((*shape, channels), b.dtype)
 
 
 def _transpose(cotangent: Any, a: Any, b: Any, *, wanted: str, geometry: _Geometry) -> list[Any]:

@@ -63,8 +63,9 @@ def test_outputs_and_gradients(case):
     assert_close(*(jax.jit(lambda *a, f=f: (f(*a), gradient(f)(*a)))(*args) for f in functions))
 
 
-def test_depthwise_under_every_transform():
-    *functions, args = both("depthwise with a multiplier")
+@pytest.mark.parametrize("case", ["depthwise with a multiplier", "channels last"])
+def test_written_out_gradients_under_every_transform(case):
+    *functions, args = both(case)
 
     def transformed(function, *args):
         stacked = [jnp.stack([arg, 2 * arg]) for arg in args]
@@ -91,7 +92,7 @@ def test_export_with_a_free_batch(case):
     )
 
 
-@pytest.mark.parametrize("case", ["depthwise", "few taps"])
+@pytest.mark.parametrize("case", ["depthwise", "few taps", "channels last"])
 def test_inside_shard_map(case):
     ours, plain, args = both(case)
     mesh = jax.make_mesh((1,), ("data",), (AxisType.Auto,))
@@ -99,6 +100,13 @@ def test_inside_shard_map(case):
     mapped = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=specs[0])
     placed = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in specs))
     assert_close(jax.jit(gradient(mapped))(*placed), jax.jit(gradient(plain))(*args))
+
+
+def test_a_dense_weights_gradient_is_made_of_matrix_products():
+    ours, _, (x, weight, bias) = both("channels last")
+    function = jax.jit(jax.grad(lambda weight, x: ours(x, weight, bias).sum()))
+    text = function.trace(weight, x).lower(lowering_platforms=("cpu",)).as_text()
+    assert "dot_general" in text and "stablehlo.convolution" not in text
 
 
 def test_a_transposed_convolution_whose_windows_tile_the_output():
