@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid.errors import ArgumentError, CaptureError
 from jaxfluid.functional._arrays import array, axis_of, cast, is_float, is_integer, namespace
+from jaxfluid.functional._conv_cpu import stored, types_have_axes
 from jaxfluid.functional._math import truncated_divide
 from jaxfluid.functional._spatial import is_static
 
@@ -114,10 +115,27 @@ def std(
     return jnp.sqrt(var(x, axis, unbiased, keepdim))
 
 
+@jax.custom_jvp
+def _settled(x: jax.Array) -> jax.Array:
+    """`x`, stored if it is differentiated.
+
+    The gradient of an extreme looks for the values that equal it. XLA may compute `x` again for
+    that, with other rounding, and then none does.
+    """
+    return x
+
+
+_settled.defjvp(lambda primals, tangents: (stored(primals[0]), tangents[0]))
+
+
 def _extreme(name: str, x: jax.Array, axis: Axes, keepdim: bool) -> jax.Array:
-    y = getattr(x, name)(axes := reduced_axes(x, axis), keepdims=keepdim)
+    axes = reduced_axes(x, axis)
     if namespace() is np or not is_float(x):
-        return y
+        return getattr(x, name)(axes, keepdims=keepdim)
+    is_plain = isinstance(x, jax.core.Tracer) and x.ndim and is_static(x.shape)
+    y = getattr(_settled(x) if is_plain and not types_have_axes() else x, name)(
+        axes, keepdims=keepdim
+    )
     return jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), jnp.nan, y)  # XLA:CPU drops it
 
 
