@@ -1,0 +1,9 @@
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+
+def pytest_ignore_collect(config):
+    """These need Paddle and its model packages, so they run only when they are named."""
+    named = (config.invocation_params.dir / arg.partition("::")[0] for arg in config.args)
+    return None if any(path.resolve().is_relative_to(HERE) for path in named) else True
