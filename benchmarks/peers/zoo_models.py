@@ -24,8 +24,8 @@ class WithPixelLoss(WithLoss):
         return paddle.add_n(losses)
 
 
-def momentum(layer):
-    return paddle.optimizer.Momentum(0.001, 0.9, layer.parameters(), weight_decay=4e-5)
+def momentum(layer, rate=0.001):
+    return paddle.optimizer.Momentum(rate, 0.9, layer.parameters(), weight_decay=4e-5)
 
 
 def lcnet(random):
@@ -40,7 +40,8 @@ def liteseg(random):
     sizes = {"arm_out_chs": [32, 64, 128], "seg_head_inter_chs": [32, 64, 64]}
     layer = WithPixelLoss(models.PPLiteSeg(19, models.backbones.STDC1(), **sizes))
     images = random.standard_normal((4, 3, 256, 256), "float32")
-    return layer, momentum(layer), (images, random.integers(0, 19, (4, 256, 256)))
+    # Its first gradient is so large that at a usual rate, rounding decides the second loss.
+    return layer, momentum(layer, 1e-5), (images, random.integers(0, 19, (4, 256, 256)))
 
 
 def ernie(random):

@@ -70,7 +70,7 @@ def _channels_last(
     """XLA's own convolution, in the order of axes that it runs in."""
     operands = jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
     is_plain = is_static([*x.shape, *weight.shape]) and x.shape[1] == weight.shape[1]
-    is_plain = is_plain and x.size and 0 < math.prod(weight.shape[2:]) <= _MOST_SLICES
+    is_plain = is_plain and x.size > 0 and 0 < math.prod(weight.shape[2:]) <= _MOST_SLICES
     if is_plain and x.dtype == np.float32 and not types_have_axes():
         geometry = _Geometry(x.shape[2:], weight.shape[2:], steps, is_dense=True)
         y = _product.bind(*operands, wanted="y", geometry=geometry)

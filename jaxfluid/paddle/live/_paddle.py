@@ -215,7 +215,7 @@ def translating_old_ops() -> Iterator[None]:
         if type not in _OLD_OPS:
             raise NotImplementedError(f"The op {type} is added in a way that only Paddle 2 traces")
         arguments, results = map(str.split, _OLD_OPS[type])
-        given = {"RoisNum": None, "PriorBoxVar": None, "max_sizes": [], "variance": []}
+        given = dict[str, Any](RoisNum=None, PriorBoxVar=None, max_sizes=[], variance=[])
         given |= inputs | attrs
         values = getattr(paddle._C_ops, type)(*(given[name] for name in arguments))
         for name, value in zip(results, [values] if is_value(values) else values, strict=True):
