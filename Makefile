@@ -31,6 +31,13 @@ notebooks: $(VENV)/.installed-notebooks $(VENV)/.installed-paddle $(VENV)/.ocr-m
 test-live: $(VENV)/.installed-test $(VENV)/.installed-paddle
 	$(BIN)/python -m pytest -q -n 2 tests/paddle/live
 
+# make test-zoo [ONLY="Llama Swin"] [RECORD=1]; see docs/zoo.md.
+test-zoo:
+	$(MAKE) .venv-zoo/.installed-test .venv-zoo/.installed-paddle VENV=.venv-zoo
+	.venv-zoo/bin/python -m pip install -q "numpy<2.4"
+	.venv-zoo/bin/python -m pip install -q --no-deps -r tests/zoo/requirements.txt
+	.venv-zoo/bin/python -m $(if $(ONLY)$(RECORD),tests.zoo $(ONLY) $(if $(RECORD),--record),pytest -q -n 2 tests/zoo)
+
 test-install:
 	PYTHON="$(PYTHON)" .ci/install
 

@@ -17,6 +17,7 @@ validation:
 nav:
   - Overview: index.md
   - source.md
+  - zoo.md
   - fluid.md
   - Building and training:
       - models.md

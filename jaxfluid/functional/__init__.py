@@ -237,6 +237,7 @@ from jaxfluid.functional._reduction import (
     norm,
     prod,
     reduced_axes,
+    settled,
     std,
     sum,
     topk,

@@ -31,8 +31,9 @@ def scaled_dot_product_attention(
 
     Args:
         query: `[batch, queries, heads, width]`.
-        key, value: `[batch, keys, heads, width]`. With fewer heads, each serves a run of the
+        key: `[batch, keys, heads, width]`. With fewer heads, each serves a run of the
             query's.
+        value: likewise.
         attn_mask: broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scores;
             with booleans or integers, a key is hidden where the mask is 0.
         dropout_p: the share of the weights that `dropout_key` drops in training.

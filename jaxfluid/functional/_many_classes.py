@@ -28,7 +28,8 @@ def hsigmoid_loss(
     Args:
         input: `[batch, width]`.
         label: integers `[batch]` or `[batch, 1]`, the leaves of a complete binary tree.
-        weight, bias: `[nodes, width]` and `[nodes, 1]`. That tree has `num_classes - 1` nodes.
+        weight: `[nodes, width]`. That tree has `num_classes - 1` nodes.
+        bias: `[nodes, 1]`.
         path_table: for a tree of your own, each sample's nodes `[batch, depth]`, ended by -1.
         path_code: the choice, 0 or 1, at each of those.
     """

@@ -128,14 +128,17 @@ def _settled(x: jax.Array) -> jax.Array:
 _settled.defjvp(lambda primals, tangents: (stored(primals[0]), tangents[0]))
 
 
+def settled(x: jax.Array) -> jax.Array:
+    """`x`, for an extreme whose gradient compares with it."""
+    is_plain = isinstance(x, jax.core.Tracer) and x.ndim and is_static(x.shape)
+    return _settled(x) if is_plain and is_float(x) and not types_have_axes() else x
+
+
 def _extreme(name: str, x: jax.Array, axis: Axes, keepdim: bool) -> jax.Array:
     axes = reduced_axes(x, axis)
     if namespace() is np or not is_float(x):
         return getattr(x, name)(axes, keepdims=keepdim)
-    is_plain = isinstance(x, jax.core.Tracer) and x.ndim and is_static(x.shape)
-    y = getattr(_settled(x) if is_plain and not types_have_axes() else x, name)(
-        axes, keepdims=keepdim
-    )
+    y = getattr(settled(x), name)(axes, keepdims=keepdim)
     return jnp.where(jnp.isnan(x).any(axes, keepdims=keepdim), jnp.nan, y)  # XLA:CPU drops it
 
 

@@ -31,7 +31,8 @@ def ctc_loss(
     Args:
         log_probs: logits `[time, batch, classes]`. They go through a softmax, despite the name.
         labels: integers `[batch, longest]`. What lies past a length is not read.
-        input_lengths, label_lengths: integers `[batch]`.
+        input_lengths: integers `[batch]`.
+        label_lengths: likewise.
         blank: the class that stands for no label.
         reduction: "none" for `[batch]`, "sum", or "mean", which first divides each loss by the
             number of its labels.
@@ -83,7 +84,8 @@ def rnnt_loss(
     Args:
         input: log-probabilities `[batch, time, longest + 1, classes]`. No softmax is applied.
         label: integers `[batch, longest]`. What lies past a length is not read.
-        input_lengths, label_lengths: integers `[batch]`.
+        input_lengths: integers `[batch]`.
+        label_lengths: likewise.
         blank: the class that moves on to the next step of the input.
         fastemit_lambda: the gradient of emitting a label is `1 + fastemit_lambda` times larger.
         reduction: "mean" or "sum" for a scalar, or "none" for `[batch]`.

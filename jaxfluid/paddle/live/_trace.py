@@ -176,8 +176,12 @@ def _name_parameters(root: Any, keys: Sequence[str | None]) -> dict[int, str]:
                 op.update(
                     {"#": "0.mark" if name.startswith(_pylayer.MARK) else "0.unused", "O": []}
                 )
+    top, *inner = _blocks(root["program"])
+    for block in inner:  # Paddle 3.0 declares a tensor in the block that first reads it
+        top["ops"][:0] = [op for op in block["ops"] if op["#"] == "p"]
+        block["ops"] = [op for op in block["ops"] if op["#"] != "p"]
     names: dict[int, str] = {}
-    for op in next(_blocks(root["program"]))["ops"]:
+    for op in top["ops"]:
         if op["#"] == "p" and (place := places.get(op["O"]["%"])) is not None:
             op["A"][3] = names[place] = keys[place] or f"constant {len(names)}"
             op["OA"][0] = 1  # stored, which Paddle says only of what it saves

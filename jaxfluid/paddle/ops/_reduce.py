@@ -43,6 +43,7 @@ def _reduction(function: Callable[..., Tensor], *, of_ties: bool = False) -> Cal
         out_dtype: DType = None,
     ) -> Tensor:
         x = x if out_dtype is None else astype(x, out_dtype)
+        x = F.settled(x) if of_ties and ctx.release < (3, 1) else x
         y = function(x, axes := F.reduced_axes(x, None if reduce_all else axis), keepdim=keepdim)
         if of_ties and ctx.release < (3, 1) and xp is jnp and F.is_float(x):
             return _whole_gradient(jax.lax.stop_gradient(y), x, axes)
