@@ -21,7 +21,7 @@ from jaxfluid.jit import PartialProgram, fingerprint, loaded_program
 from jaxfluid.nn import StateDict
 from jaxfluid.paddle._graph import Declared
 from jaxfluid.paddle.live import _paddle
-from jaxfluid.paddle.live._snapshot import unchanged, unchanged_values
+from jaxfluid.paddle.live._snapshot import Snapshot, unchanged, unchanged_values
 from jaxfluid.paddle.live._state import check_layer, tensors_of, to_numpy, to_paddle
 from jaxfluid.paddle.live._trace import explained, is_spec, plain, trace
 from jaxfluid.paddle.program import (
@@ -53,6 +53,8 @@ class Source:
 
     Attributes:
         arrays: its state dict when it was taken.
+        trained: the keys of its parameters.
+        snapshot: its attributes at that time, which every trace starts from.
         example: the call with the example inputs.
         dtypes: those of the example inputs, by their paths.
         kept_in_eval: the sub-layers that were in eval mode while the layer itself was not.
@@ -60,6 +62,8 @@ class Source:
 
     layer: Any
     arrays: Mapping[str, np.ndarray]
+    trained: frozenset[str]
+    snapshot: Snapshot
     example: _Call
     dtypes: Mapping[str, np.dtype]
     kept_in_eval: tuple[Any, ...]
@@ -86,7 +90,9 @@ class Source:
     def traced(self, call: _Call, training: bool) -> tuple[Imported, PyTree]:
         """The plan of a call, and its outputs with an `InputSpec` for each array."""
         if (call, training) not in self.traces:
-            found = trace(self.layer, call.inputs, lambda: self.set_mode(training))
+            with unchanged(self.layer):
+                self.snapshot.restore()
+                found = trace(self.layer, call.inputs, lambda: self.set_mode(training))
             plan = make_plan(found.graph, None, Path(repr(self)))
             if plan.problems:
                 listed = "".join(f"\n  {problem}" for problem in plan.problems)
@@ -94,10 +100,14 @@ class Source:
                     f"{self!r} has parts that jaxfluid cannot run:{listed}\nAdd an op with "
                     "jf.paddle.register_op."
                 )
+            if trained := plan.written & self.trained:
+                raise CaptureError(
+                    f"{self!r} writes its parameter {min(trained)} in forward. Make that a buffer."
+                )
             if found.keys - self.arrays.keys() or (plan.written - plan.scratch) - found.keys:
                 raise CaptureError(
                     f"{self!r} keeps state in a tensor that was not in its state dict. Register "
-                    "that with register_buffer, and call from_layer again."
+                    "that as a persistable buffer, and call from_layer again."
                 )
             plan = dataclasses.replace(
                 plan,
@@ -168,7 +178,10 @@ class TracedLayer(ProgramLayer):
     @linen.nowrap
     def _examples(self) -> dict[str, PyTree]:
         args, named = self.source.example.inputs
-        bound = inspect.signature(self.source.layer.forward).bind(*args, **named)
+        forward = self.source.layer.forward
+        bound = inspect.signature(getattr(forward, "dygraph_function", forward)).bind(
+            *args, **named
+        )
         if named:
             bound.apply_defaults()
         names = [
@@ -299,7 +312,9 @@ def from_layer(
     }
     call, feeds = _call_of(inputs, dtypes)
     in_eval = tuple(part for part in layer.sublayers() if layer.training and not part.training)
-    source = Source(layer, arrays, call, dtypes, in_eval, padded, {})
+    source = Source(
+        layer, arrays, frozenset(params), Snapshot(layer), call, dtypes, in_eval, padded, {}
+    )
     training, wanted = _run_eagerly(source, feeds)
     source.traced(call, training)
     keys = {id(tensor): key for key, tensor in tensors.items() if key in params}

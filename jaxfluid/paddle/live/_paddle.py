@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import importlib
 import json
+import operator
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,8 @@ from types import FrameType
 from typing import Any
 
 from jaxfluid.errors import ArgumentTypeError
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge eq ne neg getitem"
 
 
 def module() -> Any:
@@ -70,7 +73,12 @@ def keeping_global_state() -> Iterator[None]:
     tracer, random = paddle.base.framework._dygraph_tracer(), paddle.get_rng_state()
     mode = tracer._train_mode
     try:
-        with paddle.utils.unique_name.guard(), _without_native_warnings():
+        static = _first("jit.dy2static.program_translator:StaticFunction")
+        with (
+            paddle.utils.unique_name.guard(),
+            _without_native_warnings(),
+            _replacing(static, "__call__", static._call_dygraph_function),  # as it was written
+        ):
             yield
     finally:
         tracer._train_mode = mode
@@ -170,6 +178,67 @@ def observing_open_shapes(observer: Callable[[FrameType], None]) -> Any:
         return found
 
     return _replacing(kind, "shape", property(shape, original.fset))
+
+
+def writing_in_place() -> Any:
+    """Has `x.add_(y)` and its kin change `x`. In static mode Paddle only returns their results."""
+    paddle, owner = module(), importlib.import_module("paddle.utils.inplace_utils")
+
+    def find(path: str) -> Callable[..., Any]:
+        function = operator.attrgetter(path.removeprefix("paddle."))(paddle)
+
+        def in_place(x: Any, *args: Any, **kwargs: Any) -> Any:
+            result = function(x := _as_value(x), *args, **kwargs)
+            if (result.shape, result.dtype) == (x.shape, x.dtype):
+                paddle.assign(result, x)
+                x.stop_gradient = x.stop_gradient and result.stop_gradient
+            elif x.persistable or paddle.pir.get_current_insertion_point().block().parent_block:
+                raise NotImplementedError(f"{path}_ changes a shape in place. Use {path}")
+            else:
+                x.value_assign(result)
+            return x
+
+        return in_place
+
+    return _replacing(owner, "eval", find)  # by which it finds the function without the "_"
+
+
+def _as_value(x: Any) -> Any:
+    return _first("base.dygraph.base:_convert_into_variable")(x) if is_tensor(x) else x
+
+
+@contextlib.contextmanager
+def lifting_eager_operands() -> Iterator[None]:
+    """Lets an eager tensor stand left of an operator, where Paddle's own method would crash."""
+    kind = module().base.core.eager.Tensor
+
+    def lifted(name: str) -> Callable[..., Any]:
+        original = getattr(kind, name)
+
+        def method(x: Any, *others: Any) -> Any:
+            if name in ("__eq__", "__ne__") and not is_value(others[0]):  # as a set asks
+                return original(x, *others)
+            return getattr(_as_value(x), name)(*others)
+
+        return method
+
+    names = [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")]
+    with contextlib.ExitStack() as stack:
+        for name in (n for n in names if hasattr(kind, n) and hasattr(module().pir.Value, n)):
+            stack.enter_context(_replacing(kind, name, lifted(name)))
+        yield
+
+
+def depends_on_inputs(value: Any) -> bool:
+    """Whether `value` comes from the values of the program's inputs, and not just their shapes."""
+    seen, waiting = set[int](), [value]
+    while waiting:
+        if (op := waiting.pop().get_defining_op()) is None or op.name() == "pd_op.data":
+            return True
+        if op.id() not in seen and not op.name().startswith("pd_op.shape"):
+            seen.add(op.id())
+            waiting += [x for x in op.operands_source() if x.initialized()]
+    return False
 
 
 def applying_pylayers(apply: Callable[..., Any]) -> Any:

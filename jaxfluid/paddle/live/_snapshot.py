@@ -41,6 +41,16 @@ class Snapshot:
         ):
             self._visit(vars(value), depth + 1)
 
+    def changes(self) -> list[tuple[dict[Any, Any], Any, Any]]:
+        """Each dict and key that has a new value, with the old one."""
+        olds = ((c, dict(items)) for c, items in self._saved.values() if isinstance(c, dict))
+        return [
+            (container, key, old.get(key))
+            for container, old in olds
+            for key, value in dict.items(container)
+            if old.get(key) is not value
+        ]
+
     def restore(self, keep_counters: bool = False) -> None:
         """With `keep_counters`, an object of which only numbers have changed stays as it is."""
         for container, items in self._saved.values():

@@ -23,6 +23,7 @@ from jaxfluid.paddle.ops import HARMLESS
 from jaxfluid.paddle.program import parse_pir
 
 _OUTPUT, _TENSOR = "output ", "@tensor "
+_MANY_CALLS = 72_072_000  # past any warm-up, and a multiple of the usual periods
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -55,10 +56,34 @@ def trace(layer: Any, inputs: PyTree, set_mode: Callable[[], None]) -> Trace:
         keys = {id(tensor): key for key, tensor in tensors_of(layer).items()}
         before, failure = random_state(), None
 
+        counters, kept = list[tuple[Any, Any, int]](), list[tuple[Any, Any]]()
+
+        def note_state() -> None:
+            for owner, key, old in snapshot.changes():
+                if type(old) is int and type(owner[key]) is int:
+                    counters.append((owner, key, owner[key]))
+                elif old is None and _paddle.is_value(owner[key]):
+                    kept.extend([(owner, key)] * _paddle.depends_on_inputs(owner[key]))
+
         def attempt(convert: bool, keep_counters: bool = False) -> Trace:
             snapshot.restore(keep_counters)
             set_mode()
-            return _attempt(layer, inputs, keys, convert)
+            after = (lambda: None) if keep_counters else note_state
+            return _attempt(layer, inputs, keys, convert, after)
+
+        def much_later(convert: bool) -> list[object] | None:
+            """A call after many others, for which the tensors that those kept cannot be read."""
+            snapshot.restore(keep_counters=True)
+            for owner, key, before in counters:
+                if (step := owner[key] - before) > 0:
+                    owner[key] = (_MANY_CALLS - 1) * step
+            for owner, key in kept:
+                owner[key] = object()
+            set_mode()
+            try:
+                return _outline(_attempt(layer, inputs, keys, convert, lambda: None))
+            except Exception:  # the user's code may raise anything
+                return None
 
         for convert in (False, True):
             try:
@@ -74,8 +99,10 @@ def trace(layer: Any, inputs: PyTree, set_mode: Callable[[], None]) -> Trace:
                 f"{type(layer).__name__} draws from Python's or NumPy's random generator, and a "
                 "trace would keep one draw for ever. Draw with Paddle, as in paddle.rand."
             )
-        # A second trace shows whether Python state, such as a counter, has entered the first.
-        if _outline(attempt(convert, keep_counters=True)) != _outline(first):
+        # More traces show whether Python state, such as a counter, has entered the first.
+        outline = _outline(first)
+        is_steady = _outline(attempt(convert, keep_counters=True)) == outline
+        if not is_steady or ((counters or kept) and much_later(convert) != outline):
             raise CaptureError(
                 f"{type(layer).__name__} computes something else at each call, from Python state "
                 "that a trace would freeze. Keep that state in a buffer, or pass it as an input."
@@ -91,7 +118,9 @@ def _needs_conversion(error: Exception) -> bool:
     return "bool(" in str(error) or "is not known while tracing" in str(error)
 
 
-def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool) -> Trace:
+def _attempt(
+    layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool, after: Callable[[], None]
+) -> Trace:
     paddle, leaves = _paddle.module(), list[InputSpec]()
 
     def feed(spec: InputSpec) -> Any:
@@ -116,6 +145,8 @@ def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool)
         _paddle.applying_pylayers(_pylayer.apply),
         _paddle.translating_old_ops(),
         _paddle.joining_scalars(),
+        _paddle.writing_in_place(),
+        _paddle.lifting_eager_operands(),
     ):
         _paddle.share_rnn_weights(layer)
         args, kwargs = _pytrees.tree_map(lambda x: feed(x) if is_spec(x) else x, inputs)
@@ -126,8 +157,12 @@ def _attempt(layer: Any, inputs: PyTree, keys: Mapping[int, str], convert: bool)
             failure = ValueError("This size is not known while tracing")
             raise failure.with_traceback(error.__traceback__) from None
         outputs = _pytrees.tree_map(fetch, plain(result))
+        after()
         tensors = tensors_read()
-        for index, (_, value) in enumerate(tensors):
+        for index, (tensor, value) in enumerate(tensors):
+            if value.stop_gradient and not tensor.stop_gradient:
+                name = keys.get(id(tensor), "a weight")
+                raise ValueError(f"forward sets stop_gradient on {name}. Set it before from_layer")
             _paddle.mark(value, f"{_TENSOR}{index}")
         root = _paddle.serialised(program)
     # Paddle's own names need not be unique, so each stored variable is found by its mark.

@@ -227,6 +227,21 @@ def test_the_layer_and_paddles_state_are_left_as_they_were(capfd, caplog):
     assert (tuple(capfd.readouterr()), caplog.text) == (("", ""), "")
 
 
+def warming_up(self, x):
+    self.calls += 1
+    return x * 2 if self.calls > 100 else x
+
+
+def remembering(self, x):
+    self.mean = x.mean() + getattr(self, "mean", 0)
+    return x - self.mean
+
+
+def freezing(self, x):
+    self.fc.weight.stop_gradient = True
+    return self.fc(x)
+
+
 def counting(self, x):
     self.calls += self.training
     return x * self.calls
@@ -239,6 +254,9 @@ def counting(self, x):
         (lambda self, x: x * (1 if paddle.in_dynamic_mode() else 2), "values up to"),
         (lambda self, x: x if not self.training or random.random() < 2 else -x, "random generator"),
         (counting, "Python state"),
+        (warming_up, "Python state"),
+        (remembering, "Python state"),
+        (freezing, "sets stop_gradient on fc.weight"),
         (lambda self, x: x @ x, r"(?s)x @ x.*fails on the example inputs"),
     ],
 )
@@ -321,3 +339,37 @@ def test_an_op_that_is_added_in_paddle_2s_way():
     scores = np.array([[[0.5, 0.75, 0.25]]], "float32")
     program, _, _ = jf.paddle.from_layer(Suppressing(), boxes, scores)
     assert program({}, {}, boxes, scores)[0][:, 1].tolist() == [0.75, 0.25]
+
+
+def test_ops_in_place_change_activations_and_buffers():
+    def forward(self, x):
+        y, total = self.fc(x), paddle.zeros([2, 3])
+        y.scale_(3.0)
+        total.add_(y)
+        total.unsqueeze_(0)
+        self.mean.scale_(0.9).add_(x.mean(0).detach())
+        return total * 2
+
+    layer = Around(forward)
+    layer.register_buffer("mean", paddle.ones([3]))
+    assert_trains_alike(layer, normal(2, 3))
+
+
+def test_an_eager_tensor_may_stand_left_of_an_operator():
+    table = paddle.to_tensor(normal(2, 3, seed=1))
+    layer = Around(lambda self, x: (table + self.fc(x)) * (-table)[0] * (table > x).cast("float32"))
+    assert_trains_alike(layer, normal(2, 3))
+
+
+def test_a_layer_under_to_static_is_taken_as_it_was_written():
+    layer, x = nn.Sequential(nn.Linear(3, 2)), normal(2, 3)
+    wanted = layer(paddle.to_tensor(x))
+    program, params, buffers = jf.paddle.from_layer(paddle.jit.to_static(layer), x)
+    assert_close(program(params, buffers, x)[0], wanted)
+
+
+def test_later_changes_to_the_layer_do_not_reach_new_shapes():
+    layer = Around(lambda self, x: x * self.factor, factor=2)
+    program, params, buffers = jf.paddle.from_layer(layer, normal(2, 3))
+    layer.factor = 5
+    assert (program(params, buffers, np.ones((1, 3)))[0] == 2).all() and layer.factor == 5
