@@ -116,7 +116,8 @@ def assert_row_matches(folder, row, rtol=1e-4, atol=2e-5):
         np.testing.assert_allclose(ours, value, rtol, atol, err_msg=name)
 
 
-@pytest.mark.parametrize("row", ROWS)
+# The rows of 2.6 have the entries of those of 3.3, in their other form.
+@pytest.mark.parametrize("row", [row for row in ROWS if OPTIMISED or not row.startswith("v26/")])
 def test_outputs_and_gradients_are_paddles(folder, row):
     assert_row_matches(folder, row)
 

@@ -16,10 +16,10 @@ pytestmark = pytest.mark.usefixtures("compile_quickly", "compile_once")
 ARCHIVES = Path(__file__).with_name("deployed")
 DETECTORS = ["ppyoloe", "picodet", "ssd", "faster_rcnn"]
 OTHERS = ["slanet", "fastspeech2", "log_mel"]
-MODELS = [f"{release}/{name}" for release in ("v26", "v33") for name in DETECTORS + OTHERS]
-MODELS += ["v18/ssd", "v18/mask_rcnn", "v33/mask_rcnn"]
+MODELS = [f"v33/{name}" for name in (*DETECTORS, "mask_rcnn", *OTHERS)] + ["v18/ssd", "v26/slanet"]
 if OPTIMISED:  # These compile slowly, and the others have all their parts.
-    MODELS += ["v18/faster_rcnn", "v26/mask_rcnn"]
+    MODELS += [f"v26/{name}" for name in (*DETECTORS, "mask_rcnn", "fastspeech2", "log_mel")]
+    MODELS += ["v18/faster_rcnn", "v18/mask_rcnn"]
 
 
 @pytest.fixture(scope="module")
