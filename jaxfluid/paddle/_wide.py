@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxfluid import _compat, _faults
+from jaxfluid.functional import with_gradient_of
 
 _INT32 = np.iinfo(np.int32)
 _WIDE = np.int64, np.float64, np.complex128
@@ -105,7 +106,7 @@ def with_gradient(value: Any, rough: Any) -> Any:
     if is_wide(value):
         return Wide(with_gradient(value.narrow, rough), value.exact)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact):
-        return _with_slope(value, jnp.asarray(rough, value.dtype))
+        return with_gradient_of(value, jnp.asarray(rough, value.dtype))
     return value
 
 
@@ -173,14 +174,6 @@ def _nearest(x: Any, xp: Any) -> Any:
         return xp.clip(x, _INT32.min, _INT32.max).astype(np.int32)
     with np.errstate(over="ignore"):
         return x.astype(np.complex64 if x.dtype.kind == "c" else np.float32)
-
-
-@jax.custom_jvp
-def _with_slope(value: jax.Array, rough: jax.Array) -> jax.Array:
-    return value
-
-
-_with_slope.defjvp(lambda primals, tangents: (_with_slope(*primals), tangents[1]))
 
 
 def sealed(function: Callable[[], Any]) -> Any:

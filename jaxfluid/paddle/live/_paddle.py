@@ -56,10 +56,9 @@ def has_data(tensor: Any) -> bool:
 
 def share_rnn_weights(layer: Any) -> None:
     """Paddle 3.0 takes no list of eager tensors while it builds a program, and an RNN has one."""
-    convert = _first("base.dygraph.base:_convert_into_variable")
     for part in layer.sublayers(True) if module().__version__.startswith("3.0") else ():
         if isinstance(part, module().nn.layer.rnn.RNNBase) and "_all_weights" in vars(part):
-            vars(part)["_all_weights"] = list(map(convert, part._all_weights))
+            vars(part)["_all_weights"] = list(map(_as_value, part._all_weights))
 
 
 def is_sparse_table(layer: Any) -> bool:
