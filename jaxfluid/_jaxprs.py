@@ -10,11 +10,14 @@ SPARSE_LOOKUP_SCOPE = "jaxfluid_sparse_lookup"
 
 
 def interpret(
-    jaxpr: Any, args: Sequence[Any], rule: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+    jaxpr: Any,
+    args: Sequence[Any],
+    rule: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
+    consts: Sequence[Any] = (),
 ) -> list[Any]:
     """The results of `jaxpr`, where `rule(eqn, inputs)` gives those of each equation."""
     # A jaxpr is closed (it carries its constants) or open, depending on the primitive and release.
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    consts, jaxpr = consts or getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atom: core.Var | core.Literal) -> Any:

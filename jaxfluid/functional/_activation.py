@@ -145,7 +145,8 @@ def hardsigmoid(
 
 def hardswish(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x * hardsigmoid(x)`. Keeps the shape."""
-    return hardsigmoid(x) * x
+    x = jnp.asarray(x)  # As a product with `hardsigmoid`, the backward pass would keep that.
+    return jnp.where(x <= -3, 0, jnp.where(x >= 3, x, x * (x + 3) * (1 / 6)))
 
 
 def hardshrink(x: ArrayLike, threshold: float = 0.5, *, name: str | None = None) -> jax.Array:

@@ -29,6 +29,7 @@ _MOST_DEPTHWISE_SLICES = 81
 _LEAST_WEIGHTS = 2**19  # from which XLA's reordering of the weight on each call is what costs
 # The gradient needs as much again, and past 32 MB of temporaries every call page-faults.
 _MOST_ELEMENTS = 2**21
+_LEAST_PIXELS = 48  # or the partial sums are what costs
 _ROLES = ("x", "weight", "y")
 
 
@@ -241,14 +242,18 @@ def _input_gradient(weight: jax.Array, y: jax.Array, geometry: _Geometry) -> jax
 def _weight_gradient(x: jax.Array, y: jax.Array, geometry: _Geometry) -> jax.Array:
     y = stored(y)
     products = [tap * y for tap in _padded_taps(x, geometry.kernel, geometry.steps)]
+    # The sum runs channel by channel, so it first takes only as many pixels as stay in the cache.
+    first = y.ndim - 2 if is_static(y.shape) else 0
+    while first and math.prod(y.shape[first:-1]) < _LEAST_PIXELS:
+        first -= 1
     # One reduction of many operands, because separate ones would each store their product first.
     sums = lax.reduce(
         products,
         [np.zeros((), y.dtype)] * len(products),
         lambda left, right: list(map(operator.add, left, right)),
-        tuple(range(y.ndim - 1)),
+        tuple(range(first, y.ndim - 1)),
     )
-    return jnp.stack(sums).reshape(*geometry.kernel, y.shape[-1])
+    return jnp.stack(sums).sum(range(1, first + 1)).reshape(*geometry.kernel, y.shape[-1])
 
 
 def _padded_taps(

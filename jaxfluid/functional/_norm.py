@@ -49,19 +49,29 @@ def batch_norm(
     variance = per_channel(running_var, x, "The running variance")
     if training if use_global_stats is None else not use_global_stats:
         before = running_mean, running_var
-        mean, variance = _moments(x, (0, *range(2, x.ndim)))
+        # Around a constant centre, the backward pass needs two sums and keeps one array.
+        axes = (0, *range(2, x.ndim))
+        mean = widened(x).mean(axes, keepdims=True)
+        centre = lax.stop_gradient(mean)
+        centred, drift = widened(x) - centre, mean - centre
+        variance = jnp.square(centred).mean(axes, keepdims=True) - jnp.square(drift)
         if not isinstance(x.size, int) or not x.size:  # an empty batch has no statistics
             olds = (per_channel(old, x, "A running statistic") for old in before)
-            mean, variance = (
+            mean, variance, drift = (
                 jnp.where(jnp.asarray(x.size) > 0, new, old)
-                for new, old in zip((mean, variance), olds, strict=True)
+                for new, old in zip(
+                    (mean, variance, drift), (*olds, jnp.zeros_like(drift)), strict=True
+                )
             )
         if training:
             running_mean, running_var = (
                 momentum * old + (1 - momentum) * lax.stop_gradient(new).ravel().astype(old.dtype)
                 for old, new in zip(before, (mean, variance), strict=True)
             )
-    y = _scale_channels(_standardise(x, mean, variance, epsilon), weight, bias)
+        scale = _scale_channels(_inverse_deviation(variance, epsilon), weight, None)
+        y = centred * scale + shifted(-drift * scale, bias)
+    else:
+        y = _scale_channels(_standardise(x, mean, variance, epsilon), weight, bias)
     return from_channels_first(y.astype(x.dtype), data_format), running_mean, running_var
 
 
@@ -259,11 +269,15 @@ def _moments(x: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
 
 
 def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
+    return (widened(x) - mean) * _inverse_deviation(variance, epsilon)
+
+
+def _inverse_deviation(variance: jax.Array, epsilon: float) -> jax.Array:
     if isinstance(epsilon, bool) or epsilon < 0:
         raise ArgumentError(
             f"epsilon must be a number from 0, not {epsilon}. Pass the arguments by keyword."
         )
-    return (widened(x) - mean) * lax.rsqrt(widened(variance) + epsilon)
+    return lax.rsqrt(widened(variance) + epsilon)
 
 
 def _scale_channels(y: jax.Array, weight: ArrayLike | None, bias: ArrayLike | None) -> jax.Array:

@@ -42,6 +42,7 @@ class Optimizer(SparseTransformation):
     - `lr_ratio`: a factor on the rate: a dict by such patterns, or a function of the key.
     - `groups`: other arguments of the rule for some parameters, as `{"head": {"beta1": 0.5}}`.
     - `skip_unused`: parameters, picked as for `frozen`, that wait for a gradient other than 0.
+      With True, all wait until the loss reads them.
     - `multi_precision`: steps 16-bit weights in float32, and keeps the digits that they lack.
     - `paddle_sparse`: "cpu" or "gpu", to step a sparse gradient as Paddle does on that device.
 
@@ -136,7 +137,7 @@ def make_optimizer(
         rate, thawed = next_rate(state.schedule, schedule), state.origin and state.origin.thawed
         weights = None if params is None else freezer.drop(params)
         updates, moments, thawed = stepper.step(
-            freezer.drop(grads), state.moments, weights, rate, thawed
+            freezer.drop(grads), state.moments, weights, rate, thawed, extra.get("reached")
         )
         # A float32 rate must not widen bfloat16 moments, or the next step would retrace.
         moments = jax.tree.map(lambda new, old: new.astype(old.dtype), moments, state.moments)

@@ -155,7 +155,7 @@ class SharedOptions(TypedDict, total=False):
     frozen: Picked
     lr_ratio: ByPattern | Callable[[str], float] | None
     groups: ByPattern | None
-    skip_unused: Picked
+    skip_unused: Picked | Literal[True]
     multi_precision: bool
     paddle_sparse: Literal["cpu", "gpu"] | None
 

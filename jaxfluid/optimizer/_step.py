@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +58,8 @@ class Stepper:
         self._penalties = Table(name, options.get(name), None, functools.partial(as_penalty, name))
         self._ratios = Table("lr_ratio", options.get("lr_ratio"), None, self._as_ratio)
         self.groups = Table("groups", options.get("groups") or {}, {}, self._as_group)
-        self.waits = Picker("skip_unused", options.get("skip_unused"))
+        self._all_wait = options.get("skip_unused") is True
+        self.waits = Picker("skip_unused", "*" if self._all_wait else options.get("skip_unused"))
         self.patterns: list[Table | Picker] = [self._clipper, self._penalties, self._ratios]
         self.patterns += [self.groups, self.waits, *([own_decay] if own_decay else [])]
         self.reads_params = bool(own_decay or self._has_masters or any(self._penalties.values))
@@ -98,8 +99,15 @@ class Stepper:
         return Outline(self.rule(0.0))
 
     def step(
-        self, grads: Updates, moments: OptState, params: Params, rate: jax.Array, thawed: Thawed
+        self,
+        grads: Updates,
+        moments: OptState,
+        params: Params,
+        rate: jax.Array,
+        thawed: Thawed,
+        reached: Collection[str] | None,
     ) -> tuple[Updates, OptState, Thawed]:
+        """`reached` has the keys whose gradient is a real one even if it is 0, if that is known."""
         missed = dict(thawed or {})
         if self._device == "cpu" and self._kind == "Adam":
             # That kernel advances the powers of beta before it reads them.
@@ -110,7 +118,7 @@ class Stepper:
         update = functools.partial(self._update, rate, missed)
         transform = GradientTransformation(self.rule(rate).init, update)
         updates, new = update_rows(transform, grads, moments, params)
-        if not (idle := self._idle(grads, moments)):
+        if not (idle := self._idle(grads, moments, reached if self._all_wait else None)):
             return updates, new, thawed
 
         def hold(key: str, after: Any, before: Any = -0.0) -> Any:
@@ -119,7 +127,8 @@ class Stepper:
             return jnp.where(idle[key], before, after)
 
         new = self.outline.map(functools.partial(map_keys, hold), [new, moments])
-        thawed = thawed and {key: count + idle.get(key, 0) for key, count in thawed.items()}
+        if reached is not None or not self._all_wait:  # or else a 0 may be a step that counts
+            thawed = thawed and {key: count + idle.get(key, 0) for key, count in thawed.items()}
         return map_keys(hold, updates), new, thawed
 
     def _in_needed_form(self, key: str, grad: Updates) -> Updates:
@@ -162,14 +171,16 @@ class Stepper:
         penalty = self._penalties(key)
         return jax.tree.map(lambda g, p: g + penalty(p), grad, param) if penalty else grad
 
-    def _idle(self, grads: Updates, moments: OptState) -> dict[str, Any]:
+    def _idle(
+        self, grads: Updates, moments: OptState, reached: Collection[str] | None
+    ) -> dict[str, Any]:
         """For each key of `skip_unused`, whether no gradient has reached it, this one included."""
         start = self._own.arguments.get("initial_accumulator_value", 0)
         trees, idle = list(map(_items, self.outline.trees(moments))), dict[str, Any]()
         for key, grad in _items(only(self.waits, grads)).items():
             if is_selected_rows(grad):
                 idle[key] = grad.values.size == 0
-            else:
+            elif key not in (reached or ()):
                 tests = [jnp.all(grad == 0), *(jnp.all(tree[key] == start) for tree in trees)]
                 idle[key] = jnp.all(jnp.stack(tests))
         return idle

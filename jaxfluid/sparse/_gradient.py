@@ -25,6 +25,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.sparse._selected_rows import SelectedRows
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_SEEDED = object()
 # The loss scale's exponents of 2, which scale without rounding.
 _START, _BACKOFF, _LOWEST, _MOST_EXTRA = 14, 4, -32, 48
 
@@ -59,6 +60,22 @@ def value_and_grad(
         >>> jf.value_and_grad(loss)(jnp.ones((1000, 4)))[1]
         SelectedRows(rows=[7, 2], values=float32[2, 4], height=1000)
     """
+    gradient = value_grad_and_reach(fun, argnums, has_aux, tables=tables)
+    return functools.wraps(fun)(lambda *args, **kwargs: gradient(*args, **kwargs)[:2])
+
+
+def value_grad_and_reach(
+    fun: Callable[..., PyTree],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    tables: Collection[str] = (),
+) -> Callable[..., tuple[PyTree, PyTree, Callable[[], PyTree]]]:
+    """`value_and_grad`, with a third result that can tell a gradient of 0 from none.
+
+    It is a function that says of each array whether the backward pass is sure to reach it,
+    whichever branches the data takes.
+    """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     warned: set[str] = set()
 
@@ -78,8 +95,7 @@ def value_and_grad(
             )
         return jnp.asarray(array) if jnp.isscalar(array := _to_array(result)) else array
 
-    @functools.wraps(fun)
-    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree, Callable[[], PyTree]]:
         if not all(-len(args) <= position < len(args) for position in positions):
             raise ArgumentError(f"argnums is {argnums}, but the call has {len(args)} arguments.")
         primals = [args[position] for position in positions]
@@ -97,19 +113,33 @@ def value_and_grad(
         one = jnp.ones_like(value)
         jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(one)
 
+        def as_arguments(leaves: list[Any]) -> PyTree:
+            results = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+            return results[0] if isinstance(argnums, int) else results
+
         def gradients(seed: jax.Array) -> PyTree:
-            results = jax.tree.unflatten(
-                jax.tree.structure(shapes), interpret(jaxpr, [seed], _evaluate)
-            )
-            wanted = results[0] if isinstance(argnums, int) else results
-            return jax.tree.map_with_path(functools.partial(gradient, value), wanted)
+            results = as_arguments(interpret(jaxpr, [seed], _evaluate))
+            return jax.tree.map_with_path(functools.partial(gradient, value), results)
+
+        def reaches() -> PyTree:
+            return as_arguments([x is _SEEDED for x in interpret(jaxpr, [_SEEDED], _follow)])
 
         grads = (
             _with_scaled_loss(gradients, value) if _computes_in_float16(jaxpr) else gradients(one)
         )
-        return ((value, aux) if has_aux else value), grads
+        return ((value, aux) if has_aux else value), grads, reaches
 
     return wrapped
+
+
+def _follow(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """`_SEEDED` for each result that always depends on an input that is."""
+    if eqn.primitive.name in _CALLS:
+        return interpret(eqn.params[_CALLS[eqn.primitive.name]], inputs, _follow)
+    if eqn.primitive.name == "cond":
+        branches = (interpret(branch, inputs[1:], _follow) for branch in eqn.params["branches"])
+        return [all(x is _SEEDED for x in one) and _SEEDED for one in zip(*branches, strict=True)]
+    return [any(x is _SEEDED for x in inputs) and _SEEDED] * len(eqn.outvars)
 
 
 def _after(loss: jax.Array, grad: SelectedRows) -> SelectedRows:

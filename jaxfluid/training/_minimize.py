@@ -24,10 +24,11 @@ from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit
 from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
-from jaxfluid.optimizer import SparseTransformation, adopt_state
-from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_and_grad
+from jaxfluid.optimizer import Optimizer, SparseTransformation, adopt_state
+from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_grad_and_reach
 from jaxfluid.training._loss import Loss, with_method
 from jaxfluid.training._state import TrainState, check_optimizer, was_donated
+from jaxfluid.training._transposes import with_fewer_transposes
 
 # What a call passes to the loss function, by position and by name.
 _Batch = tuple[tuple[PyTree, ...], dict[str, PyTree]]
@@ -234,13 +235,13 @@ class _Step:
     ) -> None:
         self.loss, self.optimizer, self.trace_count = loss, optimizer, 0
         self.guards = Guards(loss.function, loss.model.module, loss.method)
-        self._gradient = value_and_grad(
+        self._gradient = value_grad_and_reach(
             functools.partial(_forward, loss, has_aux),
             has_aux=True,
             tables=loss.model.variables.sparse_tables,
         )
         self._has_aux, self._warned = has_aux, False
-        self._extra_args = {"defer_plateau": True} if defer_plateau else {}
+        self._extra_args: dict[str, object] = {"defer_plateau": True} if defer_plateau else {}
 
     def train_step(
         self,
@@ -255,9 +256,16 @@ class _Step:
             key, step_key = jax.random.split(state.key)
             mesh = sharding.mesh_of(state)
             batch = sharding.share_batch(inputs.unpack(), mesh)
-            (loss, (aux, changed, fault)), grads = self._gradient(
-                sharding.unpad(state.params), buffers, step_key, batch
-            )
+            reached: set[str] = set()
+
+            def gradient() -> PyTree:
+                params = sharding.unpad(state.params)
+                *results, reaches = self._gradient(params, buffers, step_key, batch)
+                reached.update(key for key, is_sure in reaches().items() if is_sure)
+                return results
+
+            results = with_fewer_transposes(gradient) if mesh is None else gradient()
+            (loss, (aux, changed, fault)), grads = results
             # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
             # to a table, and XLA would sum whole tables.
             grads = {
@@ -265,7 +273,7 @@ class _Step:
                 for name, grad in grads.items()
             }
             skip = None if fault is None else (fault.code != 0) | (halted != 0)
-            params, opt_state = self._update(grads, state, loss, skip)
+            params, opt_state = self._update(grads, reached, state, loss, skip)
         rest = changed, key, state.step + 1
         if skip is not None:
             before = {name: buffers[name] for name in changed}, state.key, state.step
@@ -279,7 +287,12 @@ class _Step:
         return sharding.constrain_sharding((state, result, fault), mesh)
 
     def _update(
-        self, grads: StateDict, state: TrainState, loss: jax.Array, skip: jax.Array | None
+        self,
+        grads: StateDict,
+        reached: set[str],
+        state: TrainState,
+        loss: jax.Array,
+        skip: jax.Array | None,
     ) -> tuple[StateDict, optax.OptState]:
         """The next params and optimizer state, or the old ones if `skip` is true."""
         old, optimizer = (state.params, state.opt_state), self.optimizer
@@ -293,10 +306,13 @@ class _Step:
             (params, moments), grads = sharding.unpad(old), densify(grads)
         if skip is not None:
             grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
+        extra = self._extra_args | (
+            {"reached": reached} if isinstance(optimizer, Optimizer) else {}
+        )
         tables: dict[str, tuple[int, ...]] = {}  # the shapes of those that are updated by row
 
         def apply() -> tuple[StateDict, optax.OptState]:
-            updates, new = optimizer.update(grads, moments, params, value=loss, **self._extra_args)
+            updates, new = optimizer.update(grads, moments, params, value=loss, **extra)
             tables.update({k: params[k].shape for k in params if is_selected_rows(updates[k])})
             return apply_updates(params, updates), new
 

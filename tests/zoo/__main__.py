@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import json
-import time
-
-import jax
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 
 from tests.zoo.compare import Outcome, compare
 from tests.zoo.models import MODELS, TASKS
@@ -23,16 +23,15 @@ def main():
     names = [name for given in args.names for name in TASKS.get(given, [given])] or list(MODELS)
     if unknown := [name for name in names if name not in MODELS]:
         parser.error(f"no architecture {unknown[0]}; choose from {', '.join([*TASKS, *MODELS])}")
-    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     KEPT.parent.mkdir(exist_ok=True)
     kept = json.loads(KEPT.read_text()) if KEPT.exists() else {}
-    for name in names:
-        if args.rest and name in kept and not kept[name]["causes"]:
-            continue
-        began = time.perf_counter()
-        kept[name] = dataclasses.asdict(compare(name))
-        KEPT.write_text(json.dumps(kept, indent=1))
-        print(f"{name}, {time.perf_counter() - began:.0f} s: {kept[name]}", flush=True)
+    names = [name for name in names if not args.rest or name not in kept or kept[name]["causes"]]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for name, outcome in zip(names, pool.map(compare, names), strict=True):
+            kept[name] = dataclasses.asdict(outcome)
+            KEPT.write_text(json.dumps(kept, indent=1))
+            print(f"{name}: {kept[name]}", flush=True)
     if args.record:
         if missing := [name for name in MODELS if name not in kept]:
             raise SystemExit(f"{PAGE.name} is unchanged. Run {', '.join(missing)} first.")

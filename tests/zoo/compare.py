@@ -176,7 +176,7 @@ def compare(name):
     if outcome.causes:
         return outcome
     with outcome.noting("from_layer"):
-        model = call(jf.paddle.from_layer, inputs, layer, check=False)
+        model = call(jf.paddle.from_layer, inputs, layer)
     if outcome.causes:
         return outcome
     with outcome.noting("Eval mode"):

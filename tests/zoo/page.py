@@ -14,9 +14,11 @@ BLOCK = re.compile(r"(?<=<!-- zoo -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 def rewritten(outcomes):
     passed = sum(not outcome.causes for outcome in outcomes.values())
+    compared = sum(not _fails_in_paddle(outcome) for outcome in outcomes.values())
     lines = [
         f"**{passed} of {len(outcomes)} architectures ({passed / len(outcomes):.0%}) pass every "
-        f"check**, with Paddle {paddle.__version__} and JAX {jax.__version__} on a CPU."
+        f"check**, with Paddle {paddle.__version__} and JAX {jax.__version__} on a CPU.",
+        f"Of the {compared} that eager Paddle can run itself, {passed / compared:.0%} do.",
     ]
     for task, models in TASKS.items():
         lines += ["", f"### {task}", ""]
@@ -32,6 +34,12 @@ def rewritten(outcomes):
                 part, error = re.sub("[`|]", " ", cause).split(": ", 1)
                 lines.append(f"| {name} | {part} | `{error}` |")
     return BLOCK.sub(lambda _: "\n".join(["", *lines, "", ""]), PAGE.read_text())
+
+
+def _fails_in_paddle(outcome):
+    return bool(outcome.causes) and all(
+        re.search("Eager Paddle itself fails|example inputs, in Paddle", c) for c in outcome.causes
+    )
 
 
 def listed_failures(name):

@@ -73,7 +73,7 @@ def from_optimizer(
     arguments["frozen"] = [key for key in tensors if key not in held] or None
     # Paddle passes over a parameter until it has had a gradient, where JAX has zeros.
     used = {key for key in held if key in slots or _paddle.has_gradient(tensors[key])}
-    arguments["skip_unused"] = [key for key in held if used and key not in used] or None
+    arguments["skip_unused"] = ([key for key in held if key not in used] or None) if used else True
     is_narrow = any(dtype_of(tensors[key]).itemsize < 4 for key in held)
     if is_narrow and _paddle.setting(optimizer, "multi_precision"):
         arguments["multi_precision"] = True

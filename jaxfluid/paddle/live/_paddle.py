@@ -61,6 +61,13 @@ def share_rnn_weights(layer: Any) -> None:
             vars(part)["_all_weights"] = list(map(_as_value, part._all_weights))
 
 
+def may_have_hooks(tensor: Any) -> bool:
+    """Paddle does not show a tensor's gradient hooks, but it numbers them from 0."""
+    number = tensor._register_grad_hook(lambda gradient: gradient)
+    tensor._remove_grad_hook(number)
+    return number > 0
+
+
 def is_sparse_table(layer: Any) -> bool:
     return isinstance(layer, module().nn.Embedding) and bool(layer._sparse)
 
@@ -191,7 +198,7 @@ def writing_in_place() -> Any:
             if (result.shape, result.dtype) == (x.shape, x.dtype):
                 paddle.assign(result, x)
                 x.stop_gradient = x.stop_gradient and result.stop_gradient
-            elif x.persistable or paddle.pir.get_current_insertion_point().block().parent_block:
+            elif x.persistable or _is_in_inner_block():
                 raise NotImplementedError(f"{path}_ changes a shape in place. Use {path}")
             else:
                 x.value_assign(result)
@@ -200,6 +207,39 @@ def writing_in_place() -> Any:
         return in_place
 
     return _replacing(owner, "eval", find)  # by which it finds the function without the "_"
+
+
+@contextlib.contextmanager
+def rebinding_buffers() -> Iterator[None]:
+    """Has `self.buffer = y` leave what was read before as it is. Paddle would write into that."""
+    paddle, read = module(), dict[tuple[int, str], list[Any]]()
+    get, put = paddle.nn.Layer.__getattr__, paddle.nn.Layer.__setattr__
+
+    def read_attribute(layer: Any, name: str) -> Any:
+        if not is_value(value := get(layer, name)) or name not in vars(layer).get("_buffers", ()):
+            return value
+        (handle := paddle.pir.fake_value()).value_assign(value)
+        read.setdefault((id(layer), name), []).append(handle)
+        return handle
+
+    def set_attribute(layer: Any, name: str, value: Any) -> None:
+        handles = [x for x in read.get((id(layer), name), ()) if x.persistable]
+        # A copy that is made inside a branch or a loop could not be read after it.
+        if handles and is_value(value) and not _is_in_inner_block():
+            before = paddle.assign(handles[0])
+            for handle in handles:
+                handle.value_assign(before)
+        put(layer, name, value)
+
+    with (
+        _replacing(paddle.nn.Layer, "__getattr__", read_attribute),
+        _replacing(paddle.nn.Layer, "__setattr__", set_attribute),
+    ):
+        yield
+
+
+def _is_in_inner_block() -> bool:
+    return bool(module().pir.get_current_insertion_point().block().parent_block)
 
 
 def _as_value(x: Any) -> Any:
@@ -238,6 +278,20 @@ def depends_on_inputs(value: Any) -> bool:
             seen.add(op.id())
             waiting += [x for x in op.operands_source() if x.initialized()]
     return False
+
+
+def hooking_values(hooked: Callable[[Any, Callable[..., Any]], Any]) -> Any:
+    """Has `x.register_hook(hook)` turn `x` into `hooked(x, hook)`."""
+
+    def register_hook(x: Any, hook: Callable[..., Any]) -> None:
+        if x.persistable or not x.use_empty() or _is_in_inner_block():
+            raise NotImplementedError(
+                "A gradient hook is traced only on a result that nothing has used yet, outside any "
+                "branch or loop on a tensor. Move it there, or write a PyLayer"
+            )
+        x.value_assign(hooked(x, hook))
+
+    return _replacing(module().pir.Value, "register_hook", register_hook)
 
 
 def applying_pylayers(apply: Callable[..., Any]) -> Any:

@@ -143,6 +143,8 @@ def _attempt(
     with (
         _paddle.building() as (program, tensors_read),
         _paddle.applying_pylayers(_pylayer.apply),
+        _paddle.hooking_values(_pylayer.hooked),
+        _paddle.rebinding_buffers(),
         _paddle.translating_old_ops(),
         _paddle.joining_scalars(),
         _paddle.writing_in_place(),

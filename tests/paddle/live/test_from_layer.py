@@ -373,3 +373,80 @@ def test_later_changes_to_the_layer_do_not_reach_new_shapes():
     program, params, buffers = jf.paddle.from_layer(layer, normal(2, 3))
     layer.factor = 5
     assert (program(params, buffers, np.ones((1, 3)))[0] == 2).all() and layer.factor == 5
+
+
+def test_a_buffer_that_is_assigned_leaves_its_old_value_alone():
+    def forward(self, x):
+        old = self.mean
+        self.mean = 0.5 * self.mean + x.mean(0).detach()
+        self.mean += 1
+        return self.fc(x) * old + self.mean
+
+    layer = Around(forward)
+    layer.register_buffer("mean", paddle.ones([3]))
+    assert_trains_alike(layer, normal(2, 3))
+
+
+def hooking(self, x):
+    y = self.fc(x)
+    y.register_hook(lambda gradient: -2 * gradient.clip(-0.5, 0.5))
+    return y + y * x
+
+
+def hooking_late(self, x):
+    z = (y := self.fc(x)) * x
+    y.register_hook(lambda gradient: -gradient)
+    return y + z
+
+
+def test_a_gradient_hook_in_forward_is_honoured_or_refused():
+    assert_trains_alike(Around(hooking), normal(2, 3))
+    with pytest.raises(CaptureError, match="gradient hook"):
+        jf.paddle.from_layer(Around(hooking_late), normal(2, 3))
+
+
+def test_a_parameters_hook_is_refused_if_it_changes_the_gradient(capfd):
+    layer, x = Around(lambda self, x: self.fc(x)), normal(2, 3)
+    layer.fc.bias.register_hook(lambda gradient: None)
+    handle = layer.fc.weight.register_hook(lambda gradient: gradient.clip(-5, 5))
+    with pytest.raises(CaptureError, match="fc.weight has a hook"):
+        jf.paddle.from_layer(layer, x)
+    handle.remove()
+    assert layer.fc.weight.grad is None and tuple(capfd.readouterr()) == ("", "")
+    assert_trains_alike(layer, x)
+
+
+def counting_eagerly(self, x):
+    self.count += self.training and paddle.in_dynamic_mode()
+    return self.fc(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: self.fc(x) + (self.training and paddle.in_dynamic_mode()), "output"),
+        (counting_eagerly, "the buffer count"),
+    ],
+)
+def test_train_mode_is_compared_when_it_first_runs(forward, message):
+    layer, x, optimizer = Around(forward), normal(2, 3), jf.optimizer.SGD(0.1)
+    layer.register_buffer("count", paddle.zeros([1]))
+    program, params, buffers = jf.paddle.from_layer(layer, x)
+    step = jf.minimize(program, lambda net, x: net(x).sum(), optimizer)
+    for _ in range(2):
+        with pytest.raises(CaptureError, match=f"in train mode.* gives {message}"):
+            step(jf.TrainState.create(params, buffers, optimizer, KEY), normal(5, 3))
+
+
+@pytest.mark.filterwarnings("ignore:When training")
+def test_neither_later_weights_nor_magnified_rounding_fail_the_comparison():
+    layer = nn.Sequential(
+        *(part for _ in range(5) for part in (nn.Linear(3, 3), nn.BatchNorm1D(3)))
+    )
+    layer[0].bias.set_value(normal(3))
+    program, params, buffers = jf.paddle.from_layer(layer, np.zeros((7, 3), "float32"))
+    x = normal(7, 3)
+    wanted = layer(paddle.to_tensor(x))
+    layer[-1].bias.set_value(normal(3))
+    assert_close(program.train()(params, buffers, x)[0], wanted)
+    np.testing.assert_array_equal(layer[-1].bias.numpy(), normal(3))

@@ -395,3 +395,38 @@ def test_the_trainer_goes_on_from_the_moments(tmp_path):
     state = jf.Trainer(*arguments, epochs=3, **options).run(resume=True)
     paddle_steps()
     np.testing.assert_allclose(state.params["weight"], layer.weight.numpy(), atol=1e-5)
+
+
+class Partly(Net):
+    """At first `emb` has a gradient of 0, and `spare` has none. `unread` never has one."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc.weight.set_value(np.zeros((3, 3), "float32"))
+        self.unread = nn.Linear(1, 1)
+
+    def forward(self, ids, gate):
+        hidden = paddle.tanh(self.fc(self.emb(ids)))
+        if gate > 0:
+            hidden = self.spare(hidden)
+        return ((hidden - 1) ** 2).sum()
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Momentum"])
+def test_before_the_first_step_no_gradient_is_told_from_one_of_zero(kind):
+    net = Partly()
+    theirs = getattr(po, kind)(0.05, parameters=net.parameters(), weight_decay=0.3)
+    program, params, buffers = jf.paddle.from_layer(net, ids_of(0), np.float32(0), check=False)
+    optimizer, opt_state = jf.paddle.from_optimizer(theirs, net)
+    state = jf.TrainState.create(params, buffers, optimizer, KEY).replace(opt_state=opt_state)
+    step = jf.minimize(program, lambda net, *batch: net(*batch), optimizer)
+    for index, gate in enumerate(np.float32([0, 0, 1, 1])):
+        state, _ = step(state, ids_of(index), gate)
+        paddle_step(net, theirs, index, paddle.to_tensor(gate))
+    for key, wanted in weights(net).items():
+        np.testing.assert_allclose(state.params[key], wanted, rtol=1e-4, atol=1e-5, err_msg=key)
+
+
+def test_a_loop_of_ones_own_leaves_an_unread_parameter_alone_from_the_first_step():
+    net = Net()
+    assert_goes_on(net, po.AdamW(0.05, parameters=net.parameters(), weight_decay=0.3), before=0)
