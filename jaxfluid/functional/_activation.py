@@ -145,7 +145,8 @@ def hardsigmoid(
 
 def hardswish(x: ArrayLike, *, name: str | None = None) -> jax.Array:
     """`x * hardsigmoid(x)`. Keeps the shape."""
-    x = jnp.asarray(x)  # As a product with `hardsigmoid`, the backward pass would keep that.
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    # As a product with `hardsigmoid`, the backward pass would keep that.
     return jnp.where(x <= -3, 0, jnp.where(x >= 3, x, x * (x + 3) * (1 / 6)))
 
 

@@ -105,7 +105,8 @@ def make_optimizer(
     def init(params: Params) -> OptimizerState:
         check_patterns(params)
         start, live = ScheduleState.create(schedule, own=True), freezer.drop(params)
-        waiting = filter(stepper.waits, keys_of(live)) if "beta1" in arguments else ()
+        counts = "beta1" in arguments or (kind == "SGD" and stepper.all_wait)
+        waiting = filter(stepper.waits, keys_of(live)) if counts else ()
         thawed = {key: jnp.zeros((), jnp.int32) for key in waiting} or None
         moments = stepper.rule(start.rate).init(live)
         return OptimizerState(start, moments, origin.replace(thawed=thawed))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,8 @@ Rule = Callable[[Any], GradientTransformation]
 _NOT_IN_GROUPS = {"amsgrad", "centered", "initial_accumulator_value"}
 # The optimizers that Paddle steps by row, if the gradient has no penalty.
 _BY_ROWS_IN_PADDLE = {"SGD", "Adagrad", "Adam", "AdamW"}
+
+_Reached = Mapping[str, bool | jax.Array]
 
 
 class _Group(NamedTuple):
@@ -58,8 +60,8 @@ class Stepper:
         self._penalties = Table(name, options.get(name), None, functools.partial(as_penalty, name))
         self._ratios = Table("lr_ratio", options.get("lr_ratio"), None, self._as_ratio)
         self.groups = Table("groups", options.get("groups") or {}, {}, self._as_group)
-        self._all_wait = options.get("skip_unused") is True
-        self.waits = Picker("skip_unused", "*" if self._all_wait else options.get("skip_unused"))
+        self.all_wait = options.get("skip_unused") is True
+        self.waits = Picker("skip_unused", "*" if self.all_wait else options.get("skip_unused"))
         self.patterns: list[Table | Picker] = [self._clipper, self._penalties, self._ratios]
         self.patterns += [self.groups, self.waits, *([own_decay] if own_decay else [])]
         self.reads_params = bool(own_decay or self._has_masters or any(self._penalties.values))
@@ -105,9 +107,9 @@ class Stepper:
         params: Params,
         rate: jax.Array,
         thawed: Thawed,
-        reached: Collection[str] | None,
+        reached: _Reached | None,
     ) -> tuple[Updates, OptState, Thawed]:
-        """`reached` has the keys whose gradient is a real one even if it is 0, if that is known."""
+        """`reached` says whether each gradient is a real one, even if it is 0."""
         missed = dict(thawed or {})
         if self._device == "cpu" and self._kind == "Adam":
             # That kernel advances the powers of beta before it reads them.
@@ -118,7 +120,8 @@ class Stepper:
         update = functools.partial(self._update, rate, missed)
         transform = GradientTransformation(self.rule(rate).init, update)
         updates, new = update_rows(transform, grads, moments, params)
-        if not (idle := self._idle(grads, moments, reached if self._all_wait else None)):
+        reached = reached if self.all_wait else None
+        if not (idle := self._idle(grads, moments, reached, thawed)):
             return updates, new, thawed
 
         def hold(key: str, after: Any, before: Any = -0.0) -> Any:
@@ -127,7 +130,9 @@ class Stepper:
             return jnp.where(idle[key], before, after)
 
         new = self.outline.map(functools.partial(map_keys, hold), [new, moments])
-        if reached is not None or not self._all_wait:  # or else a 0 may be a step that counts
+        if thawed and not self.outline.trees(moments):  # SGD keeps a 1 for what has been reached
+            thawed = {key: 1 - jnp.int32(idle.get(key, False)) for key in thawed}
+        elif reached is not None or not self.all_wait:  # or else a 0 may be a step that counts
             thawed = thawed and {key: count + idle.get(key, 0) for key, count in thawed.items()}
         return map_keys(hold, updates), new, thawed
 
@@ -172,7 +177,7 @@ class Stepper:
         return jax.tree.map(lambda g, p: g + penalty(p), grad, param) if penalty else grad
 
     def _idle(
-        self, grads: Updates, moments: OptState, reached: Collection[str] | None
+        self, grads: Updates, moments: OptState, reached: _Reached | None, thawed: Thawed
     ) -> dict[str, Any]:
         """For each key of `skip_unused`, whether no gradient has reached it, this one included."""
         start = self._own.arguments.get("initial_accumulator_value", 0)
@@ -180,8 +185,9 @@ class Stepper:
         for key, grad in _items(only(self.waits, grads)).items():
             if is_selected_rows(grad):
                 idle[key] = grad.values.size == 0
-            elif key not in (reached or ()):
-                tests = [jnp.all(grad == 0), *(jnp.all(tree[key] == start) for tree in trees)]
+            elif (flag := jnp.any(grad != 0) if reached is None else reached[key]) is not True:
+                tests = [jnp.logical_not(flag), *(jnp.all(tree[key] == start) for tree in trees)]
+                tests += [thawed[key] == 0] if thawed and key in thawed and not trees else []
                 idle[key] = jnp.all(jnp.stack(tests))
         return idle
 

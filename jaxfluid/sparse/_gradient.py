@@ -8,7 +8,7 @@ something other than such a sum needs it.
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,6 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 from jaxfluid.sparse._selected_rows import SelectedRows
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-_SEEDED = object()
 # The loss scale's exponents of 2, which scale without rounding.
 _START, _BACKOFF, _LOWEST, _MOST_EXTRA = 14, 4, -32, 48
 
@@ -73,8 +72,8 @@ def value_grad_and_reach(
 ) -> Callable[..., tuple[PyTree, PyTree, Callable[[], PyTree]]]:
     """`value_and_grad`, with a third result that can tell a gradient of 0 from none.
 
-    It is a function that says of each array whether the backward pass is sure to reach it,
-    whichever branches the data takes.
+    It is a function that says of each array whether the backward pass reaches it: with a bool, or
+    with an array if that depends on the branches that the data takes.
     """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     warned: set[str] = set()
@@ -122,7 +121,7 @@ def value_grad_and_reach(
             return jax.tree.map_with_path(functools.partial(gradient, value), results)
 
         def reaches() -> PyTree:
-            return as_arguments([x is _SEEDED for x in interpret(jaxpr, [_SEEDED], _follow)])
+            return as_arguments(list(map(_flag, interpret(jaxpr, [_Reached(True)], _follow))))
 
         grads = (
             _with_scaled_loss(gradients, value) if _computes_in_float16(jaxpr) else gradients(one)
@@ -132,14 +131,38 @@ def value_grad_and_reach(
     return wrapped
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reached:
+    """Stands for a value that depends on the loss's cotangent, in the steps in which `flag` is."""
+
+    flag: bool | jax.Array
+
+
+def _flag(value: object) -> bool | jax.Array:
+    return value.flag if isinstance(value, _Reached) else False
+
+
+def _any(flags: Iterable[bool | jax.Array]) -> _Reached:
+    flags = [flag for flag in flags if flag is not False]
+    is_sure = any(flag is True for flag in flags)
+    return _Reached(is_sure or (bool(flags) and functools.reduce(jnp.logical_or, flags)))
+
+
 def _follow(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    """`_SEEDED` for each result that always depends on an input that is."""
+    """A `_Reached` for each result. A branch's index is kept by the forward pass, so is known."""
     if eqn.primitive.name in _CALLS:
         return interpret(eqn.params[_CALLS[eqn.primitive.name]], inputs, _follow)
-    if eqn.primitive.name == "cond":
-        branches = (interpret(branch, inputs[1:], _follow) for branch in eqn.params["branches"])
-        return [all(x is _SEEDED for x in one) and _SEEDED for one in zip(*branches, strict=True)]
-    return [any(x is _SEEDED for x in inputs) and _SEEDED] * len(eqn.outvars)
+    if eqn.primitive.name != "cond":
+        return [_any(map(_flag, inputs))] * len(eqn.outvars)
+
+    def taken(*results: object) -> _Reached:
+        flags = list(map(_flag, results))
+        if all(flag is flags[0] for flag in flags) or isinstance(inputs[0], _Reached):
+            return _any(flags)
+        return _Reached(jnp.array(flags)[inputs[0]])
+
+    branches = (interpret(branch, inputs[1:], _follow) for branch in eqn.params["branches"])
+    return list(map(taken, *branches))
 
 
 def _after(loss: jax.Array, grad: SelectedRows) -> SelectedRows:

@@ -256,16 +256,16 @@ class _Step:
             key, step_key = jax.random.split(state.key)
             mesh = sharding.mesh_of(state)
             batch = sharding.share_batch(inputs.unpack(), mesh)
-            reached: set[str] = set()
+            reached: dict[str, bool | jax.Array] = {}
 
             def gradient() -> PyTree:
                 params = sharding.unpad(state.params)
                 *results, reaches = self._gradient(params, buffers, step_key, batch)
-                reached.update(key for key, is_sure in reaches().items() if is_sure)
-                return results
+                reached.update(reaches())
+                return *results, {k: x for k, x in reached.items() if not isinstance(x, bool)}
 
             results = with_fewer_transposes(gradient) if mesh is None else gradient()
-            (loss, (aux, changed, fault)), grads = results
+            (loss, (aux, changed, fault)), grads, by_data = results
             # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
             # to a table, and XLA would sum whole tables.
             grads = {
@@ -273,7 +273,7 @@ class _Step:
                 for name, grad in grads.items()
             }
             skip = None if fault is None else (fault.code != 0) | (halted != 0)
-            params, opt_state = self._update(grads, reached, state, loss, skip)
+            params, opt_state = self._update(grads, reached | by_data, state, loss, skip)
         rest = changed, key, state.step + 1
         if skip is not None:
             before = {name: buffers[name] for name in changed}, state.key, state.step
@@ -289,7 +289,7 @@ class _Step:
     def _update(
         self,
         grads: StateDict,
-        reached: set[str],
+        reached: dict[str, bool | jax.Array],
         state: TrainState,
         loss: jax.Array,
         skip: jax.Array | None,

@@ -55,7 +55,9 @@ def with_fewer_transposes(function: Callable[[], Any]) -> Any:
         lambda *consts: lax.platform_dependent(*consts, cpu=rewritten, default=as_traced)
     )
     chosen.defjvp(functools.partial(jax.jvp, as_traced))  # `_rule` drops custom derivatives
-    results = (chosen if _convolves(traced.jaxpr) else as_traced)(*traced.consts)
+    results = (chosen if _convolves(traced.jaxpr) and not traced.effects else as_traced)(
+        *traced.consts
+    )
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

@@ -22,30 +22,32 @@ from jaxfluid.paddle.live._trace import explained, is_spec, plain
 _ROUNDING = 1e-6  # as a share of an array's largest value
 
 
-def check_hooks(parameters: Mapping[str, Any]) -> None:
+def check_hooks(layer: Any, parameters: Mapping[str, Any]) -> None:
     """Refuses a hook that changes a parameter's gradient. Paddle can run it, but not show it."""
     for key, tensor in parameters.items():
-        if _paddle.may_have_hooks(tensor) and _changes_gradient(tensor):
+        if _paddle.may_have_hooks(tensor) and _changes_gradient(layer, tensor):
             raise CaptureError(
                 f"{key} has a hook that changes its gradient, and Paddle does not show its code. "
                 "Remove the hook, and make that change in a PyLayer or in an optax transform."
             )
 
 
-def _changes_gradient(tensor: Any) -> bool:
-    random, paddle, seen = np.random.default_rng(0), _paddle.module(), []
+def _changes_gradient(layer: Any, tensor: Any) -> bool:
+    random, sent, seen = np.random.default_rng(0), list[bytes](), list[bytes]()
 
     def last_hook(gradient: Any) -> None:
-        seen.append(to_numpy(gradient))
+        seen.append(to_numpy(gradient).tobytes())
         raise RuntimeError("The gradient must not be stored.")
 
-    handle, sent = tensor.register_hook(last_hook), []
-    for scale in (1e4, -1e4, 1e-4):
-        sent.append((scale * random.uniform(1, 2, tensor.shape)).astype(dtype_of(tensor)))
-        with _paddle.keeping_global_state(), paddle.enable_grad(), contextlib.suppress(Exception):
-            tensor.clone().backward(to_paddle(sent[-1]))
+    handle = tensor.register_hook(last_hook)
+    with unchanged(layer) as snapshot, unchanged_values(snapshot):
+        for scale in (1e4, -1e4, 1e-4, np.inf, np.nan):
+            gradient = (scale * random.uniform(1, 2, tensor.shape)).astype(dtype_of(tensor))
+            sent.append(gradient.tobytes())
+            with contextlib.suppress(Exception):  # as Paddle has wrapped it
+                tensor.clone().backward(to_paddle(gradient))
     handle.remove()
-    return len(seen) != len(sent) or not all(map(np.array_equal, seen, sent))
+    return seen != sent
 
 
 def run_examples(source: Source, modes: Sequence[bool], noise: float = 0) -> tuple[bool, PyTree]:
@@ -63,7 +65,7 @@ def run_examples(source: Source, modes: Sequence[bool], noise: float = 0) -> tup
 
     for training in modes:
         with unchanged(source.layer):
-            source.snapshot.restore()
+            source.restore()
             with unchanged_values(Snapshot(source.layer)):
                 for key, tensor in tensors_of(source.layer).items():
                     array = (

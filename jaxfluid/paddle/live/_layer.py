@@ -213,7 +213,7 @@ def from_layer(
         modes,
         {},
     )
-    check_hooks({key: tensors[key] for key in params})
+    check_hooks(layer, {key: tensors[key] for key in params})
     training, wanted = run_examples(source, (False, True))
     source.traced(call, training)
     keys = {id(tensor): key for key, tensor in tensors.items() if key in params}

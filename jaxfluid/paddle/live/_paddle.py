@@ -74,7 +74,10 @@ def is_sparse_table(layer: Any) -> bool:
 
 @contextlib.contextmanager
 def keeping_global_state() -> Iterator[None]:
-    """Restores the mode that `train()` sets for all layers, the random state and the names."""
+    """Restores the mode that `train()` sets for all layers, the random state and the names.
+
+    The caller's `no_grad` and `auto_cast` do not reach the block.
+    """
     paddle = module()
     tracer, random = paddle.base.framework._dygraph_tracer(), paddle.get_rng_state()
     mode = tracer._train_mode
@@ -83,6 +86,8 @@ def keeping_global_state() -> Iterator[None]:
         with (
             paddle.utils.unique_name.guard(),
             _without_native_warnings(),
+            paddle.enable_grad(),
+            paddle.amp.auto_cast(enable=False),
             _replacing(static, "__call__", static._call_dygraph_function),  # as it was written
         ):
             yield
@@ -229,6 +234,8 @@ def rebinding_buffers() -> Iterator[None]:
             before = paddle.assign(handles[0])
             for handle in handles:
                 handle.value_assign(before)
+        if is_value(value) and name in vars(layer).get("_buffers", ()):
+            value = paddle.assign(value)  # or another buffer would be taken for a parameter
         put(layer, name, value)
 
     with (
@@ -280,23 +287,24 @@ def depends_on_inputs(value: Any) -> bool:
     return False
 
 
-def hooking_values(hooked: Callable[[Any, Callable[..., Any]], Any]) -> Any:
-    """Has `x.register_hook(hook)` turn `x` into `hooked(x, hook)`."""
+def refusing_hooks() -> Any:
+    """A hook runs after `forward` has ended, and reads whatever has changed by then."""
 
-    def register_hook(x: Any, hook: Callable[..., Any]) -> None:
-        if x.persistable or not x.use_empty() or _is_in_inner_block():
-            raise NotImplementedError(
-                "A gradient hook is traced only on a result that nothing has used yet, outside any "
-                "branch or loop on a tensor. Move it there, or write a PyLayer"
-            )
-        x.value_assign(hooked(x, hook))
+    def register_hook(*_: Any) -> None:
+        raise NotImplementedError("A gradient hook cannot be traced. Write it as a PyLayer")
 
     return _replacing(module().pir.Value, "register_hook", register_hook)
 
 
-def applying_pylayers(apply: Callable[..., Any]) -> Any:
-    """Has `SomePyLayer.apply(...)` call `apply(SomePyLayer, ...)`."""
-    return _replacing(module().autograd.PyLayer, "apply", classmethod(apply))
+@contextlib.contextmanager
+def applying_pylayers(apply: Callable[..., Any]) -> Iterator[None]:
+    """Has `SomePyLayer.apply(...)` call `apply(SomePyLayer, ...)`, in rewritten source too."""
+    paddle, operators = module(), importlib.import_module("paddle.jit.dy2static.convert_operators")
+    with (
+        _replacing(paddle.autograd.PyLayer, "apply", classmethod(paddle.jit.not_to_static(apply))),
+        _replacing(operators, "StaticPyLayer", lambda kind: kind),
+    ):
+        yield
 
 
 # For each op that PaddleDetection adds in Paddle 2's way: its kernel's arguments, and its results.

@@ -1,7 +1,7 @@
 """A `PyLayer`'s own backward, traced beside its forward and then cut out as a block."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,16 +54,6 @@ def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
         copies[id(y)].stop_gradient = any(y is x for x in getattr(context, "_fixed", ()))
     _mark("Out", list(copies.values()))
     return paddle.utils.map_structure(lambda y: copies.get(id(y), y), result)
-
-
-def hooked(x: Any, hook: Callable[[Any], Any]) -> Any:
-    """`x`, with a gradient that passes through `hook`."""
-
-    def backward(_: _Context, gradient: Any) -> Any:
-        return gradient if (changed := hook(gradient)) is None else changed
-
-    forward = lambda _, x: _paddle.module().assign(x)  # noqa: E731
-    return apply(SimpleNamespace(forward=forward, backward=backward), x)
 
 
 def _mark(role: str, values: list[Any]) -> None:

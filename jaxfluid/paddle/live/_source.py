@@ -15,7 +15,7 @@ from jaxfluid.export import InputSpec
 from jaxfluid.jit import fingerprint
 from jaxfluid.paddle.live import _paddle
 from jaxfluid.paddle.live._snapshot import Snapshot, unchanged
-from jaxfluid.paddle.live._state import to_numpy
+from jaxfluid.paddle.live._state import dtype_of, tensors_of, to_numpy
 from jaxfluid.paddle.live._trace import is_spec, trace
 from jaxfluid.paddle.program import (
     Imported,
@@ -76,6 +76,13 @@ class Source:
             )
         return self.variants[names]
 
+    def restore(self) -> None:
+        """Gives the layer the attributes that it had when it was taken."""
+        self.snapshot.restore()
+        for key, tensor in tensors_of(self.layer).items():
+            if key in self.arrays and dtype_of(tensor) != self.arrays[key].dtype:
+                raise CaptureError(f"{self!r} has since cast {key}. Call from_layer again.")
+
     def set_mode(self, training: bool) -> None:
         self.layer.train() if training else self.layer.eval()
         for sublayer in self.kept_in_eval:
@@ -85,7 +92,7 @@ class Source:
         """The plan of a call, and its outputs with an `InputSpec` for each array."""
         if (call, training) not in self.traces:
             with unchanged(self.layer):
-                self.snapshot.restore()
+                self.restore()
                 found = trace(self.layer, call.inputs, lambda: self.set_mode(training))
             plan = make_plan(found.graph, None, Path(repr(self)))
             if plan.problems:

@@ -143,7 +143,7 @@ def _attempt(
     with (
         _paddle.building() as (program, tensors_read),
         _paddle.applying_pylayers(_pylayer.apply),
-        _paddle.hooking_values(_pylayer.hooked),
+        _paddle.refusing_hooks(),
         _paddle.rebinding_buffers(),
         _paddle.translating_old_ops(),
         _paddle.joining_scalars(),

@@ -331,7 +331,9 @@ class _Planner:
                 n for slot in op.outputs if slot not in call.entry.outputs for n in op.outputs[slot]
             }
             outputs = [name for name in outputs if name not in own & self.stored]
-        if demand.live.isdisjoint(outputs):
+        # A live layer's batch norm updates its statistics even if nothing reads its output.
+        updated = call.buffers() if call and not op.attributes.get("is_test") else ()
+        if demand.live.isdisjoint(outputs) and self.graph.changing.isdisjoint(updated):
             return None
         used = demand.live.intersection(outputs)
         for problem in problems(call, used) if call else [_why_unsupported(op.type)]:

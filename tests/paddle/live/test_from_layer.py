@@ -64,10 +64,11 @@ def assert_trains_alike(layer, *inputs):
 
 def test_modes_are_traced_apart_and_frozen_norms_stay_frozen():
     def forward(self, x):
+        self.aside(x)
         y = self.kept(self.frozen(self.norm(self.fc(x))))
         return y + self.auxiliary(y) if self.training else y
 
-    norms = {"norm": {}, "kept": {}, "frozen": {"use_global_stats": True}}
+    norms = {"norm": {}, "aside": {}, "kept": {}, "frozen": {"use_global_stats": True}}
     parts = {name: nn.BatchNorm1D(3, **options) for name, options in norms.items()}
     layer = Around(forward, auxiliary=nn.Linear(3, 3), unread=nn.Linear(1, 1), **parts)
     layer.kept.eval()
@@ -387,32 +388,61 @@ def test_a_buffer_that_is_assigned_leaves_its_old_value_alone():
     assert_trains_alike(layer, normal(2, 3))
 
 
+def test_two_buffers_change_places():
+    def forward(self, x):
+        self.first, self.second = self.second, self.first
+        return self.fc(x) * self.first
+
+    layer = Around(forward)
+    layer.register_buffer("first", paddle.ones([3]))
+    layer.register_buffer("second", paddle.full([3], 2.0))
+    assert_trains_alike(layer, normal(2, 3))
+
+
 def hooking(self, x):
     y = self.fc(x)
-    y.register_hook(lambda gradient: -2 * gradient.clip(-0.5, 0.5))
-    return y + y * x
-
-
-def hooking_late(self, x):
-    z = (y := self.fc(x)) * x
     y.register_hook(lambda gradient: -gradient)
-    return y + z
+    return y + x
 
 
-def test_a_gradient_hook_in_forward_is_honoured_or_refused():
-    assert_trains_alike(Around(hooking), normal(2, 3))
+def test_a_gradient_hook_in_forward_is_refused():
     with pytest.raises(CaptureError, match="gradient hook"):
-        jf.paddle.from_layer(Around(hooking_late), normal(2, 3))
+        jf.paddle.from_layer(Around(hooking), normal(2, 3))
 
 
-def test_a_parameters_hook_is_refused_if_it_changes_the_gradient(capfd):
+class ReversedSometimes(Sometimes):
+    def forward(self, x):
+        y = Reversed.apply(self.fc(x), self.fc.bias, 0.5)
+        if x.sum() > 0:
+            y = y * 2
+        return y
+
+
+def test_a_pylayer_beside_a_branch():
+    assert_trains_alike(ReversedSometimes(), normal(2, 3))
+
+
+def test_the_callers_no_grad_does_not_reach_the_trace():
+    layer, x = nn.Linear(3, 1), normal(2, 3)
+    with paddle.no_grad():
+        program, params, buffers = jf.paddle.from_layer(layer, x)
+    assert jax.grad(lambda p: program(p, buffers, x)[0].sum())(params)["bias"] == 2
+    layer.to(dtype="float64")
+    with pytest.raises(CaptureError, match="has since cast weight"):
+        program.train()(params, buffers, x)
+
+
+@pytest.mark.parametrize("hook", [lambda g: g.clip(-5, 5), lambda g: paddle.nan_to_num(g)])
+def test_a_parameters_hook_is_refused_if_it_changes_the_gradient(hook, capfd):
     layer, x = Around(lambda self, x: self.fc(x)), normal(2, 3)
-    layer.fc.bias.register_hook(lambda gradient: None)
-    handle = layer.fc.weight.register_hook(lambda gradient: gradient.clip(-5, 5))
+    layer.seen = []
+    layer.fc.bias.register_hook(layer.seen.append)
+    handle = layer.fc.weight.register_hook(hook)
     with pytest.raises(CaptureError, match="fc.weight has a hook"):
         jf.paddle.from_layer(layer, x)
     handle.remove()
-    assert layer.fc.weight.grad is None and tuple(capfd.readouterr()) == ("", "")
+    jf.paddle.from_layer(layer, x, check=False)
+    assert (layer.fc.weight.grad, layer.seen, *capfd.readouterr()) == (None, [], "", "")
     assert_trains_alike(layer, x)
 
 

@@ -412,7 +412,7 @@ class Partly(Net):
         return ((hidden - 1) ** 2).sum()
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "Momentum"])
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
 def test_before_the_first_step_no_gradient_is_told_from_one_of_zero(kind):
     net = Partly()
     theirs = getattr(po, kind)(0.05, parameters=net.parameters(), weight_decay=0.3)
@@ -420,7 +420,7 @@ def test_before_the_first_step_no_gradient_is_told_from_one_of_zero(kind):
     optimizer, opt_state = jf.paddle.from_optimizer(theirs, net)
     state = jf.TrainState.create(params, buffers, optimizer, KEY).replace(opt_state=opt_state)
     step = jf.minimize(program, lambda net, *batch: net(*batch), optimizer)
-    for index, gate in enumerate(np.float32([0, 0, 1, 1])):
+    for index, gate in enumerate(np.float32([0, 1, 0, 1])):
         state, _ = step(state, ids_of(index), gate)
         paddle_step(net, theirs, index, paddle.to_tensor(gate))
     for key, wanted in weights(net).items():
