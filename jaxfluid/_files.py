@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
+import math
 import os
 import stat
 import time
@@ -146,3 +148,22 @@ def first_unused(numbered: Callable[[int], Path]) -> Path:
 def bytes_of(array: np.ndarray) -> memoryview:
     """The bytes in C order, for any dtype. It is a view if they lie so, and otherwise a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Deferred:
+    """An array that stays in its file. Each `np.asarray` of it reads it anew, on the host."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray] = dataclasses.field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
