@@ -1,6 +1,7 @@
 """What all the formats share: reading an array from a file, and checking arrays before a write."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import BinaryIO, TypeGuard
@@ -8,12 +9,14 @@ from typing import BinaryIO, TypeGuard
 import jax
 import numpy as np
 
-from jaxfluid._files import bytes_of, check_size
+from jaxfluid._files import Deferred, bytes_of, check_size
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError
 from jaxfluid.sharding import RowSharded
 from jaxfluid.sparse import SelectedRows
 
 Tensor = np.ndarray | SelectedRows
+AnyArray = np.ndarray | Deferred
+AnyTensor = AnyArray | SelectedRows
 
 MAX_AXES = 32
 
@@ -47,8 +50,10 @@ class Record:
 
 def host_arrays(
     state_dict: Mapping[str, object], dtypes: Collection[np.dtype], place: str
-) -> dict[str, np.ndarray]:
+) -> dict[str, AnyArray]:
     """The values as little-endian NumPy arrays. Called first, so that a refusal touches no file.
+
+    A `Deferred` is checked unread, and stays one: take `np.asarray` of one value at a time.
 
     Args:
         state_dict: Arrays or numbers, by name.
@@ -61,7 +66,7 @@ def host_arrays(
 
 def host_tensors(
     state_dict: Mapping[str, object], dtypes: Collection[np.dtype], place: str
-) -> dict[str, Tensor]:
+) -> dict[str, AnyTensor]:
     """Like `host_arrays`, for a format that holds `SelectedRows` too."""
     _check_keys(state_dict)
     return {key: _tensor(key, value, dtypes, place) for key, value in state_dict.items()}
@@ -80,31 +85,35 @@ def _check_keys(state_dict: object) -> None:
             raise ArgumentError(f"The key {key!r} is not valid Unicode. Rename it.")
 
 
-def _tensor(key: str, value: object, dtypes: Collection[np.dtype], place: str) -> Tensor:
+def _tensor(key: str, value: object, dtypes: Collection[np.dtype], place: str) -> AnyTensor:
     if not isinstance(value, SelectedRows):
         return _array(key, value, dtypes, place)
-    ids = _array(key, value.rows, dtypes, place).astype(np.int64)
+    ids = _array(key, value.rows, dtypes, place)
     values = _array(key, value.values, dtypes, place)
-    if ids.ndim != 1 or values.shape[:1] != ids.shape:
+    if len(ids.shape) != 1 or values.shape[:1] != ids.shape:
         raise ArgumentError(f"{key!r} has rows that do not match its values. Correct it.")
-    used = (ids >= 0) & (ids < value.height)  # Paddle knows no unused slots.
-    return SelectedRows(ids[used], values[used], value.height)
+    return SelectedRows(ids, values, value.height)
 
 
-def _array(key: str, value: object, dtypes: Collection[np.dtype], place: str) -> np.ndarray:
+def _array(key: str, value: object, dtypes: Collection[np.dtype], place: str) -> AnyArray:
     if isinstance(value, SelectedRows):
         raise ArgumentTypeError(
             f"{key!r} is a SelectedRows, which {place} cannot hold. Save its to_dense(), or "
             "write an uncombined folder."
         )
     numbers = np.generic | int | float | complex
-    if not isinstance(value, jax.Array | RowSharded | np.ndarray | numbers):
+    if not isinstance(value, jax.Array | RowSharded | np.ndarray | Deferred | numbers):
         raise ArgumentTypeError(
             f"{key!r} is a {type(value).__name__}, and {place} is written from a flat dict of "
             "arrays. Leave it out, or use a jaxfluid checkpoint, which holds any tree."
         )
+    if isinstance(value, Deferred) and not isinstance(value.dtype, np.dtype):
+        raise ArgumentTypeError(
+            f"{key!r} has no values to write: it is a PRNG key. Leave it out, or use a jaxfluid "
+            "checkpoint."
+        )
     try:
-        array = np.asarray(value)
+        array = value if isinstance(value, Deferred) else np.asarray(value)
     except (TypeError, RuntimeError) as error:  # a PRNG key, a tracer or a donated array
         raise ArgumentTypeError(
             f"{key!r} has no values to write: {str(error).splitlines()[0].rstrip('.')}. "
@@ -115,10 +124,11 @@ def _array(key: str, value: object, dtypes: Collection[np.dtype], place: str) ->
             f"{key!r} has the shape {list(array.shape)}, over the limit of {MAX_AXES} axes or "
             f"2**56 elements, so {place} with it would not open. Reshape it."
         )
-    if not array.flags.c_contiguous:  # It will be copied.
+    if isinstance(array, Deferred) or not array.flags.c_contiguous:  # It will be read or copied.
         check_size(repr(key), array.nbytes)
     if array.dtype.byteorder == ">":
-        array = array.astype(array.dtype.newbyteorder("<"))
+        convert = functools.partial(np.asarray, array, dtype := array.dtype.newbyteorder("<"))
+        array = Deferred(array.shape, dtype, convert) if isinstance(array, Deferred) else convert()
     if array.dtype not in dtypes:
         raise ArgumentTypeError(
             f"{key!r} has the dtype {array.dtype}, which {place} cannot hold. Cast it, or use a "

@@ -12,8 +12,10 @@ from pathlib import Path
 from jaxfluid import _atomic
 from jaxfluid._atomic import PathLike
 from jaxfluid._files import as_path, head, reading, watch, whole_version
+from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import FormatError
 from jaxfluid.paddle.formats._arrays import Tensor
+from jaxfluid.paddle.formats._deferred import in_memory
 from jaxfluid.paddle.formats._tensor import TensorFile, is_named_as_combined, scan, starts_as_tensor
 
 MAX_FOLDER_DEPTH = 64
@@ -82,8 +84,8 @@ def holds_weights(path: PathLike) -> bool:
 
 
 def read_tensors(
-    folder: Path, files: dict[str, TensorFile], broken: list[Path]
-) -> OrderedDict[str, Tensor]:
+    folder: Path, files: dict[str, TensorFile], broken: list[Path], *, deferred: bool = False
+) -> OrderedDict[str, PyTree]:
     if broken:
         refuse_lfs_pointer(path := broken[0])
         raise FormatError(
@@ -101,8 +103,10 @@ def read_tensors(
                 f"{file.path} is a combined file, not one variable. Open it with jf.load, beside "
                 "its program or with names=[...]."
             )
+    if deferred:
+        return OrderedDict((key, file.deferred()[0]) for key, file in files.items())
     with ThreadPoolExecutor(_THREADS) as pool:
-        values = pool.map(lambda file: file.read()[0], files.values())
+        values = pool.map(lambda file: in_memory(file.deferred()[0], file.path), files.values())
         return OrderedDict(zip(files, values, strict=True))
 
 

@@ -10,35 +10,15 @@ from jaxfluid._atomic import PathLike
 from jaxfluid._files import head, reading, watch, whole_version
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidError, NotFoundError
-from jaxfluid.paddle.formats import _folder, _pickle, _tensor
+from jaxfluid.paddle.formats import _distributed, _folder, _index, _model_folder, _one_file, _tensor
+from jaxfluid.paddle.formats._deferred import in_memory
 from jaxfluid.paddle.formats._folder import refuse_lfs_pointer
-from jaxfluid.paddle.formats._registry import format_of
+from jaxfluid.paddle.formats._loaded import Loaded
 from jaxfluid.paddle.formats._tensor import TensorFile, scan, starts_as_tensor
 from jaxfluid.paddle.program import starts_as_program, stored_variables
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 _WEIGHT_SUFFIXES = (".pdiparams", ".pdparams")
-
-
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    """What a file or folder of weights holds.
-
-    Attributes:
-        format: its kind, in words.
-        value: an array, a `SelectedRows`, or a tree of them.
-        automatic_names: structured key to Paddle's automatic name, where the files record both.
-        program: the program file that the weights belong to, if there is one.
-        frozen: the variables that the files mark as not trainable.
-        has_checksums: whether reading verified every byte.
-    """
-
-    format: str
-    value: PyTree
-    automatic_names: dict[str, str] = dataclasses.field(default_factory=dict)
-    program: Path | None = None
-    frozen: frozenset[str] = frozenset()
-    has_checksums: bool = False
 
 
 def load(path: PathLike, *, names: Collection[str] | None = None) -> PyTree:
@@ -47,7 +27,8 @@ def load(path: PathLike, *, names: Collection[str] | None = None) -> PyTree:
     The result is a dict of arrays in their saved shapes, or whatever other tree was saved.
 
     Args:
-        path: A file, a folder, or the prefix of an export's files.
+        path: A file, a folder, or the prefix of an export's files. For weights in several files,
+            it is their folder, their `.index.json` or their `.metadata`.
         names: The variables of a combined file that has no program beside it, in any order.
             With a dict from keys to variables, as `jf.nn.automatic_names(model)` gives, the arrays
             come under its keys.
@@ -56,13 +37,24 @@ def load(path: PathLike, *, names: Collection[str] | None = None) -> PyTree:
 
 
 @whole_version
-def read(path: PathLike, *, names: Collection[str] | None = None) -> Loaded:
-    """Like `load`, with the format and the table of names."""
+def read(path: PathLike, *, names: Collection[str] | None = None, deferred: bool = False) -> Loaded:
+    """Like `load`, with the format and the table of names.
+
+    With `deferred`, each array of numbers is a `Deferred`. Reading it is an error once its file has
+    changed, and only that checks its checksum.
+    """
     path = _folder.locate(path)
     with reading(path):
         if path.is_dir():
-            return _read_folder(path, names)
-        return _read_file(path if path.is_symlink() or path.exists() else _of_prefix(path), names)
+            loaded = _read_folder(path, names, deferred)
+        else:
+            file = path if path.is_symlink() or path.exists() else _of_prefix(path)
+            loaded = _read_file(file, names, deferred)
+    return loaded if deferred else _in_memory(loaded, path)
+
+
+def _in_memory(loaded: Loaded, path: Path) -> Loaded:
+    return dataclasses.replace(loaded, value=in_memory(loaded.value, path))
 
 
 def find_program(path: Path) -> Path:
@@ -114,6 +106,10 @@ def _refuse_as_program(path: Path) -> NoReturn:
 
 def read_for_program(program: Path, path: Path) -> Loaded:
     """The weights of `program`. `path` is their file or folder, or leads to the program itself."""
+    return _in_memory(_read_for_program(program, path), path)
+
+
+def _read_for_program(program: Path, path: Path) -> Loaded:
     with reading(path):
         if path.is_file() and starts_as_tensor(head(path)):
             tensors = scan(path)
@@ -129,22 +125,20 @@ def read_for_program(program: Path, path: Path) -> Loaded:
         return _read_beside_program(program, None)
 
 
-def _read_file(path: Path, names: Collection[str] | None) -> Loaded:
+def _read_file(path: Path, names: Collection[str] | None, deferred: bool = False) -> Loaded:
     watch(path)
     start = head(path)
     if starts_as_tensor(start):
         return _read_tensor_file(scan(path), names)
     if starts_as_program(start):
-        return dataclasses.replace(_read_beside_program(path, names), program=path)
+        return dataclasses.replace(_read_beside_program(path, names, deferred), program=path)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {path} is not one. Leave it out.")
-    if found := format_of(start):  # first, since the length in safetensors can look like a pickle
-        return Loaded(found.name, found.read(path), has_checksums=found.has_checksums)
-    if _pickle.starts_as_pickle(start):
-        return Loaded("Paddle pickle", *_pickle.read(path))
-    refuse_lfs_pointer(path)
-    cause = "neither a checkpoint nor a Paddle weight file" if start else "empty"
-    raise FormatError(f"{path} is {cause}. Check the path, or copy the file again.")
+    if path.name.endswith(_index.SUFFIX):
+        return _index.read(path)
+    if path.suffix == _distributed.SUFFIX:
+        return _distributed.read(path)
+    return _one_file.read(path, deferred=deferred)
 
 
 def _read_tensor_file(tensors: TensorFile, names: Collection[str] | None) -> Loaded:
@@ -156,7 +150,7 @@ def _read_tensor_file(tensors: TensorFile, names: Collection[str] | None) -> Loa
             if _is_program(program) and _lacks_own_files(program):
                 return _read_combined(tensors, program)
         kind = "Paddle tensor" if tensors.height is None else "Paddle SelectedRows"
-        return Loaded(kind, tensors.read()[0])
+        return Loaded(kind, tensors.deferred()[0])
     programs = [p for p in map(path.with_suffix, _PROGRAM_SUFFIXES) if _is_program(p)][:1]
     if path.suffix != ".pdiparams":  # whose program always shares its prefix
         programs = programs or _programs(path.parent)
@@ -177,22 +171,24 @@ def _read_combined(tensors: TensorFile, program: Path) -> Loaded:
     return Loaded("Paddle combined file", state, names, program=program, frozen=frozen)
 
 
-def _read_beside_program(program: Path, names: Collection[str] | None) -> Loaded:
+def _read_beside_program(
+    program: Path, names: Collection[str] | None, deferred: bool = False
+) -> Loaded:
     for weights in map(program.with_suffix, _WEIGHT_SUFFIXES):
         if weights.is_file() and names is None and starts_as_tensor(head(weights)):
             return _read_combined(scan(weights), program)
         if weights.is_file():
-            return _read_file(weights, names)
+            return _read_file(weights, names, deferred)
     if not stored_variables(program):
         return Loaded("Paddle program without weights", OrderedDict())
     if program.suffix in _PROGRAM_SUFFIXES and program.stem != "__model__":
         raise NotFoundError(
             f"{program} is only a program. Put its weights, {program.stem}.pdiparams, beside it."
         )
-    return _read_folder(program.parent, names)
+    return _read_folder(program.parent, names, deferred)
 
 
-def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
+def _read_folder(folder: Path, names: Collection[str] | None, deferred: bool = False) -> Loaded:
     (files, broken), programs = _folder.scan_folder(folder), _programs(folder)
     top = [file for file in files.values() if file.path.parent == folder]
     combined = [f for f in top if f.count > 1 or _tensor.is_named_as_combined(f.path)]
@@ -202,15 +198,19 @@ def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
             return _read_combined(top[0], programs[0])
         combined = top
     choices = [file.path for file in combined]
-    if not files:
+    if not top and _model_folder.has_listing(folder):  # A subfolder may hold an export.
+        choices = _model_folder.candidates(folder)
+    elif not files and programs:
         choices = sorted(folder.glob("[!.]*.pdparams"))
+    elif not files and not (choices := _model_folder.candidates(folder)):
+        _model_folder.refuse_torch(folder)
     if len(choices) > 1 or (combined and len(top) > 1):
         listed = ", ".join(path.name for path in choices)
         raise FormatError(
             f"{folder} holds several sets of weights. Name one file, such as {listed}."
         )
     if choices:
-        return _read_file(choices[0], names)
+        return _read_file(choices[0], names, deferred)
     if names is not None:
         raise ArgumentError(f"names= is for combined files, and {folder} has none. Leave it out.")
     if program := programs[0] if len(programs) == 1 else None:
@@ -224,7 +224,7 @@ def _read_folder(folder: Path, names: Collection[str] | None) -> Loaded:
                 "tensor file. Copy the folder again, or take the tensors that it has with "
                 "jf.uncombined_weight_to_state_dict."
             )
-    tensors = _folder.read_tensors(folder, files, broken)
+    tensors = _folder.read_tensors(folder, files, broken, deferred=deferred)
     return Loaded("Paddle uncombined folder", tensors, program=program)
 
 
@@ -243,7 +243,7 @@ def _lacks_own_files(program: Path) -> bool:
 
 
 def _of_prefix(prefix: Path) -> Path:
-    for suffix in (*_WEIGHT_SUFFIXES, *_PROGRAM_SUFFIXES):
+    for suffix in (*_WEIGHT_SUFFIXES, *_PROGRAM_SUFFIXES, _index.SUFFIX):
         if (path := Path(f"{prefix}{suffix}")).is_file():
             return path
     raise NotFoundError(

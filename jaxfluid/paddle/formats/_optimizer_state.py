@@ -31,6 +31,7 @@ from jaxfluid.nn import Model, model_of
 from jaxfluid.optimizer import Optimizer, OptimizerState, Origin, PerEpoch, ScheduleState, decay
 from jaxfluid.paddle.formats import _pickle
 from jaxfluid.paddle.formats._load import read
+from jaxfluid.paddle.formats._pickle_values import PickledDecay
 from jaxfluid.paddle.formats._state_dict import MASTER, Rename, as_slot, match, weights_in
 
 _Slots = dict[str, dict[str, np.ndarray]]  # by parameter, then by Paddle's name for the slot
@@ -479,7 +480,7 @@ def load_decays(dirname: PathLike) -> dict[str, ScheduleState]:
 
 def _resumed_decay(pickled: object) -> optax.Schedule:
     """The schedule that goes on from where the pickled one had got to."""
-    if not isinstance(pickled, _pickle.PickledDecay):
+    if not isinstance(pickled, PickledDecay):
         raise TypeError(f"it holds a {type(pickled).__name__}")
     kind, saved = getattr(decay, pickled.kind), dict(pickled.attributes)
     saved |= {"begin": saved["step_num"], "step": saved["step_size"]}
@@ -489,7 +490,7 @@ def _resumed_decay(pickled: object) -> optax.Schedule:
             "start_lr": 0.0,
             "end_lr": saved["lr_ratio_before_warmup"] * float(saved["warmup_steps"]),
         }
-        if isinstance(saved["learning_rate"], _pickle.PickledDecay):
+        if isinstance(saved["learning_rate"], PickledDecay):
             saved["learning_rate"] = _resumed_decay(saved["learning_rate"])
     names = (field.name for field in dataclasses.fields(kind) if field.compare)
     return kind(**{name: saved[name] for name in names if name in saved})

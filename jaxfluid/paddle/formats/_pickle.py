@@ -1,20 +1,19 @@
 """Paddle's pickles (`.pdparams`, `.pdopt`, anything from `paddle.save`), read and written.
 
 Reading runs no code from the file. `_Machine` follows the opcodes and only notes the calls that
-they ask for, and `_Builder` turns those that Paddle makes into arrays and dicts.
+they ask for, and `_pickle_values` turns those that Paddle makes into arrays and dicts, and the
+others into inert records.
 
 Writing is spelt so that every Paddle and NumPy release reads it. `pickle` itself would name
 `numpy._core`, which NumPy 1 lacks, and would copy every array.
 """
 
-import dataclasses
-import math
+import functools
 import pickle
 import pickletools
-import re
 import struct
-from collections import OrderedDict
-from collections.abc import Container, Mapping
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeVar
@@ -24,9 +23,12 @@ import numpy as np
 
 from jaxfluid._files import bytes_of, opened
 from jaxfluid._pytrees import PyTree
-from jaxfluid.errors import FormatError
+from jaxfluid.errors import FormatError, JaxfluidWarning
 from jaxfluid.paddle._proto import DTYPES
-from jaxfluid.paddle.formats._arrays import is_shape
+from jaxfluid.paddle.formats._arrays import AnyArray
+from jaxfluid.paddle.formats._deferred import Version
+from jaxfluid.paddle.formats._foreign import refuse_torch
+from jaxfluid.paddle.formats._pickle_values import INERT, Builder, Call, Global, Unread
 
 T = TypeVar("T")
 
@@ -34,49 +36,60 @@ T = TypeVar("T")
 PICKLED_DTYPES = [dtype for dtype in DTYPES.values() if not dtype.name.startswith("float8")]
 # Above this, Paddle 2+ splits an array in a way that 1.8 cannot undo. All read protocol 4.
 MAX_PROTOCOL_2_BYTES = 2**30 - 1
-MAX_DEPTH = 64
-NAME_TABLE, SPLIT_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
-_DECAY_MODULE = "paddle.fluid.dygraph.learning_rate_scheduler."
-_DECAYS = (
-    *("PiecewiseDecay", "NaturalExpDecay", "ExponentialDecay", "InverseTimeDecay"),
-    *("PolynomialDecay", "CosineDecay", "NoamDecay", "LinearLrWarmup"),
-)
-_ARRAY, _SCALAR = "numpy.core.multiarray._reconstruct", "numpy.core.multiarray.scalar"
-_ALLOWED = {
-    *(_ARRAY, _SCALAR, "numpy.ndarray", "numpy.dtype", "_codecs.encode", "collections.OrderedDict"),
-    *("builtins.bytes", "builtins.tuple", "builtins.eval"),
-}
-# Values that one pickle shares between places are made again for each. Beyond this many more values
-# and bytes than the file has, it would take time out of all proportion to its size.
-_SPARE_VALUES, _MOST_COPIES = 100_000, 16
+_MOST_BYTES_KEPT = 1024  # of one string, when arrays are deferred
 _VALUES = {
-    *("BININT", "BININT1", "BININT2", "INT", "LONG", "LONG1", "BINFLOAT", "NONE"),
+    *("BININT", "BININT1", "BININT2", "INT", "LONG", "LONG1", "LONG4", "BINFLOAT", "NONE"),
     *("BINSTRING", "SHORT_BINSTRING", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
-    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_RENAMED = {"__builtin__": "builtins", "numpy._core.multiarray": "numpy.core.multiarray"}
-
-
-@dataclasses.dataclass(frozen=True)
-class PickledDecay:
-    """One of Fluid's decay objects: its class's name and its attributes."""
-
-    kind: str
-    attributes: dict[str, PyTree]
+_RENAMED = {
+    "__builtin__": "builtins",
+    "numpy._core.multiarray": "numpy.core.multiarray",
+    "numpy._core.numeric": "numpy.core.numeric",
+}
+_TORCH_TENSORS = ("torch._utils", "torch._tensor", "torch.storage")
 
 
 def starts_as_pickle(start: bytes) -> bool:
     return start[:1] == b"\x80" and start[1:2] in (b"\2", b"\3", b"\4", b"\5")
 
 
-def read(path: Path, *, decays: bool = False) -> tuple[PyTree, dict[str, str]]:
+def read(
+    path: Path, *, decays: bool = False, deferred: bool = False
+) -> tuple[PyTree, dict[str, str]]:
     """The pickled tree, and Paddle's automatic name for each top-level key that has one."""
-    allowed = _ALLOWED | {_DECAY_MODULE + name for name in _DECAYS if decays}
+    tree, builder = _read(path, decays=decays, deferred=deferred)
+    if builder.unknown and (not builder.arrays or (isinstance(tree, dict) and INERT in tree)):
+        raise FormatError(
+            f"Cannot read the pickle {path}: it {builder.unknown[0]}, and jaxfluid runs no code "
+            "from a file. It has no weights outside such objects. Save a plain dict of arrays."
+        )
+    if builder.suspects:
+        classes = ", ".join(map(repr, list(dict.fromkeys(builder.suspects))[:5]))
+        warnings.warn(
+            f"{path} has arrays or raw data inside objects of {classes}, which jaxfluid does "
+            f"not rebuild. Each is a dict with the key {INERT!r}. If they are weights, take "
+            "them from there, or save them as plain arrays.",
+            JaxfluidWarning,
+            stacklevel=2,
+        )
+    return tree, builder.names
+
+
+def read_object(path: Path) -> PyTree:
+    """A pickle that is meant to hold objects and no weights, as inert records."""
+    return _read(path, decays=False, deferred=False)[0]
+
+
+def _read(path: Path, *, decays: bool, deferred: bool) -> tuple[PyTree, Builder]:
+    version = Version(path)
     with opened(path) as (file, size):
+        builder = Builder(size, decays=decays, deferred=deferred)
         try:
-            builder = _Builder(size)
-            return builder.build(_parse(file, size, allowed), 0), builder.names
+            return builder.build(_parse(file, size, version, deferred), 0), builder
+        except FormatError:
+            raise
         except ValueError as error:
             raise FormatError(f"Cannot read the pickle {path}: {error}.") from None
 
@@ -84,31 +97,18 @@ def read(path: Path, *, decays: bool = False) -> tuple[PyTree, dict[str, str]]:
 # From opcodes to inert calls
 
 
-@dataclasses.dataclass(frozen=True)
-class _Global:
-    """A class or function that a pickle names."""
-
-    name: str
-
-
-@dataclasses.dataclass(eq=False)
-class _Call:
-    """A call that a pickle asks for, with the state and items that it then sets; or a dict."""
-
-    name: str
-    args: tuple[object, ...] = ()
-    state: object = None
-    items: list[object] = dataclasses.field(default_factory=list)  # key, value, key, value, ...
-
-
-def _parse(file: BinaryIO, size: int, allowed: Container[str]) -> object:
-    """The pickled value, in lists, tuples, scalars, `_Global`s and `_Call`s. Raises ValueError."""
-    machine = _Machine(allowed)
-    # Reading a length that the file lacks must fail instead of allocating it.
-    data = SimpleNamespace(read=lambda count: file.read(min(count, size)), readline=file.readline)
+def _parse(file: BinaryIO, size: int, version: Version, deferred: bool) -> object:
+    """The pickled value, in lists, tuples, scalars, `Global`s and `Call`s. Raises ValueError."""
+    machine, start = _Machine(version.path), 0
     try:
-        for opcode, argument, _ in pickletools.genops(data):  # type: ignore[arg-type]
-            machine.run(opcode.name, argument)
+        for opcode, argument, _ in _instructions(file, size):
+            if deferred and opcode.name in _VALUES and _is_long_data(argument):
+                read = functools.partial(_argument_at, start, size)
+                unread = Unread(len(argument), functools.partial(version.read, read))
+                machine.run(opcode.name, unread)
+            else:
+                machine.run(opcode.name, argument)
+            start = file.tell() if deferred else 0
         (result,) = machine.stack
     # The warning is for a bad escape in a text argument, where warnings are errors.
     except (LookupError, OverflowError, DeprecationWarning):
@@ -116,12 +116,30 @@ def _parse(file: BinaryIO, size: int, allowed: Container[str]) -> object:
     return result
 
 
+def _instructions(file: BinaryIO, size: int) -> Any:
+    # Reading a length that the file lacks must fail instead of allocating it.
+    data = SimpleNamespace(read=lambda count: file.read(min(count, size)), readline=file.readline)
+    return pickletools.genops(data)  # type: ignore[arg-type]
+
+
+def _is_long_data(value: object) -> bool:
+    """Whether `value` is worth leaving in the file, and would do as an array's bytes."""
+    if not isinstance(value, str | bytes | bytearray) or len(value) <= _MOST_BYTES_KEPT:
+        return False
+    return not isinstance(value, str) or len(value.encode("latin1", "ignore")) == len(value)
+
+
+def _argument_at(position: int, size: int, file: BinaryIO) -> Any:
+    file.seek(position)
+    return next(_instructions(file, size))[1]
+
+
 class _Machine:
-    def __init__(self, allowed: Container[str]) -> None:
+    def __init__(self, path: Path) -> None:
         self.stack: list[object] = []
         self._marks: list[int] = []
         self._memo: dict[int, object] = {}
-        self._allowed = allowed
+        self._path = path
 
     def run(self, opcode: str, argument: Any) -> None:
         stack = self.stack
@@ -132,13 +150,20 @@ class _Machine:
         elif opcode in _TUPLES or opcode == "TUPLE":
             stack.append(tuple(self._pop(_TUPLES.get(opcode))))
         elif opcode in ("EMPTY_LIST", "EMPTY_DICT"):
-            stack.append([] if opcode == "EMPTY_LIST" else _Call("dict"))
-        elif opcode in ("APPEND", "APPENDS"):
+            stack.append([] if opcode == "EMPTY_LIST" else Call("dict"))
+        elif opcode in ("APPEND", "APPENDS", "ADDITEMS"):
             items = self._pop(1 if opcode == "APPEND" else None)
-            self._top(list).extend(items)
+            top = stack[-1]
+            (top.appended if isinstance(top, Call) else self._top(list)).extend(items)
+        elif opcode == "EMPTY_SET":
+            stack.append(Call("builtins.set"))
+        elif opcode == "FROZENSET":
+            stack.append(Call("builtins.frozenset", appended=self._pop(None)))
+        elif opcode in ("POP", "POP_MARK"):
+            self._pop(1 if opcode == "POP" else None)
         elif opcode in ("SETITEM", "SETITEMS"):
             items = self._pop(2 if opcode == "SETITEM" else None)
-            self._top(_Call).items.extend(items)
+            self._top(Call).items.extend(items)
         elif opcode == "MARK":
             self._marks.append(len(stack))
         elif opcode in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
@@ -149,13 +174,17 @@ class _Machine:
             stack.append(
                 self._global(*(argument.partition(" ")[::2] if argument else self._pop(2)))
             )
-        elif opcode in ("REDUCE", "NEWOBJ"):
-            args = self._top(tuple)
+        elif opcode in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+            keywords = self._pop(1 if opcode == "NEWOBJ_EX" else 0)
+            args = (*self._top(tuple), *keywords) if keywords else self._top(tuple)
             stack.pop()
-            stack[-1] = _Call(self._top(_Global).name, args)
+            if isinstance(stack[-1], Call):  # such as a method that `getattr` would fetch
+                stack[-1] = Call("operator.call", (stack[-1], args))
+            else:
+                stack[-1] = Call(self._top(Global).name, args)
         elif opcode == "BUILD":
             state = stack.pop()
-            self._top(_Call).state = state
+            self._top(Call).state = state
         elif opcode not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(
                 f"it uses the pickle instruction {opcode}, which Paddle's files do not"
@@ -175,133 +204,20 @@ class _Machine:
             raise IndexError
         return top
 
-    def _global(self, module: object, name: object) -> _Global:
+    def _global(self, module: object, name: object) -> Global:
         if not (
             isinstance(module, str) and isinstance(name, str) and max(len(module), len(name)) < 256
         ):
             raise IndexError
-        full = f"{_RENAMED.get(module, module)}.{name}"
-        if full not in self._allowed:
-            raise ValueError(
-                f"it refers to {full!r}, and jaxfluid runs no code from a file. "
-                "Save only arrays, numbers, strings, lists and dicts"
-            )
-        return _Global(full)
-
-
-# From calls to arrays
-
-
-class _Builder:
-    def __init__(self, file_size: int) -> None:
-        self.names: dict[str, str] = {}
-        self._values_left = file_size + _SPARE_VALUES
-        self._bytes_left = _MOST_COPIES * file_size
-
-    def build(self, node: object, depth: int) -> PyTree:
-        self._values_left -= 1
-        if depth > MAX_DEPTH or self._values_left < 0:
-            raise ValueError(f"it nests more than {MAX_DEPTH} deep, or repeats itself endlessly")
-        if isinstance(node, list | tuple):
-            return type(node)(self.build(item, depth + 1) for item in node)
-        if isinstance(node, _Global):
-            raise ValueError(f"it holds {node.name} itself as a value")
-        return self._call(node, depth) if isinstance(node, _Call) else node
-
-    def _call(self, call: _Call, depth: int) -> PyTree:
-        match call.name, call.args, call.state:
-            case (("dict" | "collections.OrderedDict"), ((),) | ([],) | (), _):
-                return self._dict(call, depth)
-            # Python 2 passes the items as an argument.
-            case "collections.OrderedDict", (list(pairs),), _ if all(map(_is_pair, pairs)):
-                self._values_left -= len(pairs)
-                return self._dict(
-                    _Call(call.name, items=[x for pair in pairs for x in pair]), depth
-                )
-            case name, _, (_, shape, dtype, bool(fortran), data) if name == _ARRAY:
-                return self._array(dtype, shape, data, fortran)
-            case name, (dtype, data), _ if name == _SCALAR:
-                return self._array(dtype, (), data, False)[()]
-            case "builtins.tuple", ((str(), tensor),), _:  # a tensor with its automatic name
-                return self.build(tensor, depth + 1)
-            case "builtins.eval", ("data", _Call(items=["data", tensor])), _:  # a raw DenseTensor
-                return self.build(tensor, depth + 1)
-            case (("_codecs.encode" | "builtins.bytes"), _, _):
-                return self._bytes(call)
-            case name, (), _Call() as state if name.startswith(_DECAY_MODULE):
-                if isinstance(attributes := self.build(state, depth + 1), dict):
-                    return PickledDecay(name.removeprefix(_DECAY_MODULE), attributes)
-        raise ValueError(f"it uses {call.name} in a way that Paddle does not")
-
-    def _dict(self, call: _Call, depth: int) -> dict[object, PyTree]:
-        result: dict[object, PyTree] = {} if call.name == "dict" else OrderedDict()
-        for key, node in zip(call.items[::2], call.items[1::2], strict=True):
-            # Large integers can be made to collide in a dict.
-            if not isinstance(key, str | bytes | None) and not (
-                isinstance(key, int | float) and abs(key) < 2**64
-            ):
-                raise ValueError("one of its dict keys is not a string or a number")
-            result[key] = self.build(node, depth + 1)
-            match node:
-                case _Call("builtins.tuple", ((str(name), _),)) if depth == 0:
-                    self.names[key] = name  # type: ignore[index]
-        table = result.pop(NAME_TABLE, None)
-        if depth == 0 and isinstance(table, dict):
-            self.names |= {key: name for key, name in table.items() if isinstance(name, str)}
-        _join_slices(result, result.pop(SPLIT_TABLE, {}))
-        return result
-
-    def _array(self, dtype_node: object, shape: object, data: object, fortran: bool) -> np.ndarray:
-        match dtype_node:
-            case _Call("numpy.dtype", (str(code), *_), (_, "<" | ">" | "|" | "=" as order, *_)) if (
-                re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code)
-            ):
-                dtype = np.dtype(order + code)
-            case _:
-                raise ValueError("it holds an array that is not of numbers")
-        raw = self._bytes(data)
-        if not is_shape(shape) or math.prod(shape) * dtype.itemsize != len(raw):
-            raise ValueError(f"an array's shape does not fit its {len(raw)} bytes")
-        array = np.frombuffer(raw, dtype).reshape(shape, order="F" if fortran else "C")
-        array = array.astype(dtype.newbyteorder("="), order="C")
-        # Paddle has no uint16, and pickles bfloat16 as that.
-        return array.view(jnp.bfloat16) if array.dtype == np.uint16 else array
-
-    def _bytes(self, node: object) -> bytes:
-        match node:
-            case _Call("builtins.bytes", ()):
-                return b""
-            case _Call("_codecs.encode", (str(data), "latin1")) | (str() | bytes() as data):
-                self._bytes_left -= len(data)
-                if self._bytes_left < 0:
-                    raise ValueError(f"it repeats its data more than {_MOST_COPIES} times")
-                return data.encode("latin1") if isinstance(data, str) else data
-        raise ValueError("an array's data is not bytes")
-
-
-def _is_pair(value: object) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
-
-
-def _join_slices(state: dict[object, PyTree], table: PyTree) -> None:
-    """Undoes the splitting of arrays that are too large for pickle's older protocols."""
-    try:
-        for key, entry in table.items():
-            slices = [state.pop(name) for name in entry["slices"]]
-            shape = entry["OriginShape"]
-            if not isinstance(shape, list | tuple) or not is_shape(tuple(shape)):
-                raise ValueError
-            if len({piece.dtype for piece in slices}) != 1:
-                raise ValueError
-            state[key] = np.concatenate(slices).reshape(shape)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise ValueError("the slices of a split array are missing or do not fit") from None
+        if module in _TORCH_TENSORS:
+            refuse_torch(self._path)
+        return Global(f"{_RENAMED.get(module, module)}.{name}")
 
 
 # Writing
 
 
-def write(arrays: Mapping[str, np.ndarray], file: BinaryIO) -> None:
+def write(arrays: Mapping[str, AnyArray], file: BinaryIO) -> None:
     """Writes protocol 2, which Python 2 reads too, or 4 if an array is too large for that."""
     large = any(array.nbytes > MAX_PROTOCOL_2_BYTES for array in arrays.values())
     file.write(pickle.PROTO + bytes([4 if large else 2]) + pickle.EMPTY_DICT)
@@ -310,9 +226,9 @@ def write(arrays: Mapping[str, np.ndarray], file: BinaryIO) -> None:
         file.write(_tuple(*map(_integer, array.shape)) + _dtype(array.dtype) + pickle.NEWFALSE)
         if large:
             file.write(pickle.BINBYTES8 + struct.pack("<Q", array.nbytes))
-            file.write(bytes_of(array))
+            file.write(bytes_of(np.asarray(array)))
         else:
-            file.write(_bytes(bytes_of(array)))
+            file.write(_bytes(bytes_of(np.asarray(array))))
         file.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
     file.write(pickle.STOP)
 

@@ -8,9 +8,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from jaxfluid.paddle.formats import _npz, _safetensors
+from jaxfluid.paddle.formats._arrays import AnyArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,14 +19,15 @@ class FileFormat:
     Attributes:
         name: What `inspect` calls it.
         recognises: Whether a file with these first 64 bytes is of this format.
-        read: Opens the file with `_files.opened`. Damage is a `FormatError`.
+        read: Opens the file with `_files.opened`. Damage is a `FormatError`. It gives a dict of
+            arrays or, so that `inspect` and `convert` need not hold them all, of `Deferred`s.
         write: Checks the values with `host_arrays`, and writes with `_atomic.replace_file`.
-        has_checksums: Whether `read` verifies every byte.
+        has_checksums: Whether reading the arrays verifies every byte.
     """
 
     name: str
     recognises: Callable[[bytes], bool]
-    read: Callable[[Path], dict[str, np.ndarray]]
+    read: Callable[[Path], Mapping[str, AnyArray]]
     write: Callable[[Mapping[str, object], Path], None]
     has_checksums: bool = False
 

@@ -14,8 +14,10 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, FormatError, NotFoundError, StorageError
 from jaxfluid.paddle._proto import DTYPES
 from jaxfluid.paddle.formats import _pickle
-from jaxfluid.paddle.formats._arrays import Tensor, host_arrays, host_tensors
+from jaxfluid.paddle.formats._arrays import AnyTensor, host_arrays, host_tensors
+from jaxfluid.paddle.formats._deferred import in_memory
 from jaxfluid.paddle.formats._folder import CHECKPOINT_FILES, MAX_FOLDER_DEPTH
+from jaxfluid.paddle.formats._pickle_values import NAME_TABLE, SPLIT_TABLE
 from jaxfluid.paddle.formats._registry import format_of
 from jaxfluid.paddle.formats._tensor import (
     is_named_as_combined,
@@ -25,7 +27,7 @@ from jaxfluid.paddle.formats._tensor import (
 )
 from jaxfluid.paddle.program import as_in_program
 
-T = TypeVar("T", bound=Tensor)
+T = TypeVar("T", bound=AnyTensor)
 
 _WRITER = "save_params"
 _MAX_NAME_BYTES = 255
@@ -78,7 +80,7 @@ def save(
         _check_not_empty(arrays, path)
     else:
         arrays = arrays if program_only else around | arrays
-        if reserved := arrays.keys() & {_pickle.NAME_TABLE, _pickle.SPLIT_TABLE}:
+        if reserved := arrays.keys() & {NAME_TABLE, SPLIT_TABLE}:
             raise ArgumentError(f"Paddle keeps the key {min(reserved)!r} for itself. Rename it.")
     if not overwrite:
         _check_same_format(as_path(path), combined)
@@ -137,6 +139,7 @@ def _named(arrays: dict[str, T], model: object) -> tuple[dict[str, T], dict[str,
     """The arrays under Paddle's names, and those of the layers around a program of Paddle's."""
     if model is None:
         return arrays, {}
+    arrays = in_memory(arrays, "The state dict")  # A program compares them with its own.
     module: Any = nn.model_of(model).module
     if (found := as_in_program(arrays, nn.model_of(model).unwrapped)) is not None:
         return found

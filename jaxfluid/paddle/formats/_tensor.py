@@ -18,11 +18,12 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from jaxfluid._files import bytes_of, opened
+from jaxfluid._files import Deferred, bytes_of, opened
 from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.paddle._proto import DTYPES, TensorDesc
 from jaxfluid.paddle.formats import _pickle
-from jaxfluid.paddle.formats._arrays import Record, Tensor, is_shape
+from jaxfluid.paddle.formats._arrays import AnyTensor, Record, is_shape
+from jaxfluid.paddle.formats._deferred import Version
 from jaxfluid.paddle.program import Declared, stored_variables
 from jaxfluid.sparse import SelectedRows
 
@@ -35,17 +36,20 @@ _NOT_TOGETHER = "They were not saved together, or one of them is damaged."
 class TensorFile:
     """A file's records. Those of a SelectedRows, which has a `height`, are rows and values."""
 
-    path: Path
+    version: Version
     records: tuple[Record, ...]
     height: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.version.path
 
     @property
     def count(self) -> int:
         return len(self.records) if self.height is None else 1
 
-    def read(self) -> list[Tensor]:
-        with opened(self.path) as (file, _):
-            arrays = [record.read(file) for record in self.records]
+    def deferred(self) -> list[Deferred | SelectedRows]:
+        arrays = [self.version.defer(record) for record in self.records]
         if self.height is None:
             return [*arrays]
         return [SelectedRows(arrays[0], arrays[1], self.height)]
@@ -57,18 +61,19 @@ def starts_as_tensor(start: bytes) -> bool:
 
 def scan(path: Path) -> TensorFile:
     """Walks a file's headers to its exact end, reading no data."""
+    version = Version(path)
     with opened(path) as (file, size):
         cursor = _Cursor(file, size)
         try:
             records = [cursor.dense()]
             while file.tell() < size:
                 records.append(cursor.dense())
-            return TensorFile(path, tuple(records))
+            return TensorFile(version, tuple(records))
         except ValueError as error:
             problem = f"{error} (at byte {file.tell()})"
         # The two kinds start alike, and only one of them can end where the file does.
         try:
-            return TensorFile(path, *cursor.selected_rows())
+            return TensorFile(version, *cursor.selected_rows())
         except ValueError:
             raise FormatError(
                 f"{path} starts as a Paddle tensor, but {problem}. Copy or save the file again."
@@ -133,14 +138,17 @@ class _Cursor:
         return start
 
 
-def write_record(value: Tensor, file: BinaryIO) -> None:
+def write_record(value: AnyTensor, file: BinaryIO) -> None:
     if isinstance(value, SelectedRows):
-        rows, array = np.asarray(value.rows), np.asarray(value.values)
+        rows, array = np.asarray(value.rows).astype(np.int64), np.asarray(value.values)
+        used = (rows >= 0) & (rows < value.height)  # Paddle knows no unused slots.
+        if not used.all():
+            rows, array = rows[used], array[used]
         file.write(struct.pack("<IQ", 0, rows.size))
         file.write(bytes_of(rows))
         file.write(struct.pack("<q", value.height))
     else:
-        array = value
+        array = np.asarray(value)
         file.write(struct.pack("<IQ", 0, 0))
     code = next(code for code, dtype in DTYPES.items() if dtype == array.dtype)
     description = TensorDesc(dtype=code, dims=array.shape).SerializeToString()
@@ -156,7 +164,7 @@ def is_named_as_combined(path: Path) -> bool:
     return path.name == "__params__" or path.suffix == ".pdiparams"
 
 
-def read_with_names(tensors: TensorFile, names: Collection[str]) -> OrderedDict[str, Tensor]:
+def read_with_names(tensors: TensorFile, names: Collection[str]) -> OrderedDict[str, AnyTensor]:
     is_list = isinstance(names, Collection) and not isinstance(names, str)
     if not is_list or not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"names must be a list of strings, got {names!r}.")
@@ -168,10 +176,10 @@ def read_with_names(tensors: TensorFile, names: Collection[str]) -> OrderedDict[
     order = sorted(names)
     if isinstance(names, Mapping) and all(isinstance(name, str) for name in names.values()):
         order.sort(key=names.__getitem__)  # from keys to the names that ordered the file
-    return OrderedDict(zip(order, tensors.read(), strict=True))
+    return OrderedDict(zip(order, tensors.deferred(), strict=True))
 
 
-def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, Tensor]:
+def read_with_program(tensors: TensorFile, program: Path) -> OrderedDict[str, AnyTensor]:
     declared = stored_variables(program)
     if len(declared) != tensors.count:
         raise FormatError(

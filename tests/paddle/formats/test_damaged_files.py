@@ -17,6 +17,7 @@ from jaxfluid.paddle._proto import TensorDesc
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FILES = sorted(str(p.relative_to(FIXTURES)) for p in FIXTURES.glob("v*/**/*") if p.is_file())
+FILES.append("distributed/v33_ranks/0.metadata")
 MUTATIONS = int(os.environ.get("JAXFLUID_MUTATIONS", "100"))
 
 
@@ -42,6 +43,7 @@ def mutate(data, rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*invalid.*escape:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*jaxfluid does not rebuild")
 @pytest.mark.parametrize("name", FILES)
 def test_mutations(name, tmp_path):
     release, first, *inside = Path(name).parts

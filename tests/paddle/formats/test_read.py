@@ -46,7 +46,7 @@ def combined(tmp_path):
 
 
 def test_no_fixture_holds_a_path():
-    for path in FIXTURES.glob("v*/**/*"):
+    for path in FIXTURES.glob("[dv]*/**/*"):
         assert path.is_dir() or b".py" not in path.read_bytes(), path
 
 
