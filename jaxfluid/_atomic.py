@@ -49,7 +49,10 @@ def local_path(path: PathLike) -> Path:
     text = os.fsdecode(path)
     # Path() turns "gs://bucket" into "gs:/bucket", so one slash is enough to mean a URL.
     if not text or "\0" in text or re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text):
-        raise ArgumentError(f"{text!r} is not a local path. Name a place on a mounted disk.")
+        raise ArgumentError(
+            f"{text!r} is not a local path. Name a place on a mounted disk. "
+            "Only checkpoints and exports can be in a bucket, as gs:// or s3://."
+        )
     return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 (keeps "~unknown")
 
 
@@ -215,12 +218,12 @@ def remove_directory(path: PathLike, *, check: Callable[[Path], None]) -> None:
             _sync(path.parent)
 
 
-def move_directory(path: Path, parent: Path) -> None:
-    """Moves a folder into `parent`, which is on the same disk and is created if need be."""
+def move(path: Path, target: Path) -> None:
+    """Renames a file or folder within a disk. The parent of `target` is created if need be."""
     with _writing(path):
-        _make_directory(parent)
-        path.rename(parent / path.name)
-        _sync(parent)
+        _make_directory(target.parent)
+        path.rename(target)
+        _sync(target.parent)
         _sync(path.parent)
 
 
@@ -233,7 +236,7 @@ def clean(directory: Path) -> None:
 
 
 @contextlib.contextmanager
-def explaining_failure(path: Path) -> Iterator[None]:
+def explaining_failure(path: PathLike) -> Iterator[None]:
     """Turns an `OSError` in the block into a `StorageError` about writing `path`."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Every private, undocumented or unsafe name of JAX, flax or Python that is used.
+"""Every private, undocumented or unsafe name of JAX, flax, Orbax or Python that is used.
 
 This is the file to check after an upgrade. ruff keeps such imports out of the others.
 """
@@ -6,7 +6,6 @@ This is the file to check after an upgrade. ruff keeps such imports out of the o
 import concurrent.futures.thread  # noqa: F401 (registers its exit hook before any of ours)
 import contextlib
 import contextvars
-import ctypes
 import functools
 import logging
 import sys
@@ -72,13 +71,6 @@ def put_beside(array: np.ndarray, like: jax.Array) -> jax.Array:
     """`array` on the one device of `like`, several times as quickly as by `jax.device_put`."""
     kind = jax.core.ShapedArray(array.shape, array.dtype)
     return pxla.batched_device_put(kind, like.sharding, [array], [*like.devices()], like.committed)
-
-
-def writable_view(array: jax.Array) -> np.ndarray:
-    """The memory of a new, unshared CPU array. The view does not keep the array alive."""
-    address = array.block_until_ready().unsafe_buffer_pointer()
-    memory = (ctypes.c_char * array.nbytes).from_address(address)
-    return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
 def without_dead_code(
@@ -312,6 +304,65 @@ def start_quietly() -> None:
     """Starts JAX's backends, without a line for each one that is absent."""
     with quiet(xla_bridge.logger.name):
         jax.devices()
+
+
+def process_index() -> int:
+    """`jax.process_index`, which starts no backend in a lone process."""
+    return jax.process_index() if has_computed() or cluster.client is not None else 0
+
+
+_orbax_calls: list[None] = []  # ours that are running, in any thread
+_is_our_call = contextvars.ContextVar("is_our_call", default=False)
+
+
+@contextlib.contextmanager
+def adapting_orbax(path: Any, s3_spec: Callable[[str], dict[str, Any]]) -> Iterator[None]:
+    """Has Orbax see the bucket of its `path` as it is now, and start no backend just to log.
+
+    Its paths reach S3, but its arrays do not. `s3_spec(url)` gives TensorStore's spec for those.
+    """
+    _patch_orbax(s3_spec)
+    if "://" in str(path) and hasattr(path._backend, "fs"):
+        path._backend.fs(path).invalidate_cache()
+    _orbax_calls.append(None)
+    token = _is_our_call.set(True)
+    try:
+        yield
+    finally:
+        _orbax_calls.pop()
+        _is_our_call.reset(token)
+
+
+@functools.cache
+def _patch_orbax(s3_spec: Callable[[str], dict[str, Any]]) -> None:
+    from orbax.checkpoint._src.futures.future import AwaitableSignalsContract as Signals
+    from orbax.checkpoint._src.multihost import multihost
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    build, index = tensorstore_utils.build_kvstore_tspec, multihost.process_index
+    exists = tensorstore_utils.assert_parameter_files_exist
+    awaited = Signals.get_awaitable_signals_from_contract
+
+    def kvstore(directory: str, name: str | None = None, **options: Any) -> dict[str, Any]:
+        if not (_orbax_calls and directory.startswith("s3://")):
+            return build(directory, name, **options)
+        if options.get("use_ocdbt", True):
+            return {"driver": "ocdbt", "base": s3_spec(directory), "path": name or ""}
+        spec = s3_spec(f"{directory}/{name}" if name else directory)
+        return spec | {"path": spec["path"].removesuffix("/")}
+
+    async def check_exists(*args: Any) -> None:
+        if not _orbax_calls:  # Reading the array fails too, and this takes requests of its own.
+            await exists(*args)
+
+    def signals(*args: Any, **options: Any) -> Any:
+        """Orbax numbers its operations in a global, so ours would wait for the user's last one."""
+        return [] if _is_our_call.get() else awaited(*args, **options)
+
+    Signals.get_awaitable_signals_from_contract = signals
+    tensorstore_utils.build_kvstore_tspec = kvstore
+    tensorstore_utils.assert_parameter_files_exist = check_exists
+    multihost.process_index = lambda: process_index() if _orbax_calls else index()
 
 
 def before_exit(function: Callable[[], None]) -> None:

@@ -16,10 +16,12 @@ from typing import BinaryIO, ParamSpec, TypeVar
 import numpy as np
 
 from jaxfluid._atomic import PathLike, local_path
+from jaxfluid._buckets import BucketPath
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+L = TypeVar("L", bound=Path | BucketPath)
 
 _MAX_EXPANSION = 40_000  # Zstandard, which packs zeros best, stays under 32,768.
 _ATTEMPTS, _PAUSE_SECONDS = 100, 0.002
@@ -126,23 +128,26 @@ def _first_changed(stamps: dict[Path, Stamp], *, failed: bool) -> Path | None:
     return None
 
 
-def check_size(what: object, claimed: int, stored: int | None = None) -> None:
+def check_size(
+    what: object, claimed: int, stored: int | None = None, *, at_once: bool = True
+) -> None:
     """Refuses more bytes of arrays than memory holds, or than `stored` bytes can unpack to."""
     if stored is not None and claimed > _MAX_EXPANSION * stored:
         raise FormatError(
             f"{what} claims {claimed:,} bytes of arrays, over the limit of {_MAX_EXPANSION:,} "
             f"times its own {stored:,}. It is damaged: use another copy of it."
         )
-    if claimed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if at_once and claimed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise StorageError(
             f"{what} needs {claimed:,} bytes of memory at once, and this machine has {memory:,}. "
             "Use a larger machine or, for a checkpoint, load it in shards with like=."
         )
 
 
-def first_unused(numbered: Callable[[int], Path]) -> Path:
+def first_unused(numbered: Callable[[int], L]) -> L:
     """The first of `numbered(1)`, `numbered(2)`, ... that does not exist."""
-    return next(path for path in map(numbered, itertools.count(1)) if not os.path.lexists(path))
+    paths = map(numbered, itertools.count(1))
+    return next(path for path in paths if not (path.is_symlink() or path.exists()))
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

@@ -17,13 +17,6 @@ def test_a_weakened_array_keeps_its_dtype():
     assert (weak.weak_type, weak.dtype) == (True, jnp.bfloat16)
 
 
-def test_a_writable_view_changes_only_its_own_array():
-    with jax.default_device(jax.devices("cpu")[0]):
-        first, second = jnp.zeros((2, 3)), jnp.zeros((2, 3))
-    _compat.writable_view(first)[1] = 1
-    assert (first.sum(), second.sum()) == (3, 0)
-
-
 def test_dead_code_and_its_inputs_are_dropped():
     traced = jax.make_jaxpr(lambda x, y: [jnp.sin(x), jnp.cos(y)][0])(1.0, 2.0)
     jaxpr, reads = _compat.without_dead_code(traced)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import difflib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from jaxfluid._pytrees import PyTree
+from jaxfluid._storage import Location
 from jaxfluid.checkpoint import _arrays, _nodes
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.errors import ArgumentError
@@ -21,9 +21,9 @@ _AS_STORED = {"jaxfluid.optimizer:OptimizerState": ("origin",)}
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    folder: Path
-    arrays: Mapping[str, _arrays.Source]
-    abstract: bool = False  # Whether arrays are described instead of read.
+    folder: Location
+    # What stands for an array, given its node, its template or None, and its place in words.
+    array: Callable[[Node, PyTree, str], PyTree]
 
     def select(self, node: Node, wanted: Iterable[KeyPath], path: KeyPath = ()) -> Node:
         """Prunes `node` to the wanted key paths. The containers above them become dicts."""
@@ -55,10 +55,8 @@ class Decoder:
         kind = node["type"]
         if kind in _nodes.SCALARS:
             return _nodes.SCALARS[kind][1](node["value"])
-        if kind == "array" and self.abstract:
-            return _arrays.describe(node, self.arrays[node["name"]])
         if kind == "array":
-            return _arrays.restore(node, self.arrays[node["name"]], None, self._where(path))
+            return self.array(node, None, self._where(path))
         if kind in ("custom", "unstored"):
             what = node.get("class", "a static field that is not data, such as a function")
             raise ArgumentError(
@@ -79,8 +77,7 @@ class Decoder:
                 raise self._mismatch(path, f"is {_kind(node)}, but like= has {type(like).__name__}")
             if _kind(node) != "array" or not _arrays.is_template(like):
                 return self.decode(node, path)
-            source, where = self.arrays[node["name"]], self._where(path)
-            return _arrays.restore(_arrays.fit(node, source, like, where), source, like, where)
+            return self.array(node, like, self._where(path))
 
         kind, items = parts
         if node is None and not items:  # How stock Orbax stores an empty named tuple.

@@ -1,5 +1,8 @@
 """Splits a pytree into a JSON description and named arrays, refusing what cannot be stored."""
 
+import dataclasses
+import json
+import math
 import re
 import unicodedata
 from typing import Any
@@ -7,21 +10,87 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfluid._files import Deferred
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import _nodes, _zarr
+from jaxfluid.checkpoint import _chunks, _manifest, _nodes, _orbax
 from jaxfluid.checkpoint._nodes import KeyPath, Node
-from jaxfluid.checkpoint._shards import Shards
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sharding import RowSharded
 
 _NAME_BYTES = 200  # File systems allow 255, and a repeated name gets a suffix.
 _SCALAR_TYPES = (type(None), bool, str, int, float, complex, bytes)
+# An array's folder must not take the name of another file, or of one that Orbax looks for.
+_RESERVED = (
+    _manifest.NAME,
+    _orbax.INDEX,
+    _orbax.STEP_INDEX,
+    _orbax.FINISHED,
+    _orbax.ITEM,
+    "jaxfluid-generation",
+    "checkpoint",
+    "_sharding",
+    "manifest.ocdbt",
+    "array_metadatas",
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """An array to save. `shape` leaves out any rows of padding that `array` ends in."""
+
+    array: Any
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it is written shard by shard. Otherwise the first process writes it whole."""
+        array = self.array
+        if not isinstance(array, jax.Array) or array.is_fully_replicated:
+            return False
+        # Among several processes, Orbax takes only the shards of arrays that all of them share.
+        is_private = array.is_fully_addressable and jax.process_count() > 1
+        return not (is_private or _chunks.is_raw(self.shape, self.dtype))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.is_split and self.array.shape != self.shape
+
+    def for_orbax(self) -> Any:
+        return self.array if self.is_split else _chunks.to_orbax(self._on_host())
+
+    def copy(self) -> "Leaf":
+        """The same, in host memory of its own."""
+        if not self.is_split:
+            return Leaf(self._on_host().copy(), self.shape)
+        array, kind = self.array, "pinned_host"
+        places = (
+            jax.sharding.make_single_device_sharding(s.device, memory_kind=kind)
+            for s in array.addressable_shards
+        )
+        shards = jax.device_put(
+            [s.data for s in array.addressable_shards], list(places), may_alias=False
+        )
+        sharding = array.sharding.with_memory_kind(kind)
+        copied = jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+        return Leaf(copied.block_until_ready(), self.shape)
+
+    def _on_host(self) -> np.ndarray:
+        host = np.asarray(self.array)
+        return host if host.shape == self.shape else host[: self.shape[0]]
 
 
 def encode(
     tree: PyTree, attachment: PyTree = None, *, max_depth: float = _nodes.MAX_DEPTH
-) -> tuple[Node, Node, dict[str, Any]]:
-    """The descriptions of two trees, and their arrays, as `Shards` or as NumPy views."""
+) -> tuple[Node, Node, dict[str, Leaf]]:
+    """The descriptions of two trees, and their arrays."""
     encoder = _Encoder(max_depth)
     try:
         node, attached = encoder.encode(tree, ()), encoder.encode(attachment, ("attachment",))
@@ -30,26 +99,34 @@ def encode(
             f"The tree contains itself, or is nested deeper than the limit of {_nodes.MAX_DEPTH} "
             "levels. Remove the cycle, or flatten it."
         ) from None
-    for array in encoder.arrays.values():
-        # A CPU has nothing to copy, and JAX 0.11 could then no longer donate the array.
-        if isinstance(array, jax.Array) and {d.platform for d in array.devices()} != {"cpu"}:
-            array.copy_to_host_async()
-    arrays = {n: a if isinstance(a, Shards) else np.asarray(a) for n, a in encoder.arrays.items()}
-    return node, attached, arrays
+    return node, attached, encoder.arrays
+
+
+def renamed(
+    tree: Node, attachment: Node, arrays: dict[str, Leaf]
+) -> tuple[Node, Node, dict[str, Leaf]]:
+    """What `encode` gives, for trees that are encoded already, whose names may now be reserved."""
+    names = dict(zip(arrays, map(_Encoder(0).name, zip(arrays)), strict=True))
+
+    def rename(node: dict[str, Any]) -> dict[str, Any]:
+        return node | {"name": names[node["name"]]} if node.get("type") == "array" else node
+
+    tree, attachment = json.loads(json.dumps([tree, attachment]), object_hook=rename)
+    return tree, attachment, {names[name]: leaf for name, leaf in arrays.items()}
 
 
 class _Encoder:
     def __init__(self, max_depth: float) -> None:
         self._max_depth = max_depth
-        self.arrays: dict[str, Any] = {}
-        self._taken: set[str] = set()
+        self.arrays: dict[str, Leaf] = {}
+        self._taken = {name.casefold() for name in _RESERVED}
 
     def encode(self, value: PyTree, path: KeyPath) -> Node:
         if len(path) > self._max_depth:
             raise RecursionError
         if type(value) in _SCALAR_TYPES:
             return _encode_scalar(value)
-        if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if isinstance(value, jax.Array | np.ndarray | np.generic | Deferred):
             return self._encode_array(value, path)
         if isinstance(value, RowSharded) and isinstance(value.array, jax.Array | np.ndarray):
             return self._encode_array(value.array, path, value.height)
@@ -113,21 +190,23 @@ class _Encoder:
         elif isinstance(array, np.generic):
             node["kind"] = "numpy_scalar"
             array = np.asarray(array)
-        if isinstance(array, np.ma.MaskedArray) or _zarr.dtype_name(array.dtype) is None:
+        if isinstance(array, np.ma.MaskedArray) or _chunks.dtype_name(array.dtype) is None:
             raise ArgumentTypeError(
                 f"Cannot save {_nodes.describe(path)}: a {type(array).__name__} of dtype "
                 f"{array.dtype} is not plain data. Convert it to arrays of numbers or strings."
             )
-        if isinstance(array, jax.Array) and (height is not None or not _is_whole(array)):
-            shape = array.shape if height is None else (height, *array.shape[1:])
-            array = Shards.of(array, shape)
-        elif height is not None:
-            array = array[:height]
-        node["name"] = self._name(path)
-        self.arrays[node["name"]] = array
+        is_shared = isinstance(array, jax.Array) and not array.is_fully_addressable
+        if is_shared and not array.is_fully_replicated and _chunks.is_raw(array.shape, array.dtype):
+            raise ArgumentTypeError(
+                f"Cannot save {_nodes.describe(path)}: Orbax cannot write {array.dtype} from "
+                "several processes. Cast it to a wider type first."
+            )
+        node["name"] = self.name(path)
+        shape = array.shape if height is None else (height, *array.shape[1:])
+        self.arrays[node["name"]] = Leaf(array, shape)
         return node
 
-    def _name(self, path: KeyPath) -> str:
+    def name(self, path: KeyPath) -> str:
         """The dotted key path, as a folder name that is unique even where case is ignored."""
         stem = re.sub(r"[^\w.@+=-]", "_", ".".join(map(str, path)))
         stem = stem.encode()[:_NAME_BYTES].decode(errors="ignore").strip(".") or "array"
@@ -152,10 +231,6 @@ def _needs_template(node: Node) -> bool:
         return False
     children = [*(child for _, child in node.get("items", ())), *node.get("static", {}).values()]
     return node["type"] in ("custom", "unstored") or any(map(_needs_template, children))
-
-
-def _is_whole(array: jax.Array) -> bool:
-    return array.sharding.is_fully_addressable and array.sharding.is_fully_replicated
 
 
 def _check_readable(array: jax.Array, path: KeyPath) -> None:

@@ -1,25 +1,69 @@
 """Checksums, and files that are checked against them as they are read."""
 
-import os
 import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
+from jaxfluid._storage import Location
 from jaxfluid.errors import FormatError, StorageError
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _NAME = re.compile(r"[^/\0.][^/\0]*(/[^/\0.][^/\0]*)*")
+_BLOCK_BYTES = 1 << 20
+_THREADS = 8
 
 
-def digest(*parts: memoryview | bytes) -> xxhash.xxh3_64:
-    result = xxhash.xxh3_64()
-    for part in parts:
-        result.update(part)
-    return result
+def checksum(data: memoryview | bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
 
 
-def checksum(*parts: memoryview | bytes) -> str:
-    return digest(*parts).hexdigest()
+def file_checksum(path: Location) -> str:
+    digest = xxhash.xxh3_64()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digest.hexdigest()
+
+
+def check(path: Location, expected: str, actual: str | None = None) -> None:
+    """`actual` is the checksum of what has been read from `path`. By default it is read here."""
+    if (actual or file_checksum(path)) != expected:
+        raise damaged(path, "does not match its checksum")
+
+
+def check_size(path: Location, expected: int, actual: int | None) -> None:
+    if actual != expected:
+        cause = "is missing" if actual is None else f"has {actual} bytes instead of {expected}"
+        raise damaged(path, cause)
+
+
+def read(path: Location) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, for work that waits for a disk or a bucket, or that hashes."""
+    if len(items := list(items)) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(function, items))
+
+
+def for_files(folder: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, for work on small files of `folder`. Threads gain only in a bucket."""
+    return list(map(function, items)) if isinstance(folder, Path) else in_threads(function, items)
 
 
 def check_name(name: str) -> None:
@@ -28,59 +72,20 @@ def check_name(name: str) -> None:
         raise ValueError(f"{name!r} is not a file of the checkpoint")
 
 
-def damaged(path: Path, cause: str) -> FormatError:
+def damaged(path: Location, cause: str) -> FormatError:
     return FormatError(f"{path} {cause}. The checkpoint is damaged: use another copy of it.")
 
 
-def too_deep(path: Path) -> FormatError:
+def too_deep(path: Location) -> FormatError:
     return FormatError(
         f"{path} is nested deeper than Python's recursion limit allows. Use another copy of it, "
         "or save a flatter tree."
     )
 
 
-def unreadable(path: Path, error: OSError) -> FormatError | StorageError:
+def unreadable(path: Location, error: OSError) -> FormatError | StorageError:
+    if isinstance(error, StorageError):
+        return error
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return damaged(path, "is missing")
     return StorageError(f"Cannot read {path}: {error.strerror}. Check the disk and permissions.")
-
-
-def flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def read(path: Path, expected: str | None = None) -> bytes:
-    """The bytes of a small file, checked if its checksum is given."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if expected is not None and checksum(data) != expected:
-        raise damaged(path, "does not match its checksum")
-    return data
-
-
-def check_length(path: Path, expected: int) -> None:
-    try:
-        size = path.stat().st_size
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if size != expected:
-        raise damaged(path, f"has {size} bytes instead of {expected}")
-
-
-def read_into(
-    path: Path, expected: str, out: memoryview, *, file_size: int, offset: int, padding: int
-) -> None:
-    """Fills `out` from `offset` on. The checksum covers those bytes and the next `padding`."""
-    check_length(path, file_size)
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            file.readinto(out)
-            actual = checksum(out, file.read(padding))
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if actual != expected:
-        raise damaged(path, "does not match its checksum")

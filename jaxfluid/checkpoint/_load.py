@@ -1,24 +1,41 @@
 """Telling a checkpoint from other folders, and reading and verifying it."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxfluid import _atomic
-from jaxfluid._files import stamp
+from jaxfluid import _atomic, _storage
+from jaxfluid._files import Deferred, stamp, watch, whole_version
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax, _zarr
-from jaxfluid.checkpoint._arrays import Source
+from jaxfluid._storage import Location
+from jaxfluid.checkpoint import (
+    _arrays,
+    _encode,
+    _files,
+    _manifest,
+    _nodes,
+    _orbax,
+    _stock,
+    _version1,
+)
+from jaxfluid.checkpoint._arrays import Request
 from jaxfluid.checkpoint._decode import Decoder
 from jaxfluid.checkpoint._manifest import Manifest
 from jaxfluid.checkpoint._nodes import KeyPath, Node
 from jaxfluid.checkpoint._process_group import ProcessGroup
-from jaxfluid.errors import ArgumentTypeError, FormatError, JaxfluidError, NotFoundError
+from jaxfluid.errors import (
+    ArgumentTypeError,
+    FormatError,
+    JaxfluidError,
+    NotFoundError,
+    StorageError,
+)
 
 T = TypeVar("T")
 
@@ -27,25 +44,37 @@ _ATTEMPTS = 100
 
 def is_checkpoint(path: _atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint that jaxfluid wrote, sound or not."""
-    folder = _atomic.locate(path)
-    return _manifest.is_in(folder) or _orbax.has_our_index(folder)
+    if _manifest.is_in(folder := _storage.locate(path)):
+        return True
+    # In a bucket, arrays without a manifest are those of a save that did not finish.
+    places = (folder, folder / _orbax.ITEM) if isinstance(folder, Path) else ()
+    return any(map(_orbax.has_our_index, places))
 
 
 def can_load(path: _atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint of ours or of stock Orbax, sound or not."""
-    folder = _atomic.locate(path)
-    try:
-        return folder.is_dir() and (is_checkpoint(folder) or _orbax.find(folder) is not None)
-    except OSError:
-        return False
+    folder = _storage.locate(path)
+    with _ignoring_disk_errors():
+        return is_checkpoint(folder) or _stock.find(folder) is not None
+    return False
 
 
 def holds_checkpoints(path: _atomic.PathLike) -> bool:
     """Whether `path` is a folder with checkpoints in it, which `load` refuses by naming them."""
+    with _ignoring_disk_errors():
+        return any(map(can_load, _storage.children(_storage.locate(path))))
+    return False
+
+
+@contextlib.contextmanager
+def _ignoring_disk_errors() -> Iterator[None]:
+    """Reading the path will say what is wrong. A bucket that does not answer is raised here."""
     try:
-        return any(map(can_load, _atomic.children(_atomic.locate(path))))
+        yield
+    except StorageError:
+        raise
     except OSError:
-        return False
+        pass
 
 
 def load(
@@ -53,7 +82,8 @@ def load(
 ) -> PyTree:
     """Returns the tree that was saved at `path`, checking every byte that it reads.
 
-    A checkpoint of stock Orbax opens too, as NumPy arrays; it has no checksums to check.
+    A checkpoint of stock Orbax opens too, as NumPy arrays; it has no checksums to check. Of the
+    folder of Orbax's manager it is the highest step, and a step's named items come as a dict.
 
     Args:
         path: The checkpoint's folder.
@@ -66,9 +96,8 @@ def load(
     group = ProcessGroup.holding(like)
     with group.sharing_failure():
         wanted = _key_paths(keys)
-        folder = _atomic.locate(path)
-        if not is_checkpoint(path) and (plain := _orbax.find(folder)):
-            tree = _read_stock_orbax(plain, like, wanted)
+        if not is_checkpoint(path) and (stock := _stock.find(_storage.locate(path))):
+            tree = _read_stock(stock, like, wanted)
         else:
             tree = with_manifest(path, functools.partial(read_tree, like=like, wanted=wanted))
         group.exchange()
@@ -80,19 +109,63 @@ def read_shapes(path: _atomic.PathLike, *, keys: Iterable[Hashable] | None = Non
 
     Give the leaves shardings, and it is a `like` that restores a tree too large for one device.
     """
-    read = functools.partial(read_tree, like=None, wanted=_key_paths(keys), abstract=True)
+    wanted = _key_paths(keys)
+
+    def read(folder: Location, manifest: Manifest) -> PyTree:
+        def describe(node: Node, *_: object) -> PyTree:
+            return _arrays.describe(node, manifest.arrays[node["name"]])
+
+        with _reading(folder, manifest, None):
+            return _decode(Decoder(folder, describe), manifest.tree, None, wanted)
+
     return with_manifest(path, read)
 
 
 def load_with_attachment(path: _atomic.PathLike) -> tuple[PyTree, PyTree, dict[str, Any]]:
     """The tree, the attachment or None, and the metadata, all from one `save_with_attachment`."""
 
-    def read(folder: Path, manifest: Manifest) -> tuple[PyTree, PyTree, dict[str, Any]]:
+    def read(folder: Location, manifest: Manifest) -> tuple[PyTree, PyTree, dict[str, Any]]:
         tree = read_tree(folder, manifest, like=None)
         attached = dataclasses.replace(manifest, tree=manifest.attachment)
         return tree, read_tree(folder, attached, like=None), manifest.metadata
 
     return with_manifest(path, read)
+
+
+def load_deferred(path: _atomic.PathLike) -> tuple[PyTree, PyTree, dict[str, Any]]:
+    """As `load_with_attachment`, for stock Orbax too, but with a `Deferred` for each array."""
+    if not is_checkpoint(path) and (stock := _stock.find(_storage.locate(path))):
+        return _stock.Reader(stock).tree, None, {}
+
+    def read(folder: Location, manifest: Manifest) -> tuple[PyTree, PyTree, dict[str, Any]]:
+        arrays = deferred_arrays(folder, manifest)
+
+        def defer(node: Node, *_: object) -> Deferred:
+            if "key_impl" not in node:
+                return arrays[node["name"]]
+            keys = _arrays.describe(node, arrays[node["name"]])
+            return dataclasses.replace(arrays[node["name"]], shape=keys.shape, dtype=keys.dtype)
+
+        with _reading(folder, manifest, None):
+            trees = (manifest.tree, manifest.attachment)
+            tree, attachment = (_decode(Decoder(folder, defer), node, None, None) for node in trees)
+        return tree, attachment, manifest.metadata
+
+    return with_manifest(path, read)
+
+
+def deferred_arrays(folder: Location, manifest: Manifest) -> dict[str, Deferred]:
+    """The stored arrays by name, once their files are seen to have the right sizes."""
+    reader = _reader(folder, manifest)
+
+    def read(name: str) -> np.ndarray:
+        request = Request({"kind": "numpy"}, manifest.arrays[name], None, on_device=False)
+        return _arrays.restore(reader, {name: request})[name]
+
+    for name in manifest.arrays:
+        reader.check_files(name)
+    arrays = manifest.arrays.items()
+    return {name: Deferred(a.shape, a.dtype, functools.partial(read, name)) for name, a in arrays}
 
 
 def read_metadata(path: _atomic.PathLike) -> dict[str, Any]:
@@ -103,7 +176,7 @@ def read_metadata(path: _atomic.PathLike) -> dict[str, Any]:
 def read_checksums(path: _atomic.PathLike) -> list[str]:
     """The sorted checksums of a checkpoint's array data, which stand for it. No array is read."""
     arrays = with_manifest(path, lambda _, manifest: manifest.arrays.values())
-    return sorted(chunk.checksum for array in arrays for chunk in array.chunks)
+    return sorted(checksum for array in arrays for checksum in array.checksums)
 
 
 def is_managed(path: _atomic.PathLike) -> bool:
@@ -114,35 +187,46 @@ def is_managed(path: _atomic.PathLike) -> bool:
 def verify(path: _atomic.PathLike) -> None:
     """Checks every file of a checkpoint in little memory; a `FormatError` names a damaged one."""
 
-    def check(folder: Path, manifest: Manifest) -> None:
+    def check(folder: Location, manifest: Manifest) -> None:
         _check_orbax_files(folder, manifest)
-        reader = _zarr.Reader(folder, manifest.arrays)
+        reader = _reader(folder, manifest)
         for name in manifest.arrays:
-            reader.read(name, None)
+            reader.check_files(name)
+            reader.verify(name)
 
     with_manifest(path, check)
 
 
-def with_manifest(path: _atomic.PathLike, read: Callable[[Path, Manifest], T]) -> T:
+def with_manifest(path: _atomic.PathLike, read: Callable[[Location, Manifest], T]) -> T:
     """Calls `read`, again if it failed because a writer replaced the checkpoint meanwhile."""
     attempts = 0
     while True:
-        folder = _atomic.locate(path)
-        before = folder, stamp(folder)
+        folder = _storage.locate(path)
+        before = folder, version_of(folder)
         try:
             if not is_checkpoint(folder):
                 raise _not_a_checkpoint(folder)
             return read(folder, _manifest.read(folder))
         except (FormatError, NotFoundError):
             attempts += 1
-            if attempts == _ATTEMPTS or (now := _atomic.locate(path), stamp(now)) == before:
+            if attempts == _ATTEMPTS or (now := _storage.locate(path), version_of(now)) == before:
                 raise
 
 
-def _not_a_checkpoint(folder: Path) -> JaxfluidError:
+def version_of(folder: Location) -> object:
+    """What changes when the checkpoint is replaced."""
+    manifest = folder / _manifest.NAME
+    return (
+        (stamp(Path(folder)), stamp(manifest)) if isinstance(manifest, Path) else manifest.version()
+    )
+
+
+def _not_a_checkpoint(folder: Location) -> JaxfluidError:
     """The error that says what `folder` is instead."""
     try:
-        inside = [child for child in _atomic.children(folder) if is_checkpoint(child)]
+        inside = [child for child in _storage.children(folder) if is_checkpoint(child)]
+        if not (inside or isinstance(folder, Path)):
+            raise FileNotFoundError
     except FileNotFoundError:
         return NotFoundError(f"There is no checkpoint at {folder}. Check the path.")
     except NotADirectoryError:
@@ -154,28 +238,32 @@ def _not_a_checkpoint(folder: Path) -> JaxfluidError:
 
 
 def read_tree(
-    folder: Path,
-    manifest: Manifest,
-    *,
-    like: PyTree,
-    wanted: list[KeyPath] | None = None,
-    abstract: bool = False,
+    folder: Location, manifest: Manifest, *, like: PyTree, wanted: list[KeyPath] | None = None
 ) -> PyTree:
+    with _reading(folder, manifest, like):
+        reader = _reader(folder, manifest)
+        return _restore(folder, reader, manifest.arrays, manifest.tree, like, wanted)
+
+
+def _reader(folder: Location, manifest: Manifest) -> _orbax.Reader | _version1.Reader:
+    folder = folder / manifest.subfolder
+    try:
+        sizes = _storage.sizes(folder)
+    except FileNotFoundError:
+        sizes = {}
+    except OSError as error:
+        raise _files.unreadable(folder, error) from error
+    kind = _version1.Reader if manifest.version == 1 else _orbax.Reader
+    return kind(folder, manifest.arrays, sizes)
+
+
+@contextlib.contextmanager
+def _reading(folder: Location, manifest: Manifest, like: PyTree) -> Iterator[None]:
+    """Checks Orbax's own files, and blames the manifest for a tree that makes no sense."""
     _check_orbax_files(folder, manifest)
-    reader = _zarr.Reader(folder, manifest.arrays)
-    sources = {
-        name: Source(
-            a.shape,
-            a.dtype,
-            functools.partial(reader.read, name),
-            functools.partial(reader.read_part, name),
-            functools.partial(reader.check_files, name),
-        )
-        for name, a in manifest.arrays.items()
-    }
     try:
         _nodes.check_arrays_used_once(manifest.tree)
-        return _decode(Decoder(folder, sources, abstract), manifest.tree, like, wanted)
+        yield
     except JaxfluidError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -184,22 +272,35 @@ def read_tree(
         raise _files.damaged(folder / _manifest.NAME, f"describes no tree ({error!r})") from error
 
 
-def _read_stock_orbax(folder: Path, like: PyTree, wanted: list[KeyPath] | None) -> PyTree:
-    node, _, arrays = _encode.encode(_orbax.read(folder), max_depth=math.inf)
+@whole_version
+def _read_stock(folder: Location, like: PyTree, wanted: list[KeyPath] | None) -> PyTree:
+    if isinstance(folder, Path):
+        watch(folder)
+        watch(folder / _orbax.INDEX)
+    reader = _stock.Reader(folder)
+    node, _, leaves = _encode.encode(reader.tree, max_depth=math.inf)
+    reader.arrays = {name: leaf.array for name, leaf in leaves.items()}
+    return _restore(folder, reader, reader.arrays, node, like, wanted)
 
-    def move(name: str, out: np.ndarray) -> None:
-        out[...] = arrays.pop(name)
 
-    def copy_part(name: str, bounds: _zarr.IndexRange, out: np.ndarray) -> None:
-        out[...] = arrays[name][tuple(slice(*axis) for axis in bounds)]
+def _restore(
+    folder: Location,
+    reader: _arrays.Reader,
+    stored: Mapping[str, Any],
+    tree: Node,
+    like: PyTree,
+    wanted: list[KeyPath] | None,
+) -> PyTree:
+    """Decodes twice: to check the template and find the arrays, and then with those arrays."""
+    requests: dict[str, Request] = {}
 
-    sources = {
-        name: Source(
-            a.shape, a.dtype, functools.partial(move, name), functools.partial(copy_part, name)
-        )
-        for name, a in arrays.items()
-    }
-    return _decode(Decoder(folder, sources), node, like, wanted)
+    def request(node: Node, like: PyTree, where: str) -> PyTree:
+        requests[node["name"]] = Request.of(node, stored[node["name"]], like, where)
+        return like
+
+    _decode(Decoder(folder, request), tree, like, wanted)
+    arrays = _arrays.restore(reader, requests)
+    return _decode(Decoder(folder, lambda node, *_: arrays[node["name"]]), tree, like, wanted)
 
 
 def _decode(decoder: Decoder, node: Node, like: PyTree, wanted: list[KeyPath] | None) -> PyTree:
@@ -219,6 +320,6 @@ def _key_paths(keys: Iterable[Hashable] | None) -> list[KeyPath] | None:
     return [tuple(key) if isinstance(key, tuple | list) else (key,) for key in keys]
 
 
-def _check_orbax_files(folder: Path, manifest: Manifest) -> None:
+def _check_orbax_files(folder: Location, manifest: Manifest) -> None:
     for name, checksum in manifest.files.items():
-        _files.read(folder / name, checksum)
+        _files.check(folder / name, checksum)

@@ -11,11 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from jaxfluid import _atomic, _compat
+from jaxfluid import _atomic, _compat, _storage
+from jaxfluid._buckets import BucketPath
 from jaxfluid._files import Stamp, stamp
 from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import keywords
-from jaxfluid.checkpoint import _files, _load, _manifest, _save
+from jaxfluid._storage import Location
+from jaxfluid.checkpoint import _files, _folders, _load, _manifest, _save
 from jaxfluid.checkpoint._process_group import ProcessGroup
 from jaxfluid.errors import (
     ArgumentError,
@@ -35,7 +37,7 @@ class CheckpointEntry:
     A higher `sequence` means saved later, whatever the step.
     """
 
-    path: Path
+    path: Location
     name: str
     step: int
     metric: float | None
@@ -50,7 +52,8 @@ class CheckpointManager:
     Once `jax.distributed` has started, all processes call `save` and `restore_latest` together.
 
     Args:
-        directory: Holds a subfolder per checkpoint. The first save creates it.
+        directory: Holds a subfolder per checkpoint. The first save creates it. It may be in a
+            bucket, as `gs://` or `s3://`.
         keep_last: Keeps this many of the most recently saved checkpoints.
         keep_best: Also keeps this many with the best `metric`. With neither limit, all are kept.
             The newest is always kept.
@@ -85,7 +88,7 @@ class CheckpointManager:
                 raise ArgumentError(f"{option} is {count}. Pass 1 or more, or None.")
         if mode not in ("min", "max"):
             raise ArgumentError(f"mode is {mode!r}. Pass 'min' or 'max'.")
-        self.directory = _atomic.local_path(directory)
+        self.directory = _storage.location(directory)
         self.keep_last = keep_last
         self.keep_best = keep_best
         self.mode = mode
@@ -103,7 +106,7 @@ class CheckpointManager:
         name: str | None = None,
         metric: SupportsFloat | None = None,
         metadata: Mapping[str, object] | None = None,
-    ) -> Path:
+    ) -> Location:
         """Saves `tree` as `<directory>/<name or step>`, and returns that path.
 
         Once this returns, the caller may donate or change the arrays.
@@ -118,7 +121,8 @@ class CheckpointManager:
         group = ProcessGroup(together=True)
         with group.sharing_failure():
             step = _integer("step", step)
-            path = self.directory / _folder_name(str(step) if name is None else name)
+            name, folder = _folder_name(str(step) if name is None else name), self.directory
+            path = folder.joined(name) if isinstance(folder, BucketPath) else folder / name
             entry = {"step": step, "metric": None if metric is None else _number(metric)}
             self.wait()
             contents = _save.prepare(tree, metadata, copy=self.background)
@@ -192,21 +196,26 @@ class CheckpointManager:
         self.wait()
 
     def _write(
-        self, path: Path, contents: _save.Contents, entry: Mapping[str, object], group: ProcessGroup
+        self,
+        path: Location,
+        contents: _save.Contents,
+        entry: Mapping[str, object],
+        group: ProcessGroup,
     ) -> None:
         with group.sharing_failure():
             sequence = self._next_sequence() if group.leads else 0
             _save.write(path, contents, group, {**entry, "sequence": sequence})
             if group.leads and (self.keep_last is not None or self.keep_best is not None):
                 self._prune()
-            self._last_save = stamp(self.directory), sequence
+            if isinstance(self.directory, Path):
+                self._last_save = stamp(self.directory), sequence
             group.exchange()
 
     def _next_sequence(self) -> int:
         """Looks through the folder only if something else has changed it since the last save."""
-        if self._last_save and self._last_save[0] == stamp(self.directory):
+        if self._last_save and self._last_save[0] == stamp(Path(self.directory)):
             return self._last_save[1] + 1
-        if self.directory.is_dir():
+        if isinstance(self.directory, Path) and self.directory.is_dir():
             _atomic.clean(self.directory)  # First, as the leftovers may be filling the disk.
         entries = self._listing.scan()[0]
         return entries[-1].sequence + 1 if entries else 0
@@ -223,7 +232,7 @@ class CheckpointManager:
         for entry in entries:
             if entry.name not in kept:
                 try:
-                    _atomic.remove_directory(entry.path, check=_save.check_replaceable)
+                    _folders.remove(entry.path)
                 except StorageError as error:
                     message = f"An old checkpoint was kept. {error}"
                     warnings.warn(message, JaxfluidWarning, stacklevel=4)
@@ -257,9 +266,9 @@ _Found = tuple[list[CheckpointEntry], list[str]]
 class _Listing:
     """The checkpoints in a folder. A manifest is read again only if its file has changed."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Location) -> None:
         self._directory = directory
-        self._known: dict[str, tuple[Stamp, CheckpointEntry | None]] = {}
+        self._known: dict[str, tuple[object, CheckpointEntry | None]] = {}
 
     def scan_together(self, group: ProcessGroup, ignore: Collection[str]) -> _Found:
         """What `scan` finds in the first process, so that all try the same ones in turn."""
@@ -271,9 +280,11 @@ class _Listing:
     def scan(self, ignore: Collection[str] = ()) -> _Found:
         """The entries in order, and why each checkpoint with an unreadable manifest is not one."""
         try:
-            paths = _atomic.children(self._directory)
+            paths = _storage.children(self._directory)
         except FileNotFoundError:
             return [], []
+        except StorageError:
+            raise
         except OSError as error:
             raise StorageError(
                 f"Cannot list {self._directory}: {error.strerror}. Name a folder that you can read."
@@ -281,13 +292,14 @@ class _Listing:
         known, self._known, failures = self._known, {}, []
         # A link, such as "best", is the user's own name for a checkpoint, not another one.
         for path in (p for p in paths if p.name not in ignore and not p.is_symlink()):
-            now = stamp(path / _manifest.NAME)
-            if now is not None and path.name in known and known[path.name][0] == now:
+            now = _load.version_of(path)
+            if path.name in known and known[path.name][0] == now:
                 self._known[path.name] = known[path.name]
             elif _load.is_checkpoint(path):
                 try:
                     entry = _entry(path, _load.with_manifest(path, lambda _, manifest: manifest))
                 except JaxfluidError as error:
+                    _raise_if_unreachable(path, error)
                     failures.append(str(error))
                 else:
                     self._known[path.name] = now, entry
@@ -295,19 +307,26 @@ class _Listing:
         return sorted(entries, key=lambda entry: (entry.sequence, entry.step)), failures
 
 
-def _try_to_read(path: Path, like: PyTree, group: ProcessGroup) -> tuple[PyTree, str | None]:
+def _try_to_read(path: Location, like: PyTree, group: ProcessGroup) -> tuple[PyTree, str | None]:
     """The tree, or the damage that any process found in the shards that it read."""
     tree = damage = None
     with group.sharing_failure():
         try:
             tree = _load.with_manifest(path, functools.partial(_load.read_tree, like=like))
         except (FormatError, NotFoundError, StorageError) as error:
+            _raise_if_unreachable(path, error)
             damage = str(error)
         found = [report for report in group.exchange(damage) if report is not None]
     return (None, found[0]) if found else (tree, None)
 
 
-def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
+def _raise_if_unreachable(path: Location, error: JaxfluidError) -> None:
+    """A bucket that does not answer is no reason to go back to an older checkpoint."""
+    if isinstance(path, BucketPath) and isinstance(error, StorageError):
+        raise error
+
+
+def _entry(path: Location, manifest: _manifest.Manifest) -> CheckpointEntry | None:
     if manifest.entry is None:
         return None
     try:
@@ -319,7 +338,7 @@ def _entry(path: Path, manifest: _manifest.Manifest) -> CheckpointEntry | None:
 
 
 # Background saves that are running, or whose failure nobody has been told about.
-_unfinished: dict[Future[None], Path] = {}
+_unfinished: dict[Future[None], Location] = {}
 
 
 def _forget_if_saved(pending: Future[None]) -> None:

@@ -3,15 +3,15 @@
 import dataclasses
 import json
 import os
-from pathlib import Path
 from typing import Any
 
-from jaxfluid.checkpoint import _files
-from jaxfluid.checkpoint._zarr import StoredArray
-from jaxfluid.errors import FormatError
+from jaxfluid._storage import Location
+from jaxfluid.checkpoint import _files, _version1
+from jaxfluid.checkpoint._chunks import StoredArray
+from jaxfluid.errors import FormatError, StorageError
 
 NAME = "jaxfluid.json"
-VERSION = 1
+VERSION = 2
 
 # The file is JSON that opens with the checksum of all the bytes after this prefix.
 _OPENING = b'{"checksum": "'
@@ -27,28 +27,35 @@ class Manifest:
     arrays: dict[str, StoredArray]
     files: dict[str, str]  # The checksums of Orbax's own files.
     attachment: Any = None  # A second tree, which `load` passes over.
+    subfolder: str = ""  # Where the arrays are.
+    version: int = VERSION
+
+    def all_files(self) -> set[str]:
+        """The checkpoint's files, besides the manifest."""
+        start = f"{self.subfolder}/" if self.subfolder else ""
+        return {*self.files, *(start + f for n, a in self.arrays.items() for f in a.files(n))}
+
+    def to_bytes(self) -> bytes:
+        arrays = {name: stored.to_json() for name, stored in self.arrays.items()}
+        return _seal(json.dumps({"version": VERSION, **vars(self), "arrays": arrays}).encode()[1:])
 
 
-def is_in(folder: Path) -> bool:
+def is_in(folder: Location) -> bool:
     """Whether `folder` has a manifest, as opposed to somebody's file of the same name."""
     try:
         with (folder / NAME).open("rb") as file:
             start = file.read(len(_OPENING))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return False
+    except StorageError:
+        raise
     except OSError:  # It may be one, and reading it will say what is wrong.
         return os.path.lexists(folder / NAME)
     # Cut short or with one wrong byte, it is still a manifest: a damaged one.
     return sum(a != b for a, b in zip(start, _OPENING, strict=False)) <= 1
 
 
-def write(folder: Path, manifest: Manifest) -> None:
-    arrays = {name: stored.to_json() for name, stored in manifest.arrays.items()}
-    body = json.dumps({"version": VERSION, **vars(manifest), "arrays": arrays}).encode()[1:]
-    (folder / NAME).write_bytes(_seal(body))
-
-
-def read(folder: Path) -> Manifest:
+def read(folder: Location) -> Manifest:
     path = folder / NAME
     data = _files.read(path)
     intact = data == _seal(data[_PREFIX_BYTES:])
@@ -63,10 +70,13 @@ def read(folder: Path) -> Manifest:
             raise _files.damaged(path, "does not match its checksum")
         for name in (*record["arrays"], *record["files"]):
             _files.check_name(name)
-        arrays = {name: StoredArray.from_json(a) for name, a in record["arrays"].items()}
+        if subfolder := record.get("subfolder", ""):
+            _files.check_name(subfolder)
+        kind = _version1.Array if record["version"] == 1 else StoredArray
+        arrays = {name: kind.from_json(a) for name, a in record["arrays"].items()}
         metadata, files = dict(record["metadata"]), dict(record["files"])
-        attached = record.get("attachment")
-        return Manifest(metadata, record["entry"], record["tree"], arrays, files, attached)
+        rest = record.get("attachment"), subfolder, record["version"]
+        return Manifest(metadata, record["entry"], record["tree"], arrays, files, *rest)
     except FormatError:
         raise
     except RecursionError:

@@ -73,7 +73,8 @@ class ProcessGroup:
                 self._failed = True
                 # Whatever goes wrong in telling them, the first error is the one to report.
                 with contextlib.suppress(errors.StorageError, jax.errors.JaxRuntimeError):
-                    self._post({"kind": type(error).__name__, "failure": str(error)})
+                    ours = (k for k in type(error).__mro__ if k.__module__ == errors.__name__)
+                    self._post({"kind": next(ours, type(error)).__name__, "failure": str(error)})
                     if isinstance(error, Exception):
                         self._collect()  # Nobody may still be writing when the folder is cleared.
             raise

@@ -1,15 +1,13 @@
-"""Writing a checkpoint, and refusing a folder whose contents it must not replace.
+"""Writing a checkpoint.
 
-`prepare` checks the tree and splits it into JSON and arrays (`_encode`). `write` has `_orbax` put
-the arrays in a hidden folder, adds the `_manifest`, and lets `_atomic` swap that folder in.
+`prepare` checks the tree and splits it into JSON and arrays (`_encode`). `write` has Orbax put the
+arrays in a draft (`_writer`), adds the `_manifest`, and commits: on a disk `_atomic` swaps the
+folder in, and in a bucket `_generations` replaces the manifest.
 """
 
 import contextlib
 import dataclasses
 import json
-import math
-import os
-import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,28 +17,31 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfluid import _atomic
+from jaxfluid import _atomic, _storage
+from jaxfluid._buckets import BucketPath
 from jaxfluid._files import check_size
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import _encode, _files, _manifest, _nodes, _orbax, _zarr
-from jaxfluid.checkpoint._load import is_checkpoint
+from jaxfluid._storage import Location
+from jaxfluid.checkpoint import _encode, _files, _generations, _manifest, _nodes, _orbax
+from jaxfluid.checkpoint._encode import Leaf
+from jaxfluid.checkpoint._folders import check_replaceable
+from jaxfluid.checkpoint._generations import Draft
+from jaxfluid.checkpoint._load import deferred_arrays, with_manifest
 from jaxfluid.checkpoint._nodes import Node
 from jaxfluid.checkpoint._process_group import ProcessGroup
-from jaxfluid.checkpoint._shards import Arrays, Shards
 from jaxfluid.errors import (
     ArgumentError,
     ArgumentTypeError,
-    JaxfluidError,
+    FormatError,
     JaxfluidWarning,
     StorageError,
 )
 
 _OTHER_FORMATS = (".pdparams", ".pdiparams", ".pdopt", ".safetensors", ".npz")
-_OURS = {_manifest.NAME, _zarr.LARGE, _zarr.SMALL, *_orbax.FILES}
-_DATA_FILE = re.compile(r"([\d.]+-)?[0-9a-f]{32}")
 _PLAIN = "checkpoint"
-# File browsers leave these in any folder that they show.
-_LITTER = {".DS_Store", ".directory", "Thumbs.db"}
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_STEP_INDEX = json.dumps({"item_handlers": {_orbax.ITEM: _HANDLER}}).encode()
+_TRIES = 10
 
 
 def save(
@@ -56,7 +57,7 @@ def save(
     Args:
         tree: Any pytree of arrays of any shape, PRNG keys, Python numbers, strings, bytes and None.
         path: A new or empty folder, or a checkpoint to replace. Anything else is refused, such
-            as an exported program.
+            as an exported program. It may be in a bucket, as `gs://` or `s3://`.
         metadata: A small JSON dict, for `jf.checkpoint.read_metadata`.
 
     Example:
@@ -91,8 +92,20 @@ def save_with_attachment(
     group = ProcessGroup.holding(tree, attachment)
     with group.sharing_failure():
         contents = prepare(tree, metadata, attachment)
-        write(_atomic.local_path(path), contents, group, any_kind=any_kind)
+        write(_storage.location(path), contents, group, any_kind=any_kind)
         group.exchange()  # Nobody returns before the checkpoint is in place.
+
+
+def copy(source: _atomic.PathLike, target: _atomic.PathLike) -> None:
+    """Saves a checkpoint of any kind anew, in the present format, a few arrays at a time."""
+
+    def read(folder: Location, old: _manifest.Manifest) -> None:
+        arrays = {name: Leaf(a, a.shape) for name, a in deferred_arrays(folder, old).items()}
+        tree, attachment, leaves = _encode.renamed(old.tree, old.attachment, arrays)
+        contents = Contents(tree, leaves, old.metadata, attachment)
+        write(_storage.location(target), contents, ProcessGroup(), any_kind=True)
+
+    with_manifest(source, read)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +113,7 @@ class Contents:
     """A tree that is known to be storable."""
 
     tree: Node
-    arrays: Arrays
+    arrays: Mapping[str, Leaf]
     metadata: dict[str, Any]
     attachment: Node
 
@@ -116,91 +129,86 @@ def prepare(
     plain = _plain_metadata({} if metadata is None else metadata)
     node, attached, arrays = _encode.encode(tree, attachment)
     if copy:
-        whole = (array for array in arrays.values() if not isinstance(array, Shards))
+        whole = (array for array in arrays.values() if not array.is_split)
         check_size("A save in the background", sum(array.nbytes for array in whole))
         arrays = {name: array.copy() for name, array in arrays.items()}
     return Contents(node, arrays, plain, attached)
 
 
 def write(
-    path: Path,
+    path: Location,
     contents: Contents,
     group: ProcessGroup,
     entry: dict[str, object] | None = None,
     *,
     any_kind: bool = False,
 ) -> None:
-    """Writes this process's share. The first process alone goes on to put the folder in place."""
+    """Writes this process's share. The first process alone goes on to commit."""
     if group.size > 1:
         _check_agreement(path, contents.arrays, group)
-    if group.leads and not any_kind:
-        check_same_kind(path, _kind_of(contents.metadata, contents.attachment))
-    with _staging(path, group) as folder:
-        if group.leads:
+    for tries_left in reversed(range(_TRIES if group.size == 1 else 1)):
+        if group.leads and not any_kind:
+            check_same_kind(path, _kind_of(contents.metadata, contents.attachment))
+        with contextlib.suppress(*[_generations.Overtaken] * bool(tries_left)):
+            return _write_once(path, contents, group, entry)
+
+
+def _write_once(
+    path: Location, contents: Contents, group: ProcessGroup, entry: dict[str, object] | None
+) -> None:
+    with _drafting(path, group, _orbax.ITEM if entry else "") as (root, subfolder, commit):
+        if group.leads and isinstance(path, Path):
             _check_room(path, contents.arrays)
-        arrays = _orbax.write(folder, contents.arrays, group)
+        with _orbax.opening(folder := root / subfolder) as (_, orbax_path):
+            from jaxfluid.checkpoint import _writer
+
+            arrays = _writer.write(folder, orbax_path, contents.arrays, group)
         if not group.leads:
             return
-        files = {
-            file.relative_to(folder).as_posix(): _files.checksum(file.read_bytes())
-            for file in _orbax.index_files(folder)
-        }
+        files = {}
+        if any(array.nbytes for array in arrays.values()):
+            name = f"{subfolder}/{_orbax.INDEX}".removeprefix("/")
+            files[name] = _files.checksum(_files.read(root / name))
+        if subfolder:  # by which Orbax's manager knows how to read the step
+            (root / _orbax.STEP_INDEX).write_bytes(_STEP_INDEX)
+            files[_orbax.STEP_INDEX] = _files.checksum(_STEP_INDEX)
         manifest = _manifest.Manifest(
-            contents.metadata, entry, contents.tree, arrays, files, contents.attachment
+            contents.metadata, entry, contents.tree, arrays, files, contents.attachment, subfolder
         )
-        _manifest.write(folder, manifest)
+        commit(manifest.to_bytes(), manifest.all_files())
 
 
 @contextlib.contextmanager
-def _staging(path: Path, group: ProcessGroup) -> Iterator[Path]:
-    """The folder that all processes fill, and that replaces `path` if none of them fails."""
+def _drafting(path: Location, group: ProcessGroup, subfolder: str) -> Iterator[Draft]:
+    """What all processes fill, and what replaces `path` if none of them fails."""
     if group.leads:
-        with (
-            _atomic.replace_directory(path, check=check_replaceable) as folder,
-            group.sharing_failure(),
-            _atomic.explaining_failure(path),
-        ):
-            group.exchange(folder.name)
-            yield folder
+        with contextlib.ExitStack() as stack:
+            if isinstance(path, BucketPath):
+                draft = stack.enter_context(_generations.drafting(path, check_replaceable))
+            else:
+                root = stack.enter_context(_atomic.replace_directory(path, check=check_replaceable))
+                (root / subfolder).mkdir(exist_ok=True)
+                draft = Draft(root, subfolder, lambda x, _: (root / _manifest.NAME).write_bytes(x))
+            with group.sharing_failure(), _atomic.explaining_failure(path):
+                group.exchange([draft.root.name, draft.subfolder])
+                yield draft
         return
     # By name, because each machine may mount the shared disk at a place of its own.
-    folder = path.parent / group.exchange()[0]
+    name, subfolder = group.exchange()[0]
     with _atomic.explaining_failure(path):
-        if not folder.is_dir():
+        if isinstance(path, Path) and not (path.parent / name).is_dir():
             raise StorageError(
                 f"Cannot write {path}: it is not the place where process 0 writes. Give every "
-                "process the same path, on a disk that they share."
+                "process the same path, in a bucket or on a disk that they share."
             )
-        yield folder
+        yield Draft(path.parent / name, subfolder, lambda *_: None)
 
 
-def check_replaceable(folder: Path) -> None:
-    """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
-    names = {child.name for child in folder.iterdir()} - _LITTER
-    if names and not is_checkpoint(folder):
-        raise StorageError(
-            f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
-            f"({min(names)}, for one). Use another path, or delete the folder yourself."
-        )
-    foreign = names - _OURS or {
-        os.path.relpath(Path(at, name), folder)
-        for data in (_zarr.LARGE, _zarr.SMALL, _zarr.INDEX)
-        for at, _, files in os.walk(folder / data)
-        for name in files
-        if name not in _LITTER and not _DATA_FILE.fullmatch(name)
-    }
-    if foreign:
-        raise StorageError(
-            f"{folder} holds {min(foreign)}, which is not part of the checkpoint and would be "
-            "deleted with it. Move it out, or use another path."
-        )
-
-
-def check_same_kind(path: Path, kind: str) -> None:
+def check_same_kind(path: Location, kind: str) -> None:
     """Raises `StorageError` if `path` is a sound checkpoint of another kind."""
     try:
-        manifest = _manifest.read(_atomic.locate(path))
-    except JaxfluidError:
+        manifest = _manifest.read(_storage.locate(path))
+    except FormatError:
         return
     if (old := _kind_of(manifest.metadata, manifest.attachment)) != kind:
         raise StorageError(
@@ -215,8 +223,8 @@ def _kind_of(metadata: Mapping[str, object], attachment: PyTree) -> str:
     return _PLAIN if attachment is None else next(kinds, _PLAIN)
 
 
-def _check_room(path: Path, arrays: Arrays) -> None:
-    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+def _check_room(path: Path, arrays: Mapping[str, Leaf]) -> None:
+    size = sum(array.nbytes for array in arrays.values())
     disk = shutil.disk_usage(path.parent)
     if disk.total and size > disk.total - disk.used:  # Some mounts report no size.
         raise StorageError(
@@ -225,14 +233,18 @@ def _check_room(path: Path, arrays: Arrays) -> None:
         )
 
 
-def _check_agreement(path: Path, arrays: Arrays, group: ProcessGroup) -> None:
-    shared = [
-        (n, a.shape, str(a.dtype), a.ranges) for n, a in arrays.items() if isinstance(a, Shards)
+def _check_agreement(path: Location, arrays: Mapping[str, Leaf], group: ProcessGroup) -> None:
+    layout = [
+        (
+            name,
+            leaf.shape,
+            str(leaf.dtype),
+            leaf.is_split and leaf.array.sharding.shard_shape(leaf.array.shape),
+        )
+        for name, leaf in sorted(arrays.items())
     ]
-    layout = [(name, array.shape, str(array.dtype)) for name, array in sorted(arrays.items())]
-    summaries = group.exchange(
-        [path.name, _files.checksum(repr([sorted(shared), layout]).encode())]
-    )
+    place = path.name if isinstance(path, Path) else str(path)
+    summaries = group.exchange([place, _files.checksum(repr(layout).encode())])
     for rank, (name, digest) in enumerate(summaries):
         if name != summaries[0][0]:
             problem = f"saves {name!r} and process 0 {summaries[0][0]!r}"

@@ -1,15 +1,14 @@
 """Converting weights from one format to another, with every dtype and bit kept."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
-from jaxfluid import _atomic, paddle
+from jaxfluid import _atomic, _storage, checkpoint, paddle
 from jaxfluid._pytrees import PyTree
-from jaxfluid.checkpoint import save_with_attachment
-from jaxfluid.errors import ArgumentError, JaxfluidWarning
+from jaxfluid._storage import Location
+from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
 from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
 from jaxfluid.io._persistables import as_persistables
 from jaxfluid.paddle.formats import FILE_FORMATS, renamed
@@ -41,6 +40,8 @@ def convert(
     weights of a `TrainState` or of persistables, or else all leaves, with their keys joined by
     dots. A `JaxfluidWarning` names what is left out; a value that would change is refused.
 
+    It holds only a few arrays at a time, unless the source is a pickle, and starts no accelerator.
+
     Args:
         source: Anything that `jf.load` opens.
         destination: Its suffix tells the format; with none, it becomes a jaxfluid checkpoint.
@@ -50,21 +51,25 @@ def convert(
             `"pdiparams"`, `"safetensors"` or `"npz"`.
         names: For a combined Paddle file with no program beside it, its variables' names.
     """
-    target = _atomic.local_path(destination)
     to = _format(Path(destination), to)
-    _check_apart(_atomic.local_path(source), target)
+    target = _storage.location(destination) if to == "jaxfluid" else _atomic.local_path(destination)
+    _check_apart(origin := _storage.location(source), target)
     contents = read_contents(source, names)
     for file in contents.files:  # which a prefix or a folder may have stood for
         _check_apart(file, target)
-    writer = f"a conversion of {_atomic.local_path(source)}"
+    writer = f"a conversion of {origin}"
     if not overwrite:
+        if not isinstance(target, Path) and checkpoint.is_checkpoint(target):
+            raise StorageError(
+                f"{target} would be lost. Use another path, or pass overwrite=True (--force)."
+            )
         for file in _files_of(target):
             _atomic.check_own(file, writer)
     left_out = ["Paddle's table of automatic names"] if contents.automatic_names else []
-    if to == "jaxfluid":
-        save_with_attachment(
-            contents.value, contents.attachment, target, metadata=contents.metadata, any_kind=True
-        )
+    if to == "jaxfluid" and checkpoint.is_checkpoint(source):
+        checkpoint.copy(source, target)
+    elif to == "jaxfluid":
+        checkpoint.save_with_attachment(contents.value, None, target, metadata=None, any_kind=True)
     else:
         weights, rest = _weights(contents)
         flat = _flat(weights)
@@ -81,13 +86,15 @@ def convert(
     return to
 
 
-def _check_apart(source: Path, target: Path) -> None:
-    if (real := Path(os.path.realpath(source))).is_relative_to(place := os.path.realpath(target)):
-        relation = "is the source itself" if real == Path(place) else "holds the source"
+def _check_apart(source: Location, target: Location) -> None:
+    if (real := _storage.location(source)).is_relative_to(target):
+        relation = "is the source itself" if real == target else "holds the source"
         raise ArgumentError(f"{target} {relation}. Name another destination.")
 
 
-def _files_of(target: Path) -> Iterator[Path]:
+def _files_of(target: Location) -> Iterator[Path]:
+    if not isinstance(target, Path):  # whose objects cannot be signed
+        return
     target = _atomic.locate(target)
     with _atomic.explaining_failure(target):
         paths = target.rglob("*") if target.is_dir() else [target]

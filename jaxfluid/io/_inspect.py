@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxfluid._atomic import PathLike
+from jaxfluid._buckets import BucketPath
+from jaxfluid._files import Deferred
 from jaxfluid.errors import FormatError, NotFoundError
 from jaxfluid.export import Export, ExportedLayer, StoredState, describe_stored
 from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
@@ -78,9 +80,10 @@ class Inspection:
 def inspect(
     path: PathLike, *, names: Collection[str] | None = None, verify: bool = False
 ) -> Inspection:
-    """Lists anything that `jf.load` opens, which it reads whole. Nested keys are joined by "/".
+    """Lists anything that `jf.load` opens. Nested keys are joined by "/".
 
-    It also lists a program of Paddle's whose weights are missing.
+    It reads no array but those of a pickle, and starts no accelerator. It also lists a program
+    of Paddle's whose weights are missing.
 
     Args:
         path: A file, a folder, or the prefix of a Paddle export.
@@ -97,7 +100,7 @@ def inspect(
     try:
         contents = read_contents(path, names, verify=verify)
     except (NotFoundError, FormatError):
-        if verify or (bare := bare_program(path)) is None:
+        if verify or BucketPath.parse(path) or (bare := bare_program(path)) is None:
             raise
         contents = Contents("Paddle program, without its weights", {}, program=bare)
     entries = [
@@ -118,8 +121,9 @@ def _program(contents: Contents) -> ProgramSummary | None:
         return None
     if version != VERSION:
         return ProgramSummary({}, {}, {}, [f"program format {version}; this reads {VERSION}"])
+    record = jax.tree.map(lambda x: x.read() if isinstance(x, Deferred) else x, contents.attachment)
     try:
-        layer = ExportedLayer(stored=StoredState({}, {}), export=Export.open(contents.attachment))
+        layer = ExportedLayer(stored=StoredState({}, {}), export=Export.open(record))
         rows = iter(describe_stored(layer))
     except Exception as error:  # JAX's parsers raise many kinds for another release's bytes
         return ProgramSummary({}, {}, {}, [f"JAX {jax.__version__} cannot open it: {error}"])
@@ -135,7 +139,7 @@ def _entry(name: str, leaf: object, automatic_name: str | None) -> Entry:
         size = leaf.rows.nbytes + leaf.values.nbytes
         rows = f"SelectedRows, {len(leaf.rows)} rows"
         return Entry(name, leaf.shape, str(leaf.values.dtype), size, automatic_name, rows)
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic | Deferred):
         return Entry(name, leaf.shape, str(leaf.dtype), leaf.nbytes, automatic_name)
     text = repr(leaf)
     return Entry(name, None, type(leaf).__name__, 0, value=text[:60] + "..." * (len(text) > 60))

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxfluid import checkpoint
 from jaxfluid._atomic import PathLike
+from jaxfluid._buckets import BucketPath
 from jaxfluid._files import watched_files, whole_version
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
@@ -37,6 +39,8 @@ def classify(path: PathLike) -> Kind:
         return Kind.CHECKPOINT
     if checkpoint.can_load(path):
         return Kind.ORBAX
+    if BucketPath.parse(path):  # where only checkpoints are read, and all else is refused as none
+        return Kind.RUN
     if checkpoint.holds_checkpoints(path) and not formats.holds_weights(path):
         return Kind.RUN
     return Kind.WEIGHTS
@@ -53,6 +57,7 @@ def load(
 
     Args:
         path: A checkpoint's folder; a Paddle file, folder or prefix; safetensors or .npz.
+            A checkpoint may be in a bucket, as `gs://` or `s3://`.
         like: For a checkpoint, a tree with the same keys, shapes and dtypes, which gives the result
             its classes and shardings.
         keys: For a checkpoint, reads only these parts, and returns them in nested dicts. Each is a
@@ -114,18 +119,21 @@ class Contents(formats.Loaded):
 def read_contents(
     path: PathLike, names: Collection[str] | None, *, verify: bool = False
 ) -> Contents:
+    """Its arrays are `Deferred`, where the format allows."""
     if (kind := classify(path)) is Kind.WEIGHTS:
-        loaded = formats.read(path, names=names)
+        loaded = formats.read(path, names=names, deferred=True)
+        for _, leaf in named_leaves(loaded.value, "/") if verify and loaded.has_checksums else ():
+            np.asarray(leaf)
         contents = vars(loaded)
         if loaded.format == "Paddle uncombined folder" and (decays := formats.load_decays(path)):
             contents = contents | {"value": {"state_dict": loaded.value, "optimizers": decays}}
         return Contents(**contents, files=watched_files())
     _refuse_names(path, names)
-    if kind is not Kind.CHECKPOINT:
-        return Contents("Orbax checkpoint", checkpoint.load(path))
-    if verify:
+    if verify and kind is Kind.CHECKPOINT:
         checkpoint.verify(path)
-    tree, attachment, metadata = checkpoint.load_with_attachment(path)
+    tree, attachment, metadata = checkpoint.load_deferred(path)
+    if kind is Kind.ORBAX:
+        return Contents("Orbax checkpoint", tree)
     name = "jaxfluid program" if PROGRAM_VERSION_KEY in metadata else "jaxfluid checkpoint"
     return Contents(name, tree, has_checksums=True, metadata=metadata, attachment=attachment)
 

@@ -65,7 +65,7 @@ def from_paddle(
 def saved_in(*folders: Path) -> list[Path]:
     """The checkpoints that a trainer saved in `folders`, newest first."""
     entries = [e for folder in folders for e in checkpoint.CheckpointManager(folder).entries()]
-    return [entry.path for entry in sorted(entries, key=save_order, reverse=True)]
+    return [Path(entry.path) for entry in sorted(entries, key=save_order, reverse=True)]
 
 
 def checkpoints_at(path: Path) -> list[Path]:

@@ -7,13 +7,14 @@ import contextlib
 import secrets
 import warnings
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfluid import _atomic, checkpoint, data
+from jaxfluid._buckets import BucketPath
+from jaxfluid._storage import Location
 from jaxfluid.checkpoint import CheckpointEntry, CheckpointManager, ProcessGroup
 from jaxfluid.distributed import is_first, process_count
 from jaxfluid.errors import (
@@ -21,6 +22,7 @@ from jaxfluid.errors import (
     FormatError,
     JaxfluidError,
     JaxfluidWarning,
+    StorageError,
     TrainingError,
 )
 from jaxfluid.nn import StateDict, rename_keys
@@ -41,7 +43,7 @@ _AFRESH = "A run without resume starts afresh, and keeps these checkpoints"
 class _Store:
     """One folder of checkpoints."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Location, settings: Settings) -> None:
         spares_best = settings.keep_last and settings.patience  # which stops after the best
         self.manager = CheckpointManager(
             path,
@@ -54,11 +56,14 @@ class _Store:
         self.path = path.resolve()
         self.log, self.folder = HistoryLog(self.path), RunFolder(self.path, (), (), None)
 
-    def unlisted(self) -> list[Path]:
+    def unlisted(self) -> list[Location]:
         """The checkpoints that a save could replace, and that are damaged or no manager's."""
-        return sorted(set(numbered_in(self.path)).difference(entry.path for entry in self.found))
+        listed = {entry.path for entry in self.found}
+        return [p for p in numbered_in(self.path) if p not in listed]
 
-    def claim(self, unlisted: list[Path], own: Collection[Path], source: str | None) -> None:
+    def claim(
+        self, unlisted: list[Location], own: Collection[Location], source: str | None
+    ) -> None:
         """Has the first save move away all but `own` and the warm start, if that is `source`."""
         # Oldest first, so that after a crash in between, a resume still finds the newest.
         foreign = [*unlisted, *(entry.path for entry in self.found if entry.path not in own)]
@@ -96,14 +101,14 @@ class Checkpoints:
         self._stores = list(dict.fromkeys(filter(None, (self._epochs, steps))))
         # Orders the saves of both folders, and of earlier runs, without trusting a clock.
         self._serial = max((save_order(e)[0] for s in self._stores for e in s.found), default=0)
-        self._written: list[Path] = []
+        self._written: list[Location] = []
         self._has_claimed = False
         self._base = experiment.builder.loss.model.variables.base
         self._base_digest: str | None = None
         places = [*(store.path for store in self._stores), settings.save_inference_path]
         self.source = _name_within(places, settings.warm_start)
         self.run: str | None = secrets.token_hex(8)
-        self.latest: tuple[int, Path] | None = None
+        self.latest: tuple[int, Location] | None = None
 
     def start_afresh(self) -> None:
         """Has the first save move another run's checkpoints away, where nothing prunes them.
@@ -187,7 +192,9 @@ class Checkpoints:
             buffers={key: x for key, x in state.buffers.items() if key not in self._base}
         )
 
-    def with_base(self, state: TrainState, path: Path, starts: Iterable[StateDict]) -> TrainState:
+    def with_base(
+        self, state: TrainState, path: Location, starts: Iterable[StateDict]
+    ) -> TrainState:
         """The restored `state` with the buffers that it omits, from the one of `starts` it had."""
         if not self._base:
             return state
@@ -222,22 +229,22 @@ class Checkpoints:
         for store in self._stores:
             store.manager.wait()
 
-    def saved_at(self, step: int) -> Path | None:
+    def saved_at(self, step: int) -> Location | None:
         """The latest checkpoint, if it is that of `step`."""
         return self.latest[1] if self.latest and self.latest[0] == step else None
 
-    def best(self) -> Path | None:
+    def best(self) -> Location | None:
         """The kept epoch with the best metric, if any has one."""
         ranked = self._epochs.manager.best() if self._epochs and self.latest else []
         return ranked[0].path if ranked else None
 
-    def written(self) -> list[Path]:
+    def written(self) -> list[Location]:
         """What this run saved and has kept."""
         return [path for path in self._written if path.exists()]
 
     def restore(
         self, template: TrainState, *, allow_changes: bool
-    ) -> tuple[TrainState, Progress, Path] | None:
+    ) -> tuple[TrainState, Progress, Location] | None:
         """The newest checkpoint that verifies, in either folder, or None if this run has none."""
         found = [(entry, store) for store in self._stores for entry in store.found]
         found.sort(key=lambda pair: save_order(pair[0]), reverse=True)
@@ -357,7 +364,7 @@ class Checkpoints:
         return template
 
 
-def began_afresh(*folders: Path) -> bool:
+def began_afresh(*folders: Location) -> bool:
     """Whether the latest run in `folders` began afresh and ended before its first save."""
     return any((folder / _FRESH).exists() for folder in folders)
 
@@ -367,11 +374,12 @@ def save_order(entry: CheckpointEntry) -> tuple[int, int]:
     return entry.metadata.get("trainer", {}).get("serial", 0), entry.sequence
 
 
-def _name_within(folders: list[Path | None], path: Path | None) -> str | None:
+def _name_within(folders: list[Location | None], path: Location | None) -> str | None:
     """The name of the child of one of `folders` that is `path` or holds it, if there is one."""
     for folder in filter(None, folders):
-        if path is not None and folder.resolve() in path.resolve().parents:
-            return path.resolve().relative_to(folder.resolve()).parts[0]
+        inside = path is not None and path.resolve().is_relative_to(folder.resolve())
+        if path and inside and (below := path.resolve().parts[len(folder.resolve().parts) :]):
+            return below[0]
     return None
 
 
@@ -379,10 +387,12 @@ def _is_of_run(entry: CheckpointEntry, run: str | None) -> bool:
     return "trainer" in entry.metadata and entry.metadata["trainer"].get("run") == run
 
 
-def _damage(path: Path) -> JaxfluidError | None:
+def _damage(path: Location) -> JaxfluidError | None:
     try:
         checkpoint.verify(path)
     except JaxfluidError as error:
+        if isinstance(error, StorageError) and isinstance(path, BucketPath):
+            raise
         return error
     return None
 

@@ -19,8 +19,9 @@ from jax.extend import core
 
 import jaxfluid
 from jaxfluid import _pytrees, checkpoint, data
-from jaxfluid._files import opened
+from jaxfluid._files import as_path, opened
 from jaxfluid._pytrees import PyTree
+from jaxfluid._storage import Location
 from jaxfluid.errors import JaxfluidError
 from jaxfluid.nn import StateDict
 from jaxfluid.optimizer import Optimizer, schedules_in
@@ -174,12 +175,12 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
 
 
-def _weights_digest(path: Path) -> str:
+def _weights_digest(path: Location) -> str:
     """Of a checkpoint's arrays, by their recorded checksums, or else of the files at `path`."""
     if checkpoint.is_checkpoint(path):
         return data.combined(checkpoint.read_checksums(path))
     hasher = xxhash.xxh3_64()
-    for name in data.list_files([path]):
+    for name in data.list_files([as_path(path)]):
         with opened(name) as (file, _):
             while chunk := file.read(1 << 20):
                 hasher.update(chunk)

@@ -27,6 +27,7 @@ import xxhash
 from jaxfluid import _atomic, distributed
 from jaxfluid._checks import check_writable
 from jaxfluid._files import first_unused
+from jaxfluid._storage import Location
 from jaxfluid.data import Position
 from jaxfluid.data.tables import protect
 from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
@@ -64,7 +65,7 @@ class HistoryLog:
     checkpoints share, and each knows the size and the digest of its own part of it.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.path = folder / ".jaxfluid-history"
         self._start_over()
 
@@ -104,25 +105,34 @@ class HistoryLog:
         self._count, self._size, self._hasher = 0, 0, xxhash.xxh3_64()
 
     def _write(self, progress: Progress, count: int) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.touch()
-        if self.path.stat().st_size < self._size:
+        if isinstance(path := self.path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            size = path.stat().st_size
+        else:
+            size = len(old := path.read_bytes() if path.is_file() else b"")
+        if size < self._size:
             self._start_over()
         new = slice(self._count, count)
         pairs = zip(progress.times[new], progress.history[new], strict=True)
         data = "".join(f"{json.dumps(pair)}\n" for pair in pairs).encode()
         # Never truncated: a resumed run writes the same bytes over what its checkpoints refer to.
-        with self.path.open("r+b") as file:
-            file.seek(self._size)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        if isinstance(path, Path):
+            with path.open("r+b") as file:
+                file.seek(self._size)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        elif data:
+            path.write_bytes(old[: self._size] + data + old[self._size + len(data) :])
         self._hasher.update(data)
         self._count, self._size = count, self._size + len(data)
 
     def _read(self, size: int, digest: str) -> list[tuple[float, Record]] | None:
         try:
             data = self.path.read_bytes()[:size]
+        except StorageError:
+            raise
         except OSError:
             return None
         is_sound = xxhash.xxh3_64_hexdigest(data) == digest

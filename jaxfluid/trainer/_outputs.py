@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxfluid import _atomic, checkpoint
+from jaxfluid import _atomic, _buckets, _storage, checkpoint
 from jaxfluid._checks import check_writable
 from jaxfluid._files import first_unused
+from jaxfluid._storage import Location
 from jaxfluid.checkpoint import ProcessGroup, check_replaceable
 from jaxfluid.data import tree_digest
 from jaxfluid.distributed import is_first
-from jaxfluid.errors import JaxfluidError, StorageError
+from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageError
 from jaxfluid.export import InputSpec, export_program
 from jaxfluid.io import write_program
 from jaxfluid.jit import PartialProgram
@@ -30,10 +31,10 @@ _NUMBERED = re.compile(r"(step_)?\d+(_new)?")
 def locked(settings: Settings) -> Iterator[None]:
     """Keeps other trainers out of this one's outputs. Of several processes, the first does."""
     folders = ("save_dir", "step_save_dir", "save_inference_path", "tensorboard_dir")
-    locks: dict[Path, str] = {}
+    locks: dict[Location, str] = {}
     for name in (*folders, "history_csv"):
         if (path := getattr(settings, name)) is not None:
-            place = _atomic.local_path(path)
+            place = _storage.location(path)
             lock = place / "trainer" if name in folders else Path(f"{place}.trainer")
             locks.setdefault(lock, f"{name} {path}")
     with contextlib.ExitStack() as stack:
@@ -45,15 +46,18 @@ def locked(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _acquire(lock: Path, what: str, stack: contextlib.ExitStack) -> None:
-    check_writable(lock.parent, what)
+def _acquire(lock: Location, what: str, stack: contextlib.ExitStack) -> None:
     with _atomic.explaining_failure(lock.parent):
-        for folder in reversed(lock.parents):
-            if not folder.exists():
+        if isinstance(lock, Path):
+            check_writable(lock.parent, what)
+            for folder in (folder for folder in reversed(lock.parents) if not folder.exists()):
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)
+            holding = _atomic.lock(lock, wait=False)
+        else:
+            holding = _buckets.lease(lock.parent / ".jaxfluid-lease")
         try:
-            stack.enter_context(_atomic.lock(lock, wait=False))
+            stack.enter_context(holding)
         except BlockingIOError:
             raise StorageError(
                 f"Another trainer is running with {what}, and they would replace each other's "
@@ -74,7 +78,11 @@ class RunFolder:
     """
 
     def __init__(
-        self, path: Path, foreign: Collection[Path], own: Collection[Path], source: str | None
+        self,
+        path: Location,
+        foreign: Collection[Location],
+        own: Collection[Location],
+        source: str | None,
     ) -> None:
         is_here = source is not None and (path / source).exists() and path / source not in own
         self.path, self.source = path, source if is_here else None
@@ -84,23 +92,23 @@ class RunFolder:
     def set_aside(self) -> None:
         while self.to_move:
             child = self.to_move.pop(0)
-            if is_first() and _atomic.locate(child).exists():
-                _atomic.move_directory(child, self.aside)
+            if is_first() and _storage.locate(child).exists():
+                checkpoint.move(child, self.aside / child.name)
 
     def name_for(self, name: str) -> str:
         """`name`, unless the warm start has it."""
         return f"{name}_new" if name == self.source else name
 
 
-def numbered_in(folder: Path) -> list[Path]:
+def numbered_in(folder: Location) -> list[Location]:
     """The checkpoints and exports in `folder` with names such as a run gives its own."""
-    paths = _atomic.children(folder) if folder.is_dir() else []
+    paths = _storage.children(folder) if folder.is_dir() else []
     return [p for p in paths if _NUMBERED.fullmatch(p.name) and checkpoint.is_checkpoint(p)]
 
 
-def metadata_of(path: Path) -> dict[str, Any]:
+def metadata_of(path: Location) -> dict[str, Any]:
     """A checkpoint's metadata; none for what is damaged or no checkpoint."""
-    with contextlib.suppress(JaxfluidError):
+    with contextlib.suppress(FormatError, NotFoundError):
         return checkpoint.read_metadata(path)
     return {}
 
@@ -118,10 +126,10 @@ class Inference:
     gradient: bool = True
 
 
-def export_folder(path: Path, run: str | None, source: str | None, epochs: int) -> RunFolder:
+def export_folder(path: Location, run: str | None, source: str | None, epochs: int) -> RunFolder:
     """The folder of exports for the run `run`, which has made `epochs` epochs."""
 
-    def is_own(export: Path) -> bool:
+    def is_own(export: Location) -> bool:
         # Of a run that has no id, only the numbers tell.
         is_past = export.name.isdecimal() and int(export.name) < epochs
         return metadata_of(export).get("run") == run and (run is not None or is_past)
@@ -145,7 +153,7 @@ class Exports:
         self._record = export_program(
             what.program, state.params, state.buffers, inputs, outputs, what.gradient
         )
-        self.written: list[Path] = []
+        self.written: list[Location] = []
 
     def write(self, state: TrainState, epoch: int) -> None:
         """Writes `<folder>/<epoch>`."""
@@ -156,8 +164,8 @@ class Exports:
 
 
 def save_initial(
-    state: TrainState, folder: Path, model: dict[str, object], *, overwrite: bool, resume: bool
-) -> Path | None:
+    state: TrainState, folder: Location, model: dict[str, object], *, overwrite: bool, resume: bool
+) -> Location | None:
     """Saves `state` as persistables, and returns where an earlier run's were kept, if anywhere.
 
     Anything else in `folder` is refused, unless it is these very weights or the run is a `resume`.
@@ -166,7 +174,7 @@ def save_initial(
     metadata = {"model": model, "initial_model": tree_digest(weights)}
     group, kept, saves = ProcessGroup(together=True), None, True
     with group.sharing_failure():
-        if group.leads and not overwrite and folder.is_dir() and any(folder.iterdir()):
+        if group.leads and not overwrite and _holds_something(folder):
             earlier = metadata_of(folder)
             if "initial_model" not in earlier:
                 saves = False
@@ -176,10 +184,9 @@ def save_initial(
                         "initial model. Use another path, or pass overwrite=True (--force)."
                     )
             elif earlier != metadata:
-                place = _atomic.local_path(folder)
-                check_replaceable(place)
-                with _atomic.explaining_failure(place):
-                    kept = place.rename(first_unused(lambda n: Path(f"{place}.{n}")))
+                check_replaceable(place := _storage.location(folder))
+                kept = first_unused(lambda n: place.parent / f"{place.name}.{n}")
+                checkpoint.move(place, kept)
         saves = group.exchange(saves)[0]
     if saves:
         tree = {"state_dict": weights, "optimizers": {"optimizer": state.opt_state}}
@@ -187,7 +194,13 @@ def save_initial(
     return kept
 
 
-def _weights_in(path: Path) -> str | None:
+def _holds_something(folder: Location) -> bool:
+    if isinstance(folder, Path):
+        return folder.is_dir() and any(folder.iterdir())
+    return checkpoint.is_checkpoint(folder)  # A save clears its own leftovers, and refuses others.
+
+
+def _weights_in(path: Location) -> str | None:
     with contextlib.suppress(JaxfluidError):
         return tree_digest(checkpoint.load(path, keys=["state_dict"])["state_dict"])
     return None

@@ -10,7 +10,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from jaxfluid._atomic import local_path
+from jaxfluid._buckets import BucketPath
 from jaxfluid._checks import optional_number, whole_number
+from jaxfluid._storage import Location
 from jaxfluid.data import Data, Dataset, Loader, make_loader
 from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, JaxfluidError
@@ -31,10 +33,10 @@ class Settings:
     eval_interval: int | None
     history_csv: Path | None
     tensorboard_dir: Path | None
-    save_dir: Path | None
+    save_dir: Location | None
     save_epoch_interval: int | None
     save_step_interval: int | None
-    step_save_dir: Path | None
+    step_save_dir: Location | None
     save_last: bool
     keep_last: int | None
     keep_best: int | None
@@ -42,10 +44,10 @@ class Settings:
     mode: Literal["min", "max"] | None
     patience: int | None
     background_saves: bool
-    warm_start: Path | None
-    init_model_dir: Path | None
+    warm_start: Location | None
+    init_model_dir: Location | None
     overwrite: bool
-    save_inference_path: Path | None
+    save_inference_path: Location | None
     save_inference_interval: int | None
     save_inference_last: bool
     max_loop_steps: int | None
@@ -125,7 +127,7 @@ class Settings:
                 )
         return loader, eval_loader
 
-    def _check_history_is_outside(self, folder: Path, why: str) -> None:
+    def _check_history_is_outside(self, folder: Location, why: str) -> None:
         for name in ("history_csv", "tensorboard_dir"):
             if (path := getattr(self, name)) and path.resolve().is_relative_to(folder.resolve()):
                 raise ArgumentError(
@@ -179,9 +181,11 @@ def _convert(name: str, kind: object, value: Any) -> Any:
         return whole_number(name, value, 0 if name in ("epochs", "seed") else 1)
     if kind == int | None:
         return optional_number(name, value)
-    if kind != Path | None or value is None:
+    if kind not in (Path | None, Location | None) or value is None:
         return value
     try:
+        if kind != Path | None and (bucket := BucketPath.parse(value)):
+            return bucket
         local_path(value)
     except JaxfluidError as error:
         raise type(error)(f"{name}: {error}") from None

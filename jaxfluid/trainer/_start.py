@@ -5,7 +5,6 @@ import functools
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jax.tree_util import KeyPath
 from jaxfluid import checkpoint, nn, paddle
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
+from jaxfluid._storage import Location
 from jaxfluid.data import Batch, Loader
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
@@ -85,7 +85,7 @@ class StateBuilder:
         # The model infers its shapes in a call that branches on values, so it has to run.
         return self.place(jax.eval_shape(self.state, self.weights()))
 
-    def warm(self, path: Path) -> TrainState:
+    def warm(self, path: Location) -> TrainState:
         """The weights at `path`, and the optimizer's moments if they fit, at step 0."""
         if not checkpoint.can_load(path):
             return self._warm_from_paddle(path)
@@ -126,7 +126,7 @@ class StateBuilder:
         opt_state = map_schedules(lambda _: next(fresh), state.opt_state)
         return self._at_step_0(state.params, state.buffers, opt_state)
 
-    def resumed(self, state: TrainState, path: Path, *, allow_changes: bool) -> TrainState:
+    def resumed(self, state: TrainState, path: Location, *, allow_changes: bool) -> TrainState:
         """The state from `path`, refused unless it is this optimizer's, at its learning rate."""
         try:
             opt_state = adopt_state(
@@ -146,7 +146,7 @@ class StateBuilder:
         """`state`, real or abstract, on the run's devices."""
         return self.layout.place(state, self._tables)
 
-    def _warm_from_paddle(self, path: Path) -> TrainState:
+    def _warm_from_paddle(self, path: Location) -> TrainState:
         model = self.loss.model
         try:
             params, buffers = paddle.from_state_dict(model, load_persistables(path)[0])
@@ -213,7 +213,10 @@ class StateBuilder:
 
 
 def split_template(
-    path: Path, layout: Layout | None, tables: Collection[str], keys: Sequence[str] | None = None
+    path: Location,
+    layout: Layout | None,
+    tables: Collection[str],
+    keys: Sequence[str] | None = None,
 ) -> PyTree:
     """A `like=` that reads those of `tables` that `layout` splits, and their moments, by shard.
 

@@ -9,7 +9,6 @@ import json
 import signal
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +17,7 @@ import optax
 from jaxfluid import distributed
 from jaxfluid._atomic import PathLike
 from jaxfluid._pytrees import PyTree
+from jaxfluid._storage import Location
 from jaxfluid.data import Data
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, TrainingError
 from jaxfluid.export import InputSpec
@@ -61,7 +61,7 @@ class Trainer:
         eval_data: The same. It is evaluated after training.
         epochs: Passes over `train_data`, counting those made before a resume.
         batch_size: For arrays and datasets, over all devices. None makes arrays a single batch.
-        save_dir: Where checkpoints go: `<save_dir>/<epoch>`, from 0.
+        save_dir: Where checkpoints go: `<save_dir>/<epoch>`, from 0. It may be in a bucket.
         seed: Fixes the initial weights, the steps' random keys and the shuffle.
         shuffle: Whether arrays and datasets are shuffled anew for each epoch.
         print_interval: Steps between fetches of the metrics.
@@ -241,12 +241,12 @@ class Trainer:
         return self._progress.history
 
     @property
-    def final_checkpoint(self) -> Path | None:
+    def final_checkpoint(self) -> Location | None:
         """The checkpoint of the last step taken, or None if that step was not saved."""
         return self._checkpoints.saved_at(self._progress.step)
 
     @property
-    def best_checkpoint(self) -> Path | None:
+    def best_checkpoint(self) -> Location | None:
         """The checkpoint of the best saved epoch by `monitor`, or None if none was ranked."""
         return self._checkpoints.best()
 

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _zarr
+from jaxfluid.checkpoint import _writer
 from jaxfluid.sharding import RowSharded
 
 HEIGHT = 37  # A prime, so no shard ends where a chunk does.
 
 
 def use_small_chunks():
-    _zarr.CHUNK_BYTES = _zarr.SMALL_BYTES = 48  # Four rows of the table.
+    _writer.CHUNK_BYTES = 60  # Five rows of the table.
 
 
 def values(offset=0):

@@ -100,15 +100,20 @@ def test_only_the_same_kind_of_class_is_rebuilt(name, tree, tmp_path):
     assert set(sys.modules) == modules
 
 
+def as_format_1(record, file, offset):
+    record["version"], record["arrays"]["array"]["chunks"] = 1, [[file, offset, 16, "0"]]
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda record: record["arrays"]["array"].update(dtype="|O"),
         lambda record: record["arrays"]["array"].update(shape=[2**50]),
-        lambda record: record["arrays"]["array"].update(chunks=[]),
+        lambda record: record["arrays"]["array"].update(checksums=[]),
         lambda record: record["arrays"].update({"../other": record["arrays"]["array"]}),
-        lambda record: record["arrays"]["array"].update(chunks=[["file", -1, 16, "0"]]),
-        lambda record: record["arrays"]["array"].update(chunks=[["a/../../file", 0, 16, "0"]]),
+        lambda record: record.update(subfolder="../other"),
+        lambda record: as_format_1(record, "file", -1),
+        lambda record: as_format_1(record, "a/../../file", 0),
         lambda record: record["tree"].update(name="absent"),
         lambda record: record["tree"].update(type="unknown"),
         lambda record: record.pop("tree"),
@@ -123,6 +128,6 @@ def test_an_inconsistent_manifest_is_refused(change, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     checkpoint.save(1, tmp_path / "c")
-    rewrite(tmp_path / "c", lambda record: record.update(version=2))
-    with pytest.raises(FormatError, match="version 2, newer .* reads. Upgrade jaxfluid"):
+    rewrite(tmp_path / "c", lambda record: record.update(version=3))
+    with pytest.raises(FormatError, match="version 3, newer .* reads. Upgrade jaxfluid"):
         checkpoint.load(tmp_path / "c")

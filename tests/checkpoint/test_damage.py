@@ -1,20 +1,20 @@
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _manifest, _zarr
+from jaxfluid.checkpoint import _manifest, _writer
 from jaxfluid.errors import FormatError, NotFoundError, StorageError
+from tests.checkpoint.test_versions import FIXTURES
 
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(_zarr, "CHUNK_BYTES", 16)  # Two chunks, the second padded.
-    monkeypatch.setattr(_zarr, "SMALL_BYTES", 16)
-    tree = {"w": np.arange(5, dtype="f"), "a": np.ones(1), "b": np.ones(2), "step": 3}
-    checkpoint.save(tree, tmp_path / "c")
-    return tmp_path / "c"
+    monkeypatch.setattr(_writer, "CHUNK_BYTES", 8)  # Two chunks.
+    tree = {"w": np.arange(4, dtype="f"), "a": np.ones(2, bool), "step": 3}
+    return checkpoint.CheckpointManager(tmp_path).save(0, tree, name="c")
 
 
 def files(folder):
@@ -28,7 +28,7 @@ def assert_refused(folder, file):
 
 
 def test_every_flipped_byte_is_reported_with_its_file(saved):
-    assert len(files(saved)) == 7
+    assert len(files(saved)) == 8
     for file in files(saved):
         data = file.read_bytes()
         with file.open("r+b", buffering=0) as stream:
@@ -51,24 +51,28 @@ def test_every_cut_extended_or_missing_file_is_reported(saved):
         file.write_bytes(data)
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 5_000_001), (10, 500_001)])
-def test_the_padding_at_the_end_of_a_large_file_is_checked(count, size, tmp_path):
-    checkpoint.save([np.ones(size, "u1")] * count, tmp_path / "c")
-    checkpoint.verify(tmp_path / "c")
-    file = max(files(tmp_path), key=lambda path: path.stat().st_size)
-    file.write_bytes(file.read_bytes()[:-1] + b"x")
-    assert_refused(tmp_path / "c", file)
+def test_damage_to_format_1_is_reported_and_it_can_be_saved_over(tmp_path):
+    folder = shutil.copytree(FIXTURES / "version-1", tmp_path / "c")
+    for file in files(folder):
+        data = file.read_bytes()
+        for changed in (data[:-1], data[:-3] + bytes([data[-3] ^ 1]) + data[-2:]):
+            file.write_bytes(changed)
+            assert_refused(folder, file)
+        file.write_bytes(data)
+    (folder / "jaxfluid.json").unlink()
+    checkpoint.save(1, folder)
+    assert [file.name for file in files(folder)] == ["jaxfluid.json"]
 
 
 def test_swapped_chunks_are_reported(saved):
-    first, second = files(saved / "arrays")
+    first, second = files(saved / "default/w")[1:]
     data = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
     assert_refused(saved, first)
 
 
-@pytest.mark.parametrize("name", ["jaxfluid.json", "_METADATA", "small_arrays/*", "arrays/w/0-*"])
+@pytest.mark.parametrize("name", ["jaxfluid.json", "*/_METADATA", "*/w/.zarray", "*/w/0"])
 def test_a_damaged_checkpoint_can_be_saved_over(name, saved):
     next(saved.glob(name)).unlink()
     checkpoint.save(1, saved)
@@ -93,7 +97,7 @@ def test_what_was_put_inside_a_checkpoint_is_never_deleted(saved):
     assert (checkpoint.load(saved), checkpoint.load(saved / "inner")) == (1, 2)
 
 
-@pytest.mark.parametrize("place", ["arrays/w", "small_arrays", "index"])
+@pytest.mark.parametrize("place", ["default/w", "default"])
 def test_a_file_put_among_the_arrays_is_never_deleted(saved, place):
     (saved / place / "notes.txt").write_text("mine")
     with pytest.raises(StorageError, match=f"holds {place}/notes.txt"):
@@ -104,7 +108,7 @@ def test_other_paths_are_explained(saved):
     with pytest.raises(NotFoundError, match="no checkpoint at .*absent"):
         checkpoint.load(saved / "absent")
     with pytest.raises(FormatError, match="not a folder"):
-        checkpoint.load(saved / "_METADATA")
+        checkpoint.load(saved / "jaxfluid.json")
     with pytest.raises(FormatError, match=re.escape(f"such as {saved}")):
         checkpoint.load(saved.parent)
     assert checkpoint.is_checkpoint(saved)
@@ -117,7 +121,7 @@ def test_a_load_that_is_overtaken_by_a_save_starts_again(saved, monkeypatch):
     def read_then_replace(folder):
         monkeypatch.setattr(_manifest, "read", read)
         manifest = read(folder)
-        checkpoint.save({"w": np.zeros(5, "f"), "step": 4}, saved)
+        checkpoint.save({"w": np.zeros(4, "f"), "step": 4}, saved)
         return manifest
 
     monkeypatch.setattr(_manifest, "read", read_then_replace)

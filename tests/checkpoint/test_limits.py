@@ -44,19 +44,17 @@ def test_a_stored_tree_opens_past_that_limit_and_up_to_pythons(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "length", "words"),
+    ("shape", "words"),
     [
-        ([2**40], 16, "needs more bytes"),
-        ([2**40], 2**42, "has 16 bytes instead of"),
-        ([2**40, 2**40], 2**82, "over the limit"),
-        ([1] * 65, 16, "over 64 axes"),
+        ([2**40], "has 16 bytes instead of"),
+        ([2**40, 2**40], "over the limit"),
+        ([1] * 65, "over 64 axes"),
     ],
 )
-def test_a_shape_is_checked_before_it_is_given_memory(tmp_path, shape, length, words):
+def test_a_shape_is_checked_before_it_is_given_memory(tmp_path, shape, words):
     def enlarge(record):
         array = record["arrays"]["0"]
         array["shape"] = array["chunk_shape"] = shape
-        array["chunks"][0][2] = length
         return json.dumps(record)
 
     rewrite_manifest(tmp_path, enlarge)

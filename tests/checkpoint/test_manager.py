@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import CheckpointManager, _manifest, _orbax
+from jaxfluid.checkpoint import CheckpointManager, _manifest, _save
 from jaxfluid.errors import (
     ArgumentError,
     FormatError,
@@ -64,7 +64,7 @@ def test_pruning_spares_what_the_manager_did_not_save(tmp_path):
     assert [entry.name for entry in manager.entries()] == ["0", "1"]
 
 
-@pytest.mark.parametrize("file", ["small_arrays/*", "jaxfluid.json"])
+@pytest.mark.parametrize("file", ["default/w/0", "jaxfluid.json"])
 def test_restoring_falls_back_to_the_newest_that_verifies(file, tmp_path):
     manager = CheckpointManager(tmp_path)
     for step in (1, 2):
@@ -111,8 +111,8 @@ def test_a_wrong_template_does_not_fall_back(tmp_path):
 
 
 def test_a_background_save_keeps_the_values_of_the_call(tmp_path, monkeypatch):
-    go, write = threading.Event(), _orbax.write
-    monkeypatch.setattr(_orbax, "write", lambda *args: go.wait(60) and write(*args))
+    go, write = threading.Event(), _save.write
+    monkeypatch.setattr(_save, "write", lambda *args: go.wait(60) and write(*args))
     device, host = jnp.ones(4), np.ones(4)
     manager = CheckpointManager(tmp_path, background=True)
     path = manager.save(0, [device, host])
@@ -131,7 +131,7 @@ def test_a_background_failure_surfaces_once_and_prunes_nothing(call, tmp_path, m
     manager = CheckpointManager(tmp_path, keep_last=1, background=True)
     manager.save(0, 0)
     manager.wait()
-    monkeypatch.setattr(_orbax, "write", full)
+    monkeypatch.setattr(_save, "_check_room", full)
     manager.save(1, 1)
     with pytest.raises(StorageError, match="1: No space left"):
         getattr(manager, call)(*((2, 2) if call == "save" else ()))

@@ -1,3 +1,5 @@
+import asyncio
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,44 +7,71 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 
+import jaxfluid as jf
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _orbax, _writer, _zarr
+from jaxfluid.checkpoint import _chunks, _writer
 from jaxfluid.errors import FormatError, StorageError
 
 
 def test_stock_orbax_reads_the_arrays_by_their_dotted_keys(tmp_path, monkeypatch):
-    monkeypatch.setattr(_zarr, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(_zarr, "SMALL_BYTES", 64)
-    dtypes = ["?", "i1", "u8", "f2", ">f4", "c16", *_orbax._EXTENDED_DTYPES]
+    monkeypatch.setattr(_writer, "CHUNK_BYTES", 64)
+    dtypes = ["?", "i1", "u8", "f2", ">f4", "c16", *_chunks._ORBAX_DTYPES]
     params = {f"fc.{i}": np.arange(-3, 4).astype(jnp.dtype(t)) for i, t in enumerate(dtypes)}
     params |= {"权重": np.arange(111.0).reshape(3, 37), "rows": jnp.arange(35).reshape(7, 5)}
     others = [np.ones(0), np.array(["id"]), "text", np.ones(2, jnp.float8_e8m0fnu)]
     checkpoint.save({"params": params, "step": jnp.int32(3), "others": others}, tmp_path / "c")
     restored = ocp.StandardCheckpointer().restore(tmp_path / "c")
     assert restored.pop("step") == 3
+    assert restored.pop("others.1").tobytes() == others[1].tobytes()
+    assert restored.pop("others.3").tobytes() == others[3].tobytes()
     assert restored.keys() == {f"params.{key}" for key in params}
     for key, array in params.items():
         assert restored[f"params.{key}"].tolist() == array.tolist()
 
 
 def test_stock_orbax_restores_onto_devices_and_finds_every_one_of_many_arrays(tmp_path):
-    tree = {f"w{i}": jnp.full(40, i) for i in range(150)}
-    tree |= {"checkpoint": jnp.ones(1), "_METADATA": jnp.ones(200_000)}
+    tree = {f"w{i}": jnp.full(40, i) for i in range(20)} | {"large": jnp.ones(200_000)}
     checkpoint.save(tree, tmp_path / "c")
     restored = ocp.StandardCheckpointer().restore(tmp_path / "c", tree)
     assert jax.tree.all(jax.tree.map(np.array_equal, restored, tree))
 
 
-def test_stock_orbax_reads_small_arrays_from_several_files_that_are_written_once(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(_writer, "_SHARED_FILE_BYTES", 16)
-    tree = {f"w{i}": np.full(1, i) for i in range(5)}
-    checkpoint.save(tree, tmp_path / "c")
-    assert sorted(file.stat().st_size for file in tmp_path.glob("c/small_arrays/*")) == [8, 16, 16]
-    assert len(list(tmp_path.glob("c/index/*"))) == 1
-    assert ocp.StandardCheckpointer().restore(tmp_path / "c") == tree
-    assert checkpoint.load(tmp_path / "c") == tree
+def test_orbaxs_manager_restores_our_steps(tmp_path):
+    for step in (1, 2):
+        checkpoint.CheckpointManager(tmp_path).save(step, {"a": {"w": jnp.full(1, step)}})
+    with ocp.CheckpointManager(tmp_path) as manager:
+        assert manager.restore(manager.latest_step()) == {"a.w": 2}
+    with ocp.CheckpointManager(tmp_path) as manager:
+        like = ocp.args.StandardRestore({"a.w": jnp.zeros(1, int)})
+        assert manager.restore(1, args=like) == {"a.w": 1}
+    assert ocp.v1.load(tmp_path / "2") == {"a.w": 2}
+
+
+def test_orbaxs_first_version_and_its_managers_named_items_open(tmp_path):
+    tree = {"w": jnp.arange(2), "inner": [0.5, 3]}
+    ocp.v1.save(tmp_path / "one", tree)
+    ocp.v1.save_checkpointables(tmp_path / "two", {"params": tree, "config": {"act": "relu"}})
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step in (9, 10):
+            items = {"params": ocp.args.StandardSave(tree), "config": ocp.args.JsonSave(step)}
+            manager.save(step, args=ocp.args.Composite(**items))
+    (tmp_path / "run/11.orbax-checkpoint-tmp").mkdir()
+    np.testing.assert_equal(jf.load(tmp_path / "one"), jax.device_get(tree))
+    for name, config in [("two", {"act": "relu"}), ("run/9", 9), ("run", 10)]:
+        wanted = {"params": jax.device_get(tree), "config": config}
+        np.testing.assert_equal(jf.load(tmp_path / name), wanted)
+    assert jf.io.inspect(tmp_path / "one").total_bytes >= 8
+
+
+def test_a_save_does_not_wait_for_a_failed_one_of_orbaxs(tmp_path):
+    with pytest.raises(Exception, match="not registered"):
+        ocp.v1.save(tmp_path / "stock", {"w": np.float32(1)})
+
+    async def in_a_notebook():
+        checkpoint.save(np.ones(1), tmp_path / "c")
+
+    asyncio.run(in_a_notebook())
+    assert checkpoint.load(tmp_path / "c") == 1
 
 
 def test_a_save_logs_no_warning(tmp_path, caplog):

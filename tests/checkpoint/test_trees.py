@@ -13,7 +13,7 @@ from flax.core import FrozenDict
 from flax.training import train_state
 
 from jaxfluid import checkpoint
-from jaxfluid.checkpoint import _zarr
+from jaxfluid.checkpoint import _writer
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning
 
 
@@ -36,7 +36,18 @@ class Slotted:
 
 KEYS = [
     *["a", "A", "b", "a.b", "a/b", "a_b", "..", "", "权重", "é", "e\u0301", "\0", "\ud800"],
-    *["x" * 300, "_METADATA", "jaxfluid.json", "checkpoint", "w.__lock", "0", 0, -3, 2**70],
+    *[
+        "x" * 300,
+        "_METADATA",
+        "jaxfluid.json",
+        "checkpoint",
+        "default",
+        "w.__lock",
+        "0",
+        0,
+        -3,
+        2**70,
+    ],
     *[1.5, None, b"k", ("a", 1)],
 ]
 SCALARS = [None, True, 0, -(2**63), 2**127, -0.0, 0.1, float("nan"), -float("inf"), 1 - 2j]
@@ -99,9 +110,8 @@ def fingerprint(tree):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_trees_come_back_the_same(seed, tmp_path, monkeypatch):
-    if seed % 2:  # Small arrays then take the paths of large ones: many chunks, read in place.
-        monkeypatch.setattr(_zarr, "CHUNK_BYTES", 32)
-        monkeypatch.setattr(_zarr, "SMALL_BYTES", 4)
+    if seed % 2:  # Small arrays then take the paths of large ones: many chunks.
+        monkeypatch.setattr(_writer, "CHUNK_BYTES", 32)
     tree = random_tree(random.Random(seed), depth=seed % 4)
     checkpoint.save(tree, tmp_path / "c")
     checkpoint.verify(tmp_path / "c")
@@ -109,12 +119,19 @@ def test_random_trees_come_back_the_same(seed, tmp_path, monkeypatch):
     assert fingerprint(checkpoint.load(tmp_path / "c", like=tree)) == fingerprint(tree)
 
 
-def test_keys_that_look_alike_keep_their_own_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(_zarr, "SMALL_BYTES", 0)  # Each gets a folder, named after its key.
+def test_keys_that_look_alike_keep_their_own_arrays(tmp_path):
     tree = {key: np.array(i) for i, key in enumerate(KEYS)}
     tree["a"] = {"b": np.array(-1)}
     checkpoint.save(tree, tmp_path / "c")
     assert fingerprint(checkpoint.load(tmp_path / "c")) == fingerprint(tree)
+
+
+def test_an_awkward_shape_gets_few_files_and_many_axes_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(_writer, "CHUNK_BYTES", 1024)
+    tree = {"prime": np.arange(2003.0), "even": np.ones((64, 32)), "axes": np.ones((1,) * 40)}
+    checkpoint.save(tree, tmp_path)
+    assert [len(list(tmp_path.glob(f"{name}/[0-9]*"))) for name in tree] == [1, 16, 1]
+    assert fingerprint(checkpoint.load(tmp_path)) == fingerprint(tree)
 
 
 def test_a_step_does_not_retrace_on_a_restored_state(tmp_path):
@@ -217,8 +234,7 @@ def test_a_template_that_does_not_fit_is_refused(like, message, tmp_path):
 def test_keys_read_only_their_own_bytes(tmp_path):
     tree = Pair({"fc.weight": np.ones(2), "fc.bias": np.zeros(2)}, right=7)
     checkpoint.save(tree, tmp_path / "c")
-    (file,) = tmp_path.glob("c/small_arrays/*")
-    file.write_bytes(np.where(np.fromfile(file) == 0, 666.0, 1.0).tobytes())
+    (tmp_path / "c/left.fc.bias/0").unlink()
     loaded = checkpoint.load(tmp_path / "c", keys=["right", ("left", "fc.weight")])
     assert fingerprint(loaded) == fingerprint({"right": 7, "left": {"fc.weight": np.ones(2)}})
     with pytest.raises(ArgumentError, match=r"no key 'fc.wieght'.*\['fc.weight'\]"):

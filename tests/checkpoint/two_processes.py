@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxfluid import _atomic, checkpoint, distributed
-from jaxfluid.checkpoint import _files, _process_group, _store
+from jaxfluid.checkpoint import _chunks, _process_group, _writer
 from jaxfluid.errors import JaxfluidError
 from tests.checkpoint.sharded_trees import check_placed, placed, use_small_chunks
 
@@ -46,21 +46,24 @@ def main(address, rank):
         return fail
 
     log = Path(f"report-{rank}").open("w")  # noqa: SIM115 (the process is killed)
-    written, read = [], []
-    undo = spying(_store.Store, "write", lambda store, prefix, values: written.append(prefix))
+    chunks = []
+
+    def note(stored, folder, bounds, data):
+        chunks.extend(number for number, _, _ in stored.chunks(bounds) if folder.name == "table")
+
+    undo = spying(_chunks.StoredArray, "hash_part", note)
     checkpoint.save(placed(devices, 1), "saved")
-    undo()
-    undo = spying(_files, "read_into", lambda path, *rest: read.append(str(path)))
+    report("written", sorted(chunks))
+    chunks.clear()
     check_placed(checkpoint.load("saved", like=like), devices, 1)
+    report("read", sorted(chunks))
     undo()
-    report("written", written)
-    report("read", read)
     checkpoint.save({"rank": np.array(rank)}, f"alone-{rank}")
 
     other = placed(devices, 2)
     for name, owner, function, failing in [
-        ("full-0", _store.Store, "write", 0),
-        ("full-1", _store.Store, "write", 1),
+        ("full-0", _writer._Handler, "_hash", 0),
+        ("full-1", _writer._Handler, "_hash", 1),
         ("commit", _atomic, "_sync_tree", 0),
     ]:
         undo = spying(owner, function, full_in(failing))
@@ -78,8 +81,8 @@ def main(address, rank):
             manager.save(step, tree)
             tree["table"].array.delete()
     report("kept", [entry.step for entry in manager.entries()])
-    if rank == 1:  # Only this process reads the last chunk.
-        (chunk,) = Path("run/5/arrays/table").glob("9.0-*")
+    if rank == 1:  # Only this process reads that chunk.
+        chunk = Path("run/5/default/table/6.0")
         with chunk.open("r+b") as file:  # In place, as the other may be reading its size.
             file.write(b"!")
     attempt("damaged", checkpoint.load, "run/5", like=like)
@@ -93,7 +96,7 @@ def main(address, rank):
             os.kill(os.getpid(), signal.SIGKILL)
         _process_group.PATIENCE_SECONDS = 1
 
-    spying(_files, "flush", die)
+    spying(_writer, "_wait", die)
     attempt("killed", checkpoint.save, other, "saved")
     os._exit(0)  # JAX would wait for the dead one.
 

@@ -1,4 +1,4 @@
-"""fixtures/version-1 is `stored()` in format version 1. It must open for good: never rewrite it."""
+"""Each fixture is `stored()` in one format. They must open for good: never rewrite them."""
 
 from collections import OrderedDict
 from pathlib import Path
@@ -6,11 +6,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxfluid as jf
 from jaxfluid import optimizer as O
 
-FIXTURE = Path(__file__).parent / "fixtures" / "version-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 WARMUP = O.lr.LinearWarmup(O.decay.StepDecay(0.5, 1, 0.5).per_epoch(2), 2, 0.0, 0.5)
 
 
@@ -31,12 +32,17 @@ def stored():
     }
 
 
-def test_it_loads_whole():
-    loaded, expected = jf.load(FIXTURE), stored()
-    expected = jax.tree.map(  # The file does not say whose each optimizer's state is.
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+def test_it_loads_whole(version, converted, tmp_path):
+    path = FIXTURES / f"version-{version}"
+    if converted:
+        jf.io.convert(path, path := tmp_path / "new")
+    loaded, expected = jf.load(path), stored()
+    expected = jax.tree.map(  # Format 1 does not say whose each optimizer's state is.
         lambda node: node._replace(origin=None) if isinstance(node, O.OptimizerState) else node,
         OrderedDict(expected),
-        is_leaf=lambda node: isinstance(node, O.OptimizerState),
+        is_leaf=lambda node: version == 1 and isinstance(node, O.OptimizerState),
     )
     assert list(loaded) == list(expected)
     for key, tree in expected.items():
@@ -50,7 +56,7 @@ def test_it_loads_whole():
 
 
 def test_its_schedule_goes_on():
-    state = jf.load(FIXTURE)["state"]
+    state = jf.load(FIXTURES / "version-1")["state"]
     opt_state, rates = state.opt_state, []
     for _ in range(5):
         rates.append(O.current_lr(opt_state))
