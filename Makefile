@@ -3,12 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint examples notebooks test-oldest test-newest test-install test-paddle
-.PHONY: test-live test-zoo bench check-accelerator docs
+.PHONY: test-environment test-all test-live test-zoo bench check-accelerator docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
 
-test: $(VENV)/.installed-test $(VENV)/.ocr-models
+test-environment: $(VENV)/.installed-test $(VENV)/.ocr-models
+
+test: test-environment
+	$(BIN)/python -m pytest -q -n 2 -m "not examples and not slow"
+
+test-all: test-environment
 	$(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.installed-lint
@@ -71,15 +76,16 @@ find-python = $(shell for v in $(1); do \
 PYTHON_OLDEST ?= $(call find-python,3.11)
 PYTHON_NEWEST ?= $(call find-python,3.14 3.13 3.12)
 
+# With GOAL=test-environment, these two only install.
 # Every dependency at the lowest version that pyproject.toml allows.
 test-oldest:
 	$(if $(PYTHON_OLDEST),,@echo "No Python 3.11 here, so $(PYTHON) runs the oldest JAX.")
 	mkdir -p .venv-oldest
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml >.venv-oldest/floors.txt
-	$(MAKE) test VENV=.venv-oldest PYTHON=$(or $(PYTHON_OLDEST),$(PYTHON)) PIP_FLAGS="-c .venv-oldest/floors.txt"
+	$(MAKE) $(or $(GOAL),test) VENV=.venv-oldest PYTHON=$(or $(PYTHON_OLDEST),$(PYTHON)) PIP_FLAGS="-c .venv-oldest/floors.txt"
 
 test-newest:
-	$(if $(PYTHON_NEWEST),$(MAKE) test VENV=.venv-newest PYTHON=$(PYTHON_NEWEST),\
+	$(if $(PYTHON_NEWEST),$(MAKE) $(or $(GOAL),test-all) VENV=.venv-newest PYTHON=$(PYTHON_NEWEST),\
 	@echo "Leaving out the newest JAX, which needs Python 3.12 or later.")
 
 # Each Paddle release has wheels for only some Pythons.

@@ -23,6 +23,7 @@ _URL = re.compile(r"(gs|s3)://?(.*)", re.DOTALL)  # Path() leaves only one of th
 # The clients take other characters for a query, a fragment or a pattern.
 _PART = re.compile(r"(?!\.\.?$)(?!.*\.__lock)[\w.,@+=~ -]+")
 _ABSENT = b"\x02"  # TensorStore's version of an object that does not exist
+_lost: set["BucketPath"] = set()  # folders whose lease another process has taken
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -162,6 +163,11 @@ class BucketPath:
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Any]:
+        if any(map(self.is_relative_to, tuple(_lost))):
+            raise StorageError(
+                f"Another trainer has taken over {self.parent}, as this one did not renew its "
+                f"lease for {LEASE_SECONDS:g} seconds. Let that one go on."
+            )
         with self._explaining():
             import tensorstore
 
@@ -220,6 +226,8 @@ def lease(path: BucketPath) -> Iterator[None]:
         while version and not done.wait(pause):
             with contextlib.suppress(StorageError):
                 version = path.write_if(secrets.token_bytes(), version)
+        if not version:
+            _lost.add(path.parent)
 
     (thread := threading.Thread(target=renew, name="jaxfluid-lease", daemon=True)).start()
     try:
@@ -227,6 +235,7 @@ def lease(path: BucketPath) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+        _lost.discard(path.parent)
         with contextlib.suppress(StorageError):  # It will expire.
             if version:
                 path.unlink()

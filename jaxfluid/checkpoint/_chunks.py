@@ -24,7 +24,7 @@ MAX_AXES = 64  # NumPy's limit
 
 _ORBAX_AXES = 32
 _ORBAX_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")  # besides NumPy's own
-RECODED = (np.dtype(bool), np.dtype(jnp.int4))  # Their files need not have their bytes.
+RECODED = np.dtype(jnp.int4)  # Its files do not have its bytes.
 _NUMPY_KINDS = "biufcSUMm"
 _JAX_DTYPES = {
     name: np.dtype(getattr(jnp, name))
@@ -54,6 +54,8 @@ def is_raw(shape: Shape, dtype: np.dtype) -> bool:
 def to_orbax(array: np.ndarray) -> np.ndarray:
     if is_raw(array.shape, array.dtype):
         return np.frombuffer(bytes_of(array), np.uint8)
+    if array.dtype == bool:  # NumPy takes any byte but 0 for True, and TensorStore only 1.
+        return np.asarray(array.view(np.uint8) != 0)
     return array if array.dtype.isnative else array.byteswap().view(array.dtype.newbyteorder())
 
 
@@ -117,7 +119,7 @@ class StoredArray:
         A chunk that `data` does not hold in full, or not byte for byte, is hashed in its file.
         """
         held = overlap(bounds, bounds_of((), self.zarr_shape))
-        is_exact = data is not None and self.dtype not in RECODED
+        is_exact = data is not None and self.dtype != RECODED
 
         def hash_chunk(chunk: tuple[int, str, Bounds]) -> tuple[int, tuple[str, str]]:
             number, file, cell = chunk

@@ -1,7 +1,6 @@
 """Splits a pytree into a JSON description and named arrays, refusing what cannot be stored."""
 
 import dataclasses
-import json
 import math
 import re
 import unicodedata
@@ -105,13 +104,11 @@ def encode(
 def renamed(
     tree: Node, attachment: Node, arrays: dict[str, Leaf]
 ) -> tuple[Node, Node, dict[str, Leaf]]:
-    """What `encode` gives, for trees that are encoded already, whose names may now be reserved."""
+    """What `encode` gives, for trees that are encoded already, whose names it may change."""
     names = dict(zip(arrays, map(_Encoder(0).name, zip(arrays)), strict=True))
 
-    def rename(node: dict[str, Any]) -> dict[str, Any]:
-        return node | {"name": names[node["name"]]} if node.get("type") == "array" else node
-
-    tree, attachment = json.loads(json.dumps([tree, attachment]), object_hook=rename)
+    for node in (*_nodes.array_nodes(tree), *_nodes.array_nodes(attachment)):
+        node["name"] = names[node["name"]]
     return tree, attachment, {names[name]: leaf for name, leaf in arrays.items()}
 
 

@@ -21,12 +21,11 @@ _ORBAX_FILE = re.compile(rf"({_generations.NAME.pattern})?/?({INDEX}|[^/]+/(\.za
 def check_replaceable(folder: Location) -> None:
     """Raises `StorageError` if `folder`, which exists, holds what `save` did not put there."""
     names = {child.name for child in folder.iterdir()} - _LITTER
-    drafts = set()  # what unfinished saves have left in a bucket
-    if isinstance(folder, BucketPath):
-        drafts = set(filter(_generations.NAME.fullmatch, names))
-        if not (folder / ITEM / _generations.CLAIM).is_file():
-            drafts.discard(ITEM)
-        names -= {*drafts, *_generations.SHARED}
+    if in_bucket := isinstance(folder, BucketPath):  # What unfinished saves have left may go.
+        foreign_item = (
+            {ITEM} & names if not (folder / ITEM / _generations.CLAIM).is_file() else set()
+        )
+        names -= {*filter(_generations.NAME.fullmatch, names), *_generations.SHARED} - foreign_item
     if names and not is_checkpoint(folder):
         raise StorageError(
             f"{folder} is not a jaxfluid checkpoint, and replacing it would delete what it holds "
@@ -41,7 +40,7 @@ def check_replaceable(folder: Location) -> None:
             return True
         if name in (_manifest.NAME, *_generations.SHARED):
             return True
-        if listed is not None and name.partition("/")[0] not in drafts:
+        if listed is not None and not (in_bucket and _generations.NAME.match(name)):
             return name in listed
         return bool(_ORBAX_FILE.fullmatch(name) or _version1.FILE_NAME.fullmatch(name))
 

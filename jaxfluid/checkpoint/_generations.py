@@ -21,6 +21,7 @@ from jaxfluid.errors import JaxfluidError, StorageError
 CLAIM = "jaxfluid-generation"
 NAME = re.compile(rf"{ITEM}|generation-[0-9a-f]{{16}}")
 SHARED = (STEP_INDEX, FINISHED)  # Every generation writes the same bytes to these.
+_LAST = (_manifest.NAME, FINISHED)  # The second shows that a missing manifest was lost.
 
 
 class Draft(NamedTuple):
@@ -50,8 +51,7 @@ def drafting(path: BucketPath, check: Callable[[Location], None]) -> Iterator[Dr
 
     def commit(data: bytes, files: Collection[str]) -> None:
         nonlocal may_be_committed
-        for folder in (path / name, path):
-            (folder / FINISHED).touch()
+        (path / name / FINISHED).touch()
         check(path)
         found = path.sizes()
         if lost := set(files) - found.keys():
@@ -61,6 +61,7 @@ def drafting(path: BucketPath, check: Callable[[Location], None]) -> Iterator[Dr
             raise StorageError
         spared = (_manifest.NAME, *SHARED)
         with contextlib.suppress(StorageError):  # The next save tries again.
+            (path / FINISHED).touch()
             _delete(path, (n for n in found if n not in spared and not n.startswith(f"{name}/")))
 
     try:
@@ -81,8 +82,9 @@ def drafting(path: BucketPath, check: Callable[[Location], None]) -> Iterator[Dr
 def remove(path: BucketPath) -> None:
     """A crash leaves the checkpoint whole, or only objects that a save there clears."""
     files = path.sizes()
-    (path / _manifest.NAME).unlink()
-    _delete(path, files.keys() - {_manifest.NAME})
+    for name in reversed(_LAST):
+        (path / name).unlink()
+    _delete(path, files.keys() - _LAST)
 
 
 def move(path: BucketPath, target: BucketPath) -> None:
@@ -91,7 +93,7 @@ def move(path: BucketPath, target: BucketPath) -> None:
         target.write_bytes(path.read_bytes())
         return path.unlink()
     names = path.sizes().keys()
-    for some in (_claims(names), names - {_manifest.NAME}, names & {_manifest.NAME}):
+    for some in (_claims(names), names - _LAST, *(names & {name} for name in _LAST)):
         _files.in_threads(lambda name: (target / name).write_bytes(_files.read(path / name)), some)
     remove(path)
 

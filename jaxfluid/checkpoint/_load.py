@@ -46,9 +46,11 @@ def is_checkpoint(path: _atomic.PathLike) -> bool:
     """Whether `path` is a checkpoint that jaxfluid wrote, sound or not."""
     if _manifest.is_in(folder := _storage.locate(path)):
         return True
-    # In a bucket, arrays without a manifest are those of a save that did not finish.
-    places = (folder, folder / _orbax.ITEM) if isinstance(folder, Path) else ()
-    return any(map(_orbax.has_our_index, places))
+    if not isinstance(folder, Path):  # where only a committed save has this file
+        return (folder / _orbax.FINISHED).is_file() and _orbax.is_marked(folder / _orbax.STEP_INDEX)
+    if folder.name == _orbax.ITEM and _orbax.is_marked(folder.parent / _orbax.STEP_INDEX):
+        return False  # It is part of a step.
+    return any(_orbax.is_marked(folder / name) for name in (_orbax.INDEX, _orbax.STEP_INDEX))
 
 
 def can_load(path: _atomic.PathLike) -> bool:

@@ -9,8 +9,8 @@ import dataclasses
 import importlib
 import re
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -48,18 +48,20 @@ def describe(path: KeyPath) -> str:
     return "tree" + "".join(f"[{key!r}]" for key in path)
 
 
+def array_nodes(node: Node) -> Iterator[Node]:
+    waiting = [node]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            yield from [node] if node["type"] == "array" else []
+            waiting += [part for item in node.get("items", ()) for part in item]
+            waiting += node.get("static", {}).values()
+
+
 def check_arrays_used_once(node: Node) -> None:
     """Raises ValueError otherwise, since a small file could then fill any amount of memory."""
-    seen, waiting = set(), [node]
-    while waiting:
-        if not isinstance(node := waiting.pop(), dict):
-            continue
-        if node["type"] == "array":
-            if node["name"] in seen:
-                raise ValueError(f"the array {node['name']!r} is used twice")
-            seen.add(node["name"])
-        waiting += [part for item in node.get("items", ()) for part in item]
-        waiting += node.get("static", {}).values()
+    for name, count in Counter(array["name"] for array in array_nodes(node)).items():
+        if count > 1:
+            raise ValueError(f"the array {name!r} is used twice")
 
 
 def split(value: PyTree) -> tuple[str, list[tuple[Hashable, PyTree]]] | None:

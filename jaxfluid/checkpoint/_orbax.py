@@ -57,10 +57,10 @@ def _s3_spec(url: str) -> dict[str, Any]:
     return BucketPath("s3", tuple(url.removeprefix("s3://").split("/"))).spec()
 
 
-def has_our_index(folder: Location) -> bool:
-    """Tells our arrays, with or without their manifest, from those that stock Orbax wrote."""
+def is_marked(index: Location) -> bool:
+    """Tells an `INDEX` or a `STEP_INDEX` of ours from one that stock Orbax wrote."""
     try:
-        return json.loads((folder / INDEX).read_bytes())["custom_metadata"] == MARK
+        return json.loads(index.read_bytes())["custom_metadata"] == MARK
     except StorageError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):

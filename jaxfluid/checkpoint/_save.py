@@ -40,8 +40,10 @@ from jaxfluid.errors import (
 _OTHER_FORMATS = (".pdparams", ".pdiparams", ".pdopt", ".safetensors", ".npz")
 _PLAIN = "checkpoint"
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
-_STEP_INDEX = json.dumps({"item_handlers": {_orbax.ITEM: _HANDLER}}).encode()
-_TRIES = 10
+_STEP_INDEX = json.dumps(
+    {"item_handlers": {_orbax.ITEM: _HANDLER}, "custom_metadata": _orbax.MARK}
+).encode()
+_RETRIES = 10
 
 
 def save(
@@ -146,16 +148,21 @@ def write(
     """Writes this process's share. The first process alone goes on to commit."""
     if group.size > 1:
         _check_agreement(path, contents.arrays, group)
-    for tries_left in reversed(range(_TRIES if group.size == 1 else 1)):
-        if group.leads and not any_kind:
-            check_same_kind(path, _kind_of(contents.metadata, contents.attachment))
-        with contextlib.suppress(*[_generations.Overtaken] * bool(tries_left)):
-            return _write_once(path, contents, group, entry)
+    for _ in range(_RETRIES if group.size == 1 else 0):
+        with contextlib.suppress(_generations.Overtaken):
+            return _write_once(path, contents, group, entry, any_kind)
+    _write_once(path, contents, group, entry, any_kind)
 
 
 def _write_once(
-    path: Location, contents: Contents, group: ProcessGroup, entry: dict[str, object] | None
+    path: Location,
+    contents: Contents,
+    group: ProcessGroup,
+    entry: dict[str, object] | None,
+    any_kind: bool,
 ) -> None:
+    if group.leads and not any_kind:
+        check_same_kind(path, _kind_of(contents.metadata, contents.attachment))
     with _drafting(path, group, _orbax.ITEM if entry else "") as (root, subfolder, commit):
         if group.leads and isinstance(path, Path):
             _check_room(path, contents.arrays)

@@ -44,17 +44,17 @@ def find(folder: Location) -> Location | None:
 
 
 def _in_step(folder: Location) -> Location | None:
-    for place in (folder, folder / ITEM):
-        if (place / INDEX).is_file():
-            return None if _orbax.has_our_index(place) else place
-    if not (folder / STEP_INDEX).is_file():
-        return None
-    items = [child for child in _storage.children(folder) if child.is_dir()]
-    trees = [item for item in items if (item / INDEX).is_file()]
-    if not trees or any(map(_orbax.has_our_index, trees)):
-        return None
-    is_plain = len(items) == 1 and items[0].name in _V1_TREES and (folder / _V1_MARK).is_file()
-    return items[0] if is_plain else folder
+    if (folder / INDEX).is_file():
+        return None if _orbax.is_marked(folder / INDEX) else folder
+    if not (folder / STEP_INDEX).is_file() or _orbax.is_marked(folder / STEP_INDEX):
+        is_old_step = (index := folder / ITEM / INDEX).is_file() and not _orbax.is_marked(index)
+        return folder / ITEM if is_old_step else None
+    names = {child.name for child in _storage.children(folder) if child.is_dir()} - {"metrics"}
+    unnamed = (ITEM, *_V1_TREES) if (folder / _V1_MARK).is_file() else (ITEM,)
+    is_one_tree = (
+        len(names) == 1 and min(names) in unnamed and (folder / min(names) / INDEX).is_file()
+    )
+    return folder / min(names) if is_one_tree else folder
 
 
 class Reader:
@@ -67,6 +67,8 @@ class Reader:
         if (folder / INDEX).is_file():
             self.tree = self._open(folder)
             return
+        if (folder / "manifest.ocdbt").is_file():
+            raise _files.damaged(folder / INDEX, "is missing")
         self.tree = {}
         for item in (child for child in _storage.children(folder) if child.is_dir()):
             if (item / INDEX).is_file():
@@ -74,6 +76,8 @@ class Reader:
             elif file := next((item / n for n in _JSON_FILES if (item / n).is_file()), None):
                 with _explaining(item):
                     self.tree[item.name] = json.loads(file.read_bytes())
+            elif any((item / name).is_file() for name in ("manifest.ocdbt", "_sharding")):
+                raise _files.damaged(item / INDEX, "is missing")
             else:
                 message = f"{item} is neither a tree nor JSON, so it is left out."
                 warnings.warn(message, JaxfluidWarning, stacklevel=2)

@@ -102,7 +102,7 @@ class _Handler(_handlers.NumpyHandler):  # type: ignore[name-defined]
                 arrays = {name: leaves[name].for_orbax() for name in batch}
                 running.append(await self._start(arrays, leaves))
                 if any(
-                    leaves[name].dtype in _chunks.RECODED or leaves[name].is_padded
+                    leaves[name].dtype == _chunks.RECODED or leaves[name].is_padded
                     for name in batch
                 ):
                     _wait(running[-1])  # as some chunks are hashed in their files

@@ -5,7 +5,7 @@ from benchmarks.accelerator import __main__ as check
 from benchmarks.accelerator import answers, speed
 from benchmarks.agreement import Disagreement
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 EXPECTED = {"y": np.array([1.0, 0.0]), "ids": np.arange(3), "ranking": np.arange(8).reshape(2, 4)}
 
 

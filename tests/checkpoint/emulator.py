@@ -8,7 +8,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 BUCKET = "bucket"
@@ -140,7 +140,7 @@ class Handler(BaseHTTPRequestHandler):
             return 200, json.dumps(value).encode(), {"Content-Type": "application/json"}
 
         if query.get("uploadType") == "resumable":
-            name = json.loads(body)["name"]
+            name = quote(json.loads(body)["name"])
             return (
                 200,
                 b"",

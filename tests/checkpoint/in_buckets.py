@@ -75,13 +75,15 @@ def test_damage_is_reported_with_its_object(root):
     for key in read:
         data = sound[key][1]
         flipped = data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]
-        for changed in [flipped, data[:-1]] + [None] * (not key.endswith("jaxfluid.json")):
+        for changed in [flipped, data[:-1], None]:
             SERVER.put(key, changed)
             for action in (jf.load, checkpoint.verify):
                 with pytest.raises(FormatError, match=re.escape(f"{root}/{key}")):
                     action(path)
             SERVER.objects = sound
     SERVER.put("c/jaxfluid.json", b"")
+    save(path, 2)
+    SERVER.put("c/default/w/0", b"of a first save that was overtaken, and then killed")
     save(path, 2)
     SERVER.downloads.clear()
     assert jf.load(path, keys=["v"])["v"].tolist() == [2, 2]
@@ -137,6 +139,8 @@ def test_other_peoples_objects_and_odd_names_are_refused(root):
     with pytest.raises(ArgumentError, match="Only checkpoints"):
         jf.paddle.save({}, f"{root}/a.pdparams")
     assert whole(Path(f"{root}/c/")) == 1
+    save(f"{root}/é +", 2)
+    assert whole(f"{root}/é +") == 2
 
 
 def test_the_manager_prunes_and_goes_back_for_damage_but_not_for_an_outage(root):
@@ -215,6 +219,10 @@ def test_the_trainer_resumes_keeps_another_run_and_refuses_a_second(root, monkey
     lease.write_bytes(b"of a trainer that was killed")
     trainer(0, save_dir=f"{root}/other").run()
     assert not lease.exists()
+    with _buckets.lease(lease), pytest.raises(StorageError, match="has taken over"):
+        SERVER.put("other/.jaxfluid-lease", b"of another trainer")
+        for _ in range(200):
+            save(f"{root}/other/0", 1)
 
 
 @pytest.mark.parametrize("root", ["s3"], indirect=True)

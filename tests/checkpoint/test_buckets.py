@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 

@@ -104,6 +104,13 @@ def test_a_file_put_among_the_arrays_is_never_deleted(saved, place):
         checkpoint.save(1, saved)
 
 
+def test_a_steps_arrays_are_no_checkpoint_and_one_may_be_named_as_they_are(saved, tmp_path):
+    with pytest.raises(StorageError, match="not a jaxfluid checkpoint"):
+        checkpoint.save(1, saved / "default")
+    checkpoint.save(np.ones(1), tmp_path / "models/default")
+    assert not checkpoint.is_checkpoint(tmp_path / "models")
+
+
 def test_other_paths_are_explained(saved):
     with pytest.raises(NotFoundError, match="no checkpoint at .*absent"):
         checkpoint.load(saved / "absent")

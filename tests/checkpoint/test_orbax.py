@@ -50,17 +50,20 @@ def test_orbaxs_manager_restores_our_steps(tmp_path):
 def test_orbaxs_first_version_and_its_managers_named_items_open(tmp_path):
     tree = {"w": jnp.arange(2), "inner": [0.5, 3]}
     ocp.v1.save(tmp_path / "one", tree)
-    ocp.v1.save_checkpointables(tmp_path / "two", {"params": tree, "config": {"act": "relu"}})
+    ocp.v1.save_checkpointables(tmp_path / "two", {"default": tree, "config": {"act": "relu"}})
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         for step in (9, 10):
-            items = {"params": ocp.args.StandardSave(tree), "config": ocp.args.JsonSave(step)}
+            items = {"default": ocp.args.StandardSave(tree), "config": ocp.args.JsonSave(step)}
             manager.save(step, args=ocp.args.Composite(**items))
     (tmp_path / "run/11.orbax-checkpoint-tmp").mkdir()
     np.testing.assert_equal(jf.load(tmp_path / "one"), jax.device_get(tree))
     for name, config in [("two", {"act": "relu"}), ("run/9", 9), ("run", 10)]:
-        wanted = {"params": jax.device_get(tree), "config": config}
+        wanted = {"default": jax.device_get(tree), "config": config}
         np.testing.assert_equal(jf.load(tmp_path / name), wanted)
     assert jf.io.inspect(tmp_path / "one").total_bytes >= 8
+    (tmp_path / "run/10/default/_METADATA").unlink()
+    with pytest.raises(FormatError, match="10/default/_METADATA is missing"):
+        jf.load(tmp_path / "run")
 
 
 def test_a_save_does_not_wait_for_a_failed_one_of_orbaxs(tmp_path):

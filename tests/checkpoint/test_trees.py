@@ -134,6 +134,11 @@ def test_an_awkward_shape_gets_few_files_and_many_axes_are_kept(tmp_path, monkey
     assert fingerprint(checkpoint.load(tmp_path)) == fingerprint(tree)
 
 
+def test_a_mask_with_other_bytes_than_0_and_1_is_kept(tmp_path):
+    checkpoint.save(np.uint8([0, 255]).view(bool), tmp_path)
+    assert checkpoint.load(tmp_path).tolist() == [False, True]
+
+
 def test_a_step_does_not_retrace_on_a_restored_state(tmp_path):
     optimizer = optax.inject_hyperparams(optax.adamw)(learning_rate=optax.linear_schedule(1, 0, 9))
     params = {"w": jnp.ones(3)}

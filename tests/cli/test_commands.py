@@ -73,6 +73,7 @@ def test_train_interrupted_then_resumed_then_infer(run, tmp_path, monkeypatch):
     assert Path("found.jsonl").read_text() == out
 
 
+@pytest.mark.slow
 def test_paddlerecs_own_demo(run, shared_data):
     folder = shared_data / "tdm-demo"
     status, out, _ = run("train", folder / "paddlerec.yaml")

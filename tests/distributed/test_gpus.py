@@ -13,6 +13,8 @@ from jaxfluid.cli._commands import _run_local_cluster
 from tests.conftest import configured
 from tests.tdm.project import write_project
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import socket, sys, jax, jaxfluid as jf
 socket.gethostname = lambda: sys.argv[3]

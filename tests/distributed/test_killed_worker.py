@@ -11,6 +11,8 @@ import pytest
 import jaxfluid as jf
 from tests.distributed import worker
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.usefixtures("compile_quickly")
 def test_uneven_shares_outlive_a_signal_and_a_killed_worker(tmp_path, capsys):

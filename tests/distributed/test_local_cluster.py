@@ -3,9 +3,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import jaxfluid as jf
 from tests.tdm.project import write_project
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_workers_with_a_sharded_table_match_one_device(tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid.sharding import Layout, place_batch
 
+pytestmark = pytest.mark.slow
+
 
 def test_on_four_simulated_devices():
     # JAX fixes its devices when it starts, so these tests need a process of their own.

@@ -9,6 +9,8 @@ import pytest
 import jaxfluid as jf
 from jaxfluid.tdm import _search
 
+pytestmark = pytest.mark.slow
+
 ACCELERATORS = ["cuda", "tpu"]
 MODEL = jf.tdm.TDM(jf.tdm.Tree.balanced(1000), 4, 8)
 
