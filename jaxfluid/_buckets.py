@@ -7,6 +7,7 @@ process has written since. Writes that depend on an object's version go through 
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import re
 import secrets
@@ -146,6 +147,8 @@ class BucketPath:
         settings = {
             "endpoint": get("AWS_ENDPOINT_URL_S3") or get("AWS_ENDPOINT_URL"),
             "aws_region": get("AWS_REGION") or get("AWS_DEFAULT_REGION"),
+            # Or TensorStore logs an error for each other place that it tries.
+            "aws_credentials": get("AWS_ACCESS_KEY_ID") and {"type": "environment"},
         }
         given = {key: value for key, value in settings.items() if value}
         return {**spec, **given, "driver": "s3", "use_conditional_write": True}
@@ -169,9 +172,8 @@ class BucketPath:
                 f"lease for {LEASE_SECONDS:g} seconds. Let that one go on."
             )
         with self._explaining():
-            import tensorstore
-
-            yield tensorstore.KvStore.open(self.parent.spec(), context=_root_context()).result()
+            bucket = _open(json.dumps(BucketPath(self.scheme, self.parts[:1]).spec()))
+            yield bucket + self.parent.spec()["path"]
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -196,6 +198,14 @@ def _root_context() -> Any:
     import tensorstore
 
     return tensorstore.Context()
+
+
+@functools.cache
+def _open(spec: str) -> Any:
+    """While a bucket stays open, TensorStore does not look for its credentials again."""
+    import tensorstore
+
+    return tensorstore.KvStore.open(json.loads(spec), context=_root_context()).result()
 
 
 def tensorstore_context(settings: Any) -> Any:
