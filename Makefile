@@ -114,7 +114,7 @@ test-paddle: $(VENV)/.installed-test $(VENV)/.lac-models
 BENCH_PADDLES = $(if $(JAXFLUID_PADDLE_PYTHONS),,$(filter $(PADDLES), \
 	$(if $(filter tdm lac,$(or $(ONLY),tdm)),.venv-paddle18) \
 	$(if $(filter programs detector lac,$(or $(ONLY),programs)),.venv-paddle26) \
-	$(if $(filter-out tdm,$(or $(ONLY),all)),.venv-paddle33)))
+	$(if $(filter-out tdm nnx,$(or $(ONLY),all)),.venv-paddle33)))
 
 bench: $(VENV)/.installed-bench $(VENV)/.ocr-models $(VENV)/.lac-models
 	$(if $(BENCH_PADDLES),$(MAKE) $(BENCH_PADDLES:=/.installed))

@@ -22,10 +22,12 @@ nav:
   - Building and training:
       - models.md
       - layers.md
+      - modules.md
       - detection.md
       - optimizers.md
       - capture.md
       - trainer.md
+      - recipes.md
       - finetuning.md
       - accelerators.md
       - scaling.md
@@ -33,6 +35,7 @@ nav:
   - Saving and loading:
       - checkpoints.md
       - export.md
+      - onnx.md
       - paddle.md
       - programs.md
       - sequences.md

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
-from benchmarks import detector, lac, programs, storage, tdm, training, weights, zoo
+from benchmarks import detector, lac, nnx, programs, storage, tdm, training, weights, zoo
 from benchmarks.harness import hardware, keep_to_cores
 from benchmarks.paddles import RELEASES, THREADS, Paddle, find_paddles
 from benchmarks.page import rewritten
@@ -26,6 +26,7 @@ from benchmarks.results import Detail, Result, Row, keep_result, read_results
 BENCHMARKS = {
     "tdm": tdm,
     "training": training,
+    "nnx": nnx,
     "zoo": zoo,
     "programs": programs,
     "detector": detector,

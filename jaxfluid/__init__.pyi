@@ -28,6 +28,7 @@ from .jit import to_static as to_static
 from .nn import apply as apply
 from .nn import init as init
 from .nn import summary as summary
+from .nn import to_module as to_module
 from .paddle import from_state_dict as from_state_dict
 from .paddle import uncombined_weight_to_state_dict as uncombined_weight_to_state_dict
 from .sparse import SelectedRows as SelectedRows

@@ -18,9 +18,9 @@ import numpy as np
 from flax.core.scope import LazyRng, Scope, Variable
 from flax.linen import module as linen_module
 from jax._src import clusters, distributed, xla_bridge
-from jax._src.core import trace_state_clean
+from jax._src.core import trace_ctx, trace_state_clean
 from jax._src.export import shape_poly
-from jax._src.interpreters import pxla
+from jax._src.interpreters import batching, pxla
 from jax._src.lib import _jax
 from jax._src.numpy import indexing
 from jax.extend import core
@@ -55,6 +55,16 @@ def with_64_bit_sizes(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleCon
     module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
     sizes = [stablehlo.convert(int64, size) for size in context.dim_var_values]
     return context.replace(module_context=module, dim_var_values=tuple(sizes))
+
+
+def current_trace() -> object:
+    """What stands for the innermost running transformation."""
+    return trace_ctx.trace
+
+
+def is_batched(tree: Any) -> bool:
+    """Whether an array of `tree` is directly under `jax.vmap`."""
+    return any(isinstance(leaf, batching.BatchTracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_concrete(tree: Any) -> bool:
@@ -256,6 +266,17 @@ def folded_streams(scope: Scope, numbers: Iterable[int | jax.Array]) -> Iterator
 def set_up(module: linen_module.Module) -> None:
     """Runs the `setup()` of `module`, unless it has run or the module is not bound."""
     module._try_setup()
+
+
+def shared_as(module: linen_module.Module, identity: object) -> linen_module.Module:
+    """`module`, which linen now takes to be the same as any other with this identity."""
+    object.__setattr__(module, "_id", identity)
+    return module
+
+
+def is_initializing(module: Any) -> bool:
+    """Whether an NNX module is in its `lazy_init`."""
+    return module._pytree__state.initializing
 
 
 def is_compact(method: object) -> bool:

@@ -37,6 +37,7 @@ from jaxfluid.nn._basic import (
     PixelUnshuffle,
     Upsample,
 )
+from jaxfluid.nn._calls import get_state, next_key, set_state
 from jaxfluid.nn._containers import Children, LayerDict, LayerList, ParameterList, Sequential
 from jaxfluid.nn._conv import (
     Conv1D,
@@ -77,6 +78,7 @@ from jaxfluid.nn._model import (
     running_tuning,
     training_mode,
 )
+from jaxfluid.nn._modules import to_module
 from jaxfluid.nn._names import (
     BUFFER_KIND,
     Unit,
@@ -219,9 +221,13 @@ __all__ = [
     "ZeroPad3D",
     "apply",
     "automatic_names",
+    "get_state",
     "init",
     "initializer",
     "is_training",
+    "next_key",
+    "set_state",
     "summary",
+    "to_module",
     "upgrade_keys",
 ]

@@ -14,6 +14,7 @@ from flax.linen.module import InterceptorContext
 from jaxfluid._inputs import check_key
 from jaxfluid._pytrees import PyTree, leaves, pack, tree_map
 from jaxfluid.errors import ArgumentError
+from jaxfluid.nn._calls import calling
 from jaxfluid.nn._idioms import explaining_set_value
 from jaxfluid.nn._linen import INPUTS_HINT
 from jaxfluid.nn._model import (
@@ -55,7 +56,7 @@ def init(
     Every layer made in a `setup()` is initialised, whether it is called or not.
 
     Args:
-        model: A layer, or any linen module.
+        model: A layer, or a module of linen, NNX or Equinox. The last two give what they hold.
         key: The source of the random weights.
         *inputs: Example inputs. Only stock linen modules that infer their shapes need them.
         method: What takes the example inputs, as for `jf.apply`.
@@ -111,7 +112,7 @@ def apply(
     """Run a model eagerly. `jf.to_static` compiles the same call.
 
     Args:
-        model: A layer, or any linen module.
+        model: A layer, or a module of linen, NNX or Equinox.
         params: The trained arrays, with the keys and shapes that `jf.init` gives.
         buffers: The other arrays, likewise.
         *args: The model's inputs.
@@ -152,7 +153,7 @@ def run(
     model.variables.check(params, buffers)
     if key is not None:
         check_key(key)
-    with training_mode(bool(training)), running_tuning(None), explaining_set_value():
+    with training_mode(bool(training)), running_tuning(None), explaining_set_value(), calling(key):
         return model.run(params, buffers, function, bool(training), key)
 
 

@@ -12,7 +12,7 @@ from jaxfluid import _compat
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.nn._idioms import FROM_LAYER, LayerAttributeError, check_not_paddles, running_setup
-from jaxfluid.nn._layer import Layer
+from jaxfluid.nn._layer import Layer, as_children
 from jaxfluid.nn._model import find_model
 from jaxfluid.nn._structure import is_describing
 from jaxfluid.nn.initializer import Initializer
@@ -36,7 +36,7 @@ class Children:
 def hold(layers: Sequence[object]) -> Children:
     """`layers`, or `(name, layer)` pairs, as the field of a container."""
     named: list[tuple[str, Any]] = []
-    for position, item in enumerate(layers):
+    for position, item in enumerate(map(as_children, layers)):
         name, layer = (
             item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
         )

@@ -3,7 +3,9 @@
 import contextvars
 import dataclasses
 import functools
+import importlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, cast
 
@@ -118,6 +120,8 @@ class Layer(linen.Module):
             object.__setattr__(self, "_named", (maker.path, self.name))
             object.__setattr__(self, "name", None)  # or linen would attach it at once, by that name
         super().__post_init__()
+        if hasattr(sys.modules.get("flax.nnx"), "bridge"):
+            _bridge().teach_to_nnx()
         named = named_layers.get()
         if named is not None and self.scope is not None and vars(self).get("_named"):
             named[self.path] = vars(self)["_named"]
@@ -157,6 +161,7 @@ class Layer(linen.Module):
                     name, value.shape, value.initializer, value.dtype
                 )
             value = value.array
+        value = as_children(value)
         super().__setattr__(name, value)
         if _compat.module_in_setup(self) is None:
             return
@@ -356,6 +361,16 @@ class Layer(linen.Module):
     def sparse_tables(self) -> Sequence[str]:
         """The names of this layer's own parameters that it reads with sparse lookups."""
         return ()
+
+
+def as_children(value: Any) -> Any:
+    """`value`, with a layer in place of each NNX or Equinox module."""
+    may_have_any = "flax.nnx" in sys.modules or "equinox" in sys.modules
+    return _bridge().as_children(value) if may_have_any else value
+
+
+def _bridge() -> Any:
+    return importlib.import_module("jaxfluid.nn._bridge")  # which needs `Layer`
 
 
 def options_of(layer: Layer, kind: type[Layer]) -> dict[str, Any]:

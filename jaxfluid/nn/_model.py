@@ -9,6 +9,7 @@ import dataclasses
 import difflib
 import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ import jax
 from jaxfluid._inputs import check_integers
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._calls import running_call
 from jaxfluid.nn._idioms import FROM_LAYER, is_paddle_layer
 from jaxfluid.sharding import is_row_sharded
 
@@ -139,13 +141,26 @@ class Signature(NamedTuple):
 @functools.singledispatch
 def find_model(value: object) -> Model | None:
     """`value` as a `Model`, or None if no adapter takes it. It runs none of the model's code."""
-    return value if isinstance(value, Model) else None
+    if isinstance(value, Model):
+        return value
+    # Whoever has a module of these libraries has imported them, and nobody else should have to.
+    if isinstance(value, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+        from jaxfluid.nn._nnx import NnxModel
+
+        return NnxModel(value)
+    if "equinox" in sys.modules:
+        from jaxfluid.nn import _equinox
+
+        return _equinox.EquinoxModel(value) if _equinox.is_model(value) else None
+    return None
 
 
 def as_model(value: object) -> Model:
     """`value` as a `Model`. Anything else is refused, and so is a model that cannot be set up."""
     if (model := find_model(value)) is None:
-        raise ArgumentTypeError(f"The model must be an nn.Layer or linen module, {_instead(value)}")
+        raise ArgumentTypeError(
+            f"The model must be an nn.Layer or a flax or Equinox module, {_instead(value)}"
+        )
     _ = model.variables
     return model
 
@@ -183,7 +198,7 @@ def bound_method(net: object, method: Method) -> Callable[..., Any]:
         name = method or "__call__"
         if not callable(found := getattr(net, name, None)):
             raise ArgumentTypeError(f"{type(net).__name__} has no method {name!r}.")
-        return found
+        return running_call().adapt(net, found)
     if is_model_method(method):
         return getattr(net, method.__name__)
     return functools.partial(method, net)

@@ -1,0 +1,92 @@
+"""Models that hold their own arrays, as NNX's and Equinox's modules do: what they share."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfluid._pytrees import PyTree
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.nn._model import Model, StateDict, Variables, model_of
+from jaxfluid.sharding import unpad
+
+
+class HoldingModel(Model):
+    """A module as it was when this was made. Later changes to it do not reach its programs."""
+
+    def __init__(self, module: Any, params: StateDict, buffers: StateDict) -> None:
+        self._module, self.params, self.buffers = module, params, buffers
+
+    @property
+    def module(self) -> Any:
+        return self._module
+
+    @functools.cached_property
+    def variables(self) -> Variables:
+        return Variables(*({k: _shape(x) for k, x in part.items()} for part in self._state))
+
+    def init(
+        self, key: jax.Array, example: Callable[[Any], object] | None
+    ) -> tuple[StateDict, StateDict]:
+        return _copied(self.params), _copied(self.buffers)
+
+    @property
+    def _state(self) -> tuple[StateDict, StateDict]:
+        return self.params, self.buffers
+
+    @abc.abstractmethod
+    def rebuilt(self, arrays: Mapping[str, PyTree]) -> Any:
+        """A new module like this one, with these parameters and buffers."""
+
+
+def to_module(module: Any, params: Mapping[str, PyTree], buffers: Mapping[str, PyTree]) -> Any:
+    """A new NNX or Equinox module like `module`, with copies of these arrays.
+
+    Args:
+        module: The module that was trained, or its program. It is left as it was.
+        params: Such as `state.params`.
+        buffers: Such as `state.buffers`.
+
+    Returns:
+        The module, in the mode that `module` is in. An Equinox module that has state comes as
+        `(module, state)`.
+    """
+    model = model_of(module)
+    if not isinstance(model, HoldingModel):
+        raise ArgumentTypeError(
+            f"to_module takes an NNX or an Equinox module, not {type(model.module).__name__}, "
+            "which holds no arrays. Run that with jf.apply or jf.to_static."
+        )
+    model.variables.check(params, buffers)
+    return model.rebuilt(_copied(unpad({**params, **buffers})))
+
+
+def keys_of(paths: Iterable[Iterable[object]]) -> list[str]:
+    """Each path as a key, such as "layers.0.kernel"."""
+    keys = [".".join(map(str, path)) for path in paths]
+    if len(set(keys)) < len(keys):
+        twice = next(key for key in keys if keys.count(key) > 1)
+        raise ArgumentError(f"Two arrays of the module would have the key {twice!r}. Rename one.")
+    return keys
+
+
+def plain(path: jax.tree_util.KeyPath) -> list[str]:
+    return [jax.tree_util.keystr((entry,), simple=True) for entry in path]
+
+
+def kept_in_eval(flags: Mapping[Any, object]) -> list[Any]:
+    """Which of a module's flags of eval mode stay set in training: all that are, unless all are."""
+    is_mixed = any(flag is False for flag in flags.values())
+    return [place for place, flag in flags.items() if is_mixed and flag is True]
+
+
+def _shape(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jnp.shape(array), jax.dtypes.result_type(array))
+
+
+def _copied(arrays: StateDict) -> StateDict:
+    """A step donates its state, which must not be a module's own."""
+    return {key: jnp.array(array) for key, array in arrays.items()}
