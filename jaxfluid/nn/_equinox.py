@@ -54,7 +54,7 @@ class EquinoxModel(HoldingModel):
     @functools.cached_property
     def fields(self) -> Mapping[str, object]:
         found = {k: x for k, x in self._leaves.items() if not (eqx.is_array(x) or _is_mode(k))}
-        waiting = [self._structure]
+        waiting: list[Any] = [self._structure]
         while waiting:  # The classes of its parts, whose code a program watches.
             if node := (structure := waiting.pop()).node_data():
                 found[f"class {node[0].__name__}"] = node[0]
@@ -90,7 +90,9 @@ class EquinoxModel(HoldingModel):
         return result, {name: array for name, array in after.items() if array is not buffers[name]}
 
     def _net(self, values: Mapping[str, PyTree]) -> Any:
-        return self._structure.unflatten(values.get(key, x) for key, x in self._leaves.items())
+        return jax.tree.unflatten(
+            self._structure, (values.get(k, x) for k, x in self._leaves.items())
+        )
 
     def _arrays_of(self, state: Any) -> StateDict:
         return {
@@ -104,7 +106,7 @@ class EquinoxModel(HoldingModel):
         for path, index in self._indices.items():
             pairs, structure = jax.tree.flatten_with_path(state.get(index))
             leaves = (arrays[".".join(plain(path + inner))] for inner, _ in pairs)
-            state = state.set(index, structure.unflatten(leaves))
+            state = state.set(index, jax.tree.unflatten(structure, leaves))
         return state
 
 

@@ -26,16 +26,12 @@ class HoldingModel(Model):
 
     @functools.cached_property
     def variables(self) -> Variables:
-        return Variables(*({k: _shape(x) for k, x in part.items()} for part in self._state))
+        return Variables(_shapes(self.params), _shapes(self.buffers))
 
     def init(
         self, key: jax.Array, example: Callable[[Any], object] | None
     ) -> tuple[StateDict, StateDict]:
         return _copied(self.params), _copied(self.buffers)
-
-    @property
-    def _state(self) -> tuple[StateDict, StateDict]:
-        return self.params, self.buffers
 
     @abc.abstractmethod
     def rebuilt(self, arrays: Mapping[str, PyTree]) -> Any:
@@ -83,8 +79,9 @@ def kept_in_eval(flags: Mapping[Any, object]) -> list[Any]:
     return [place for place, flag in flags.items() if is_mixed and flag is True]
 
 
-def _shape(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jnp.shape(array), jax.dtypes.result_type(array))
+def _shapes(arrays: StateDict) -> StateDict:
+    dtype = jax.dtypes.result_type
+    return {key: jax.ShapeDtypeStruct(jnp.shape(x), dtype(x)) for key, x in arrays.items()}
 
 
 def _copied(arrays: StateDict) -> StateDict:

@@ -22,7 +22,7 @@ _SCRATCH = (nnx.Intermediate, nnx.Perturbation)  # no part of a model's state
 class NnxModel(HoldingModel):
     """It is split once. Its net is a new module that is merged from the call's arrays."""
 
-    def __init__(self, module: nnx.Module) -> None:
+    def __init__(self, module: Any) -> None:
         self._graph, state = nnx.split(module)
         self._structure, self._leaves = jax.tree.structure(state), _leaves(state)
         params, buffers = {}, {}
