@@ -221,7 +221,8 @@ def convert(
         str,
         typer.Argument(
             metavar="DST",
-            help="A .pdparams, .pdiparams, .safetensors or .npz file; otherwise a checkpoint.",
+            help="A .pdparams, .pdiparams, .safetensors, .npz or .onnx file; otherwise a "
+            "checkpoint.",
         ),
     ],
     to: Annotated[
@@ -229,13 +230,14 @@ def convert(
         typer.Option(
             metavar="FORMAT",
             help="The format, where DST's name does not tell it: jaxfluid, uncombined (Paddle's "
-            "folder of tensors), pdparams, pdiparams (only with that suffix), safetensors or npz.",
+            "folder of tensors), pdparams, pdiparams (only with that suffix), safetensors, npz "
+            "or onnx.",
         ),
     ] = None,
     names: Names = None,
     force: Force = False,
 ) -> None:
-    """Write weights in another format, with their dtypes kept."""
+    """Write weights in another format, with their dtypes kept, or a Paddle program as ONNX."""
     written = jf.io.convert(source, destination, to=to, names=_split(names), overwrite=force)
     print(f"Wrote {printable(destination)} ({written}).")
 

@@ -1,4 +1,4 @@
-"""Programs as StableHLO, which run without their source."""
+"""Programs that run without their source: as StableHLO, and in `onnx/` as ONNX."""
 
 from jaxfluid.export._export import export_program
 from jaxfluid.export._layers import (

@@ -27,7 +27,7 @@ from jaxfluid.export._signature import (
     unflatten,
 )
 from jaxfluid.jit import PartialProgram, argument_names, inlined, signature_of, to_static
-from jaxfluid.nn import model_of
+from jaxfluid.nn import StateDict, model_of
 
 _FOLDER = re.compile(r"(?<![\w:/])(?:/[^/\n\"',:]+)+/(?=[^/\s]+\.py)")
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
@@ -46,7 +46,7 @@ def export_program(
     precision: str | None = None,
 ) -> Record:
     """The record of `program`, for any weights with the shapes of `params` and `buffers`."""
-    program = program if isinstance(program, PartialProgram) else to_static(program)
+    program = checked_program(program, params, buffers)
     model = program.model
     if precision not in (None, *_PRECISIONS):
         raise ArgumentError(f"precision is {precision!r}. Use one of {', '.join(_PRECISIONS)}.")
@@ -54,20 +54,16 @@ def export_program(
         raise ArgumentError(
             "The precision of a loaded export is fixed. Leave precision out, or export its source."
         )
-    if model is not None:
-        model_of(program).variables.check(params, buffers)
-    elif params or buffers:
-        raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
     if (signature := signature_of(program)) is not None:
         is_unchanged = input_spec is None and fetch_names is None and gradient
         if isinstance(model, ExportedLayer) and is_unchanged:
             return model.export.record
         input_spec = signature.input_spec if input_spec is None else input_spec
         fetch_names = signature.fetch_names if fetch_names is None else fetch_names
-    arguments = _Arguments(program, params, buffers, input_spec)
+    arguments = Arguments(program, params, buffers, input_spec)
     with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
         evaluate, train = _trace_modes(program, arguments)
-        names = _fetch_names(evaluate.mode["outputs"], fetch_names)
+        names = name_fetches(evaluate.mode["outputs"], fetch_names)
         same = not isinstance(train, str) and _equal(evaluate.mode, train.mode)
         kept = [evaluate] if same or isinstance(train, str) else [evaluate, train]
         feeds = {name: order_sensitive(nesting) for name, nesting in arguments.feeds.items()}
@@ -86,8 +82,24 @@ def export_program(
     )
 
 
-class _Arguments:
-    """What an export takes: its weights' shapes, and its inputs' nestings and specs."""
+def checked_program(
+    program: object, params: Mapping[str, PyTree], buffers: Mapping[str, PyTree]
+) -> PartialProgram:
+    """`program` as a `PartialProgram`, if these are its weights."""
+    program = program if isinstance(program, PartialProgram) else to_static(program)
+    if program.model is not None:
+        model_of(program).variables.check(params, buffers)
+    elif params or buffers:
+        raise ArgumentError("A plain function has no weights. Pass {} as params and as buffers.")
+    return program
+
+
+class Arguments:
+    """What an export takes: its weights' shapes, and its inputs' nestings and specs.
+
+    Attributes:
+        examples: For each spec the array that it was made from, or None.
+    """
 
     def __init__(
         self,
@@ -105,6 +117,7 @@ class _Arguments:
         self.nestings: list[Nesting] = []
         self.feeds: dict[str, Nesting] = {}
         self.specs: list[InputSpec] = []
+        self.examples: list[PyTree] = []
         defaults = argument_names(program)
         for i, item in enumerate(input_spec or ()):
             leaves: list[PyTree] = []
@@ -112,6 +125,7 @@ class _Arguments:
             self.specs += [
                 x if isinstance(x, InputSpec) else InputSpec(x.shape, x.dtype) for x in leaves
             ]
+            self.examples += [x if hasattr(x, "__array__") else None for x in leaves]
             if not leaves:  # a static argument, which becomes part of the program
                 continue
             name = item.name if isinstance(item, InputSpec) else None
@@ -120,11 +134,18 @@ class _Arguments:
                 raise ArgumentError(f"Two inputs are named {name!r}. Rename one in input_spec.")
             self.feeds[name] = self.nestings[-1]
 
+    def unflatten(self, arrays: Sequence[PyTree]) -> tuple[StateDict, StateDict, list[PyTree]]:
+        """`(params, buffers, inputs)`, from the arrays of all three in that order."""
+        rest = iter(arrays)
+        params = {name: next(rest) for name in self.params}
+        buffers = {name: next(rest) for name in self.buffers}
+        return params, buffers, [unflatten(nesting, rest) for nesting in self.nestings]
 
-def _trace_modes(program: PartialProgram, arguments: _Arguments) -> tuple["_Trace", "_Trace | str"]:
+
+def _trace_modes(program: PartialProgram, arguments: Arguments) -> tuple["_Trace", "_Trace | str"]:
     """Eval, and train or why it failed, under the loosest naming of sizes that works."""
     eval_only, failure = None, None
-    for inputs in _symbolic_inputs(arguments.specs):
+    for inputs in symbolic_inputs(arguments.specs):
         evaluate = None
         try:
             evaluate = _Trace(program.eval(), arguments, inputs)
@@ -132,22 +153,26 @@ def _trace_modes(program: PartialProgram, arguments: _Arguments) -> tuple["_Trac
         except Exception as error:  # the user's code may raise anything
             failure = error
             if evaluate is not None and eval_only is None:
-                eval_only = evaluate, _reason(error)
+                eval_only = evaluate, reason(error)
     if eval_only is not None:
         message = f"Only eval mode is exported, because train mode failed: {eval_only[1]}."
         warnings.warn(message, JaxfluidWarning, stacklevel=4)
         return eval_only
     assert failure is not None
+    raise untraceable(arguments.specs, failure) from failure
+
+
+def untraceable(specs: Sequence[InputSpec], failure: Exception) -> CaptureError:
+    """The error for a program that raised `failure` when it was traced for `specs`."""
     advice = "Check that input_spec has an entry of the right shape for each input."
-    if any(not isinstance(size, int) for spec in arguments.specs for size in spec.shape):
+    if any(not isinstance(size, int) for spec in specs for size in spec.shape):
         advice += (
             " A None size is symbolic: write x.shape[0], not len(x), and do not loop "
             "over it. Sizes that must agree or be multiples take names, such as 'n' and '32*n'."
         )
-    raise CaptureError(
-        f"Cannot export the program for [{', '.join(map(str, arguments.specs))}]: "
-        f"{_reason(failure)}. {advice}"
-    ) from failure
+    return CaptureError(
+        f"Cannot export the program for [{', '.join(map(str, specs))}]: {reason(failure)}. {advice}"
+    )
 
 
 class _Trace:
@@ -156,7 +181,7 @@ class _Trace:
     def __init__(
         self,
         program: PartialProgram,
-        arguments: _Arguments,
+        arguments: Arguments,
         inputs: list[jax.ShapeDtypeStruct],
         reorder: _Reordering = list,
     ) -> None:
@@ -181,10 +206,8 @@ class _Trace:
         return (*results, fault.code, fault.value) if fault else results
 
     def _call(self, key: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-        rest = iter(arrays)
-        params = {name: next(rest) for name in self._arguments.params}
-        buffers = {name: next(rest) for name in self._arguments.buffers}
-        args = _reordered([unflatten(n, rest) for n in self._arguments.nestings], self._reorder)
+        params, buffers, args = self._arguments.unflatten(arrays)
+        args = _reordered(args, self._reorder)
         if self._program.model is None:
             output, after = self._program(*args), {}
         else:
@@ -216,7 +239,7 @@ class _Trace:
         try:
             return _stablehlo.serialize(_stablehlo.lower(backward, [*self._shapes, *cotangents])[0])
         except Exception as error:  # reported if the loaded program is ever differentiated
-            return _reason(error)
+            return reason(error)
 
     def ignores_order(self) -> bool:
         """Whether the program traces the same with the keys of its dicts in other orders."""
@@ -253,7 +276,7 @@ def _weight(key: str, value: PyTree) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
 
 
-def _fetch_names(outputs: Nesting, given: Sequence[str] | None) -> list[str]:
+def name_fetches(outputs: Nesting, given: Sequence[str] | None) -> list[str]:
     keys = list(top_level(outputs))
     if given is None:
         return [key if isinstance(key, str) else f"output{key}" for key in keys]
@@ -265,7 +288,7 @@ def _fetch_names(outputs: Nesting, given: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     """The gist of `error`, with any file's folder left out, since it may be stored."""
     text = _FOLDER.sub("", str(error).strip().partition("\n\n")[0]) or type(error).__name__
     return textwrap.shorten(text, 600).rstrip(".")
@@ -279,7 +302,7 @@ _NAMINGS: tuple[Callable[[int, int], str], ...] = (
 )
 
 
-def _symbolic_inputs(specs: Sequence[InputSpec]) -> Iterator[list[jax.ShapeDtypeStruct]]:
+def symbolic_inputs(specs: Sequence[InputSpec]) -> Iterator[list[jax.ShapeDtypeStruct]]:
     """The inputs under each distinct way of tying their `None` sizes, from the loosest."""
     tried: list[list[int]] = []
     free = [(i, a) for i, spec in enumerate(specs) for a, d in enumerate(spec.shape) if d is None]

@@ -1,4 +1,4 @@
-"""Converting weights from one format to another, with every dtype and bit kept."""
+"""Converting weights between formats, with every dtype and bit kept, and programs to ONNX."""
 
 import functools
 import warnings
@@ -6,12 +6,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from jaxfluid import _atomic, _storage, checkpoint, paddle
+from jaxfluid._files import watched_files, whole_version
 from jaxfluid._pytrees import PyTree
 from jaxfluid._storage import Location
-from jaxfluid.errors import ArgumentError, JaxfluidWarning, StorageError
-from jaxfluid.io._load import PROGRAM_VERSION_KEY, Contents, named_leaves, read_contents
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning, StorageError
+from jaxfluid.io._load import (
+    PROGRAM_VERSION_KEY,
+    Contents,
+    Kind,
+    classify,
+    named_leaves,
+    read_contents,
+)
 from jaxfluid.io._persistables import as_persistables
-from jaxfluid.paddle.formats import FILE_FORMATS, renamed
+from jaxfluid.io._programs import load_program, onnx_converter
+from jaxfluid.paddle.formats import FILE_FORMATS, find_program, renamed
 from jaxfluid.training import TrainState
 
 _WRITERS: dict[str, Callable[[Mapping[str, object], Path], None]] = {
@@ -20,10 +29,10 @@ _WRITERS: dict[str, Callable[[Mapping[str, object], Path], None]] = {
     "pdiparams": functools.partial(paddle.save, overwrite=True),
     **{suffix: file_format.write for suffix, file_format in FILE_FORMATS.items()},
 }
-_FORMATS = ("jaxfluid", *_WRITERS)
+_FORMATS = ("jaxfluid", *_WRITERS, "onnx")
 _SUFFIXES = ("pdparams", "pdiparams", *FILE_FORMATS)
 # A name that promises one of these is not given to a checkpoint's folder unasked.
-_OTHER_SUFFIXES = ("bin", "h5", "json", "npy", "onnx", "pdmodel", "pdopt", "pkl", "pt", "pth")
+_OTHER_SUFFIXES = ("bin", "h5", "json", "npy", "pdmodel", "pdopt", "pkl", "pt", "pth")
 
 
 def convert(
@@ -42,22 +51,28 @@ def convert(
 
     It holds only a few arrays at a time, unless the source is a pickle, and starts no accelerator.
 
+    ONNX is different: it takes a program of Paddle's, which it loads and runs as `jf.save_program`
+    does.
+
     Args:
         source: Anything that `jf.load` opens.
         destination: Its suffix tells the format; with none, it becomes a jaxfluid checkpoint.
         overwrite: Replaces what is at `destination`. Without this, that may only be an
             unchanged earlier conversion of the same source.
         to: The format, whatever the name: `"jaxfluid"`, `"uncombined"`, `"pdparams"`,
-            `"pdiparams"`, `"safetensors"` or `"npz"`.
+            `"pdiparams"`, `"safetensors"`, `"npz"` or `"onnx"`.
         names: For a combined Paddle file with no program beside it, its variables' names.
     """
     to = _format(Path(destination), to)
     target = _storage.location(destination) if to == "jaxfluid" else _atomic.local_path(destination)
     _check_apart(origin := _storage.location(source), target)
+    writer = f"a conversion of {origin}"
+    if to == "onnx":
+        _write_onnx(source, _atomic.local_path(destination), names, writer, overwrite)
+        return to
     contents = read_contents(source, names)
     for file in contents.files:  # which a prefix or a folder may have stood for
         _check_apart(file, target)
-    writer = f"a conversion of {origin}"
     if not overwrite:
         if not isinstance(target, Path) and checkpoint.is_checkpoint(target):
             raise StorageError(
@@ -86,6 +101,37 @@ def convert(
     return to
 
 
+def _write_onnx(
+    source: _atomic.PathLike,
+    target: Path,
+    names: Collection[str] | None,
+    writer: str,
+    overwrite: bool,
+) -> None:
+    if names is not None:
+        raise ArgumentError("A program names its own variables. Leave out names= (--names).")
+    advice = (
+        "ONNX needs the computation: name a program of Paddle's, or pass the model and its weights "
+        "to jf.save_program, with a path that ends in .onnx."
+    )
+    if classify(source) is not Kind.WEIGHTS:
+        is_export = read_contents(source, None).format == "jaxfluid program"
+        what = "compiled StableHLO, which cannot become ONNX" if is_export else "only weights"
+        raise ArgumentError(f"{source} holds {what}. {advice}")
+    try:
+        find_program(_atomic.locate(source))
+    except FormatError as error:
+        raise FormatError(f"{error} {advice}") from None
+    loaded, files = whole_version(lambda: (load_program(source), watched_files()))()
+    for file in files:
+        _check_apart(file, target)
+    if not overwrite:
+        _atomic.check_own(target, writer)
+    data = onnx_converter().to_onnx(*loaded, None)
+    with _atomic.replace_file(target, writer=writer, overwrite=overwrite) as staging:
+        staging.write_bytes(data)
+
+
 def _check_apart(source: Location, target: Location) -> None:
     if (real := _storage.location(source)).is_relative_to(target):
         relation = "is the source itself" if real == target else "holds the source"
@@ -103,7 +149,7 @@ def _files_of(target: Location) -> Iterator[Path]:
 
 def _format(destination: Path, to: str | None) -> str:
     suffix, choices = destination.suffix[1:].lower(), ", ".join(_FORMATS)
-    if to is None and suffix in _SUFFIXES:
+    if to is None and suffix in (*_SUFFIXES, "onnx"):
         to = suffix
     if to is None and suffix in _OTHER_SUFFIXES:
         raise ArgumentError(

@@ -1,11 +1,13 @@
-"""Exported programs: a checkpoint of the weights, with the StableHLO attached."""
+"""Exported programs: a checkpoint of the weights with the StableHLO attached, or an ONNX file."""
 
+import os
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 
-from jaxfluid import checkpoint
+from jaxfluid import _atomic, checkpoint
 from jaxfluid._atomic import PathLike
 from jaxfluid._pytrees import PyTree
 from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
@@ -38,20 +40,26 @@ def save_program(
     fetch_names: Sequence[str] | None = None,
     gradient: bool = True,
     precision: str | None = None,
+    overwrite: bool = False,
+    check: bool = True,
 ) -> None:
     """Saves both modes of `program`, their gradients and its weights, as one atomic checkpoint.
+
+    A `path` that ends in `.onnx` gets eval mode alone, as one ONNX file. That needs the extra `onnx`.
 
     Args:
         program: A program, or a model or function that `jf.to_static` takes.
         params: The weights by name, whose shapes are fixed in the export.
         buffers: The buffers that go with `params`. For a plain function, both are `{}`.
-        path: A new or empty folder, or a checkpoint to replace.
+        path: A new or empty folder, a checkpoint to replace, or an `.onnx` file.
         input_spec: For each argument a `jf.InputSpec`, an example array, a nest of those, or a
             static value, which is fixed in the export. A loaded program needs none.
         fetch_names: A name for each output.
         gradient: False leaves the gradients out, which is quicker and smaller.
         precision: That of the products on a GPU or TPU, as `jax.default_matmul_precision` takes
             it, such as "highest" or "bfloat16". By default a Paddle program has "highest".
+        overwrite: For ONNX, replaces any file, and not only an unchanged one that this call wrote.
+        check: For ONNX, False skips comparing the model with `program` in onnxruntime.
 
     Example:
         >>> model = nn.Linear(3, 2)
@@ -65,8 +73,32 @@ def save_program(
             "params and buffers must be dicts, or {} where there are none. Write "
             "save_program(program, params, buffers, path, input_spec)."
         )
+    if isinstance(path, str | os.PathLike) and os.fsdecode(path).lower().endswith(".onnx"):
+        if precision is not None:
+            raise ArgumentError("An ONNX model's precision is its runtime's. Leave precision out.")
+        path = _atomic.local_path(path)
+        data = onnx_converter().to_onnx(program, params, buffers, input_spec, fetch_names, check)
+        with _atomic.replace_file(path, writer="jf.save_program", overwrite=overwrite) as staging:
+            staging.write_bytes(data)
+        return
+    if overwrite or not check:
+        raise ArgumentError(
+            f"overwrite= and check= are for ONNX, and {path} does not end in .onnx. Leave them out."
+        )
     record = export_program(program, params, buffers, input_spec, fetch_names, gradient, precision)
     write_program(record, params, buffers, path)
+
+
+def onnx_converter() -> ModuleType:
+    """The package `export.onnx`, which only the extra makes importable."""
+    try:
+        import jaxfluid.export.onnx as converter
+    except ImportError as error:
+        raise ArgumentError(
+            f'Writing ONNX needs onnx and onnxruntime ({error}). Run pip install "jaxfluid[onnx]", '
+            'or in a checkout pip install ".[onnx]".'
+        ) from error
+    return converter
 
 
 def write_program(

@@ -95,7 +95,8 @@ class State:
         draws = self.values[DRAWS]
         try:
             # Paddle's ops broadcast, whatever the caller has told JAX.
-            with _faults.within(f"op {op.type}"), jax.numpy_rank_promotion("allow"):
+            part = f"op {op.type}"
+            with _faults.within(part), jax.named_scope(part), jax.numpy_rank_promotion("allow"):
                 results = self._results(step, context)
             inputs: list[Any] = [self.values.get(name) for name in call.reads()]
             if (
