@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import max_dim
 from jax.typing import ArrayLike
 
 from jaxfluid.errors import ArgumentError
@@ -141,7 +142,8 @@ def _convolve_transposed(
     if groups > 1 and max(stride) > 1:
         return lax.platform_dependent(x, weight, cuda=spread_first, default=native)
     tiles = weight.shape[2:] == stride and edges == tuple((s - 1, s - 1) for s in stride)
-    if tiles and groups == max(dilation) == 1:
+    # The two forms agree on the shape only if no axis can be empty, as a symbolic one might.
+    if tiles and groups == max(dilation) == 1 and all(max_dim(n, 1) == n for n in x.shape[2:]):
         return lax.platform_dependent(x, weight, cpu=_conv_cpu.by_tiles, default=native)
     return native(x, weight)
 

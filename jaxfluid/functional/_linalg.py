@@ -21,7 +21,9 @@ def linear(
             f"A linear layer with {weight.shape[0]} input features got an input of shape {x.shape}."
         )
     # As one matrix, or XLA:CPU makes the gradient of a wide output once for each of its shapes.
-    y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight
+    # JAX refuses that for a product of symbolic sizes whose sign it cannot prove.
+    rows = math.prod(x.shape[:-1])
+    y = (x.reshape(rows, x.shape[-1]) if jax.core.max_dim(rows, 0) == rows else x) @ weight
     y = y if bias is None else y + jnp.broadcast_to(bias, y.shape)
     return y.reshape(*x.shape[:-1], *weight.shape[1:])
 

@@ -81,7 +81,8 @@ def _apply(g: Graph, eqn: Any, inputs: list[Value]) -> list[Value]:
         use = str(error) if isinstance(error, Unsupported) else "of these free sizes"
         place = f" in {'/'.join(g.place)}" if g.place else ""
         line = source_info_util.summarize(eqn.source_info)
-        return _missing(g, outs, f"{name} {use}".strip() + place + f", at {line}" * bool(line))
+        what = f"{name} {use}".strip() + place + f", at {line}" * bool(line)
+        return _missing(g, inputs, outs, what)
     results = [results] if isinstance(results, Value) else results
     return [y.cast(_type(out.dtype)) for y, out in zip(results, outs, strict=True)]
 
@@ -105,9 +106,9 @@ def _type(dtype: Any) -> np.dtype:
 
 def _constant(g: Graph, array: Any, aval: Any) -> Value:
     if not has_type(aval.dtype):
-        return _missing(g, [aval], f"a constant of {aval.dtype}")[0]
+        return _missing(g, [], [aval], f"a constant of {aval.dtype}")[0]
     return g.constant(np.asarray(array, aval.dtype)).cast(held(aval.dtype))
 
 
-def _missing(g: Graph, outs: Sequence[Any], what: str) -> list[Value]:
-    return g.node(MISSING, [], [_type(out.dtype) for out in outs], what=what)
+def _missing(g: Graph, inputs: Sequence[Value], outs: Sequence[Any], what: str) -> list[Value]:
+    return g.node(MISSING, inputs, [_type(out.dtype) for out in outs], what=what)

@@ -89,8 +89,10 @@ def _asserted(g: Graph, failed: Value, message: str) -> Value:
 
     ONNX has no assertion, but no runtime can reshape one element into two.
     """
-    shape = g.vector([failed.cast(np.int64) + 1])
-    return g.node("Reshape", [g.vector([0]), shape], [np.int64], f"{REFUSAL} {message}")[0]
+    # Not a Concat, which onnxruntime would replace by -1. And should an optimiser drop this node,
+    # the 1 that passes through still spoils the shape of each output.
+    flag = failed.cast(np.int64) + g.vector([0])
+    return g.node("Reshape", [flag, flag + 1], [np.int64], f"{REFUSAL} {message}")[0]
 
 
 def _bind_sizes(g: Graph) -> Iterator[_Check]:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxfluid.export.onnx._graph import Graph, Unsupported, Value
 from jaxfluid.export.onnx._lower import Out, lower_function, rule
+from jaxfluid.export.onnx._shapes import pad, reshape, transpose
 from jaxfluid.export.onnx._sizes import Size
 
 
@@ -27,7 +28,20 @@ def reduce(kind: str, x: Value, axes: Sequence[int]) -> Value:
 
 
 def _reduce(kind: str, g: Graph, out: Out, x: Value, *, axes: Sequence[int], **_: Any) -> Value:
-    return reduce(kind, x, axes)
+    if x.is_float or kind in ("ReduceMax", "ReduceMin"):
+        return reduce(kind, x, axes)
+    # onnxruntime sums and multiplies integers as float64, which neither keeps 64 bits nor wraps.
+    count, kept = math.prod(x.shape[a] for a in axes), [a for a in range(x.ndim) if a not in axes]
+    rows = reshape(transpose(x, [*axes, *kept]), [count, *out.shape])
+    if kind == "ReduceSum":
+        rows = pad(rows, 0, [(1, 0), *[(0, 0)] * out.ndim])  # in case there is none
+        return g.op("Gather", g.math("CumSum", rows, then=[g.size(0)]), g.size(-1))
+
+    def product(rows: jax.Array) -> jax.Array:
+        ones = jnp.ones(rows.shape[1:], rows.dtype)
+        return lax.scan(lambda total, row: (total * row, None), ones, rows)[0]
+
+    return lower_function(g, product, rows)[0]
 
 
 for _name in ("sum", "prod", "max", "min"):

@@ -48,6 +48,9 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     """`x` broadcast to `shape`."""
     if tuple(shape) == x.shape:
         return x
+    if 0 in shape:  # onnxruntime's optimiser takes an Expand to 0 for one that changes nothing.
+        zeros = x.graph.op("ConstantOfShape", x.graph.vector(shape), dtype=np.float32)
+        return zeros.cast(x.dtype).shaped(shape)
     sizes = shape
     if x.ndim == len(shape):
         sizes = [1 if old == new else new for old, new in zip(x.shape, shape, strict=True)]

@@ -1,11 +1,13 @@
 """Whole models in onnxruntime, each at two batch sizes."""
 
 import importlib.metadata
+from contextlib import nullcontext
 
 import flax.linen as linen
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxfluid as jf
 from jaxfluid import nn
@@ -54,6 +56,18 @@ def test_a_linen_model(tmp_path):
     assert_converts(tmp_path, model, spec, [normal(1, 4, 4, 2)], [normal(3, 4, 4, 2)])
 
 
+def test_an_nnx_model(tmp_path):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(3, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    )
+    params, buffers = jf.init(model, jax.random.key(0))
+    jf.save_program(model, params, buffers, tmp_path / "m.onnx", [jf.InputSpec([None, 3])])
+    model.eval()
+    for x in (normal(1, 3), normal(4, 3)):
+        assert_close(run(opened(tmp_path / "m.onnx"), x)[0], np.asarray(model(x)))
+
+
 @pytest.mark.parametrize("name", ["v26/text", "v33/flow"])
 def test_a_paddle_program_keeps_its_names_and_gives_paddles_outputs(tmp_path, name):
     program, params, buffers = jf.load_program(MODELS / name)
@@ -61,14 +75,14 @@ def test_a_paddle_program_keeps_its_names_and_gives_paddles_outputs(tmp_path, na
     session = opened(tmp_path / "m.onnx")
     assert tuple(x.name for x in session.get_outputs()) == program.model.fetch_names
     for index, result in enumerate(session.run(None, expected(name, "in/"))):
-        wanted = expected(name, "out/")[str(index)]
+        wanted = expected(name, "eval/out/")[str(index)]
         assert result.dtype == wanted.dtype
         assert_close(result, wanted)
 
 
 def test_a_paddle_program_with_a_new_head(tmp_path):
     program, *_ = jf.load_program(MODELS / "v33/convnet")
-    (x,), (y, *_) = (expected("v33/convnet", part).values() for part in ("in/", "out/"))
+    (x,), (y, *_) = (expected("v33/convnet", part).values() for part in ("in/", "eval/out/"))
     model = nn.Sequential(program.model, nn.Linear(y.shape[-1], 2))
     params, buffers = jf.init(model, jax.random.key(0))
     params = {key: 1.1 * np.asarray(value) for key, value in params.items()}
@@ -96,5 +110,6 @@ def pp_ocr(name):
 )
 def test_pp_ocr(tmp_path, name, shapes):
     (program, params, buffers), path = pp_ocr(name), tmp_path / "m.onnx"
-    jf.save_program(program, params, buffers, path, check=False)
+    with pytest.warns(JaxfluidWarning, match=r"32\*") if "det" in name else nullcontext():
+        jf.save_program(program, params, buffers, path, check=False)
     assert_matches(path, program, params, buffers, *([np.tanh(normal(*shape))] for shape in shapes))

@@ -48,7 +48,14 @@ def integers(x, y):
     return [
         (binary(a, b), a // b, a % b, a & b, a | b, a ^ b, ~a, -a, [f(a, b) for f in shifts])
         for a, b in [(x, y), (x.astype("uint8"), y.astype("uint8"))]
-    ], [lax.select_n(y % 3, x, y, -x), jnp.sign(x), x.view("uint32") // 3, (x > 0) ^ (y > 0)]
+    ], [
+        lax.select_n(y % 3, x, y, -x),
+        jnp.sign(x),
+        x.view("uint32") // 3,
+        jnp.abs(x).sum(),
+        (x | 1).prod(),
+        (x > 0) ^ (y > 0),
+    ]
 
 
 def shapes(x):
@@ -62,7 +69,13 @@ def shapes(x):
             jnp.unstack(x, axis=2),
         ],
         [lax.pad(x, 7.0, [(1, 0, 1), (-1, 2, 0), (2, -3, 2)]), jnp.pad(x > 0, 1), x[: n // 2]],
-        [jnp.arange(n * n), jnp.eye(n), jnp.broadcast_to(x[:1], (n, *x.shape))],
+        [
+            jnp.arange(n * n),
+            jnp.eye(n),
+            jnp.tile(x[:1], (0, 1, 1)),
+            jnp.pad(x[:1], [(0, 0), (0, 0), (1, 2)], "wrap"),
+            jnp.broadcast_to(x[:1], (n, *x.shape)),
+        ],
         lax.reshape(x, (4, n * 6), (1, 0, 2)),
     )
 

@@ -163,7 +163,7 @@ def test_convert_takes_a_paddle_program_and_spares_its_files():
     shutil.copytree(MODELS / "v26/convnet", "net")
     assert jf.io.convert("net/model", "m.onnx") == "onnx"
     results = opened("m.onnx").run(None, expected("v26/convnet", "in/"))
-    assert_close(results[0], expected("v26/convnet", "out/")["0"])
+    assert_close(results[0], expected("v26/convnet", "eval/out/")["0"])
     with pytest.raises(StorageError, match="would be lost"):
         jf.io.convert(MODELS / "v33/convnet", "m.onnx")
     Path("link").symlink_to("net/model.pdmodel")
