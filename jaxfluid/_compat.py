@@ -105,6 +105,16 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
+def expansion(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The jaxpr that `eqn` stands for, if it is one of JAX's high-level primitives."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    is_wide = any(aval.dtype in (np.int64, np.uint64, np.float64) for aval in avals)
+    with jax.enable_x64() if is_wide else contextlib.nullcontext():
+        return jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, **eqn.params))(*avals)
+
+
 def is_exporting(lowering_context: mlir.LoweringRuleContext) -> bool:
     """Whether a primitive is being lowered for `jax.export`."""
     return lowering_context.module_context.lowering_parameters.for_export

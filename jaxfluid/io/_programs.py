@@ -45,7 +45,7 @@ def save_program(
 ) -> None:
     """Saves both modes of `program`, their gradients and its weights, as one atomic checkpoint.
 
-    A `path` that ends in `.onnx` gets eval mode alone, as one ONNX file. That needs the extra `onnx`.
+    A `path` that ends in `.onnx` gets eval mode alone, as one file. That needs the extra `onnx`.
 
     Args:
         program: A program, or a model or function that `jf.to_static` takes.

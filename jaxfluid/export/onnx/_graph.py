@@ -17,6 +17,7 @@ from jaxfluid.export.onnx._sizes import Size, evaluate, is_fixed
 # The op of a node that stands for what cannot be converted. It matters only if an output needs it.
 MISSING = "Missing"
 # onnxruntime lacks many ops for these types, so they are computed in wider ones.
+_WIDER: dict[np.dtype, np.dtype]
 _WIDER = {np.dtype(t): np.dtype("int32") for t in ("bool", "int8", "int16", "uint8", "uint16")}
 _WIDER[np.dtype("uint32")] = np.dtype("int64")
 _FLOAT32_ONLY = {"Erf", "Conv", "ConvTranspose", "Tan", "Asin", "Acos", "Atan"}
@@ -308,7 +309,7 @@ class Graph:
 
     @contextlib.contextmanager
     def inner(self, inputs: Sequence[Value | jax.ShapeDtypeStruct] = ()) -> Iterator[Body]:
-        """Has nodes go to a new body, whose inputs are like `inputs`. The block sets its outputs."""
+        """Has nodes go to a new body with inputs like `inputs`. The block sets its outputs."""
         outer = self.body, self._made
         body = Body([Value(self, self.fresh("carried"), x.dtype, x.shape) for x in inputs])
         self.body, self._made = body, self._made.new_child()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxfluid import _compat
 from jaxfluid.export.onnx._graph import MISSING, Graph, Unsupported, Value, held, is_half
 
 # `rule(graph, out, *inputs, **params)`, where `out` has the shape and dtype of the first result.
@@ -74,9 +75,12 @@ def _apply(g: Graph, eqn: Any, inputs: list[Value]) -> list[Value]:
         if not any(True for _ in core.jaxprs_in_params(eqn.params)):
             for dtype in dtypes:
                 _check_type(dtype)
-        if name not in RULES:
+        if name in RULES:
+            results = RULES[name](g, outs[0], *inputs, **eqn.params)
+        elif (jaxpr := _compat.expansion(eqn)) is not None:
+            results = lower(g, jaxpr, inputs)
+        else:
             raise Unsupported
-        results = RULES[name](g, outs[0], *inputs, **eqn.params)
     except (Unsupported, jax.errors.InconclusiveDimensionOperation) as error:
         use = str(error) if isinstance(error, Unsupported) else "of these free sizes"
         place = f" in {'/'.join(g.place)}" if g.place else ""

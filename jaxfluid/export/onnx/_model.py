@@ -62,18 +62,22 @@ def _build(traced: Traced, weights: Sequence[tuple[str, PyTree]]) -> Graph:
                 "convert it inside the program."
             )
     g.body.inputs = [Value(g, name, x.dtype, x.shape) for name, x in traced.feeds.items()]
-    checks = [*_bind_sizes(g), *_range_checks(g)]
+    size_zeros = [_asserted(g, *check) for check in _bind_sizes(g)]
+    checks = list(_range_checks(g))
     stored = [g.constant(array, name) for name, array in weights]
     inputs = [
         x.cast(held(aval.dtype))
         for x, aval in zip([*stored, *g.body.inputs], traced.jaxpr.in_avals, strict=True)
     ]
+    for i, x in enumerate(inputs):  # so that wrong sizes fail by name, before anything else does
+        if not all(map(is_fixed, x.shape)):
+            inputs[i] = functools.reduce(operator.add, (z.cast(x.dtype) for z in size_zeros), x)
     results = lower(g, traced.jaxpr, inputs)
     if traced.sites:
         code = results.pop()
         for number, site in enumerate(traced.sites, 1):
             checks.append((code.equals(number), site.message.replace("{}", "?")))
-    zeros = [_asserted(g, *check) for check in checks]
+    zeros = size_zeros + [_asserted(g, *check) for check in checks]
     for y, (name, dtype) in zip(results, traced.fetches.items(), strict=True):
         last = y.cast(dtype)
         if zeros:  # A runtime may skip what no output needs.
@@ -143,7 +147,7 @@ def _serialize(g: Graph) -> bytes:
     constants = {name: array for name, array in g.constants.items() if name in needed}
     if (size := sum(array.nbytes for array in constants.values())) > _MOST_BYTES:
         raise ArgumentError(
-            f"The weights take {size / 1e9:.1f} GB, and an ONNX file holds {_MOST_BYTES / 1e9:.1f}. "
+            f"The weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2 GiB. "
             "Store them in 16 bits, convert the model in parts, or export it as StableHLO."
         )
     model = helper.make_model(

@@ -55,7 +55,7 @@ def _conv(g: Graph, out: Out, x: Value, kernel: Value, **params: Any) -> Value:
     )
     if not all(map(is_fixed, [groups, *strides, *gaps, *dilations])):
         raise Unsupported("with a free size as its stride or its number of groups")
-    options = {"group": int(groups), "dilations": list(map(int, dilations))}
+    options: dict[str, Any] = {"group": int(groups), "dilations": list(map(int, dilations))}
     if max(gaps) == 1:
         x, pads = _with_pads(x, 0, edges)
         y = g.op("Conv", x, kernel, strides=list(map(int, strides)), pads=pads, **options)

@@ -1,4 +1,4 @@
-"""A program's eval mode as a jaxpr with free sizes, and the flat names of its inputs and outputs."""
+"""A program's eval mode as a jaxpr with free sizes, and the names of its inputs and outputs."""
 
 import collections
 import dataclasses
@@ -23,7 +23,7 @@ _STRIDE = 32
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A program from `(*weights, *inputs)` to its outputs, then the code of a fault if it has sites.
+    """A program from `(*weights, *inputs)` to its outputs, and a fault's code if it has sites.
 
     Attributes:
         feeds: For each input its free sizes, and the dtype of its spec.
@@ -37,7 +37,7 @@ class Traced:
 
 
 def run(program: PartialProgram, arguments: Arguments, *arrays: Any) -> tuple[Nesting, list[Any]]:
-    """The nesting and the arrays of the output for `(*weights, *inputs)`. There is no random key."""
+    """The nesting and the arrays of the output for `(*weights, *inputs)`. It gets no key."""
     params, buffers, args = arguments.unflatten(arrays)
     output = program(*args) if program.model is None else program(params, buffers, *args)[0]
     results: list[Any] = []

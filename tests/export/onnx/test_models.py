@@ -7,12 +7,12 @@ import flax.linen as linen
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid.errors import JaxfluidWarning
 from tests.export.onnx.runtime import assert_matches, normal, opened, run
+from tests.paddle.program.test_real_models import drawn
 from tests.paddle.program.whole_models import MODELS, assert_close, expected
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -57,6 +57,7 @@ def test_a_linen_model(tmp_path):
 
 
 def test_an_nnx_model(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Linear(3, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
@@ -103,7 +104,7 @@ def pp_ocr(name):
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
-        ("ch_PP-OCRv4_det", [(1, 3, 32, 96), (2, 3, 64, 32)]),
+        ("ch_PP-OCRv4_det", [(1, 3, 64, 96), (2, 3, 32, 64)]),
         ("ch_PP-OCRv4_rec", [(1, 3, 48, 50), (2, 3, 48, 32)]),
         ("ch_ppocr_mobile_v2_cls", [(1, 3, 48, 50), (2, 3, 48, 32)]),
     ],
@@ -112,4 +113,11 @@ def test_pp_ocr(tmp_path, name, shapes):
     (program, params, buffers), path = pp_ocr(name), tmp_path / "m.onnx"
     with pytest.warns(JaxfluidWarning, match=r"32\*") if "det" in name else nullcontext():
         jf.save_program(program, params, buffers, path, check=False)
-    assert_matches(path, program, params, buffers, *([np.tanh(normal(*shape))] for shape in shapes))
+    # Text, since the detector finds nothing in noise, and any model would match its zeros.
+    page = np.concatenate([drawn("Paddle", 128), drawn("Fluid 2", 128)], 1)
+    batches = [
+        np.stack([page[:, 4 : 4 + height, 8 * i : 8 * i + width] for i in range(count)])
+        for count, _, height, width in shapes
+    ]
+    assert_matches(path, program, params, buffers, *([batch] for batch in batches))
+    assert run(opened(path), batches[0])[0].max() > 0.5
