@@ -16,6 +16,7 @@ from jaxfluid.export._export import Arguments, name_fetches, reason, symbolic_in
 from jaxfluid.export._layers import StoredLayer
 from jaxfluid.export._signature import InputSpec, Nesting, nesting_of, top_level
 from jaxfluid.jit import PartialProgram, signature_of
+from jaxfluid.nn import model_of
 
 # The total stride of most networks that join feature maps of several scales.
 _STRIDE = 32
@@ -79,12 +80,23 @@ def trace(
                 dict(zip(fetches, dtypes, strict=True)),
                 sites,
             )
-    if "key=" in reason(failures[0]):
-        raise CaptureError(
+    raise _refusal(program, arguments.specs, failures[0]) from failures[0]
+
+
+def _refusal(program: PartialProgram, specs: list[InputSpec], failure: Exception) -> CaptureError:
+    text = reason(failure)
+    if "key=" in text:
+        return CaptureError(
             "The program draws random numbers in eval mode, and an ONNX model has no key. Make "
-            f"them an input. It said: {reason(failures[0])}."
-        ) from failures[0]
-    raise untraceable(arguments.specs, failures[0]) from failures[0]
+            f"them an input. It said: {text}."
+        )
+    is_partial = program.model is not None and model_of(program).is_partial
+    if is_partial and isinstance(failure, CaptureError):
+        return CaptureError(
+            f"{text.partition('. ')[0]}. Shapes that depend on the data cannot be converted to "
+            "ONNX. Load the program with fetch= a value before that, and compute the rest outside."
+        )
+    return untraceable(specs, failure)
 
 
 def _readings(specs: list[InputSpec]) -> Iterator[list[InputSpec]]:

@@ -116,6 +116,11 @@ def test_the_paddle_op_that_cannot_be_converted_is_named(monkeypatch):
         jf.io.convert(MODELS / "v33/convnet", "m.onnx")
 
 
+def test_shapes_that_depend_on_the_data_are_refused():
+    with pytest.raises(CaptureError, match="the length of the tensor array .* fetch="):
+        jf.io.convert(MODELS / "v26/growing", "m.onnx")
+
+
 def test_a_wrong_conversion_is_an_error_and_no_file(monkeypatch):
     monkeypatch.setitem(_lower.RULES, "sin", _lower.RULES["tanh"])
     with pytest.raises(CaptureError, match="differs from the program .* 'output0' has"):
