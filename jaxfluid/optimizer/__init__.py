@@ -15,6 +15,7 @@ from jaxfluid.optimizer._algorithms import (
     Momentum,
     RMSProp,
 )
+from jaxfluid.optimizer._average import averaged, averaged_params, has_average
 from jaxfluid.optimizer._lazy import SparseTransformation, lazy
 from jaxfluid.optimizer._moments import MasterState
 from jaxfluid.optimizer._optimizer import Optimizer
@@ -29,13 +30,18 @@ from jaxfluid.optimizer._schedule import PerEpoch, Schedule
 from jaxfluid.optimizer._schedule_state import (
     PlateauState,
     ScheduleState,
-    current_lr,
     is_schedule,
     map_schedules,
     report_metric,
     schedules_in,
 )
-from jaxfluid.optimizer._state import OptimizerState, Origin, adopt_state, with_schedule
+from jaxfluid.optimizer._state import OptimizerState, Origin, adopt_state, current_lr, with_schedule
+from jaxfluid.optimizer._wrappers import (
+    AverageState,
+    unwrapped,
+    with_injections_of,
+    without_average,
+)
 
 __all__ = [
     "SGD",
@@ -58,6 +64,8 @@ __all__ = [
     "RMSProp",
     "Schedule",
     "adopt_state",
+    "averaged",
+    "averaged_params",
     "current_lr",
     "decay",
     "lazy",

@@ -158,10 +158,12 @@ def Lamb(
     def adapt(key: str, update: Array, param: Array) -> Array:
         excluded = exclude_from_weight_decay_fn is not None and exclude_from_weight_decay_fn(key)
         decay = 0 if excluded else decays(key)
-        if not (decay or always_adapt):
+        is_known = always_adapt or not isinstance(decay, Array)
+        if is_known and not (always_adapt or decay):
             return update
         trust = optax.scale_by_trust_ratio()
-        return trust.update(update + decay * param, trust.init(param), param)[0]
+        adapted = trust.update(update + decay * param, trust.init(param), param)[0]
+        return adapted if is_known else jnp.where(decay == 0, update, adapted)
 
     rule = _descent(_scale_by_adam(beta1, beta2, epsilon, amsgrad=False), _per_key(adapt))
     arguments: dict[str, object] = {"lamb_weight_decay": lamb_weight_decay, "beta1": beta1}
@@ -219,8 +221,9 @@ def RMSProp(
 
     `centered` takes the square of the average gradient off `a`.
     """
+    kept = momentum if isinstance(momentum, Array) else momentum or None  # an injected 0 may rise
     rule = functools.partial(
-        optax.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=momentum or None
+        optax.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=kept
     )
     arguments = {"rho": rho, "epsilon": epsilon, "momentum": momentum, "centered": centered}
     return make_optimizer(RMSProp, rule, learning_rate, arguments, options)

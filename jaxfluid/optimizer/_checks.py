@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxfluid.errors import ArgumentError
@@ -64,6 +65,8 @@ _RULES: dict[str, _Rule] = {
 
 def plain(value: object) -> object:
     """`value` in hashable Python types: lists become tuples, NumPy and JAX scalars numbers."""
+    if isinstance(value, jax.core.Tracer):
+        return value
     if isinstance(value, list | tuple | range):
         return tuple(map(plain, value))
     return plain(np.asarray(value).tolist()) if hasattr(value, "tolist") else value
@@ -71,6 +74,8 @@ def plain(value: object) -> object:
 
 def check_arguments(owner: str, arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
+        if isinstance(value, jax.core.Tracer) and not value.ndim:  # injected, so not known yet
+            continue
         if name in _RULES and not _RULES[name][1](plain(value)):
             raise ArgumentError(f"{owner}: {name} must be {_RULES[name][0]}, got {value!r}.")
 

@@ -67,6 +67,8 @@ def lazy(transform: GradientTransformation) -> SparseTransformation:
     """
     if isinstance(transform, SparseTransformation):
         return transform
+    if hasattr(transform, "averages"):
+        raise ArgumentError("The average must be outermost. Write averaged(lazy(transform)).")
     transform = optax.with_extra_args_support(transform)
     checked = set()
 

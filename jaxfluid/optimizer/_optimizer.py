@@ -17,11 +17,13 @@ from jaxfluid.optimizer._patterns import Abridged, Table, keys_of
 from jaxfluid.optimizer._schedule import LearningRate, as_schedule
 from jaxfluid.optimizer._schedule_state import ScheduleState, advance, next_rate, to_spec
 from jaxfluid.optimizer._state import (
+    INJECTED,
     OptimizerState,
     Origin,
     another_optimizer,
     check_kind,
     check_schedule,
+    is_injected,
     is_traced,
     refit,
 )
@@ -85,17 +87,26 @@ def make_optimizer(
     `why_dense` is why its rule cannot work row by row, and `own_decay` a decay that is in the rule.
     """
     kind = maker.__name__
+    if isinstance(options.get("options"), Mapping):  # as `optax.inject_hyperparams` passes them
+        options = {**options["options"], **{k: v for k, v in options.items() if k != "options"}}
     check_arguments(kind, {k: v for k, v in arguments.items() if "weight_decay" not in k})
     taken = (DecoupledOptions if own_decay else Options).__annotations__
     if unknown := options.keys() - taken.keys():
         known = ", ".join(dict.fromkeys(["learning_rate", *arguments, *taken]))
         raise ArgumentTypeError(f"{kind} has no argument {min(unknown)!r}. It takes {known}.")
-    schedule = as_schedule(learning_rate)
+    # An array is a rate that may differ at each step, as `optax.inject_hyperparams` makes it.
+    injected = learning_rate if isinstance(learning_rate, jax.Array) else None
+    is_unknown = isinstance(learning_rate, jax.core.Tracer)
+    schedule = as_schedule(0.0 if is_unknown else learning_rate)
     schedule._check_counts_steps()
     stepper = Stepper(maker, rule, arguments, options, why_dense, own_decay)
     reads_params = reads_params or stepper.reads_params
     freezer = Freezer(options.get("frozen"))
-    origin = Origin(kind, own := to_spec(schedule))
+    own = to_spec(schedule)
+    origin = Origin(kind, own if injected is None else INJECTED)
+
+    def at_injected_rate(state: ScheduleState) -> ScheduleState:
+        return state.replace(rate=jnp.array(injected, state.rate.dtype).reshape(()))
 
     def check_patterns(params: Params) -> None:
         keys = keys_of(params)
@@ -105,6 +116,7 @@ def make_optimizer(
     def init(params: Params) -> OptimizerState:
         check_patterns(params)
         start, live = ScheduleState.create(schedule, own=True), freezer.drop(params)
+        start = start if injected is None else at_injected_rate(start)
         counts = "beta1" in arguments or (kind == "SGD" and stepper.all_wait)
         waiting = filter(stepper.waits, keys_of(live)) if counts else ()
         thawed = {key: jnp.zeros((), jnp.int32) for key in waiting} or None
@@ -120,9 +132,12 @@ def make_optimizer(
             trees = stepper.outline.trees(state.moments)
         except ValueError:
             raise another_optimizer(repr(result)) from None
-        check_schedule(state, own)
+        if injected is not None and (is_injected(state) or is_unknown):
+            state = state._replace(schedule=at_injected_rate(state.schedule))
+        else:
+            check_schedule(state, own)
         if state.origin is None and not is_traced(state):
-            state = state._replace(origin=origin)
+            state = state._replace(origin=Origin(kind, own))
         check_patterns(grads if params is None else params)
         live = keys_of(freezer.drop(grads))
         if any(keys_of(tree) != live for tree in trees):
@@ -155,7 +170,7 @@ def make_optimizer(
         name: parameter.default for name, parameter in inspect.signature(maker).parameters.items()
     }
     shown = {
-        k: Abridged(v) if isinstance(v, Mapping) else v
+        k: Abridged(v) if isinstance(v, Mapping) else brief(v) if isinstance(v, jax.Array) else v
         for k, v in (*arguments.items(), *options.items())
     }
     given = [f"learning_rate={brief(learning_rate)}", *keywords(shown, defaults)]

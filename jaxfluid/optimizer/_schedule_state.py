@@ -100,21 +100,6 @@ def _number(leaf: jax.Array) -> str:
     return brief(leaf)
 
 
-def current_lr(opt_state: OptState) -> jax.Array:
-    """The rate of the next step, a scalar, from an optimizer's or a schedule's state alone.
-
-    Example:
-        >>> sgd = jf.optimizer.SGD(jf.optimizer.lr.PiecewiseDecay([1], [0.5, 0.25]))
-        >>> opt_state = sgd.init({"w": jnp.ones(2)})
-        >>> float(jf.optimizer.current_lr(opt_state))
-        0.5
-        >>> _, opt_state = sgd.update({"w": jnp.ones(2)}, opt_state)
-        >>> float(jf.optimizer.current_lr(opt_state))
-        0.25
-    """
-    return jnp.array(only_schedule(opt_state).rate)  # a copy, since a step donates the state
-
-
 def report_metric(opt_state: OptState, value: ArrayLike) -> OptState:
     """Show a plateau schedule a scalar metric, such as a validation loss, between steps.
 

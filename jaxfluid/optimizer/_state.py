@@ -1,7 +1,7 @@
 """An optimizer's state: what it belongs to, and handing it to another optimizer."""
 
 import math
-from typing import Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import flax.struct
 import jax
@@ -26,11 +26,14 @@ from jaxfluid.optimizer._schedule_state import (
     schedules_in,
     to_spec,
 )
+from jaxfluid.optimizer._wrappers import AverageState, injections_in, with_average, without_average
 from jaxfluid.sharding import is_row_sharded
 
 # For each key that was frozen or unused at first, the steps that its moments have missed.
 Thawed = dict[str, jax.Array] | None
 
+# The `learning_rate` of an `Origin` whose optimizer is given its rate as an array, for each step.
+INJECTED: Spec = ("Injected", ())
 
 _TAKE_EITHER = (
     "To take the optimizer's, use opt_state = jf.optimizer.with_schedule(opt_state, {given}), "
@@ -65,6 +68,37 @@ class OptimizerState(NamedTuple):
     origin: Origin | None = None
 
 
+def current_lr(opt_state: OptState) -> jax.Array:
+    """The rate of the next step, a scalar, from an optimizer's or a schedule's state alone.
+
+    Under `optax.inject_hyperparams` it is the injected `learning_rate`. If that is a schedule or
+    has another name, the state knows only the rate of the latest step.
+
+    Example:
+        >>> sgd = jf.optimizer.SGD(jf.optimizer.lr.PiecewiseDecay([1], [0.5, 0.25]))
+        >>> opt_state = sgd.init({"w": jnp.ones(2)})
+        >>> float(jf.optimizer.current_lr(opt_state))
+        0.5
+        >>> _, opt_state = sgd.update({"w": jnp.ones(2)}, opt_state)
+        >>> float(jf.optimizer.current_lr(opt_state))
+        0.25
+    """
+    rate = only_schedule(opt_state).rate
+    if (injection := _injecting_rate(opt_state)) is not None:
+        rate = injection.hyperparams.get("learning_rate", rate)
+    return jnp.array(rate)  # a copy, since a step donates the state
+
+
+def _injecting_rate(opt_state: OptState) -> Any:
+    """The state of the `optax.inject_hyperparams` that gives an optimizer its rate, or None."""
+    found = (n for n in injections_in(opt_state) if any(map(is_injected, _states_in(n).values())))
+    return next(found, None)
+
+
+def is_injected(state: OptimizerState) -> bool:
+    return state.origin is not None and state.origin.learning_rate == INJECTED
+
+
 def with_schedule(
     opt_state: OptState, schedule: LearningRate | OptState, *, position: int | None = None
 ) -> OptState:
@@ -84,6 +118,11 @@ def with_schedule(
         0.125
     """
     only_schedule(opt_state)
+    if _injecting_rate(opt_state) is not None:
+        raise ArgumentError(
+            "optax.inject_hyperparams gives this optimizer its rate. Set that instead: "
+            "opt_state.hyperparams['learning_rate'] = rate."
+        )
     if not schedules_in(schedule):
         new = ScheduleState.create(schedule, position or 0)
     elif position is None:
@@ -122,6 +161,13 @@ def adopt_state(
             The optimizer's goes on from the state's position.
         advice: how that error ends; it may hold `{saved}` and `{given}`.
     """
+    if (inner := getattr(optimizer, "averages", None)) is not None:
+        moments = adopt_state(
+            inner, without_average(opt_state), params, steps=steps, schedule=schedule, advice=advice
+        )
+        is_kept = isinstance(opt_state, AverageState)
+        opt_state = opt_state._replace(inner=moments) if is_kept else moments
+        return with_average(opt_state, params, optimizer.frozen)
     nodes, structure = jax.tree.flatten_with_path(opt_state, is_leaf=_is_state)
     states = {path: node for path, node in nodes if _is_state(node)}
     if not states:
@@ -142,12 +188,15 @@ def adopt_state(
         assert template.origin is not None and template.origin.learning_rate is not None
         kind, given = template.origin.kind, template.origin.learning_rate
         check_kind(state, kind, str(kind))
-        if schedule is None:
+        if given == INJECTED and own is not None and state.origin and state.origin.learning_rate:
+            given = given if is_injected(state) else to_spec(as_schedule(own))
+        if schedule is None and given != INJECTED:
             check_schedule(state, given, steps, advice)
         if _structure(state) != _structure(template):
             fresh.update(fresh or _states_in(optimizer.init(params)))
             state = refit(state, fresh[path], str(kind))
-        if is_traced(state):  # whose structure an enclosing loop may need to keep
+        # An enclosing loop may need to keep the structure, and an injected rate is not compared.
+        if is_traced(state) or given == INJECTED:
             return state
         if schedule == "optimizer" and (
             _saved_rate(state, given) or _has_other_function(state.schedule, own)
