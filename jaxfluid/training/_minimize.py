@@ -2,19 +2,20 @@
 
 `minimize` makes a `TrainStep`, which checks and places each call's arguments on the host. It then
 calls the compiled `_Step.train_step`, which takes the gradient of `_forward` and gives it to
-`_Step._update`.
+`_Step._update`. `TrainStep.accumulate` compiles those two halves apart, and repeats the first.
 """
 
 import dataclasses
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jaxfluid import _faults, _pytrees, sharding
 from jaxfluid._faults import Fault
@@ -24,8 +25,16 @@ from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, JaxfluidWarning
 from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit
 from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
-from jaxfluid.optimizer import Optimizer, SparseTransformation, adopt_state
+from jaxfluid.optimizer import (
+    OptimizerState,
+    SparseTransformation,
+    adopt_state,
+    has_average,
+    unwrapped,
+)
 from jaxfluid.sparse import apply_updates, densify, is_selected_rows, value_grad_and_reach
+from jaxfluid.training import _accumulate
+from jaxfluid.training._accumulate import Part, Reached
 from jaxfluid.training._loss import Loss, with_method
 from jaxfluid.training._state import TrainState, check_optimizer, was_donated
 from jaxfluid.training._transposes import with_fewer_transposes
@@ -97,6 +106,8 @@ class TrainStep:
         self._compiled = jax.jit(
             step.train_step, static_argnums=4, donate_argnums=(0,) if donate else ()
         )
+        self._compiled_part = jax.jit(step.part, static_argnums=5)
+        self._compiled_finish = jax.jit(step.finish, donate_argnums=(0,) if donate else ())
         self._mesh, self._layout = mesh, sharding.as_layout(mesh)
         self._is_trivial = self._layout.is_trivial
         self._placed_as: object = None
@@ -112,6 +123,40 @@ class TrainStep:
         self, state: TrainState, /, *batch: PyTree, **named: PyTree
     ) -> tuple[TrainState, PyTree]:
         """The next state, and the loss `[]` before the update; with `has_aux`, `(loss, aux)`."""
+        return self._call(state, [(batch, named)], None)
+
+    def accumulate(
+        self,
+        state: TrainState,
+        batches: Sequence[PyTree],
+        weights: Sequence[float] | None = None,
+    ) -> tuple[TrainState, list[PyTree]]:
+        """One step on the mean gradient of several batches, which run one after another.
+
+        Sparse tables stay sparse, and the optimizer sees one gradient. Each batch has a random key
+        of its own, and updates the buffers for the next.
+
+        Args:
+            state: As for a call.
+            batches: A list, of batches of any sizes. Each is a tuple of the loss's arguments.
+            weights: How much each batch counts; by default the rows of its first array. For a loss
+                that is a mean over tokens, give the numbers of those.
+
+        Returns:
+            The next state, and for each batch its loss, or with `has_aux` its `(loss, aux)`.
+        """
+        is_list = isinstance(batches, list | tuple) and len(batches) > 0
+        if not (is_list and all(isinstance(batch, list | tuple) for batch in batches)):
+            raise ArgumentTypeError(
+                "accumulate takes a list of one or more batches, each a tuple of the loss's "
+                "arguments: step.accumulate(state, [(x1, y1), (x2, y2)])."
+            )
+        shares = _accumulate.shares_of(batches, weights)
+        return self._call(state, [(tuple(batch), {}) for batch in batches], shares)
+
+    def _call(
+        self, state: TrainState, batches: list[_Batch], shares: Sequence[ArrayLike] | None
+    ) -> tuple[TrainState, PyTree]:
         if not isinstance(state, TrainState):
             raise ArgumentTypeError(
                 f"A step takes a jf.TrainState first, not {type(state).__name__}. Make one with "
@@ -123,9 +168,10 @@ class TrainStep:
                 "returned (state, loss = step(state, ...)), or pass donate=False to jf.minimize."
             )
         try:
-            batch = checked_inputs(self._model, batch, "batch")
-            named = checked_inputs(self._model, named, "batch")
-            return self._dispatch(state, (batch, named))
+            for i, (batch, named) in enumerate(batches):
+                batch = checked_inputs(self._model, batch, "batch")
+                batches[i] = batch, checked_inputs(self._model, named, "batch")
+            return self._dispatch(state, batches, shares)
         except JaxfluidError as error:
             if error.state is None:  # raised before the step ran, so nothing was donated
                 error.state = state
@@ -143,18 +189,23 @@ class TrainStep:
             state, inputs = self._place(state, inputs)
         return self._compiled.lower(*self._arguments(state, None, inputs))
 
-    def _dispatch(self, state: TrainState, batch: _Batch) -> tuple[TrainState, PyTree]:
+    def _dispatch(
+        self, state: TrainState, batches: list[_Batch], shares: Sequence[ArrayLike] | None
+    ) -> tuple[TrainState, PyTree]:
         if state is not self._returned():
             if self._unchecked is not None:
                 self._raise(self._unchecked[0], state)
             state = self._adopted(state)
         if not self._is_trivial:
-            state, batch = self._place(state, batch)
+            state, batches = self._place(state, batches)
             sharding.block_on_cpu_devices(state.step)
         earlier = None if self._unchecked is None else self._unchecked[0]
-        arguments = self._arguments(state, earlier, batch)
+        arguments = self._arguments(state, earlier, batches[0])
         with compiling():
-            new, result, fault = self._compiled(*arguments)
+            if shares is None:
+                new, result, fault = self._compiled(*arguments)
+            else:
+                new, result, fault = self._accumulated(*arguments[:3], batches, shares)
         if fault is not None and not isinstance(fault.code, jax.core.Tracer):
             fault.code.copy_to_host_async()  # or the next call would wait for a round trip
         new = new.replace(buffers=state.buffers | new.buffers)
@@ -167,13 +218,42 @@ class TrainStep:
             self._unchecked = fault, new
         return new, result.unpack()
 
+    def _accumulated(
+        self,
+        state: TrainState,
+        buffers: StateDict,
+        halted: jax.Array,
+        batches: list[_Batch],
+        shares: Sequence[ArrayLike],
+    ) -> tuple[TrainState, Packed, Fault | None]:
+        """Each batch is a call of its own, so that only one's activations are ever in memory."""
+        weights, version = state.replace(opt_state=None), self._step.guards.version()
+        sums: StateDict = {}
+        changed: StateDict = {}
+        parts, auxes = [], []
+        for index, (batch, share) in enumerate(zip(batches, shares, strict=True)):
+            dense, part, aux, written = self._compiled_part(
+                weights, buffers | changed, _pytrees.pack(batch), index, share, version
+            )
+            sums = _accumulate.add_dense(sums, dense) if sums else dense
+            del dense
+            sharding.block_on_cpu_devices(part.loss)
+            changed |= written
+            parts.append(part)
+            auxes.append(aux.unpack())
+        parts = _accumulate.of_equal_length(parts)
+        state, losses, fault = self._compiled_finish(state, buffers, halted, changed, sums, parts)
+        results = losses if self._step.has_aux is False else list(zip(losses, auxes, strict=True))
+        return state, _pytrees.pack(results), fault
+
     def _adopted(self, state: TrainState) -> TrainState:
         """A state from elsewhere, such as a file, in this model's and this optimizer's form."""
         state, optimizer = upgrade_keys(self._model, state), self._step.optimizer
         opt_state = adopt_state(optimizer, state.opt_state, state.params, steps=state.step)
+        has_average(opt_state)  # refuses one that could not follow the weights
         return state.replace(opt_state=opt_state)
 
-    def _place(self, state: TrainState, batch: _Batch) -> tuple[TrainState, _Batch]:
+    def _place(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, batch))):
             return state, batch
         if _placement(state) != self._placed_as:  # not what the last step returned
@@ -240,7 +320,7 @@ class _Step:
             has_aux=True,
             tables=loss.model.variables.sparse_tables,
         )
-        self._has_aux, self._warned = has_aux, False
+        self.has_aux, self._warned = has_aux, False
         self._extra_args: dict[str, object] = {"defer_plateau": True} if defer_plateau else {}
 
     def train_step(
@@ -252,51 +332,109 @@ class _Step:
         _version: int,
     ) -> tuple[TrainState, Packed, Fault | None]:
         """The next state, the loss and any fault. `halted` is the code of the step before's."""
+        mesh = sharding.mesh_of(state)
         with self.guards.tracing():
             key, step_key = jax.random.split(state.key)
-            mesh = sharding.mesh_of(state)
-            batch = sharding.share_batch(inputs.unpack(), mesh)
-            reached: dict[str, bool | jax.Array] = {}
+            gradient, aux, changed = self._differentiate(state, buffers, step_key, inputs)
+            state, skip = self._advance(state, buffers, halted, key, changed, *gradient)
+        _, _, loss, fault = gradient
+        loss = loss if skip is None else jnp.where(skip, jnp.nan, loss)
+        result = _pytrees.pack(loss if self.has_aux is False else (loss, aux.unpack()))
+        self.trace_count += is_tracing_for_jit()
+        return sharding.constrain_sharding((state, result, fault), mesh)
 
-            def gradient() -> PyTree:
-                params = sharding.unpad(state.params)
-                *results, reaches = self._gradient(params, buffers, step_key, batch)
-                reached.update(reaches())
-                return *results, {k: x for k, x in reached.items() if not isinstance(x, bool)}
+    def part(
+        self,
+        state: TrainState,
+        buffers: StateDict,
+        inputs: Packed,
+        index: jax.Array,
+        share: jax.Array,
+        _version: int,
+    ) -> tuple[StateDict, Part, Packed, StateDict]:
+        """What batch `index` of a step adds to it, its aux, and the buffers that it changed."""
+        with self.guards.tracing():
+            key = jax.random.fold_in(jax.random.split(state.key)[1], index)
+            gradient, aux, changed = self._differentiate(state, buffers, key, inputs)
+        dense, part = _accumulate.weighted(state.params, *gradient, share)
+        self.trace_count += is_tracing_for_jit()
+        return sharding.constrain_sharding((dense, part, aux, changed), sharding.mesh_of(state))
 
-            results = with_fewer_transposes(gradient) if mesh is None else gradient()
-            (loss, (aux, changed, fault)), grads, by_data = results
-            # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
-            # to a table, and XLA would sum whole tables.
-            grads = {
-                name: sharding.constrain_sharding(grad, mesh) if is_selected_rows(grad) else grad
-                for name, grad in grads.items()
-            }
-            skip = None if fault is None else (fault.code != 0) | (halted != 0)
-            params, opt_state = self._update(grads, reached | by_data, state, loss, skip)
+    def finish(
+        self,
+        state: TrainState,
+        buffers: StateDict,
+        halted: jax.Array,
+        changed: StateDict,
+        sums: StateDict,
+        parts: list[Part],
+    ) -> tuple[TrainState, list[jax.Array], Fault | None]:
+        """The state after a step of these `parts`, the loss of each, and any fault."""
+        mesh, key = sharding.mesh_of(state), jax.random.split(state.key)[0]
+        gradient = _accumulate.combined(state.params, sums, parts)
+        state, skip = self._advance(state, buffers, halted, key, changed, *gradient)
+        losses = [p.loss if skip is None else jnp.where(skip, jnp.nan, p.loss) for p in parts]
+        return sharding.constrain_sharding((state, losses, gradient[-1]), mesh)
+
+    def _differentiate(
+        self, state: TrainState, buffers: StateDict, key: jax.Array, inputs: Packed
+    ) -> tuple[tuple[StateDict, Reached, jax.Array, Fault | None], Packed, StateDict]:
+        """A batch's gradients, their reach, its loss and fault; its aux; the changed buffers."""
+        mesh = sharding.mesh_of(state)
+        batch = sharding.share_batch(inputs.unpack(), mesh)
+        reached: Reached = {}
+
+        def gradient() -> PyTree:
+            *results, reaches = self._gradient(sharding.unpad(state.params), buffers, key, batch)
+            reached.update(reaches())
+            return *results, {k: x for k, x in reached.items() if not isinstance(x, bool)}
+
+        results = with_fewer_transposes(gradient) if mesh is None else gradient()
+        (loss, (aux, changed, fault)), grads, by_data = results
+        # Every device gets all the rows of a sparse gradient. Otherwise each would add its own
+        # to a table, and XLA would sum whole tables.
+        grads = {
+            name: sharding.constrain_sharding(grad, mesh) if is_selected_rows(grad) else grad
+            for name, grad in grads.items()
+        }
+        return (grads, reached | by_data, loss, fault), aux, changed
+
+    def _advance(
+        self,
+        state: TrainState,
+        buffers: StateDict,
+        halted: jax.Array,
+        key: jax.Array,
+        changed: StateDict,
+        grads: StateDict,
+        reached: Reached,
+        loss: jax.Array,
+        fault: Fault | None,
+    ) -> tuple[TrainState, jax.Array | None]:
+        """The next state, and whether a fault has left it as it was; None if none can."""
+        skip = None if fault is None else (fault.code != 0) | (halted != 0)
+        params, opt_state = self._update(grads, reached, state, loss, skip)
         rest = changed, key, state.step + 1
         if skip is not None:
             before = {name: buffers[name] for name in changed}, state.key, state.step
             rest = jax.tree.map(functools.partial(_unless, skip), rest, before)
-            loss = jnp.where(skip, jnp.nan, loss)
         state = state.replace(
             params=params, opt_state=opt_state, buffers=rest[0], key=rest[1], step=rest[2]
         )
-        result = _pytrees.pack(loss if self._has_aux is False else (loss, aux.unpack()))
-        self.trace_count += is_tracing_for_jit()
-        return sharding.constrain_sharding((state, result, fault), mesh)
+        return state, skip
 
     def _update(
         self,
         grads: StateDict,
-        reached: dict[str, bool | jax.Array],
+        reached: Reached,
         state: TrainState,
         loss: jax.Array,
         skip: jax.Array | None,
     ) -> tuple[StateDict, optax.OptState]:
         """The next params and optimizer state, or the old ones if `skip` is true."""
         old, optimizer = (state.params, state.opt_state), self.optimizer
-        if isinstance(optimizer, SparseTransformation):
+        is_ours = isinstance(inner := unwrapped(state.opt_state), OptimizerState)
+        if isinstance(optimizer, SparseTransformation) or (is_ours and inner is not old[1]):
             # A sharded table is updated with its padding. Padding it anew would touch every row.
             grads = {key: _padded_like(state.params[key], grad) for key, grad in grads.items()}
             params, moments = jax.tree.map(_with_padding, old, is_leaf=sharding.is_row_sharded)
@@ -306,9 +444,9 @@ class _Step:
             (params, moments), grads = sharding.unpad(old), densify(grads)
         if skip is not None:
             grads = {key: _without_rows(grad, skip) for key, grad in grads.items()}
-        extra = self._extra_args | (
-            {"reached": reached} if isinstance(optimizer, Optimizer) else {}
-        )
+        extra = self._extra_args | ({"reached": reached} if is_ours else {})
+        if has_average(moments):
+            extra["skip"] = skip
         tables: dict[str, tuple[int, ...]] = {}  # the shapes of those that are updated by row
 
         def apply() -> tuple[StateDict, optax.OptState]:

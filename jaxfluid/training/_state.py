@@ -14,6 +14,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.nn import StateDict
+from jaxfluid.optimizer import averaged_params
 from jaxfluid.sharding import Layout, MeshLike, as_layout, is_row_sharded, pad_like, unpad
 
 
@@ -52,6 +53,13 @@ class TrainState(flax.struct.PyTreeNode):
         else:
             title = f"TrainState at step {self.step}"
         return outline(title, ((name, _sizes(tree)) for name, tree in trees.items()))
+
+    def averaged(self) -> "TrainState":
+        """This state with the average of `jf.optimizer.averaged` as its `params`.
+
+        It is for evaluating and exporting. Go on training from the original.
+        """
+        return self.replace(params=averaged_params(self.opt_state, self.params))
 
     @classmethod
     def create(
