@@ -17,7 +17,7 @@ from flax.linen.module import InterceptorContext
 from jaxfluid import _compat, _pytrees, nn
 from jaxfluid.export import StoredLayer, Tuning
 from jaxfluid.tuning._parts import Parts, keys_by_layer
-from jaxfluid.tuning._products import with_products_in
+from jaxfluid.tuning._products import warn_unchanged, with_products_in
 
 T = TypeVar("T")
 
@@ -79,9 +79,8 @@ class Interceptor:
                 bound.arguments[flag] = True
                 args, kwargs = bound.args, bound.kwargs
         call = functools.partial(method, *args, **kwargs)
-        if settings.compute_dtype is not None and isinstance(module, _STOCK_PRODUCTS):
-            narrowed = functools.partial(with_products_in, settings.compute_dtype)
-            call = functools.partial(_traced, narrowed, call, module)
+        if settings.compute_dtype is not None and self._makes_own_products(context):
+            call = functools.partial(_narrowed, settings.compute_dtype, call, module)
         # An eager call has no gradient, and its Python may branch on values.
         is_eager = _compat.is_untraced() or jax.config.values["jax_disable_jit"]
         if is_stage and not (self._in_stage or is_eager):
@@ -103,6 +102,20 @@ class Interceptor:
         """Refuses a pattern that names nothing that has been seen."""
         for parts in (self._settings.keep_in_eval, self._settings.recompute):
             parts.check(self._keys[""], self._names - {""}, "key and no layer")
+
+    def _makes_own_products(self, context: InterceptorContext) -> bool:
+        """Whether the module is a stock one or a user's, and so reads no `compute_dtype`."""
+        module, path = context.module, ".".join(context.module.path)
+        if isinstance(module, _STOCK_PRODUCTS):
+            return True
+        code = getattr(context.orig_method, "func", context.orig_method)
+        is_users = not code.__module__.startswith(("jaxfluid.", "flax."))
+        # Only one without sub-layers, since those may have dtypes of their own.
+        keys = self._keys[path]
+        is_leaf = bool(keys) and all(key.rpartition(".")[0] == path for key in keys)
+        own = getattr(module, "compute_dtype", None)  # which it may have from the layer above
+        is_free = own is None or own == self._settings.compute_dtype
+        return context.method_name == "__call__" and is_users and is_leaf and is_free
 
     def _is_in_eval(self, module: linen.Module) -> bool:
         parts, path = self._settings.keep_in_eval, ".".join(module.path)
@@ -183,6 +196,17 @@ def _setting(owner: object, attributes: Mapping[str, object]) -> Iterator[None]:
         yield
     finally:
         vars(owner).update(before)
+
+
+def _narrowed(dtype: np.dtype, call: Callable[[], T], module: Any) -> T:
+    """`call()` with its products in `dtype`, if it can be traced."""
+    try:
+        return _traced(functools.partial(with_products_in, dtype), call, module)
+    except nn.NEEDS_VALUES:
+        if not _compat.is_untraced():
+            raise
+    warn_unchanged(dtype, f"an eager call of {type(module).__name__}, which reads arrays' values")
+    return call()
 
 
 def _traced(transform: Callable[[Callable[[], Any]], Any], call: Callable[[], T], module: Any) -> T:

@@ -29,14 +29,14 @@ def tune(
     key. If `model` is already tuned, an argument replaces its setting, and None keeps it.
 
     Args:
-        model: A layer, any linen module, or a program.
+        model: Any model or program. `keep_in_eval` and `recompute` need layers or linen modules.
         keep_in_eval: The parts that stay in eval mode while the rest trains. Their weights still
             train, unless the optimizer freezes them.
         recompute: The stages whose inner values the gradient computes again, so that they need not
             be kept. Each outermost layer that matches is a stage. In a program from Paddle's files
             each pattern is one, from the first op that it names to the last.
         compute_dtype: Such as "bfloat16", for matrix products and convolutions, in Paddle's
-            programs too. Parameters, norms and losses stay float32.
+            programs too. Parameters and norms stay float32.
 
     Returns:
         A `Tuned` model, or a program of one if `model` is a program.
@@ -50,10 +50,11 @@ def tune(
         [0.0, 0.0]
     """
     tuned, changes = as_tuned(model), dict[str, Any]()
-    if not isinstance(tuned.model, linen.Module):
+    has_layers = isinstance(tuned.model, linen.Module)
+    if not has_layers and (keep_in_eval is not None or recompute is not None):
         raise ArgumentTypeError(
-            f"tune works on the layers of a linen module or a program, and "
-            f"{nn.as_model(tuned).name} is neither. add_lora takes any model."
+            f"keep_in_eval and recompute work on the layers of a linen module or a program, and "
+            f"{nn.as_model(tuned).name} is neither. compute_dtype and add_lora take any model."
         )
     for name, patterns in (("keep_in_eval", keep_in_eval), ("recompute", recompute)):
         if patterns is not None:
@@ -63,9 +64,10 @@ def tune(
             raise ArgumentError(f"compute_dtype must be one of {_DTYPES}, not {compute_dtype!r}.")
         changes["compute_dtype"] = None if name == "float32" else jnp.dtype(name)
     settings: Settings = dataclasses.replace(tuned._settings, **changes)
-    declared = nn.as_model(tuned.model).variables
-    interceptor = Interceptor(settings, [*declared.params, *declared.buffers])
-    nn.visit_abstractly(tuned.model, interceptor.note)
-    if not declared.open_prefixes:
-        interceptor.check()
+    if has_layers:
+        declared = nn.as_model(tuned.model).variables
+        interceptor = Interceptor(settings, [*declared.params, *declared.buffers])
+        nn.visit_abstractly(tuned.model, interceptor.note)
+        if not declared.open_prefixes:
+            interceptor.check()
     return like(model, dataclasses.replace(tuned, _settings=settings))

@@ -1,9 +1,11 @@
 """`Tuned`: a model with its fine-tuning settings, and how it runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
+import flax.linen as linen
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +16,7 @@ from jaxfluid.jit import PartialProgram, with_model
 from jaxfluid.nn import StateDict
 from jaxfluid.tuning._adapters import Adapters
 from jaxfluid.tuning._layers import Interceptor, Settings
+from jaxfluid.tuning._products import with_products_in
 
 T = TypeVar("T")
 
@@ -111,6 +114,10 @@ class _TunedModel(nn.Model):
             params, buffers = self._adapters.merged(params, buffers)
         if not self._settings:
             return self._inner.run(params, buffers, function, training, key)
+        if not isinstance(self._tuned.model, linen.Module):  # which has no layers to intercept
+            assert self._settings.compute_dtype is not None
+            run = functools.partial(self._inner.run, params, buffers, function, training, key)
+            return with_products_in(self._settings.compute_dtype, run, whole=self.name)
         interceptor = Interceptor(self._settings, [*params, *buffers])
 
         def checked(net: Any) -> T:
