@@ -177,7 +177,7 @@ class Dataset:
             parsed = self._parse(list(chain.from_iterable(kept)) or chunk[:1])
             return parsed, [0, *accumulate(map(len, kept))]
 
-        with contextlib.closing(_map_ahead(parse_next, repeat(lines), threads=1, depth=3)) as ahead:
+        with contextlib.closing(map_ahead(parse_next, repeat(lines), threads=1, depth=3)) as ahead:
             for chunk, edges in iter(ahead.__next__, None):
                 columns, structure = _pytrees.flatten(chunk)
                 for low, high in pairwise(edges):
@@ -248,7 +248,7 @@ class Dataset:
 
         # A user's function holds the interpreter lock, and may not be safe on several threads.
         threads = min(os.cpu_count() or 1, 8) if isinstance(self.parser, Fields) else 1
-        checked = _map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads)
+        checked = map_ahead(check, chain([first], pieces), threads=threads, depth=4 * threads)
         index, lines = array("q"), xxhash.xxh3_64()
         columns: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
         for block, rows, batch in checked:
@@ -401,7 +401,7 @@ def _skip_bom(path: Path, file: BinaryIO) -> None:
     file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
 
 
-def _map_ahead(
+def map_ahead(
     function: Callable[[_T], _R], items: Iterable[_T], *, threads: int, depth: int
 ) -> Generator[_R, None, None]:
     """Like `map`, with up to `depth` results under way. Closing it stops the threads."""
