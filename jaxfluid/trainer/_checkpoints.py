@@ -90,6 +90,7 @@ class Checkpoints:
         # Without these, a position in an epoch means nothing.
         self._data_order = {
             "batch_size": settings.batch_size,
+            "accumulate": settings.accumulate,
             "seed": settings.seed,
             "shuffle": bool(settings.shuffle),
             **experiment.builder.loader.order(),
@@ -159,6 +160,7 @@ class Checkpoints:
             each.folder.set_aside()
             each.manager.ignore = {each.folder.source} if each.folder.source else set()
         self._serial += 1
+        progress.iterators = self._iterator_states() if progress.batch else None
         details = {
             "serial": self._serial,
             "run": self.run,
@@ -183,6 +185,11 @@ class Checkpoints:
             self._forget_fresh_start()
         self._written.append(path)
         self.latest = progress.step, path
+
+    def _iterator_states(self) -> list[str] | None:
+        own = self._experiment.builder.loader.state()
+        states = ProcessGroup(together=True).exchange(own)
+        return None if None in states else states
 
     def _digest(self, buffers: StateDict) -> str:
         return data.tree_digest({key: buffers[key] for key in self._base})
@@ -326,8 +333,9 @@ class Checkpoints:
         order = dict(self._data_order) if with_order else {}
         if saved.get("processes", 1) != process_count() and not saved["position"]["batch"]:
             order.pop("the number of batches", None)  # an iterable's follows from their number
+        recipe = {"accumulate": 1} | saved["recipe"]
         for name, value in order.items():
-            if (before := saved["recipe"].get(name, value)) != value:
+            if (before := recipe.get(name, value)) != value:
                 return (
                     f"{name} was {before} and is now {value}. Change it back, or use the "
                     "checkpoint as a warm start."

@@ -133,7 +133,7 @@ class Experiment:
         plateau = any(schedule.plateau is not None for schedule in schedules_in(state.opt_state))
         steers = bool(plateau or settings.keep_best or settings.patience)
         inputs = sorted(map(str, _pytrees.leaves_with_path(batch)))
-        is_ours = isinstance(optimizer, Optimizer)
+        is_ours = isinstance(getattr(optimizer, "averages", optimizer), Optimizer)
         start, weights = self._start(batch)
         return {
             "train_data": loader.digest(),

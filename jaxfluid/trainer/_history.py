@@ -56,6 +56,7 @@ class Progress(Position):
 
     def next_epoch(self) -> None:
         self.epoch, self.batch, self.metrics = self.epoch + 1, 0, Accumulator()
+        self.iterators = None
 
 
 class HistoryLog:
@@ -81,6 +82,7 @@ class HistoryLog:
             "step": progress.step,
             "epoch": progress.epoch,
             "batch": progress.batch,
+            "iterators": progress.iterators,
             "meter": progress.metrics.to_json(),
             "history": json.dumps(progress.history[older:]),
             "times": json.dumps(progress.times[older:]),
@@ -99,7 +101,9 @@ class HistoryLog:
             older = [(times[0], r) for r in best if r["step"] < history[0]["step"]]
         history[:0], times[:0] = [record for _, record in older], [when for when, _ in older]
         counts = saved["epoch"], saved["batch"], saved["step"]
-        return Progress(*counts, Accumulator(saved["meter"]), history, times), is_whole
+        progress = Progress(*counts, Accumulator(saved["meter"]), history, times)
+        progress.iterators = saved.get("iterators")
+        return progress, is_whole
 
     def _start_over(self) -> None:
         self._count, self._size, self._hasher = 0, 0, xxhash.xxh3_64()

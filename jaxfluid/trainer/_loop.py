@@ -5,15 +5,17 @@
 """
 
 import contextlib
+import itertools
 import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import jax
+import numpy as np
 
-from jaxfluid import distributed
-from jaxfluid.data import Loader, Position
+from jaxfluid import _pytrees, distributed
+from jaxfluid.data import Batch, Loader, Position
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.jit import PartialProgram
 from jaxfluid.optimizer import current_lr, report_metric, schedules_in
@@ -49,7 +51,7 @@ class Loop:
         progress, settings = self.progress, self.settings
         batches = self.loader.size().batches
         progress.best = settings.best_of(progress.history) if settings.patience else []
-        total = None if batches is None else batches * settings.epochs
+        total = None if batches is None else settings.steps_for(batches) * settings.epochs
         try:
             with self._locating_faults(), self.reporter.training(progress.step, total):
                 while not (self._is_finished() or self.stopping):
@@ -66,17 +68,16 @@ class Loop:
         progress, settings = self.progress, self.settings
         period, epoch = _Throughput(), _Throughput()
         with contextlib.closing(self.loader.batches(progress)) as batches:
-            for batch, rows in batches:
+            while group := self._next_group(batches):
                 called = time.perf_counter()
-                self.state, (loss, metrics) = self.step(self.state, *batch)
-                progress.metrics.add(loss, metrics, rows)
+                rows = self._train_on(group)
                 if not self._compiled:  # The first call's time is compilation, not training.
                     self.checkpoints.note_start(self.state)
                     self._compiled, compiling = True, time.perf_counter() - called
                     period.started += compiling
                     epoch.started += compiling
                 progress.step += 1
-                progress.batch += 1
+                progress.batch += len(group)
                 period.samples += rows
                 epoch.samples += rows
                 self.reporter.advance(rows)
@@ -90,6 +91,28 @@ class Loop:
                 if self.stopping:
                     return
         self._finish_epoch(self._record("epoch", epoch))
+
+    def _next_group(self, batches: Iterator[tuple[Batch, int]]) -> list[tuple[Batch, int]]:
+        """The batches of the next step, with their rows. It reads no further."""
+        group = itertools.islice(batches, self.settings.accumulate)
+        if self.settings.accumulate == 1 or self.loader.batch_size:
+            return list(group)
+        # The user's iterable may fill the same arrays again for its next batch.
+        return [
+            (_pytrees.tree_map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch), rows)
+            for batch, rows in group
+        ]
+
+    def _train_on(self, group: list[tuple[Batch, int]]) -> int:
+        """Takes one step, and returns its number of rows."""
+        batches, sizes = zip(*group, strict=True)
+        if self.settings.accumulate == 1:
+            self.state, *results = self.step(self.state, *batches[0])
+        else:
+            self.state, results = self.step.accumulate(self.state, batches, sizes)
+        for (loss, metrics), rows in zip(results, sizes, strict=True):
+            self.progress.metrics.add(loss, metrics, rows)
+        return sum(sizes)
 
     def _finish_epoch(self, record: Record) -> None:
         settings, epoch = self.settings, self.progress.epoch
@@ -134,8 +157,9 @@ class Loop:
         progress = self.progress
         self.step.check()  # first, since a fault also makes the loss NaN
         if batch := progress.metrics.first_bad_step():
+            later = self.settings.steps_for(progress.batch) - self.settings.steps_for(batch)
             raise self.checkpoints.diverged(
-                f"The loss was not finite at step {progress.step - progress.batch + batch} "
+                f"The loss was not finite at step {progress.step - later} "
                 f"(batch {batch} of epoch {progress.epoch})"
             )
 
@@ -154,9 +178,13 @@ class Loop:
             if (state := getattr(error, "state", None)) is not None:
                 undone = progress.step + offset - int(state.step)
                 self.state = state
-                progress.step, progress.batch = progress.step - undone, progress.batch - undone
+                size = self.settings.accumulate
+                progress.step -= undone
+                progress.batch = (self.settings.steps_for(progress.batch) - undone) * size
+                first = progress.batch + 1
+                where = f"batch {first}" if size == 1 else f"batches {first} to {first + size - 1}"
                 error.args = (
-                    f"Training stopped at step {progress.step + 1} (batch {progress.batch + 1} "
+                    f"Training stopped at step {progress.step + 1} ({where} "
                     f"of epoch {progress.epoch}). {error}",
                 )
             raise

@@ -21,6 +21,7 @@ from jaxfluid.errors import FormatError, JaxfluidError, NotFoundError, StorageEr
 from jaxfluid.export import InputSpec, export_program
 from jaxfluid.io import write_program
 from jaxfluid.jit import PartialProgram
+from jaxfluid.optimizer import has_average
 from jaxfluid.trainer._settings import Settings
 from jaxfluid.training import TrainState
 
@@ -139,6 +140,11 @@ def export_folder(path: Location, run: str | None, source: str | None, epochs: i
     return RunFolder(path, [p for p in found if p not in own], own, source)
 
 
+def for_inference(state: TrainState) -> TrainState:
+    """`state` with the average of its weights, if the optimizer keeps one."""
+    return state.averaged() if has_average(state.opt_state) else state
+
+
 class Exports:
     """Traces the program once, before training, and writes it with each epoch's weights.
 
@@ -159,6 +165,7 @@ class Exports:
         """Writes `<folder>/<epoch>`."""
         self._folder.set_aside()
         path = self._folder.path / self._folder.name_for(str(epoch))
+        state = for_inference(state)
         write_program(self._record, state.params, state.buffers, path, self._metadata)
         self.written.append(path)
 

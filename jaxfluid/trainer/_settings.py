@@ -13,7 +13,7 @@ from jaxfluid._atomic import local_path
 from jaxfluid._buckets import BucketPath
 from jaxfluid._checks import optional_number, whole_number
 from jaxfluid._storage import Location
-from jaxfluid.data import Data, Dataset, Loader, make_loader
+from jaxfluid.data import Data, Dataset, Loader, as_batches_beside, make_loader
 from jaxfluid.distributed import process_count
 from jaxfluid.errors import ArgumentError, JaxfluidError
 from jaxfluid.nn import StateDict
@@ -27,6 +27,7 @@ class Settings:
 
     epochs: int
     batch_size: int | None
+    accumulate: int
     seed: int
     shuffle: bool
     print_interval: int
@@ -106,10 +107,13 @@ class Settings:
         eval_loader = None
         if held_out is not None:
             eval_loader = make_loader("eval_data", held_out, layout, size, None, track=False)
+            loader = as_batches_beside(loader, eval_loader, track=saves)
+            eval_loader = as_batches_beside(eval_loader, loader, track=False)
         if size and not (loader.batch_size or (eval_loader and eval_loader.batch_size)):
             raise ArgumentError(
                 f"batch_size is {size}, but train_data is an iterable, whose items are taken as "
-                "batches. Leave batch_size out, or pass a tuple of arrays."
+                "batches. Leave batch_size out, or pass a tuple of arrays, or a dataset with "
+                "__len__ and __getitem__."
             )
         if self.eval_interval and held_out is None:
             raise ArgumentError("eval_interval is set, but there is no eval_data. Give some.")
@@ -133,6 +137,10 @@ class Settings:
                 raise ArgumentError(
                     f"{name} is {path}, in {folder}, which {why}. Put it elsewhere."
                 )
+
+    def steps_for(self, batches: int) -> int:
+        """The steps that the first `batches` of an epoch make. The last may have fewer."""
+        return -(-batches // self.accumulate)
 
     def is_finished(self, epochs: int, history: Sequence[Record]) -> bool:
         """Whether a run ends after `epochs` epochs: it has made them all, or lost patience."""

@@ -20,7 +20,15 @@ from jaxfluid.data import Batch, Loader
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidWarning, NotFoundError
 from jaxfluid.io import load_persistables
 from jaxfluid.nn import NEEDS_VALUES, StateDict, key_upgrades, rename_keys
-from jaxfluid.optimizer import Origin, adopt_state, is_schedule, map_schedules, schedules_in
+from jaxfluid.optimizer import (
+    Origin,
+    adopt_state,
+    is_schedule,
+    map_schedules,
+    schedules_in,
+    with_injections_of,
+    without_average,
+)
 from jaxfluid.sharding import Layout, is_row_sharded, shard_rows
 from jaxfluid.trainer._outputs import metadata_of
 from jaxfluid.training import Loss, TrainState
@@ -124,6 +132,7 @@ class StateBuilder:
         # jit the fresh moments are never computed, since they are not returned.
         fresh = iter(jax.jit(lambda p: schedules_in(self.optimizer.init(p)))(state.params))
         opt_state = map_schedules(lambda _: next(fresh), state.opt_state)
+        opt_state = with_injections_of(self.optimizer, opt_state, state.params, restart=True)
         return self._at_step_0(state.params, state.buffers, opt_state)
 
     def resumed(self, state: TrainState, path: Location, *, allow_changes: bool) -> TrainState:
@@ -140,6 +149,8 @@ class StateBuilder:
             )
         except ArgumentError as error:
             raise ArgumentError(f"Cannot resume from {path}. {error}") from None
+        if allow_changes:
+            opt_state = with_injections_of(self.optimizer, opt_state, state.params, restart=False)
         return self.place(state.replace(opt_state=opt_state))
 
     def place(self, state: TrainState) -> TrainState:
@@ -156,7 +167,8 @@ class StateBuilder:
                 f"buffers= from jf.from_state_dict. {error}"
             ) from None
         try:
-            opt_state = paddle.load_optimizer(path, self.optimizer, model, warm_start=True)
+            optimizer = getattr(self.optimizer, "averages", self.optimizer)
+            opt_state = paddle.load_optimizer(path, optimizer, model, warm_start=True)
         except NotFoundError:  # only weights were saved
             return self.state((params, buffers))
         except (ArgumentError, ArgumentTypeError) as error:
@@ -180,7 +192,8 @@ class StateBuilder:
         expected, structure = jax.tree.flatten(template.opt_state, is_leaf=is_node)
         for name in optimizers:
             try:
-                saved = adopt_state(self.optimizer, optimizers[name], params, schedule="state")
+                saved = without_average(optimizers[name])  # which is of the other run's steps
+                saved = adopt_state(self.optimizer, saved, params, schedule="state")
             except ArgumentError:
                 continue
             nodes = jax.tree.leaves(saved, is_leaf=is_node)[::-1]

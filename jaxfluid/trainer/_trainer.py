@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from jaxfluid import distributed
 from jaxfluid._atomic import PathLike
@@ -32,6 +33,7 @@ from jaxfluid.trainer._outputs import (
     Exports,
     Inference,
     export_folder,
+    for_inference,
     locked,
     metadata_of,
     save_initial,
@@ -40,6 +42,7 @@ from jaxfluid.trainer._report import Reporter
 from jaxfluid.trainer._settings import Settings, shared_layout
 from jaxfluid.trainer._start import StateBuilder, Weights
 from jaxfluid.training import Loss, TrainState, minimize
+from jaxfluid.tuning import tune
 
 Context = dict[str, Any]
 _Handler = Callable[[Context], None]
@@ -54,16 +57,21 @@ class Trainer:
 
     Args:
         model: A layer, any linen module, or a program.
-        loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or auc(...)})`.
-        optimizer: One of `jf.optimizer`, or any optax transform.
-        train_data: Arrays `[samples, ...]` (one, a tuple or a dict), a `Dataset`, an iterable of
-            batches, or a function that returns such an iterable and may take the epoch.
+        loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or Metric})`.
+        optimizer: One of `jf.optimizer`, or any optax transform. If it is
+            `jf.optimizer.averaged`, evaluation and exports use the average of the weights.
+        train_data: Arrays `[samples, ...]` (one, a tuple or a dict), a `Dataset`, a dataset with
+            `__len__` and `__getitem__`, an iterable of batches, or a function that returns such an
+            iterable and may take the epoch.
         eval_data: The same. It is evaluated after training.
         epochs: Passes over `train_data`, counting those made before a resume.
         batch_size: For arrays and datasets, over all devices. None makes arrays a single batch.
         save_dir: Where checkpoints go: `<save_dir>/<epoch>`, from 0. It may be in a bucket.
         seed: Fixes the initial weights, the steps' random keys and the shuffle.
         shuffle: Whether arrays and datasets are shuffled anew for each epoch.
+        accumulate: Batches in a step, whose gradients are averaged by their rows.
+        compute_dtype: Such as "bfloat16", to train and evaluate as `jf.tuning.tune` has it. The
+            weights and the exports keep their dtypes, and a resume may change it.
         print_interval: Steps between fetches of the metrics.
         eval_interval: Also evaluate after each epoch whose number is a multiple of this.
         history_csv: A file that gets a row for each record of `history`, as training runs.
@@ -126,6 +134,8 @@ class Trainer:
         seed: int = 0,
         *,
         shuffle: bool = True,
+        accumulate: int = 1,
+        compute_dtype: DTypeLike | None = None,
         print_interval: int = 100,
         eval_interval: int | None = None,
         history_csv: PathLike | None = None,
@@ -167,7 +177,7 @@ class Trainer:
         self._opt_state, self._example_inputs = opt_state, example_inputs
         self.layout = shared_layout(mesh, params)
         self._input_spec, self._fetch_names = save_inference_input_spec, save_inference_fetch_names
-        self._inference_method = save_inference_method
+        self._inference_method, self._compute_dtype = save_inference_method, compute_dtype
         self._handlers: dict[str, _Handler] = {}
         self._reporter = Reporter(quiet or not distributed.is_first())
         self.bind(model, train_data, eval_data, warm_start=warm_start)
@@ -185,6 +195,8 @@ class Trainer:
         self._train, self._eval = settings.loaders(train_data, eval_data, self.layout)
         loss = Loss(model, self.loss_fn, settings.max_loop_steps)
         self.model, self.settings = loss.model.module, settings
+        if self._compute_dtype is not None:  # `loss`, which a resume compares, stays as it is
+            model = tune(model, compute_dtype=self._compute_dtype)
         self._step = minimize(
             model,
             self.loss_fn,
@@ -204,7 +216,7 @@ class Trainer:
             self._opt_state,
             self._example_inputs,
         )
-        self._eval_program = loss.program().eval()
+        self._eval_program = Loss(model, self.loss_fn, loss.max_loop_steps).program().eval()
         method, bound = self._inference_method or loss.method, loss.max_loop_steps
         self._inference_program = to_static(self.model, method=method, max_loop_steps=bound)
         self._reset(resume=False)
@@ -484,7 +496,7 @@ class Trainer:
         assert self._eval is not None
         epoch = max(self._progress.epoch - 1, 0)
         record = {"kind": "eval", "epoch": epoch, "step": self._progress.step}
-        record |= evaluate(self._eval_program, state, self._eval, epoch)
+        record |= evaluate(self._eval_program, for_inference(state), self._eval, epoch)
         # A finished run that is resumed evaluates again, since eval_data may be another.
         if not self.history or json.dumps(record) != json.dumps(self.history[-1]):
             self._record(record)
