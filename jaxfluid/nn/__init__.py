@@ -117,6 +117,7 @@ from jaxfluid.nn._pool import (
     MaxPool3D,
     Pool2D,
 )
+from jaxfluid.nn._products import warn_unchanged, with_products_in
 from jaxfluid.nn._rnn import GRU, LSTM, GRUCell, LSTMCell
 from jaxfluid.nn._structure import key_prefix, visit_abstractly, walk
 from jaxfluid.nn._transformer import (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as linen
-import jax
+import jax.numpy as jnp
 
 from jaxfluid import _compat
 from jaxfluid.nn._apply import run
@@ -13,6 +13,7 @@ from jaxfluid.nn._calls import running_call
 from jaxfluid.nn._layer import BUFFERS, Layer
 from jaxfluid.nn._model import Method, bound_method, find_model, training_mode
 from jaxfluid.nn._modules import HoldingModel
+from jaxfluid.nn._products import with_products_in
 from jaxfluid.nn._structure import walk
 
 
@@ -26,7 +27,7 @@ class ModuleLayer(Layer):
         vars(self)["_arrays"] = [
             {
                 key: _compat.variable_at(
-                    self.scope, key.split("."), kind, functools.partial(jax.numpy.array, x)
+                    self.scope, key.split("."), kind, functools.partial(jnp.array, x)
                 )
                 for key, x in arrays.items()
             }
@@ -45,7 +46,9 @@ class ModuleLayer(Layer):
         has_key = self.has_rng("dropout") and not (is_inner and _compat.is_batched((args, kwargs)))
         key = self.make_rng("dropout") if has_key else None
         function = lambda net: bound_method(net, method)(*args, **kwargs)  # noqa: E731
-        result, changed = run(self.held, params, buffers, function, self.training, key)
+        whole = functools.partial(run, self.held, params, buffers, function, self.training, key)
+        dtype = jnp.dtype(self.compute_dtype or "float32")
+        result, changed = whole() if dtype == jnp.float32 else with_products_in(dtype, whole)
         for name, array in changed.items():
             variables[1][name].value = array
         return result

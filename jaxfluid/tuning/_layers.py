@@ -16,8 +16,8 @@ from flax.linen.module import InterceptorContext
 
 from jaxfluid import _compat, _pytrees, nn
 from jaxfluid.export import StoredLayer, Tuning
+from jaxfluid.nn import warn_unchanged, with_products_in
 from jaxfluid.tuning._parts import Parts, keys_by_layer
-from jaxfluid.tuning._products import warn_unchanged, with_products_in
 
 T = TypeVar("T")
 

@@ -13,10 +13,9 @@ from jaxfluid import _compat, nn
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentTypeError
 from jaxfluid.jit import PartialProgram, with_model
-from jaxfluid.nn import StateDict
+from jaxfluid.nn import StateDict, with_products_in
 from jaxfluid.tuning._adapters import Adapters
 from jaxfluid.tuning._layers import Interceptor, Settings
-from jaxfluid.tuning._products import with_products_in
 
 T = TypeVar("T")
 
@@ -116,7 +115,7 @@ class _TunedModel(nn.Model):
             return self._inner.run(params, buffers, function, training, key)
         if not isinstance(self._tuned.model, linen.Module):  # which has no layers to intercept
             assert self._settings.compute_dtype is not None
-            run = functools.partial(self._inner.run, params, buffers, function, training, key)
+            run = functools.partial(nn.run, self._inner, params, buffers, function, training, key)
             return with_products_in(self._settings.compute_dtype, run, whole=self.name)
         interceptor = Interceptor(self._settings, [*params, *buffers])
 

@@ -90,3 +90,15 @@ def test_a_module_is_a_child_of_our_layers():
     close(jf.apply(Outer(), params, buffers, X)[0], jax.vmap(eqx.nn.inference_mode(mlp()))(X))
     dropped = jf.to_static(Outer())(params, buffers, X, key=KEY)[0] == 0
     assert len({*map(tuple, dropped.tolist())}) > 1
+
+
+@pytest.mark.parametrize("model", [mlp(), nn.Sequential(mlp())], ids=["alone", "child"])
+def test_its_products_can_be_narrowed(model):
+    def call(net, x):
+        return net(x, key=nn.next_key())
+
+    narrow = jf.to_static(jf.tuning.tune(model, compute_dtype="bfloat16"), method=call).eval()
+    arguments = *jf.init(model, KEY), X[0]
+    assert "bf16" in narrow.stablehlo(*arguments, key=KEY)
+    wanted = eqx.nn.inference_mode(mlp())(X[0])
+    np.testing.assert_allclose(narrow(*arguments, key=KEY)[0], wanted, atol=0.02)
