@@ -8,6 +8,7 @@ import flax.linen as linen
 import jax.numpy as jnp
 
 from jaxfluid import _compat
+from jaxfluid.errors import ArgumentError
 from jaxfluid.nn._apply import run
 from jaxfluid.nn._calls import running_call
 from jaxfluid.nn._layer import BUFFERS, Layer
@@ -24,6 +25,15 @@ class ModuleLayer(Layer):
 
     def setup(self) -> None:
         assert self.scope is not None
+        root: Any = self
+        while isinstance(root.parent, linen.Module):
+            root = root.parent
+        owners = vars(root).setdefault("_owners_of_variables", {})
+        for other in {owners.setdefault(tie, self.path) for tie in self.held.ties()} - {self.path}:
+            raise ArgumentError(
+                f"The children {'.'.join(other)!r} and {'.'.join(self.path)!r} share a variable, "
+                "which each would copy. Put them in one NNX module, and make that the child."
+            )
         vars(self)["_arrays"] = [
             {
                 key: _compat.variable_at(
@@ -97,14 +107,26 @@ def teach_to_nnx() -> None:
 
         return get
 
-    def in_eval(wrapper: Any) -> bool:
-        return vars(wrapper).get("to_nnx__eval", False)
+    def flag(name: str, wrapper: Any) -> bool:
+        return vars(wrapper).get(f"to_nnx__{name}", False)
+
+    def set_flag(name: str, wrapper: Any, value: bool | None) -> None:
+        if value is not None:
+            setattr(wrapper, f"to_nnx__{name}", value)
 
     def set_view(
         wrapper: Any, deterministic: bool | None = None, use_running_average: bool | None = None
     ) -> None:
-        for flag in (use_running_average, deterministic):
-            wrapper.to_nnx__eval = in_eval(wrapper) if flag is None else flag
+        set_flag("deterministic", wrapper, deterministic)
+        set_flag("use_running_average", wrapper, use_running_average)
+
+    def in_eval(wrapper: Any) -> bool:
+        if (found := flag("deterministic", wrapper)) != flag("use_running_average", wrapper):
+            raise ArgumentError(
+                "A jaxfluid layer has one mode. Give its ToNNX the same deterministic and "
+                "use_running_average, as train() and eval() do."
+            )
+        return found
 
     def call(
         wrapper: Any,
@@ -129,6 +151,8 @@ def teach_to_nnx() -> None:
         with training_mode(training):
             return original(wrapper, *args, rngs=rngs, method=whole, mutable=mutable, **kwargs)
 
-    kind.deterministic = kind.use_running_average = property(for_ours(in_eval), set_view)
+    for name in ("deterministic", "use_running_average"):
+        read, write = functools.partial(flag, name), functools.partial(set_flag, name)
+        setattr(kind, name, property(for_ours(read), write))
     kind.set_view = property(for_ours(lambda wrapper: functools.partial(set_view, wrapper)))
     kind.__call__ = call

@@ -12,7 +12,7 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.nn._calls import running_call
 from jaxfluid.nn._model import StateDict
-from jaxfluid.nn._modules import HoldingModel, kept_in_eval, keys_of, plain
+from jaxfluid.nn._modules import HoldingModel, keys_of, plain
 
 T = TypeVar("T")
 
@@ -73,11 +73,19 @@ class EquinoxModel(HoldingModel):
         key: jax.Array | None,
     ) -> tuple[T, StateDict]:
         flags = {name: flag for name, flag in self._leaves.items() if _is_mode(name)}
-        modes = dict.fromkeys(flags, not training) | dict.fromkeys(kept_in_eval(flags), True)
+        modes = dict.fromkeys(flags, not training) | dict.fromkeys(
+            self.kept_in_eval(flags) if training else (), True
+        )
         net, call = self._net({**params, **buffers, **modes}), running_call()
 
         def with_key(owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
-            takes_key = owner is net and "key" in inspect.signature(method).parameters
+            taken = inspect.signature(method).parameters if owner is net else ()
+            if self._indices and "state" in taken:
+                raise ArgumentError(
+                    f"{self.name} takes its state. Pass method=, with a function (net, *inputs) "
+                    "that gets it from jf.nn.get_state and gives the new one to jf.nn.set_state."
+                )
+            takes_key = "key" in taken
             return functools.partial(method, key=key) if takes_key and key is not None else method
 
         call.adapt, call.state = with_key, self._state_of(buffers) if self._indices else None

@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -32,6 +33,26 @@ class HoldingModel(Model):
         self, key: jax.Array, example: Callable[[Any], object] | None
     ) -> tuple[StateDict, StateDict]:
         return _copied(self.params), _copied(self.buffers)
+
+    def kept_in_eval(self, flags: Mapping[str, object]) -> list[str]:
+        """Which flags of eval mode, by key, stay set in training: all that are, unless all are."""
+        kept = [key for key, flag in flags.items() if flag is True]
+        if not kept or any(flag is False for flag in flags.values()):
+            return kept
+        paths = [key.split(".")[:-2] for key in kept]
+        part = ".".join(os.path.commonprefix(paths))  # noqa: RUF071
+        if part and not all(key.startswith(f"{part}.") for key in self.params):
+            raise ArgumentError(
+                f"In {self.name}, only {part!r} has a mode, which is eval, so it may be frozen or "
+                "left from an evaluation. To train all, put the module in train mode first. To "
+                f"freeze that part, give {self.name} the attribute "
+                f"{kept[0].split('.')[-1]} = False."
+            )
+        return []
+
+    def ties(self) -> Collection[int]:
+        """The identities of its variables, if another module may share them."""
+        return ()
 
     @abc.abstractmethod
     def rebuilt(self, arrays: Mapping[str, PyTree]) -> Any:
@@ -71,12 +92,6 @@ def keys_of(paths: Iterable[Iterable[object]]) -> list[str]:
 
 def plain(path: jax.tree_util.KeyPath) -> list[str]:
     return [jax.tree_util.keystr((entry,), simple=True) for entry in path]
-
-
-def kept_in_eval(flags: Mapping[Any, object]) -> list[Any]:
-    """Which of a module's flags of eval mode stay set in training: all that are, unless all are."""
-    is_mixed = any(flag is False for flag in flags.values())
-    return [place for place, flag in flags.items() if is_mixed and flag is True]
 
 
 def _shapes(arrays: StateDict) -> StateDict:

@@ -1,7 +1,7 @@
 """An NNX module as a `Model`. This is imported only once the user has imported `flax.nnx`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ from flax import nnx
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError
 from jaxfluid.nn._model import StateDict
-from jaxfluid.nn._modules import HoldingModel, kept_in_eval, keys_of, plain
+from jaxfluid.nn._modules import HoldingModel, keys_of, plain
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class NnxModel(HoldingModel):
         key: jax.Array | None,
     ) -> tuple[T, StateDict]:
         net = self.rebuilt({**params, **buffers, **({} if key is None else self._seeds(key))})
-        _set_mode(net, training)
+        self._set_mode(net, training)
         before, result = _leaves(nnx.state(net)), function(net)
         changed = {}
         for name, (kind, array) in _leaves(nnx.state(net)).items():
@@ -76,6 +76,24 @@ class NnxModel(HoldingModel):
                     "key=jax.random.key(0), or run in eval mode."
                 )
         return result, changed
+
+    def ties(self) -> Collection[int]:
+        nodes = (node for _, node in nnx.iter_graph(self.module))
+        return [
+            id(x) for x in nodes if isinstance(x, nnx.Variable) and not isinstance(x, nnx.RngState)
+        ]
+
+    def _set_mode(self, net: nnx.Module, training: bool) -> None:
+        if not training:
+            return net.eval()
+        modules = nnx.iter_modules(net)
+        places = {
+            ".".join(map(str, (*at, name))): (x, name) for at, x in modules for name in _MODE_FLAGS
+        }
+        kept = self.kept_in_eval({key: getattr(*place, None) for key, place in places.items()})
+        net.train()
+        for key in kept:
+            setattr(*places[key], True)
 
     def _seeds(self, key: jax.Array) -> StateDict:
         """Each stream starts anew from `key`, so that a call depends on nothing else."""
@@ -102,11 +120,3 @@ def _leaves(state: nnx.State) -> dict[str, tuple[type, Any]]:
             paths.append([*plain(path), *plain(inner[1:])])
             found.append((type(node), array))
     return dict(zip(keys_of(paths), found, strict=True))
-
-
-def _set_mode(net: nnx.Module, training: bool) -> None:
-    parts = dict(nnx.iter_modules(net))
-    flags = {(at, name): getattr(parts[at], name, None) for at in parts for name in _MODE_FLAGS}
-    net.train() if training else net.eval()
-    for at, name in kept_in_eval(flags):
-        setattr(parts[at], name, True)

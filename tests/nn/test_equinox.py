@@ -67,6 +67,8 @@ def test_batch_norms_state_is_the_buffers():
         jf.apply(
             pair, params, buffers, training=True, method=lambda n: batched(n, X, nn.get_state())
         )
+    with pytest.raises(ArgumentError, match="Pass method="):
+        jf.apply(pair, params, buffers, X)
     with pytest.raises(ArgumentError, match=r"\(module, state\)"):
         jf.init(pair[0], KEY)
     wanted, state = batched(pair[0], X, pair[1])
@@ -95,7 +97,7 @@ def test_a_module_is_a_child_of_our_layers():
 @pytest.mark.parametrize("model", [mlp(), nn.Sequential(mlp())], ids=["alone", "child"])
 def test_its_products_can_be_narrowed(model):
     def call(net, x):
-        return net(x, key=nn.next_key())
+        return (net[0] if isinstance(net, nn.Layer) else net)(x, key=nn.next_key())
 
     narrow = jf.to_static(jf.tuning.tune(model, compute_dtype="bfloat16"), method=call).eval()
     arguments = *jf.init(model, KEY), X[0]

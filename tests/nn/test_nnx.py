@@ -86,6 +86,26 @@ def test_draws_come_from_the_key_and_a_part_in_eval_mode_stays_so():
         program(*state, X)
 
 
+class Headed(nnx.Module):
+    def __init__(self):
+        self.backbone, self.head = ConvNet(), nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.head(self.backbone(x))
+
+
+def test_a_backbone_in_eval_mode_is_never_trained_unasked():
+    model = Headed()
+    model.backbone.eval()
+    state = jf.init(model, KEY)
+    with pytest.raises(ArgumentError, match="only 'backbone' has a mode"):
+        jf.apply(model, *state, X, training=True, key=KEY)
+    model.deterministic = False
+    close(jf.apply(model, *state, X, training=True, key=KEY), (model(X), state[1]))
+    with pytest.raises(ArgumentError, match="'0' and '1' share a variable"):
+        jf.init(nn.Sequential(model, model.head), KEY)
+
+
 class Branching(nnx.Module):
     def __init__(self):
         self.a = self.b = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
@@ -156,4 +176,6 @@ def test_our_layers_follow_nnxs_modes(is_exported, tmp_path):
     assert (first == 0).any() and not np.allclose(first, second)
     standard = (Y - Y.mean(0)) / np.sqrt(Y.var(0) + 1e-5)
     close(nnx.view(model, deterministic=True, use_running_average=True)(Y), standard)
+    with pytest.raises(ArgumentError, match="has one mode"):
+        nnx.view(model, use_running_average=True)(Y)
     close(jf.apply(model, *jf.init(model, KEY), jnp.asarray(Y))[0], standard)
