@@ -23,6 +23,16 @@ def _near_zero(x: Value, series: Value, otherwise: Value) -> Value:
     return x.graph.where(abs(x) < float(np.finfo(x.dtype).eps) ** 0.25, series, otherwise)
 
 
+def _erfc(x: Value) -> Value:
+    """By Laplace's continued fraction where `1 - erf(x)` would lose its digits."""
+    far = x.graph.maximum(x, x.graph.constant(np.asarray(1.5, x.dtype)))
+    fraction = far
+    for term in range(24, 0, -1):
+        fraction = far + (term / 2) / fraction
+    tail = _op("Exp", -far * far) / (fraction * math.sqrt(math.pi))
+    return x.graph.where(x > 1.5, tail, 1 - _op("Erf", x))
+
+
 def _sign(x: Value) -> Value:
     g = x.graph
     return g.where(x > 0, 1, g.where(x < 0, -1, x) if x.dtype.kind != "u" else x)
@@ -100,7 +110,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "expm1": lambda x: _near_zero(x, x * (1 + x * (0.5 + x / 6)), _op("Exp", x) - 1),
     # onnxruntime's Sigmoid has no correct digit below 1e-7, which a logarithm would show.
     "logistic": lambda x: 1 / (1 + _op("Exp", -x)),
-    "erfc": lambda x: 1 - _op("Erf", x),
+    "erfc": _erfc,
     "is_finite": lambda x: abs(x) < math.inf,
     "shift_left": functools.partial(_shift, "LEFT"),
     "shift_right_logical": functools.partial(_shift, "RIGHT"),

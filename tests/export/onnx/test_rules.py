@@ -31,6 +31,7 @@ def unary(x):
         [jnp.sin(small), jnp.cos(small), jnp.tan(small), jnp.round(x), jnp.log2(x), x**5, x**-2],
         [x.astype(dtype) for dtype in ("int32", "uint8", "bool")],
         [jnp.log(lax.logistic(x)), jnp.log1p(x) * 1e6, jnp.expm1(x) * 1e6, x**0],
+        [jnp.log(lax.erfc(small * scale)) for scale in (1.1, 2.9)],
     )
 
 
