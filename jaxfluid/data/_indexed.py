@@ -15,7 +15,16 @@ from jaxfluid import _pytrees
 from jaxfluid._pytrees import PyTree
 from jaxfluid.data._dataset import map_ahead
 from jaxfluid.data._digests import tree_digest
-from jaxfluid.data._loader import Batch, Batches, SampleLoader, Seen, Share, Size, as_batch
+from jaxfluid.data._loader import (
+    Batch,
+    Batches,
+    SampleLoader,
+    Seen,
+    Share,
+    Size,
+    as_batch,
+    as_column,
+)
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 
 _PROBES = 4  # samples by which a resume recognises the dataset
@@ -115,7 +124,7 @@ class IndexedLoader(SampleLoader):
             sample = self.samples[index]
             leaves, structure = _pytrees.flatten(_plain(as_batch(sample)), _is_numbers)
             # Copies, since a dataset may fill the same array again.
-            arrays = [np.asarray(leaf).copy() for leaf in leaves]
+            arrays = [as_column(leaf).copy() for leaf in leaves]
         except Exception as error:
             error.add_note(f"It was raised in reading {self.name}[{index}].")
             raise

@@ -11,7 +11,15 @@ from jaxfluid._pytrees import PyTree
 from jaxfluid.data._dataset import Dataset
 from jaxfluid.data._indexed import IndexedLoader, is_indexed
 from jaxfluid.data._iterable import IterableLoader
-from jaxfluid.data._loader import ArrayLoader, Data, DatasetLoader, Loader, as_batch
+from jaxfluid.data._loader import (
+    ArrayLoader,
+    Data,
+    DatasetLoader,
+    Loader,
+    SampleLoader,
+    as_batch,
+    as_column,
+)
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.sharding import Layout
 
@@ -49,16 +57,22 @@ def make_loader(
 def as_batches_beside(loader: Loader, other: Loader, *, track: bool) -> Loader:
     """`loader`, or one for batches if it has an indexed dataset whose items are such.
 
-    `batch_size` may be meant for the arrays or the files of `other` alone, whose batches then have
-    the rank of those items.
+    `batch_size` may be meant for the samples of `other` alone, whose batches then have the ranks of
+    those items.
     """
-    if not (isinstance(loader, IndexedLoader) and isinstance(other, ArrayLoader | DatasetLoader)):
+    if not (isinstance(loader, IndexedLoader) and isinstance(other, SampleLoader)):
         return loader
-    if len(loader.samples):
-        item = _pytrees.leaves(as_batch(loader.samples[0]), lambda x: isinstance(x, list))[:1]
-        if list(map(np.ndim, item)) == list(map(np.ndim, _pytrees.leaves(other.first())[:1])):
+    if len(loader.samples) and (not isinstance(other, IndexedLoader) or len(other.samples)):
+        item, batch = _ranks(as_batch(loader.samples[0])), _ranks(other.first())
+        shared = item.keys() & batch.keys()
+        if shared and all(item[path] == batch[path] for path in shared):
             return IterableLoader(loader.name, loader.layout, None, loader.samples, track)
     return loader
+
+
+def _ranks(batch: PyTree) -> dict[str, int]:
+    leaves = _pytrees.leaves_with_path(batch, lambda x: isinstance(x, list))
+    return {jax.tree_util.keystr(path): np.ndim(leaf) for path, leaf in leaves}
 
 
 def _is_arrays(data: Data, batch_size: int | None) -> bool:
@@ -74,7 +88,7 @@ def _is_arrays(data: Data, batch_size: int | None) -> bool:
 def _columns(name: str, data: PyTree) -> tuple[list[np.ndarray], jax.tree_util.PyTreeDef]:
     batch = as_batch(dict(data) if isinstance(data, Mapping) else data)
     leaves, structure = _pytrees.flatten(batch, is_leaf=lambda x: isinstance(x, list))
-    columns = [np.asarray(leaf) for leaf in leaves]
+    columns = [as_column(leaf) for leaf in leaves]
     if any(column.dtype.kind in "OSU" for column in columns):
         raise ArgumentTypeError(f"{name} holds text or Python objects. Convert them to numbers.")
     lengths = {len(column) if column.ndim else 0 for column in columns}

@@ -222,6 +222,13 @@ def as_batch(item: PyTree) -> Batch:
     return tuple(item) if isinstance(item, tuple | list) else (item,)
 
 
+def as_column(values: object) -> np.ndarray:
+    """`values` in NumPy, to which Paddle gives the bits of bfloat16 as uint16."""
+    array = np.asarray(values)
+    is_bits = array.dtype == np.uint16 and "bfloat16" in str(getattr(values, "dtype", ""))
+    return array.view(jax.dtypes.bfloat16) if is_bits else array
+
+
 def rows_in(batch: Batch) -> int:
     """The length of the first array, or 1 where there is none."""
     return next((len(x) for x in _pytrees.leaves(batch) if getattr(x, "ndim", 0)), 1)

@@ -182,7 +182,7 @@ class Loop:
                 progress.step -= undone
                 progress.batch = (self.settings.steps_for(progress.batch) - undone) * size
                 first = progress.batch + 1
-                where = f"batch {first}" if size == 1 else f"batches {first} to {first + size - 1}"
+                where = f"batch {first}" if size == 1 else f"the batches from {first}"
                 error.args = (
                     f"Training stopped at step {progress.step + 1} ({where} "
                     f"of epoch {progress.epoch}). {error}",

@@ -90,7 +90,7 @@ def accuracy(
         0.75
     """
     guesses, labels, kept, classes = _aligned("accuracy", predictions, labels, mask, axis, k)
-    usable = _is_class(labels, classes)
+    usable = _is_class(labels, classes) & (guesses[:, 0] >= 0)
     hits = (guesses == labels[:, None]).any(1)
     return _Accuracy((hits & kept).sum(), kept.sum(), (kept & ~usable).sum())
 
@@ -197,6 +197,7 @@ def _aligned(
             )
         scores = jnp.moveaxis(jax.lax.stop_gradient(given), axis, -1)
         guesses = scores.argmax(-1, keepdims=True) if k == 1 else jax.lax.top_k(scores, k)[1]
+        guesses = jnp.where(jnp.isnan(scores).any(-1, keepdims=True), -1, guesses)
     elif k != 1:
         raise ArgumentError(f"{got}. With k={k}, pass a score for each class.")
     else:
@@ -218,7 +219,8 @@ def _check_usable(name: str, unusable: Any) -> None:
     if unusable:
         raise ArgumentError(
             f"{name} got {int(unusable)} labels or predictions that are no class. Classes count "
-            "from 0. Leave padding and ignored labels out with mask=."
+            "from 0, and scores with a NaN give none. Leave padding and ignored labels out "
+            "with mask=."
         )
 
 

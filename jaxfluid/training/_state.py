@@ -59,7 +59,10 @@ class TrainState(flax.struct.PyTreeNode):
 
         It is for evaluating and exporting. Go on training from the original.
         """
-        return self.replace(params=averaged_params(self.opt_state, self.params))
+        params = averaged_params(self.opt_state, self.params)
+        # With no mass, the average of the new state is its own weights.
+        opt_state = self.opt_state._replace(mass=0 * self.opt_state.mass)
+        return self.replace(params=params, opt_state=opt_state)
 
     @classmethod
     def create(

@@ -40,6 +40,9 @@ def test_the_average_is_that_of_the_steps_weights_even_for_rows_that_rest(decay,
         for key, value in opt.averaged_params(state.opt_state, wide).items():
             expected = np.average([each[key] for each in seen], 0, weights)
             np.testing.assert_allclose(value, expected, atol=2e-6)
+    jax.tree.map(
+        np.testing.assert_array_equal, *[s.averaged().params for s in (state, state.averaged())]
+    )
     assert set(state.opt_state.lag) == {"0.weight", "1.weight"}
     np.testing.assert_array_equal(state.averaged().params["0.weight"][8], params["0.weight"][8])
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import jaxfluid as jf
 from jaxfluid import nn
 from jaxfluid import optimizer as opt
+from jaxfluid.data._loader import as_column
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from tests.trainer.recipes import Points, X, Y, loss_fn, on_a_table, trainer
 
@@ -113,7 +115,7 @@ def test_grain_resumes_from_its_state(kind):
 def test_a_fault_names_the_batches_of_its_step():
     ids = np.where(np.arange(len(Y)) == 17, 9, Y)
     run = on_a_table((ids, Y), batch_size=5, accumulate=2, print_interval=100)
-    with pytest.raises(ArgumentError, match=r"step 2 \(batches 3 to 4 of epoch 0\)"):
+    with pytest.raises(ArgumentError, match=r"step 2 \(the batches from 3 of epoch 0\)"):
         run.run()
     assert run.context["state"].step == 1
 
@@ -127,8 +129,20 @@ def test_an_indexed_sequence_of_batches_is_still_one():
             return [(X, Y)][index]
 
     plain, beside = trainer(Batches()), trainer((X, Y), eval_data=Batches(), batch_size=len(X))
-    ends = plain.run().params, beside.run().params
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *ends)
+    both = trainer(Batches(), eval_data=Points(), batch_size=len(X))
+    for other in (beside, both):
+        ends = plain.run().params, other.run().params
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *ends)
+
+
+def test_bfloat16_that_comes_as_its_bits_keeps_its_values():
+    class Tensor:
+        dtype = "paddle.bfloat16"
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([1.5, -2], jnp.bfloat16).view(np.uint16)
+
+    assert as_column(Tensor()).astype(float).tolist() == [1.5, -2]
 
 
 def test_samples_that_cannot_be_stacked_are_named():

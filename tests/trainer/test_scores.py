@@ -85,6 +85,8 @@ def test_sums_of_ones_own_keep_large_negative_and_small_terms():
         (accuracy, [[0.2, 0.8]], [2], "mask="),
         (mean_iou, [[0.2, 0.8]], [-1], "mask="),
         (f1, [0, 1], [0, 1], "num_classes"),
+        (accuracy, [[np.nan, np.nan]], [0], "NaN"),
+        (f1, [[np.nan, 0.5]], [0], "NaN"),
     ],
 )
 def test_what_would_give_a_wrong_number_is_refused(metric, predictions, labels, words):
