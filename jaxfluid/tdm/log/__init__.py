@@ -5,4 +5,5 @@
 """
 
 from jaxfluid.tdm.log._log import Log, read_log
-from jaxfluid.tdm.log._write import check_recommendations, write_recommendations
+from jaxfluid.tdm.log._types import EventTypes, Weights, checked_weights
+from jaxfluid.tdm.log._write import Scored, check_recommendations, write_recommendations

@@ -25,6 +25,7 @@ _LISTS = {
 } | {"商品列表", "商品序列", "物品列表", "物品序列"}
 _HISTORIES = {"history", "hist", "histitem", "histitems", "histitemid", "histitemids", "previtems"}
 _HISTORIES |= {"itemhistory", "clickhistory", "historyitems", "historyitemid", "historyitemids"}
+_EVENTS = "event action behavior behaviour interaction activity transaction feedback"
 # For each role, groups of names. A later group counts only if no column is in an earlier one.
 _NAMES = {
     "user": [
@@ -49,6 +50,12 @@ _NAMES = {
     ],
     "history": [_HISTORIES | _LISTS],
     "session": [_SESSIONS],
+    "event": [
+        {start + end for start in _EVENTS.split() for end in ("type", "name", "")},
+        {"btag", "行为", "行为类型", "事件", "事件类型", "操作", "操作类型"},
+        {"rating", "ratings", "stars", "overall", "score", "评分", "評分"},
+        {"type", "status", "label", "click", "clicked", "isclick", "liked", "weight", "类型"},
+    ],
 }
 _FRACTION = r"^-?(\d\d?|1[0-7]\d)?[.,]\d+$"  # a rating, a weight or a coordinate
 _RATING = r"^(-?\d|10)$"
@@ -158,6 +165,14 @@ def _by_shape(table: Table) -> tuple[int, int] | None:
     if share(cells[first], _ASIN) > 0.9 and share(cells[second], _REVIEWER) > 0.9:
         return second, first  # Amazon's ratings of 2018
     return first, second
+
+
+def of_event_types(table: Table, free: Sequence[int]) -> list[int]:
+    """Those of the columns `free` that seem to hold the kinds of event, or ratings."""
+    if table.header:
+        return [free[i] for i in named([table.names[i] for i in free], "event")]
+    cells = {i: _times.sample_text(table.column(i)) for i in free}
+    return [i for i, text in cells.items() if share(text, rf"{_REMARK}|^\d[.,]\d$") == 1]
 
 
 def _holds_fractions(text: pa.Array) -> bool:

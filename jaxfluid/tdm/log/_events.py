@@ -14,6 +14,7 @@ from jaxfluid.errors import ArgumentError, FormatError, JaxfluidError
 from jaxfluid.tdm.log import _columns, _time_columns, _times
 from jaxfluid.tdm.log._options import Layout, Options, option
 from jaxfluid.tdm.log._times import Times
+from jaxfluid.tdm.log._types import EventTypes, types_in
 
 SEPARATORS = (",", ";", "|", "^", "\x02", "\N{FULLWIDTH COMMA}", "、", " ")
 _BRACKETED = r"(?s)^(\[.*\]|\{.*[,'\"].*\}|\(.*,.*\))$"
@@ -39,6 +40,8 @@ class Events:
         earlier: For each row, a list of the items before it.
         chained: Whether only those lists give the order, so that each must continue the last.
         from_histories: Whether the source gave each user's events together.
+        types: The kind of each event, if a column says so.
+        anonymous: Whether the users are only places in a list.
     """
 
     name: str
@@ -50,6 +53,8 @@ class Events:
     earlier: pa.Array | None = None
     chained: bool = False
     from_histories: bool = False
+    types: EventTypes | None = None
+    anonymous: bool = False
 
     def place(self, row: int) -> str:
         return f"{self.name}, {self.where(row)}"
@@ -105,7 +110,9 @@ def _flat_events(table: Table, options: Options) -> Events:
     if any(len(column.values) != len(items) for column in times):
         _check_lengths(table, list(range(len(table.names))))
     sessions = None if session is None else table.ids(session)
-    found = Events(table.name, users, items, times, table.where, sessions)
+    used = [*map(table.title, chosen), *(column.title for column in times)]
+    types = types_in(table, options.event_column, used, len(items))
+    found = Events(table.name, users, items, times, table.where, sessions, types=types)
     return found if history is None else _with_earlier(found, table, history, options)
 
 

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfluid.data.tables import TEXT, share
-from jaxfluid.errors import FormatError, JaxfluidWarning
+from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 from jaxfluid.tdm.log import _times
 from jaxfluid.tdm.log._events import Events
 from jaxfluid.tdm.log._options import FILE_ORDER, Column, Layout, Options
 from jaxfluid.tdm.log._sources import read_events
+from jaxfluid.tdm.log._types import EventTypes
 
 # What stands in for a missing id: marks always do, and words may.
 _MARKS = (
@@ -39,12 +40,34 @@ class Log:
         items: `N` ids, as typed, in order of first appearance.
         offsets: int64 `[U + 1]`. User `u`'s events are `events[offsets[u]:offsets[u + 1]]`.
         events: int32 indices into `items`; each user's in time order, ties in file order.
+        times: Each event's time, as `datetime64[us]` or, if the log has other numbers, as those.
+            None if it has no times, or dates in which the day and the month could be swapped.
+        types: Each event's type or rating, if the log has such a column.
+        anonymous: Whether the users are only places in a list of histories.
     """
 
     users: Sequence[str]
     items: Sequence[str]
     offsets: np.ndarray
     events: np.ndarray
+    times: np.ndarray | None = None
+    types: EventTypes | None = None
+    anonymous: bool = False
+
+    def since(self, time: object) -> np.ndarray:
+        """For each event, whether it is at or after `time`: a date, its text, or a number."""
+        if self.times is None:
+            raise ArgumentError(
+                f"{self} has no times to split it by. Name its time_column (--time-column) or, if "
+                "its dates could be read both ways, pass day_first (--day-first, --no-day-first)."
+            )
+        start = _times.moment(time, "The time to split at")
+        if (start.dtype.kind == "M") != (self.times.dtype.kind == "M"):
+            raise ArgumentError(
+                f"The log's times run from {self.times.min()} to {self.times.max()}, and cannot be "
+                f"compared with {time!r}. Give the time in the same way."
+            )
+        return self.times >= start
 
     def histories(self) -> list[list[str]]:
         """Each user's item ids, in the order of `users`."""
@@ -70,6 +93,7 @@ def read_log(
     delimiter: str | None = None,
     encoding: str | None = None,
     na_values: Sequence[str] | None = None,
+    event_column: Column | Literal[False] | None = None,
 ) -> Log:
     """Reads who touched which item, and when. Options left at None are found from the source.
 
@@ -88,6 +112,7 @@ def read_log(
         delimiter: What separates a text file's cells. " " stands for any run of blanks.
         encoding: A text file's encoding, such as "gb18030".
         na_values: The ids that stand for a missing one, in place of NA, null and the like.
+        event_column: The column of event types or ratings, or False for none.
 
     Returns:
         Each user's items, oldest first.
@@ -108,8 +133,16 @@ def read_log(
         return source
     delimiter = "\t" if delimiter in {"\\t", "tab"} else delimiter
     columns = user_column, item_column, time_column
-    options = Options(*columns, day_first, layout, header, delimiter, encoding, na_values)
-    return _assemble(read_events(source, options), options)
+    options = Options(
+        *columns, day_first, layout, header, delimiter, encoding, na_values, event_column
+    )
+    log = _assemble(read_events(source, options), options)
+    if event_column and log.types is None:
+        raise FormatError(
+            f"The log lists histories, so it has no event_column {event_column!r}. Write an event "
+            "a row, or leave the option out."
+        )
+    return log
 
 
 def _assemble(events: Events, options: Options) -> Log:
@@ -123,7 +156,7 @@ def _assemble(events: Events, options: Options) -> Log:
         times = [dataclasses.replace(column, values=column.values.take(rows)) for column in times]
     _check_text(events, rows, users, items)
     owners = np.asarray(users.indices)
-    order = _times.order(
+    order, moments = _times.order(
         events.name, owners, times, options.day_first, lambda row: events.place(int(rows[row]))
     )
     log = Log(
@@ -131,6 +164,9 @@ def _assemble(events: Events, options: Options) -> Log:
         items=items.dictionary.to_pylist(),
         offsets=np.concatenate([[0], np.bincount(owners).cumsum()]).astype(np.int64),
         events=np.asarray(items.indices)[order],
+        times=None if moments is None else moments[order],
+        types=None if events.types is None else events.types.take(rows[order]),
+        anonymous=events.anonymous,
     )
     return log if events.earlier is None else _with_earlier(log, events, rows[order], options)
 

@@ -22,6 +22,7 @@ class Options:
     delimiter: str | None
     encoding: str | None
     na_values: Sequence[str] | None
+    event_column: Column | Literal[False] | None = None
 
     @property
     def names_columns(self) -> bool:
@@ -35,9 +36,9 @@ class Options:
             raise ArgumentError(f"na_values is {words!r}. Give a list of text, as in ['0', 'NA'].")
         if self.delimiter is not None and set(self.delimiter) <= set('"\r\n\0'):
             raise ArgumentError(f"delimiter (--delimiter) is {self.delimiter!r}. Use another.")
-        for role in ("user", "item", "time"):
+        for role in ("user", "item", "time", "event"):
             given = getattr(self, f"{role}_column")
-            if given is None or (given is False and role == "time"):
+            if given is None or (given is False and role in {"time", "event"}):
                 continue
             if type(given) not in {int, str} or given == "" or (type(given) is int and given < 1):
                 raise ArgumentError(

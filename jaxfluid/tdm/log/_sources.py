@@ -253,7 +253,8 @@ def _from_rows(name: str, rows: Sequence[Any], options: Options) -> Events:
     )
     histories = options.layout == "histories" if options.layout else not records
     if histories and not options.names_columns:
-        return _from_histories(name, list(range(len(rows))), rows, options)
+        events = _from_histories(name, list(range(len(rows))), rows, options)
+        return dataclasses.replace(events, anonymous=True)
     if not regular:
         raise ArgumentError("The log's rows differ in length, so they are not events in columns.")
     names = getattr(rows[0], "_fields", None)

@@ -100,8 +100,9 @@ def given(table: Table, indices: list[int]) -> list[Times]:
     for index in indices:
         values = _times.prepare(table.column(index), table.label(index))
         if times and _times.kind(_times.sample_text(values)) == "clock":
-            values = _times.times_of_day(values)
-        times.append(Times(table.title(index), values, "finer" if times else "main"))
+            times.append(Times(table.title(index), _times.times_of_day(values), "clock"))
+        else:
+            times.append(Times(table.title(index), values, "finer" if times else "main"))
     return times
 
 

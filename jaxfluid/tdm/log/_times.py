@@ -1,7 +1,4 @@
-"""Reads times and dates, and sorts each user's events by them.
-
-Only the order matters, so units need not be known.
-"""
+"""Reads times and dates, and sorts each user's events by them."""
 
 import contextlib
 import dataclasses
@@ -14,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfluid.data.tables import TEXT, sample, share, unprotect
-from jaxfluid.errors import FormatError
+from jaxfluid.data.tables import TEXT, as_array, sample, share, unprotect
+from jaxfluid.errors import ArgumentError, FormatError
 from jaxfluid.tdm.log._options import FILE_ORDER, Column, option
 
 Kind = Literal["date", "unix", "clock", "number"] | None
-Role = Literal["main", "finer", "rival", "extra", "doubtful"]
+Role = Literal["main", "finer", "clock", "rival", "extra", "doubtful"]
 _Place = Callable[[int], str]  # a row's source and line, for messages
 
 _MISSING = pa.array(
@@ -50,6 +47,7 @@ _RESPELLINGS = {
     r"^(\d{8})[ T_](\d\d)(\d\d)(\d\d)(Z?)$": r"\1 \2:\3:\4\5",
 }
 _INVALID = -1
+_CLOCK_DAY = np.datetime64("2000-01-01")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +56,11 @@ class Times:
 
     Attributes:
         title: What an option calls it.
-        values: Numbers or text, null where the time is missing.
-        role: A "main" column comes first, and rows need a value in it. A "finer" one breaks ties.
-            So do a "rival" and an "extra" one if they agree with the order so far; a rival that
-            does not is an error. A "doubtful" one is an error if breaking ties by it matters.
+        values: Numbers, dates or text, null where the time is missing.
+        role: A "main" column comes first, and rows need a value in it. A "finer" one breaks ties,
+            as does a "clock", which has the times of day of the main one's dates. So do a "rival"
+            and an "extra" one if they agree with the order so far; a rival that does not is an
+            error. A "doubtful" one is an error if breaking ties by it matters.
     """
 
     title: Column
@@ -73,10 +72,10 @@ class Times:
 
 
 def prepare(values: pa.Array, label: str = "") -> pa.Array:
-    """A column of numbers or text, null where the time is missing."""
+    """A column of numbers, dates or text, null where the time is missing."""
     kind = values.type
     if pa.types.is_temporal(kind) and not (pa.types.is_interval(kind) or pa.types.is_time(kind)):
-        return values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+        return values
     if pa.types.is_integer(kind):
         return values
     if pa.types.is_floating(kind):
@@ -121,7 +120,7 @@ def kind(cells: pa.Array) -> Kind:
 
 def times_of_day(clock: pa.Array) -> pa.Array:
     """Times of day on one date, which sort among themselves."""
-    return pc.utf8_replace_slice(clock, 0, 0, "2000-01-01 ")
+    return pc.utf8_replace_slice(clock, 0, 0, f"{_CLOCK_DAY} ")
 
 
 def join(date: pa.Array, clock: pa.Array) -> pa.Array:
@@ -143,12 +142,13 @@ def months(names: pa.Array) -> pa.Array:
 
 def order(
     name: str, users: np.ndarray, times: list[Times], day_first: bool | None, place: _Place
-) -> np.ndarray:
-    """Row numbers, by user, then time, then position."""
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Row numbers, by user, then time, then position; and each row's time, if it is certain."""
+    moments = None
     rows = np.sort(users.astype(np.int64) << 32 | np.arange(len(users))) & 0xFFFFFFFF
     ties = users[rows].astype(np.int64)  # numbers the runs of rows that nothing has parted yet
     for column in times:
-        if column.role not in {"main", "rival"} and (np.diff(ties) > 0).all():
+        if column.role not in {"main", "clock", "rival"} and (np.diff(ties) > 0).all():
             continue
         try:
             readings = _keys(column.values, day_first, place)
@@ -156,6 +156,11 @@ def order(
             if column.role == "extra":
                 continue
             raise
+        if column.role == "main" and len(readings) == 1:
+            moments = _as_moments(readings[0], column.values)
+        elif column.role == "clock" and moments is not None and _are_dates(moments, readings[0]):
+            moments = moments.astype("M8[D]") + (readings[0] - _CLOCK_DAY).astype("m8[us]")
+        readings = [keys.view(np.int64) if keys.dtype.kind in "mM" else keys for keys in readings]
         outcomes = [(rows[_sort_groups(ties, keys[rows])], keys) for keys in readings]
         if column.role in {"rival", "extra"}:
             known = np.asarray(column.values.is_valid())
@@ -185,7 +190,43 @@ def order(
         if column is not times[-1]:
             keys = keys[rows]
             ties = np.concatenate([[0], (np.diff(ties) > 0) | (keys[1:] != keys[:-1])]).cumsum()
-    return rows
+    return rows, moments
+
+
+def moment(value: object, name: str) -> np.generic:
+    """One time that a user gives, read as a log's times are."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("M8[us]")
+    column = prepare(as_array([value], name), name)
+    readings = [] if column.null_count else _readings(column, None, lambda _: name)
+    if len(readings) != 1:
+        raise ArgumentError(f"{name} is {value!r}. Write a date as 2024-01-31.")
+    return _as_moments(readings[0], column)[0]
+
+
+def _are_dates(*times: np.ndarray) -> bool:
+    return all(values.dtype.kind == "M" for values in times)
+
+
+def _as_moments(times: np.ndarray, source: pa.Array) -> np.ndarray:
+    """`datetime64[us]` for dates and for numbers that plainly are such, and other numbers as is."""
+    if times.dtype.kind in "mM":
+        return times.astype("M8[us]") if _are_dates(times) else times / np.timedelta64(1, "s")
+    middle, (low, high) = float(np.median(times)), _EPOCH_SECONDS
+    seems = kind(sample_text(source))
+    if seems == "date":  # 20240131, which may go on to the second
+        digits = pc.utf8_rpad(pa.array(times.astype(np.int64)).cast(TEXT), 14, "0")
+        dates = pc.strptime(digits, "%Y%m%d%H%M%S", "us", error_is_null=True)
+        return times if dates.null_count else np.asarray(dates)
+    for unit in (1, 10**3, 10**6, 10**9):
+        if low * unit < middle < high * unit:
+            micro = times.astype(np.result_type(times, np.int64))
+            return np.round(micro * (10**6 // unit) if unit < 10**9 else micro // 1000).astype(
+                "M8[us]"
+            )
+    if seems == "unix":  # a spreadsheet's serial days
+        return np.datetime64("1899-12-30", "us") + np.round(times * 86_400).astype("m8[s]")
+    return times
 
 
 def _ascends(users: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> bool:
@@ -219,7 +260,7 @@ def _sort_groups(owners: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def _keys(times: pa.Array, day_first: bool | None, place: _Place) -> list[np.ndarray]:
-    """Numbers to sort by, for each way to read the times. A missing time sorts last."""
+    """Numbers or dates to sort by, for each way to read the times. A missing time sorts last."""
     if not times.null_count:
         return _readings(times, day_first, place)
     known = np.flatnonzero(np.asarray(times.is_valid()))
@@ -233,12 +274,13 @@ def _keys(times: pa.Array, day_first: bool | None, place: _Place) -> list[np.nda
 
 def _readings(times: pa.Array, day_first: bool | None, place: _Place) -> list[np.ndarray]:
     if times.type != TEXT:
-        return [_in_one_unit(np.asarray(times))]
+        values = np.asarray(times)
+        return [values if pa.types.is_temporal(times.type) else _in_one_unit(values)]
     for kind in (pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             times[:100].cast(kind)  # A cast that fails is slow, as it goes on to the end.
             values = np.asarray(times.cast(kind))
-            return [values.view(np.int64) if pa.types.is_temporal(kind) else _in_one_unit(values)]
+            return [values if pa.types.is_temporal(kind) else _in_one_unit(values)]
     if (numbers := _written_numbers(times)) is not None:
         return [_in_one_unit(numbers)]
     if _all_match(times, _CLOCK):
@@ -285,7 +327,7 @@ def _in_one_unit(times: np.ndarray) -> np.ndarray:
 
 
 def _date_readings(text: pa.Array, day_first: bool | None, place: _Place) -> list[np.ndarray]:
-    """Microseconds, for each order of day, month and year that makes every value a date."""
+    """Dates, for each order of day, month and year that makes every value a date."""
 
     def refuse(row: int, cause: str) -> FormatError:
         return FormatError(f"{place(int(row))}: {text[int(row)].as_py()!r} {cause}")
@@ -318,7 +360,8 @@ def _date_readings(text: pa.Array, day_first: bool | None, place: _Place) -> lis
             f"cannot be compared with {text[0].as_py()!r}, as one has no known time zone. "
             "Give every time an offset, such as +01:00, or none.",
         )
-    return [day * 86_400_000_000 + clock for day in days if (day != _INVALID).all()]
+    since = (day - datetime.date(1970, 1, 1).toordinal() for day in days if (day != _INVALID).all())
+    return [(day * 86_400_000_000 + clock).astype("M8[us]") for day in since]
 
 
 def _share_of_dates(text: pa.Array) -> float:

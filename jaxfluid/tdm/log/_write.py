@@ -1,8 +1,9 @@
 """Writes recommendations as a table of user, rank, item and score."""
 
 import codecs
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +15,9 @@ from jaxfluid import _atomic
 from jaxfluid.data.tables import protect
 from jaxfluid.errors import ArgumentError
 
-Scored = Sequence[Sequence[tuple[str, float]]]
+Scored = Sequence[tuple[str, float]]
+_Chunks = Iterable[list[tuple[str, Scored]]]
+_CHUNK = 4096  # users
 _SIGNER = "jaxfluid's recommender"
 _SCHEMA = pa.schema(
     {"user": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
@@ -22,7 +25,11 @@ _SCHEMA = pa.schema(
 
 
 def write_recommendations(
-    path: _atomic.PathLike, users: Sequence[str], scored: Scored, *, overwrite: bool = False
+    path: _atomic.PathLike,
+    users: Sequence[str],
+    scored: Iterable[Scored],
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Writes the .csv, .jsonl or .parquet file `path` in one step.
 
@@ -33,15 +40,13 @@ def write_recommendations(
         path: The file, whose suffix gives the format.
         users: `U` ids.
         scored: For each user, `(item, score)` pairs from the best down, as `Recommender.scored`
-            returns them.
+            returns them. An iterator, as from `Recommender.stream`, is never held whole.
         overwrite: Also replaces a file that this function did not write, or that was edited.
     """
     write = _writer(path)
-    if len(users) != len(scored):
-        raise ArgumentError(f"There are {len(users)} users but {len(scored)} lists of items.")
     replacement = _atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
     with replacement as staging, staging.open("wb") as file:
-        write(file, users, scored)
+        write(file, _chunks(users, iter(scored)))
 
 
 def check_recommendations(path: _atomic.PathLike, *, overwrite: bool) -> None:
@@ -51,36 +56,48 @@ def check_recommendations(path: _atomic.PathLike, *, overwrite: bool) -> None:
         _atomic.check_own(_atomic.local_path(path), _SIGNER)
 
 
-def _writer(path: _atomic.PathLike) -> Callable[[BinaryIO, Sequence[str], Scored], None]:
+def _writer(path: _atomic.PathLike) -> Callable[[BinaryIO, _Chunks], None]:
     writers = {".csv": _csv, ".jsonl": _jsonl, ".parquet": _parquet}
     if (suffix := Path(path).suffix.lower()) not in writers:
         raise ArgumentError(f"{Path(path)} names no format. End it in .csv, .jsonl or .parquet.")
     return writers[suffix]
 
 
-def _table(users: Sequence[str], scored: Scored) -> pa.Table:
+def _chunks(users: Sequence[str], scored: Iterator[Scored]) -> _Chunks:
+    count = 0
+    while rows := list(itertools.islice(scored, _CHUNK)):
+        yield list(zip(users[count : count + len(rows)], rows, strict=False))
+        count += len(rows)
+    if count != len(users):
+        raise ArgumentError(f"There are {len(users)} users but {count} lists of items.")
+
+
+def _table(chunk: list[tuple[str, Scored]]) -> pa.Table:
     columns = {
-        "user": [user for user, row in zip(users, scored, strict=True) for _ in row],
-        "rank": [rank for row in scored for rank in range(1, len(row) + 1)],
-        "item": [item for row in scored for item, _ in row],
-        "score": [score for row in scored for _, score in row],
+        "user": [user for user, row in chunk for _ in row],
+        "rank": [rank for _, row in chunk for rank in range(1, len(row) + 1)],
+        "item": [item for _, row in chunk for item, _ in row],
+        "score": [score for _, row in chunk for _, score in row],
     }
     return pa.table(columns, _SCHEMA)
 
 
-def _csv(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
-    table = _table(users, scored)
-    for name in ("user", "item"):
-        table = table.set_column(_SCHEMA.names.index(name), name, protect(table[name]))
+def _csv(file: BinaryIO, chunks: _Chunks) -> None:
     file.write(codecs.BOM_UTF8)  # Without it, Excel assumes the system's code page.
-    pyarrow.csv.write_csv(table, file)
+    with pyarrow.csv.CSVWriter(file, _SCHEMA) as writer:
+        for table in map(_table, chunks):
+            columns = {name: table[name] for name in _SCHEMA.names}
+            safe = {name: protect(columns[name]) for name in ("user", "item")}
+            writer.write_table(pa.table(columns | safe, _SCHEMA))
 
 
-def _jsonl(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
-    for user, row in zip(users, scored, strict=True):
+def _jsonl(file: BinaryIO, chunks: _Chunks) -> None:
+    for user, row in itertools.chain.from_iterable(chunks):
         items, scores = [item for item, _ in row], [float(score) for _, score in row]
         file.write(json.dumps({"user": user, "items": items, "scores": scores}).encode() + b"\n")
 
 
-def _parquet(file: BinaryIO, users: Sequence[str], scored: Scored) -> None:
-    pq.write_table(_table(users, scored), file)
+def _parquet(file: BinaryIO, chunks: _Chunks) -> None:
+    with pq.ParquetWriter(file, _SCHEMA) as writer:
+        for table in map(_table, chunks):
+            writer.write_table(table)
