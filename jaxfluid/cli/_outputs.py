@@ -17,6 +17,10 @@ def check_recommendations(path: str, *others: str | Path | None, force: bool) ->
     jf.tdm.log.check_recommendations(path, overwrite=force)
 
 
+def check_apart(path: str, other: str) -> None:
+    _writable(path, (other,))
+
+
 def check_tree(folder: Path, source: Path, *, force: bool) -> None:
     """Refuses a folder in which the new tree would take the place of `source` or a foreign file."""
     from jaxfluid.tdm.tree import ID_LIST, TREE_FILES

@@ -1,18 +1,34 @@
 """`jaxfluid tdm`: from a click log to a tree, a recommender and recommendations."""
 
-import functools
-import inspect
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.models import OptionInfo
 
 import jaxfluid as jf
 from jaxfluid.cli import _outputs
+from jaxfluid.cli._tdm_options import (
+    Beam,
+    HoldOutLast,
+    HoldOutSince,
+    IncludeSeen,
+    ItemFeatures,
+    K,
+    Keywords,
+    Model,
+    Seed,
+    count,
+    excludes,
+    filtering,
+    fitting,
+    option_group,
+    reading,
+    weighing,
+)
 from jaxfluid.cli._terminal import Force, Quiet, Resume, aligned, printable, resumable, typed
 from jaxfluid.errors import ArgumentError, FormatError, JaxfluidWarning
 
@@ -20,6 +36,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from jaxfluid.tdm import Log
+    from jaxfluid.tdm.log import Scored
 
 app = typer.Typer(
     help="Fit a recommender to a click log, evaluate it, and recommend.",
@@ -30,130 +47,15 @@ app = typer.Typer(
 _LOG = "Users, items and times in CSV, TSV, JSON or Parquet, or a user and their items a line."
 _FILE = "A .csv, .jsonl or .parquet file"
 _EXAMPLES = 3  # users that a fit shows, and items for each
+_PAGE = 10_000  # rows that are aligned with each other
 _SAMPLE_ROWS = 1000
 _LOG_ROWS, _LOG_COLUMNS = 10, 5  # the least and the most with which numbers look like a log
 
-_Command = Callable[..., None]
-_Keywords = dict[str, Any]
-
-
-def _count(help: str, least: int = 1) -> OptionInfo:
-    return typer.Option(metavar="N", min=least, help=help)
-
-
-def _column(of: str) -> OptionInfo:
-    return typer.Option(metavar="NAME|NUMBER", parser=typed, help=f"The log's column of {of}.")
-
-
-K = Annotated[int, typer.Option("-k", metavar="N", min=1, help="Items for each user.")]
-Beam = Annotated[int | None, _count("Nodes that the search keeps in a layer.")]
-IncludeSeen = Annotated[
-    bool, typer.Option("--include-seen", help="Also recommend items from the user's history.")
-]
-
-
-def _option_group(options: Callable[..., _Keywords]) -> Callable[[_Command], _Command]:
-    """Gives a command the parameters of `options`, in place of its parameter of that name.
-
-    That parameter gets the result of `options`, without what the user left out.
-    """
-    added = inspect.signature(options).parameters
-
-    def decorate(command: _Command) -> _Command:
-        @functools.wraps(command)
-        def run(**given: object) -> None:
-            values = options(**{name: given.pop(name) for name in added})
-            given[options.__name__] = {k: v for k, v in values.items() if v is not None}
-            command(**given)
-
-        own = inspect.signature(command).parameters
-        parameters = [p for p in (own | added).values() if p.name != options.__name__]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in parameters}
-        return run
-
-    return decorate
-
-
-# The groups of options. Each is named as the parameter that gets its result.
-
-
-def reading(
-    *,
-    user_column: Annotated[str | None, _column("users")] = None,
-    item_column: Annotated[str | None, _column("items")] = None,
-    time_column: Annotated[str | None, _column("times")] = None,
-    file_order: Annotated[
-        bool, typer.Option("--file-order", help="Ignore the log's times.")
-    ] = False,
-    day_first: Annotated[
-        bool | None, typer.Option(help="Whether 01/02/2024 is the first of February.")
-    ] = None,
-    layout: Annotated[
-        str | None,
-        typer.Option(metavar="events|histories", help="Whether a row is an event or a user."),
-    ] = None,
-    header: Annotated[
-        bool | None, typer.Option(help="Whether the log's first row names its columns.")
-    ] = None,
-    delimiter: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", parser=typed, help="What separates the log's cells."),
-    ] = None,
-    encoding: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The file's, such as gb18030. UTF-8 by default."),
-    ] = None,
-    na_values: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--na-value",
-            metavar="TEXT",
-            parser=typed,
-            help="An id that stands for nobody, in place of NA, null and the like; '' for none. "
-            "Repeatable.",
-        ),
-    ] = None,
-) -> _Keywords:
-    """The keywords of `read_log`."""
-    if file_order and time_column is not None:
-        raise typer.BadParameter("Give --file-order or --time-column, not both.")
-    return locals() | {"file_order": None, "time_column": False if file_order else time_column}
-
-
-def fitting(
-    *,
-    seed: Annotated[int | None, _count("Seeds the fit; 0 by default.", least=0)] = None,
-    scorer: Annotated[
-        str | None, typer.Option(metavar="dot|tdm", help="A dot product, or TDM's network.")
-    ] = None,
-    epochs: Annotated[int | None, _count("The most passes over the log.")] = None,
-    dim: Annotated[int | None, _count("The width of the embeddings.")] = None,
-    branching: Annotated[int | None, _count("Children of a tree node.", least=2)] = None,
-    history: Annotated[int | None, _count("How many recent items the model sees.")] = None,
-    dropout: Annotated[
-        float | None, typer.Option(metavar="X", help="On the history's vectors.")
-    ] = None,
-    negatives: Annotated[int | None, _count("Nodes drawn uniformly from each layer.")] = None,
-    beam_negatives: Annotated[
-        int | None, _count("Rivals of each example that a beam finds.", least=0)
-    ] = None,
-    batch_size: Annotated[int | None, _count("Examples in a step.")] = None,
-    learning_rate: Annotated[
-        float | None, typer.Option(metavar="X", help="The optimizer's step size.")
-    ] = None,
-    rebuild: Annotated[
-        bool | None, typer.Option(help="Try a new tree from the learnt embeddings; on by default.")
-    ] = None,
-    quiet: Quiet = False,
-) -> _Keywords:
-    """The keywords of `Recommender.fit`."""
-    return locals() | {"quiet": quiet or None}
-
 
 @app.command()
-@_option_group(reading)
-@_option_group(fitting)
+@option_group(reading)
+@option_group(weighing)
+@option_group(fitting)
 def fit(
     source: Annotated[str, typer.Argument(metavar="LOG", help=_LOG)],
     *,
@@ -166,13 +68,13 @@ def fit(
     k: K = 10,
     resume: Resume = False,
     force: Force = False,
-    hold_out_last: Annotated[
-        bool, typer.Option("--hold-out-last", help="Keep each user's last item for evaluate.")
-    ] = False,
+    hold_out_last: HoldOutLast = False,
+    hold_out_since: HoldOutSince = None,
     beam: Beam = None,
-    include_seen: IncludeSeen = False,
-    fitting: _Keywords,
-    reading: _Keywords,
+    include_seen: IncludeSeen = None,
+    fitting: Keywords,
+    weighing: Keywords,
+    reading: Keywords,
 ) -> None:
     """Fit a recommender to a log, and save it.
 
@@ -185,28 +87,38 @@ def fit(
     log = jf.tdm.read_log(source, **reading)
     with resumable("To continue, repeat the command with --resume."):
         recommender = jf.tdm.Recommender.fit(
-            log, hold_out_last=hold_out_last, save_dir=progress, resume=resume, beam=beam, **fitting
+            log,
+            hold_out_last=hold_out_last,
+            hold_out_since=hold_out_since,
+            save_dir=progress,
+            resume=resume,
+            beam=beam,
+            exclude_seen=excludes(include_seen),
+            **fitting,
+            **weighing,
         )
         recommender.save(output)
     _outputs.clear_progress(progress)
     print(f"Wrote {printable(output)}.")
-    histories = log.histories()
-    if recommendations is not None:
-        scored = recommender.scored(histories, k, exclude_seen=not include_seen)
-        _write(recommendations, log.users, scored, force)
+    if recommendations is None and fitting.get("quiet"):
+        return
+    with warnings.catch_warnings(action="ignore", category=JaxfluidWarning):  # of held-out items
+        if recommendations is not None:
+            _write(recommendations, log.users, recommender.stream(log, k), force)
+        first = log.of_users(log.users[:_EXAMPLES])
+        found = [[item for item, _ in row] for row in recommender.stream(first, _EXAMPLES)]
     if not fitting.get("quiet"):
-        histories = histories[:_EXAMPLES]
-        found = recommender.recommend(histories, _EXAMPLES, exclude_seen=not include_seen)
         rows = [
             [user, ", ".join(history[-_EXAMPLES:]), ", ".join(items)]
-            for user, history, items in zip(log.users, histories, found, strict=False)
+            for user, history, items in zip(first.users, first.histories(), found, strict=True)
         ]
         print("", *aligned([["user", "latest items", "recommended"], *rows]), sep="\n")
 
 
 @app.command()
-@_option_group(reading)
-@_option_group(fitting)
+@option_group(reading)
+@option_group(weighing)
+@option_group(fitting)
 def evaluate(
     paths: Annotated[
         list[str],
@@ -215,13 +127,17 @@ def evaluate(
         ),
     ],
     *,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Predict all the events from then on.")
+    ] = None,
     k: K = 10,
     beam: Beam = None,
-    include_seen: IncludeSeen = False,
-    fitting: _Keywords,
-    reading: _Keywords,
+    include_seen: IncludeSeen = None,
+    fitting: Keywords,
+    weighing: Keywords,
+    reading: Keywords,
 ) -> None:
-    """Measure how well each user's last item is predicted.
+    """Measure how well each user's last item, or their items since a date, are predicted.
 
     Without a MODEL, first fit one with those items held out.
     """
@@ -238,14 +154,63 @@ def evaluate(
         recommender = jf.tdm.Recommender.load(model[0])
     else:
         with resumable():
-            recommender = jf.tdm.Recommender.fit(log, hold_out_last=True, beam=beam, **fitting)
-    print(recommender.evaluate(log, k, beam=beam, exclude_seen=not include_seen))
+            recommender = jf.tdm.Recommender.fit(
+                log,
+                hold_out_last=since is None,
+                hold_out_since=since,
+                beam=beam,
+                exclude_seen=excludes(include_seen),
+                **fitting,
+                **weighing,
+            )
+    print(
+        recommender.evaluate(
+            log, k, since=since, beam=beam, exclude_seen=excludes(include_seen), **weighing
+        )
+    )
 
 
 @app.command()
-@_option_group(reading)
+@option_group(reading)
+@option_group(weighing)
+def update(
+    model: Model,
+    source: Annotated[str, typer.Argument(metavar="LOG", help=_LOG)],
+    *,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="MODEL", help="Save it here; may be MODEL.")
+    ],
+    item_features: ItemFeatures = None,
+    hold_out_last: HoldOutLast = False,
+    hold_out_since: HoldOutSince = None,
+    seed: Seed = None,
+    quiet: Quiet = False,
+    weighing: Keywords,
+    reading: Keywords,
+) -> None:
+    """Teach a model the events, users and items of a newer log."""
+    _outputs.check_model(output)
+    with resumable():
+        recommender = jf.tdm.Recommender.load(model).update(
+            source,
+            seed or 0,
+            item_features=item_features,
+            hold_out_last=hold_out_last,
+            hold_out_since=hold_out_since,
+            quiet=quiet,
+            **weighing,
+            **reading,
+        )
+    recommender.save(output)
+    print(f"Wrote {printable(output)}.")
+
+
+@app.command()
+@option_group(reading)
+@option_group(weighing)
+@option_group(filtering)
 def recommend(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model that fit saved.")],
+    model: Model,
     items: Annotated[
         list[str] | None,
         typer.Argument(metavar="ITEM", help="One history, oldest first."),
@@ -264,8 +229,10 @@ def recommend(
     ] = None,
     force: Force = False,
     beam: Beam = None,
-    include_seen: IncludeSeen = False,
-    reading: _Keywords,
+    include_seen: IncludeSeen = None,
+    filtering: Keywords,
+    weighing: Keywords,
+    reading: Keywords,
 ) -> None:
     """Recommend items for one history, or for the users of a log.
 
@@ -273,30 +240,105 @@ def recommend(
     """
     if source is not None and items:
         raise typer.BadParameter("Give ITEMs or --log, not both.")
-    if source is None and (users or reading):
+    if source is None and (users or reading or weighing):
         raise typer.BadParameter("--user and the options that describe a log need --log.")
     if output is not None:
         _outputs.check_recommendations(output, source, model, force=force)
     recommender = jf.tdm.Recommender.load(model)
+    histories: Log | list[list[str]]
     if source is None:
-        histories = {"query": _history(items or [], recommender.items)}
+        names, histories = ["query"], [_history(items or [], recommender.items)]
     else:
-        histories = _histories(jf.tdm.read_log(source, **reading), users or [], source)
-    scored = recommender.scored(
-        list(histories.values()), k, beam=beam, exclude_seen=not include_seen
+        log = jf.tdm.read_log(source, **reading)
+        histories = log = log.of_users([*map(typed, users)]) if users else log
+        names = list(log.users)
+    scored = recommender.stream(
+        histories, k, beam=beam, exclude_seen=excludes(include_seen), **filtering, **weighing
     )
     if output is not None:
-        _write(output, list(histories), scored, force)
+        _write(output, names, scored, force)
         return
-    rows = [["user", "rank", "item", "score"]]
-    for user, found in zip(histories, scored, strict=True):
-        rows += ([user, str(n), item, f"{score:.4f}"] for n, (item, score) in enumerate(found, 1))
-    for line in aligned([row[1:] for row in rows] if source is None else rows):
-        print(line)
+    rows: Iterable[list[str]] = (
+        [user, str(rank), item, f"{score:.4f}"]
+        for user, found in zip(names, scored, strict=True)
+        for rank, (item, score) in enumerate(found, 1)
+    )
+    rows = itertools.chain([["user", "rank", "item", "score"]], rows)
+    while page := list(itertools.islice(rows, _PAGE)):
+        print(*aligned([row[1:] for row in page] if source is None else page), sep="\n")
+
+
+@app.command()
+@option_group(filtering)
+def similar(
+    model: Model,
+    items: Annotated[list[str], typer.Argument(metavar="ITEM", help="Items of the model.")],
+    *,
+    k: Annotated[int, typer.Option("-k", metavar="N", min=1, help="Items for each.")] = 10,
+    filtering: Keywords,
+) -> None:
+    """List the items that are most like each ITEM."""
+    items = [*map(typed, items)]
+    found = jf.tdm.Recommender.load(model).similar_items(items, k, **filtering)
+    rows = [
+        [item, str(rank), other]
+        for item, others in zip(items, found, strict=True)
+        for rank, other in enumerate(others, 1)
+    ]
+    print(*aligned([["item", "rank", "similar"], *rows]), sep="\n")
+
+
+@app.command()
+@option_group(reading)
+@option_group(weighing)
+def vectors(
+    model: Model,
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A .parquet file to write.")],
+    *,
+    source: Annotated[
+        str | None, typer.Option("--log", metavar="LOG", help="Write its users' query vectors.")
+    ] = None,
+    force: Force = False,
+    weighing: Keywords,
+    reading: Keywords,
+) -> None:
+    """Write the items' embeddings, or the query vectors of a log's users."""
+    if source is None and (reading or weighing):
+        raise typer.BadParameter("The options that describe a log need --log.")
+    _outputs.check_recommendations(output, source, model, force=force)
+    recommender = jf.tdm.Recommender.load(model)
+    if source is None:
+        jf.tdm.log.write_vectors(
+            output, recommender.items, recommender.item_embeddings, overwrite=force
+        )
+    else:
+        log = jf.tdm.read_log(source, **reading)
+        jf.tdm.log.write_vectors(
+            output, log.users, recommender.query_vectors(log, **weighing), overwrite=force
+        )
+    print(f"Wrote {printable(output)}.")
+
+
+@app.command()
+@option_group(filtering)
+def export(
+    model: Model,
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder for the program.")],
+    *,
+    k: K = 10,
+    beam: Beam = None,
+    include_seen: IncludeSeen = None,
+    filtering: Keywords,
+) -> None:
+    """Write one program from item numbers to items and scores, for jf.load_program."""
+    _outputs.check_apart(output, model)
+    recommender = jf.tdm.Recommender.load(model)
+    recommender.export(output, k, beam=beam, exclude_seen=excludes(include_seen), **filtering)
+    print(f"Wrote {printable(output)}.")
 
 
 @app.command("build-tree")
-@_option_group(reading)
+@option_group(reading)
 def build_tree(
     source: Annotated[
         Path,
@@ -309,19 +351,17 @@ def build_tree(
         Path, typer.Argument(metavar="OUTPUT", help="The folder for PaddleRec's four tree files.")
     ],
     *,
-    branching: Annotated[int, _count("The most children of a node.", least=2)] = 2,
-    seed: Annotated[int, _count("The same seed gives the same tree.", least=0)] = 0,
+    branching: Annotated[int, count("The most children of a node.", least=2)] = 2,
+    seed: Annotated[int, count("The same seed gives the same tree.", least=0)] = 0,
     ids: Annotated[
         bool | None, typer.Option(help="Whether the first column holds ids, if that is unclear.")
     ] = None,
     log: Annotated[
         bool, typer.Option("--from-log", help="VECTORS is a click log: derive the vectors from it.")
     ] = False,
-    dim: Annotated[
-        int | None, _count("With --from-log: the vectors' width, 64 by default.")
-    ] = None,
+    dim: Annotated[int | None, count("With --from-log: the vectors' width, 64 by default.")] = None,
     force: Force = False,
-    reading: _Keywords,
+    reading: Keywords,
 ) -> None:
     """Cluster items into a balanced tree.
 
@@ -366,21 +406,7 @@ def _history(items: list[str], known: Sequence[str]) -> list[str]:
     return [*map(typed, items)]
 
 
-def _histories(log: "Log", users: list[str], source: str) -> dict[str, list[str]]:
-    users = [*map(typed, users)]
-    histories = dict(zip(log.users, log.histories(), strict=True))
-    for user in users:
-        if user not in histories:
-            raise ArgumentError(
-                f"{source} has no user {user!r}. Give the id as the log has it, "
-                f"such as {log.users[0]!r}."
-            )
-    return {user: histories[user] for user in users} if users else histories
-
-
-def _write(
-    path: str, users: Sequence[str], scored: list[list[tuple[str, float]]], force: bool
-) -> None:
+def _write(path: str, users: Sequence[str], scored: Iterable["Scored"], force: bool) -> None:
     jf.tdm.write_recommendations(path, users, scored, overwrite=force)
     print(f"Wrote {printable(path)} ({len(users):,} {'user' if len(users) == 1 else 'users'}).")
 

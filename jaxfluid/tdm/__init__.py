@@ -9,7 +9,7 @@ from jaxfluid.tdm._search import beam_path, search
 from jaxfluid.tdm._trainer import TdmTrainer, train
 from jaxfluid.tdm._vectors import read_vectors
 from jaxfluid.tdm.config import load_config
-from jaxfluid.tdm.log import Log, read_log, write_recommendations
+from jaxfluid.tdm.log import ItemFeatures, Log, read_item_features, read_log, write_recommendations
 from jaxfluid.tdm.recommender import Evaluation, Quality, RebuildReport, Recommender
 from jaxfluid.tdm.tree import Tree, build_tree, vectors_from_log
 
@@ -17,6 +17,7 @@ __all__ = [
     "TDM",
     "DemoResult",
     "Evaluation",
+    "ItemFeatures",
     "Log",
     "Quality",
     "RebuildReport",
@@ -31,6 +32,7 @@ __all__ = [
     "from_paddle",
     "infer",
     "load_config",
+    "read_item_features",
     "read_log",
     "read_vectors",
     "search",

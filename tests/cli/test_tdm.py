@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxfluid as jf
@@ -115,8 +116,32 @@ def test_fit_can_skip_the_rebuild_and_recommend_seen_items(recommender, fits, tm
     top = tmp_path / "top.csv"
     options = "--no-rebuild", "--include-seen", "--quiet", "-k", 20, "--recommendations", top
     assert run("fit", "clicks.csv", "-o", tmp_path / "new", *options)[0] == 0
-    assert fits[0]["rebuild"] is False
-    assert {len(items) for items in jf.tdm.read_log(top).histories()} == {20}
+    assert fits[0]["rebuild"] is fits[0]["exclude_seen"] is False
+    assert jf.tdm.read_log(top).users == list(HISTORIES)
+
+
+def test_filters_similar_items_vectors_and_an_export(recommender, tmp_path):
+    (tmp_path / "deny.csv").write_text("Item;Why\n'007;gone\n\n3;old\n")
+    filters = "--allow=007", "--allow=3", "--allow=4", "--deny-file", tmp_path / "deny.csv"
+    assert run("recommend", "model", "9", *filters)[1].split()[3:5] == ["1", "4"]
+    assert run("similar", "model", "9", *filters)[1].split()[3:] == ["9", "1", "4"]
+    assert run("export", "model", tmp_path / "program", "-k", 2, *filters)[0] == 0
+    program, params, buffers = jf.load_program(tmp_path / "program")
+    (items, _), _ = program(params, buffers, np.int32([[recommender.items.index("9")]]))
+    assert items.tolist() == [[recommender.items.index("4"), -1]]
+    assert run("vectors", "model", tmp_path / "users.parquet", "--log", "clicks.csv")[0] == 0
+    vectors, users = jf.tdm.read_vectors(tmp_path / "users.parquet")
+    assert users == list(HISTORIES)
+    np.testing.assert_array_equal(vectors, recommender.query_vectors(HISTORIES.values()))
+
+
+def test_an_update_with_weights_and_features(recommender, tmp_path):
+    (tmp_path / "new.csv").write_text("user,item,action\n00,fresh,Buy\n01,bad,refund\n")
+    (tmp_path / "items.csv").write_text("id,kind\n1,a\n2,b\nunsold,b\n")
+    command = "update", "model", tmp_path / "new.csv", "-o", tmp_path / "m", "--weight", "buy=2"
+    assert "no weights for 'refund'" in run(*command)[2]
+    assert run(*command, "--weight=*=-1", "--item-features", tmp_path / "items.csv")[0] == 0
+    assert jf.tdm.Recommender.load(tmp_path / "m").items == (*recommender.items, "fresh", "unsold")
 
 
 def test_recommend_for_a_user_of_a_log(recommender, tmp_path):
@@ -133,8 +158,12 @@ def test_evaluate_with_and_without_a_model(recommender, fits):
         assert (status, err) == (0, "")
         assert "Recall@4" in out
         for name, row in [("beam search", expected.beam), ("popularity", expected.popularity)]:
-            assert re.search(rf"{name} +{row.recall:.4f} +{row.ndcg:.4f}", out)
-    assert fits == [{"hold_out_last": True, "beam": None, "seed": 3}]
+            assert re.search(
+                rf"{name} +{row.recall:.4f} +{row.recall_error:.4f} +{row.ndcg:.4f}", out
+            )
+    assert [{k: v for k, v in fit.items() if v} for fit in fits] == [
+        {"hold_out_last": True, "seed": 3}
+    ]
 
 
 def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, monkeypatch):
@@ -167,6 +196,8 @@ def test_progress_stays_until_the_model_is_saved(recommender, fits, tmp_path, mo
         ("fit clicks.csv -o new --recommendations clicks.csv", "would change clicks.csv"),
         ("fit clicks.csv -o new --recommendations new/top.csv", "would change new"),
         ("fit clicks.csv -o new --user-column who", "no column 'who'"),
+        ("fit clicks.csv -o new --weight buy", "TYPE=NUMBER"),
+        ("export model model", "would change model"),
         ("evaluate model", "is a model"),
         ("evaluate model clicks.csv --epochs 2", "--epochs applies to fitting"),
         ("recommend model 007 clicks.csv", "write --log clicks.csv"),

@@ -19,7 +19,7 @@ from jaxfluid.tdm.log._sources import read_events
 from jaxfluid.tdm.log._types import EventTypes
 
 # What stands in for a missing id: marks always do, and words may.
-_MARKS = (
+MISSING_MARKS = (
     r"(?i)^(|\\N|#?n/a|n\.a\.?|#na|#(div/0|ref|value|num|null)!|#name\?"
     r"|[<(\[](na|null|none|not set|deleted|removed|unknown|blank|empty)[>)\]]"
     r"|--?|\?|0{8}(-0{4}){3}-0{12})$"
@@ -68,6 +68,26 @@ class Log:
                 f"compared with {time!r}. Give the time in the same way."
             )
         return self.times >= start
+
+    def of_users(self, users: Sequence[str]) -> "Log":
+        """Only the events of `users`, who come in that order."""
+        places = {user: place for place, user in enumerate(self.users)}
+        if unknown := [user for user in users if user not in places]:
+            raise ArgumentError(
+                f"The log has no user {unknown[0]!r}. Give the id as the log has it, such as "
+                f"{self.users[0]!r}."
+            )
+        users = [*dict.fromkeys(users)]
+        spans = [np.arange(*self.offsets[places[user] : places[user] + 2]) for user in users]
+        events = np.concatenate([np.zeros(0, int), *spans])
+        return dataclasses.replace(
+            self,
+            users=users,
+            offsets=np.cumsum([0, *map(len, spans)]),
+            events=self.events[events],
+            times=None if self.times is None else self.times[events],
+            types=None if self.types is None else self.types.take(events),
+        )
 
     def histories(self) -> list[list[str]]:
         """Each user's item ids, in the order of `users`."""
@@ -251,7 +271,7 @@ def _missing(ids: pa.DictionaryArray, na_values: Sequence[str] | None) -> np.nda
     if na_values is not None:
         return np.asarray(pc.is_in(names, pa.array(["", *na_values], TEXT)))[rows]
     absent, words = (
-        np.asarray(pc.match_substring_regex(names, pattern)) for pattern in (_MARKS, _WORDS)
+        np.asarray(pc.match_substring_regex(names, pattern)) for pattern in (MISSING_MARKS, _WORDS)
     )
     others = ~(absent | words)
     if words.any() and share(names.filter(others), _GENERATED) <= 0.9:

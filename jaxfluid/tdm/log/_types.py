@@ -71,8 +71,10 @@ class EventTypes:
 
 def checked_weights(weights: object) -> Weights | None:
     """`weights` with text for keys, as a saved model keeps it."""
-    if weights is None or (isinstance(weights, str) and weights == "values"):
-        return weights  # type: ignore[return-value]
+    if weights is None or weights is False:
+        return None
+    if isinstance(weights, str) and weights == "values":
+        return "values"
     if not isinstance(weights, Mapping):
         raise ArgumentTypeError(
             f"weights is {weights!r:.40}. Give a dict such as {{'buy': 3, 'view': 1, 'refund': "

@@ -1,4 +1,4 @@
-"""Writes recommendations as a table of user, rank, item and score."""
+"""Writes recommendations as a table of user, rank, item and score, and vectors with their ids."""
 
 import codecs
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -47,6 +48,20 @@ def write_recommendations(
     replacement = _atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite)
     with replacement as staging, staging.open("wb") as file:
         write(file, _chunks(users, iter(scored)))
+
+
+def write_vectors(
+    path: _atomic.PathLike, ids: Sequence[str], vectors: np.ndarray, *, overwrite: bool
+) -> None:
+    """Writes the Parquet columns `id` and `vector` in one step."""
+    if Path(path).suffix.lower() != ".parquet":
+        raise ArgumentError(f"Vectors are written as Parquet. End {Path(path)} in .parquet.")
+    rows = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    with (
+        _atomic.replace_file(path, writer=_SIGNER, overwrite=overwrite) as staging,
+        staging.open("wb") as file,
+    ):
+        pq.write_table(pa.table({"id": pa.array(ids, pa.string()), "vector": rows}), file)
 
 
 def check_recommendations(path: _atomic.PathLike, *, overwrite: bool) -> None:

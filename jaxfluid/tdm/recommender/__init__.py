@@ -1,4 +1,4 @@
-"""From a click log to recommendations: a history encoder on a tree."""
+"""From a click log to recommendations: a history encoder on a tree, and a ranker behind it."""
 
 from jaxfluid.tdm.recommender._evaluation import Evaluation, Quality
 from jaxfluid.tdm.recommender._fit import RebuildReport

@@ -1,8 +1,9 @@
-"""Fitting in passes, each a run of the `Trainer`: tune, rebuild the tree, and fit to everything."""
+"""Fitting in passes: tune, train the ranker, fit to everything, and size the search."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from jaxfluid import _atomic, optimizer
+from jaxfluid import _atomic, nn, optimizer
 from jaxfluid.errors import ArgumentError
-from jaxfluid.tdm.recommender._data import Histories, training_rows
-from jaxfluid.tdm.recommender._evaluation import K, ValidationSplit, recall_and_ndcg
+from jaxfluid.tdm.recommender import _ranker
+from jaxfluid.tdm.recommender._histories import Histories, training_rows
 from jaxfluid.tdm.recommender._network import (
     NODES_KEY,
     Network,
@@ -23,13 +24,23 @@ from jaxfluid.tdm.recommender._network import (
     network_for,
     tree_in,
 )
-from jaxfluid.tdm.recommender._retriever import Retriever, search_block
+from jaxfluid.tdm.recommender._ranker import Scope
+from jaxfluid.tdm.recommender._retriever import Retriever
+from jaxfluid.tdm.recommender._search import Plan, Searcher, block_size, features
+from jaxfluid.tdm.recommender._signals import Signals
+from jaxfluid.tdm.recommender._validation import ValidationSplit
 from jaxfluid.tdm.tree import Tree, build_tree, item_vectors
 from jaxfluid.trainer import Trainer
 
+K = 10
 _LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance
+_CHECKED = 10_000  # answers; recall then has a standard error of 0.005 at most
 _PATIENCE = 3
 _ROUTING_EPOCHS = 2
+_UPDATE_PASSES, _MOST_PASSES = 3, 1.5  # over the rows with new events, and over all rows
+_SMALL, _GATHERING = 2**14, 16
+# The share of the exact list to keep in a sample of users, with room for the sample's error.
+_OVERLAP, _SAMPLE, _MOST_CANDIDATES = 0.975, 400, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,15 +72,29 @@ class Fitter:
         if not self.quiet:
             print(text, flush=True)
 
-    def fit(self, histories: Histories, n_items: int, rebuild: bool) -> Retriever:
-        split, epochs = ValidationSplit.of(histories, self.seed), self.settings.epochs
+    def fit(
+        self, likes: Histories, n_items: int, rebuild: bool, fixed: Collection[str]
+    ) -> Searcher:
+        """`fixed` names the settings that the user gave."""
+        split, epochs, ranker = ValidationSplit.of(likes, self.seed), self.settings.epochs, None
         vectors = item_vectors(split.train.offsets, split.train.items, n_items, seed=self.seed)
         tree = build_tree(vectors, self.settings.branching, seed=self.seed)
-        if len(split.answers) >= _LEAST_ANSWERS:
-            self.say(f"Tuning, with {len(split.answers):,} of the users' latest events held out.")
-            retriever, epochs = self._tune(tree, split)
-            if rebuild and tree.n_layers > 1:
-                tree = self.rebuild(retriever, split)[0].network.tree
+        counts = np.bincount(likes.items, minlength=n_items)
+        # Below this size no beam is quicker than one product with the whole table.
+        is_small = self.settings.scorer == "dot" and n_items <= _SMALL and "beam" not in fixed
+        if is_small:
+            widest = max(tree.layer_sizes[:-1], default=1)
+            self = dataclasses.replace(
+                self, settings=dataclasses.replace(self.settings, beam=widest)
+            )
+        if len(split.held) >= _LEAST_ANSWERS:
+            self.say(f"Tuning, with {len(split.held):,} of the users' latest events held out.")
+            retriever, epochs = self.tune(tree, split)
+            if rebuild and tree.n_layers > 1 and not is_small:
+                retriever = self.rebuild(retriever, split)[0]
+            if self.settings.candidates:
+                ranker = self._train_ranker(Searcher(retriever, counts), split, "beam" in fixed)
+            tree = retriever.network.tree
             del retriever
         else:
             self.say("The log has too few events to validate on, so the fit does not stop early.")
@@ -77,7 +102,31 @@ class Fitter:
         epochs = min(epochs + (epochs + 1) // 2, self.settings.epochs)
         self.say(f"Fitting to all events for {epochs} epochs.")
         network = network_for(tree, self.settings)
-        return self._train("final", network, _loss, histories, epochs, decays=True)[0]
+        retriever, _ = self.train("final", network, _loss, self.rows(likes), epochs, decays=True)
+        searcher = Searcher(
+            retriever, counts, Signals.of(likes, n_items) if ranker else None, ranker
+        )
+        return self._sized(
+            searcher if ranker else searcher.with_settings(candidates=0), likes, fixed
+        )
+
+    def update(self, retriever: Retriever, likes: Histories, is_new: np.ndarray) -> Retriever:
+        """Trains on the new events, among as many old ones, so that those are not forgotten."""
+        events = Histories(likes.offsets, is_new.astype(np.int32))
+        rows, (marks, *_) = self.rows(likes), self.rows(events)
+        random = np.random.default_rng(self.seed)
+        news = marks[:, self.settings.history :].sum(1)
+        if not news.any():
+            return retriever
+        # Each row as often as it has new events for, but never far more than one pass over all.
+        count = int(min(2 * _UPDATE_PASSES * int(np.count_nonzero(news)), _MOST_PASSES * len(news)))
+        shares = news / news.sum() + 1 / len(news)
+        marks = (np.arange(count) + random.random()) / count * shares.sum()
+        chosen = np.searchsorted(shares.cumsum(), marks).clip(max=len(news) - 1)
+        self.say("Training on the new events, among old ones.")
+        data = tuple(part[chosen] for part in rows)
+        start: dict[str, Any] = {"params": retriever.params, "buffers": retriever.buffers}
+        return self.train("update", retriever.network, _loss, data, 1, decays=True, **start)[0]
 
     def rebuild(
         self, retriever: Retriever, split: ValidationSplit
@@ -86,48 +135,125 @@ class Fitter:
         new = retriever.reclustered(self.seed)
         if new.network.tree.n_layers > 1:
             self.say("Training the inner nodes of a tree built from the learnt embeddings.")
-            epochs = min(_ROUTING_EPOCHS, self.settings.epochs)
-            new, _ = self._train(
+            new, _ = self.train(
                 "rebuild",
                 new.network,
                 _routing_loss,
-                split.train,
-                epochs,
+                self.rows(split.train),
+                min(_ROUTING_EPOCHS, self.settings.epochs),
                 decays=True,
                 frozen=[key for key in new.params if key != NODES_KEY],
                 params=new.params,
                 buffers=new.buffers,
             )
-        before, after = split.recall(retriever), split.recall(new)
+        histories, answers = split.events(_CHECKED, self.settings.events_read)
+
+        def recall(each: Retriever) -> float:
+            counts = np.bincount(split.train.items, minlength=each.network.tree.n_items)
+            searcher = Searcher(each, counts).with_settings(candidates=0)
+            found, _ = searcher.search(histories, K, self.settings.beam, self.settings.exclude_seen)
+            return float((found == answers[:, None]).any(1).mean())
+
+        before, after = recall(retriever), recall(new)
         self.say(
             f"Recall@{K} of the users' latest events is {before:.4f} with the old tree and "
             f"{after:.4f} with the new one. Keeping the {'new' if after > before else 'old'}."
         )
         return new if after > before else retriever, RebuildReport(before, after, after > before)
 
-    def _tune(self, tree: Tree, split: ValidationSplit) -> tuple[Retriever, int]:
+    def _train_ranker(
+        self, searcher: Searcher, split: ValidationSplit, has_beam: bool
+    ) -> nn.StateDict | None:
+        """On events that the network and the signals have not seen. None if too few are found."""
+        self.say("Training the ranker on the held-out events.")
+        settings, n_items = self.settings, len(searcher.counts)
+        searcher = dataclasses.replace(searcher, signals=Signals.of(split.train, n_items))
+        histories, answers = split.baskets(settings.events_read)
+        is_cheap = settings.scorer == "dot" and n_items <= 8 * _SMALL and not has_beam
+        beam = searcher.retriever.widest if is_cheap else settings.beam
+        plan, parts = Plan(beam, settings.candidates, K), []
+        scope = searcher.scope(None, settings.exclude_seen)
+        for users, (items, inputs) in searcher.blocks(features, histories, scope, plan):
+            wanted, targets = answers.select(users), np.zeros(items.shape, np.float32)
+            events, places = np.nonzero(items[wanted.owners] == wanted.items[:, None])
+            np.maximum.at(targets, (wanted.owners[events], places), wanted.every_weight[events])
+            parts.append([part[targets.any(1)] for part in (inputs, items >= 0, targets)])
+        inputs, there, targets = map(np.concatenate, zip(*parts, strict=True))
+        if np.count_nonzero(targets) < _LEAST_ANSWERS // 2:
+            return None
+        return _ranker.train(inputs, there, targets, self.seed)
+
+    def _sized(self, searcher: Searcher, likes: Histories, fixed: Collection[str]) -> Searcher:
+        """With the fewest candidates and the narrowest beam that keep the exact best items."""
+        settings, retriever, n_items = searcher.settings, searcher.retriever, len(searcher.counts)
+        if "beam" in fixed:
+            return searcher
+        searcher = searcher.with_settings(beam=max(retriever.widest, 1))
+        # A node that a beam gathers costs several of those in one product.
+        cost = _GATHERING if settings.scorer == "dot" else 1
+        beams = (settings.beam << doubled for doubled in range(32))
+        quicker = list(
+            itertools.takewhile(
+                lambda b: b < retriever.widest and cost * retriever.nodes_scored(b) < n_items, beams
+            )
+        )
+        if not quicker and searcher.plan(K, None).candidates in (0, n_items):
+            return searcher
+        users = np.random.default_rng(self.seed).permutation(np.flatnonzero(likes.lengths))
+        sample = likes.select(users[:_SAMPLE])
+        exact, _ = searcher.search(sample, K, n_items, settings.exclude_seen)
+
+        def overlap(searcher: Searcher) -> float:
+            found, _ = searcher.search(sample, K, None, settings.exclude_seen)
+            return float((exact[..., None] == found[:, None]).any(-1).mean())
+
+        kept = overlap(searcher)
+        while (
+            kept < _OVERLAP
+            and 0 < (count := searcher.settings.candidates) < _MOST_CANDIDATES
+            and "candidates" not in fixed
+        ):
+            searcher = searcher.with_settings(candidates=2 * count)
+            kept = overlap(searcher)
+        for beam in quicker:
+            if (share := overlap(narrow := searcher.with_settings(beam=beam))) >= min(
+                _OVERLAP, kept
+            ):
+                self.say(f"A beam of {beam} keeps {share:.1%} of the exact top {K}.")
+                return narrow
+        self.say(f"The search scores every leaf, and keeps {kept:.1%} of the exact top {K}.")
+        return searcher
+
+    def tune(self, tree: Tree, split: ValidationSplit) -> tuple[Retriever, int]:
         """Trains until validation stops improving. Also gives the number of epochs to its best."""
         network = network_for(tree, self.settings)
-        retriever, history = self._train(
+        before, answers = split.events(_CHECKED, self.settings.events_read)
+        history = before.latest(self.settings.events_read)
+        size = block_size(network, Plan(self.settings.beam, 0, K))
+        starts = range(0, len(answers), size)
+        retriever, records = self.train(
             "tune",
             network,
             _loss_or_recall,
-            split.train,
+            self.rows(split.train),
             self.settings.epochs,
-            eval_data=split.batches(network),
+            eval_data=[(history[i : i + size], answers[i : i + size]) for i in starts],
             monitor=f"ndcg@{K}",
             mode="max",
             patience=_PATIENCE,
         )
-        checks = [record for record in history if record["kind"] == "eval"]
+        checks = [record for record in records if record["kind"] == "eval"]
         return retriever, 1 + max(checks, key=lambda record: record[f"ndcg@{K}"])["epoch"]
 
-    def _train(
+    def rows(self, likes: Histories) -> tuple[np.ndarray, ...]:
+        return training_rows(likes, self.settings.history, self.settings.targets_per_row, self.seed)
+
+    def train(
         self,
         name: str,
         network: Network,
         loss: Callable[..., object],
-        histories: Histories,
+        data: tuple[np.ndarray, ...],
         epochs: int,
         *,
         decays: bool = False,
@@ -135,9 +261,8 @@ class Fitter:
         **options: Any,
     ) -> tuple[Retriever, list[dict[str, Any]]]:
         settings = self.settings
-        data = training_rows(histories, settings.history, settings.targets_per_row, self.seed)
         rows = min(settings.batch_size // settings.targets_per_row, len(data[0]))
-        # Whole batches only, since a short one is compiled apart. Rows of depth 0 count for nil.
+        # Whole batches only, since a short one is compiled apart. Rows of weight 0 count for nil.
         spare = ((0, -len(data[0]) % rows), (0, 0))
         data = tuple(np.pad(array, spare) for array in data)
         rate, steps = settings.learning_rate, epochs * len(data[0]) // rows
@@ -187,12 +312,12 @@ def _linear_decay(rate: float, steps: int) -> Callable[[jax.Array], jax.Array]:
     return lambda step: rate * jnp.clip((steps - step) / (steps - steps // 3), 0, 1)
 
 
-def _loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.add, layer_losses(net, items, depths))
+def _loss(net: Network, *rows: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, layer_losses(net, *rows))
 
 
-def _routing_loss(net: Network, items: jax.Array, depths: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.add, layer_losses(net, items, depths)[:-1])
+def _routing_loss(net: Network, *rows: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, layer_losses(net, *rows)[:-1])
 
 
 def _loss_or_recall(
@@ -200,7 +325,9 @@ def _loss_or_recall(
 ) -> jax.Array | tuple[jax.Array, dict[str, jax.Array]]:
     if net.training:
         return _loss(net, *batch)
-    recent, seen, answers = batch
-    found, _ = search_block(net, recent, seen, K, net.settings.beam)
-    recall, ndcg = recall_and_ndcg(found, answers)
+    (history, answers), settings = batch, net.settings
+    scope = Scope(jnp.ones(net.tree.n_nodes, bool), None, settings.exclude_seen)
+    found, _ = _ranker.retrieve(net, net.queries(history), history, scope, settings.beam, K)
+    hits = found == answers[:, None]
+    recall, ndcg = hits.sum(1).mean(), (hits / np.log2(2 + np.indices(hits.shape)[1])).sum(1).mean()
     return 1 - recall, {f"recall@{K}": recall, f"ndcg@{K}": ndcg}

@@ -17,7 +17,8 @@ import xxhash
 
 from jaxfluid.errors import ArgumentError
 from jaxfluid.tdm.log import Log
-from jaxfluid.tdm.recommender._data import Catalog, Histories
+from jaxfluid.tdm.recommender._catalog import Catalog
+from jaxfluid.tdm.recommender._histories import Histories
 
 _RUNS = (2, 3, 4, 6, 9, 14, 24)  # lengths of the runs of events that are compared
 _ODDS = 10  # times those of chance; later events differ somewhat from earlier ones anyway
@@ -46,16 +47,19 @@ class TrainedLog:
     @classmethod
     def of(cls, log: Log, histories: Histories) -> "TrainedLog":
         """`histories` are parts of those of the first users of `log`, in its item numbers."""
-        ids, there = _hashed(log.items), histories.lengths > 0
+        ids, there = hashed(log.items), histories.lengths > 0
         items = np.unique(ids[np.bincount(histories.items, minlength=len(ids)) > 0])
-        events = _places(items, ids).astype(np.int32)[histories.items]
         offsets = np.append(0, histories.offsets[1:][there])
-        return cls(_hashed(log.users)[np.flatnonzero(there)], items, Histories(offsets, events))
+        return cls(
+            hashed(log.users)[np.flatnonzero(there)],
+            items,
+            dataclasses.replace(histories.renumbered(places_in(items, ids)), offsets=offsets),
+        )
 
     def is_within(self, other: "TrainedLog") -> bool:
         """Whether `other` has all these events, under the same users."""
-        owners = _places(other.users, self.users)
-        events = _places(other.items, self.items)[self.histories.items]
+        owners = places_in(other.users, self.users)
+        events = places_in(other.items, self.items)[self.histories.items]
         if (owners < 0).any():
             return False
         ours = Histories(self.histories.offsets, events)
@@ -64,20 +68,20 @@ class TrainedLog:
 
     def holds_last(self, log: Log) -> np.ndarray:
         """For each user of `log` who has two events, whether the last is one of these."""
-        given = Histories(log.offsets, _places(self.items, _hashed(log.items))[log.events])
+        given = Histories(log.offsets, places_in(self.items, hashed(log.items))[log.events])
         users = np.flatnonzero(given.lengths > 1)
         keep = given.items >= 0
         keep[given.offsets[users + 1] - 1] = True
         given = given.where(keep)
-        namesakes = _places(self.users, _hashed(log.users))[users]
+        namesakes = places_in(self.users, hashed(log.users))[users]
         trained, known = self._by_name(given.select(users), namesakes)
         if not known.any():
             ours, theirs = _contents(self.histories), _contents(given)
             earlier = _contents(given.split_last(users)[0])
-            if _paired(earlier[given.lengths > 0], ours).all():  # each continues one of ours
+            if paired(earlier[given.lengths > 0], ours).all():  # each continues one of ours
                 return trained
-            if _paired(ours, theirs).all():  # all of ours are there, whole
-                known = _paired(theirs, ours)[users]
+            if paired(ours, theirs).all():  # all of ours are there, whole
+                known = paired(theirs, ours)[users]
                 trained |= known
         if not known.all():
             trained[~known] = self._by_content(given.select(users[~known]))
@@ -87,7 +91,7 @@ class TrainedLog:
     def _returning(self) -> float:
         """How often an event repeats an item of its user's."""
         earlier, last = self.histories.split_last(np.arange(len(self.users)))
-        distinct = len(np.unique(_user_items(self.histories))) / len(self.histories.items)
+        distinct = len(np.unique(self.histories.user_items)) / len(self.histories.items)
         return max(1 - distinct, earlier.count_holding(last) / len(last))
 
     def _by_name(self, given: Histories, namesakes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,8 +143,8 @@ class TrainedLog:
         for sign in sorted(self._signs(given), key=lambda sign: sign.chance):
             left = ~trained[sign.users]
             # One event of ours explains one of theirs. More of them are a trend.
-            paired = _paired(sign.theirs, sign.ours)
-            if _is_evidence(paired if paired.all() else paired[left], sign.chance):
+            matched = paired(sign.theirs, sign.ours)
+            if _is_evidence(matched if matched.all() else matched[left], sign.chance):
                 matches = np.isin(sign.theirs[left], sign.ours)
                 trained[sign.users[left]] = _set_apart(matches, sign.chance)
         rest = given.select(np.flatnonzero(~trained))
@@ -151,15 +155,15 @@ class TrainedLog:
     def _signs(self, given: Histories) -> Iterator[_Sign]:
         """The runs of events that end the histories, and their items in any order."""
         depths, ends = self.histories.depths, self.histories.offsets[1:] - 1
-        events, latest = _mixed(self.histories.items), _mixed(given.latest(_RUNS[-1]))
+        events, latest = mixed(self.histories.items), mixed(given.latest(_RUNS[-1]))
         wholes, our_wholes = _contents(given), _contents(self.histories)
         lengths = self.histories.lengths
         ours, theirs, size, chance, prior = events, latest[:, -1], 1, 1.0, 1.0
         for least, most in itertools.pairwise([*_RUNS, math.inf]):
             while size < least:
-                ours = _mixed(ours) + np.roll(events, size)
+                ours = mixed(ours) + np.roll(events, size)
                 size += 1
-                theirs = _mixed(theirs) + latest[:, -size]
+                theirs = mixed(theirs) + latest[:, -size]
             fits, recurs = depths >= size - 1, np.zeros(len(ours), bool)
             recurs[fits] = _recur(ours[fits])
             shorter = chance
@@ -264,11 +268,11 @@ def _share(matches: np.ndarray, prior: float = 0.5) -> float:
 
 def _overlap(theirs: Histories, ours: Histories) -> tuple[np.ndarray, np.ndarray]:
     """For each pair of histories, how many events are in both, and whether their last one is."""
-    shared = _paired(_user_items(theirs), _user_items(ours))
+    shared = paired(theirs.user_items, ours.user_items)
     return theirs.where(shared).lengths, shared[theirs.offsets[1:] - 1]
 
 
-def _paired(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+def paired(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Which `values` find an equal among `others`, when each of those serves only the first."""
     order, others = np.argsort(values, kind="stable"), np.sort(others)
     values, found = values[order], np.zeros(len(values), bool)
@@ -282,24 +286,20 @@ def _recur(values: np.ndarray) -> np.ndarray:
     return counts[kinds] > 1
 
 
-def _places(distinct: np.ndarray, values: np.ndarray) -> np.ndarray:
+def places_in(distinct: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Where each of `values` is in `distinct`, or -1."""
     order = np.argsort(distinct)
     places = order.take(np.searchsorted(distinct, values, sorter=order), mode="clip")
     return np.where(distinct[places] == values, places, -1)
 
 
-def _user_items(histories: Histories) -> np.ndarray:
-    return (histories.owners << 32) + histories.items
-
-
 def _contents(histories: Histories) -> np.ndarray:
     """A hash of each history that ignores the order of its events."""
-    sums = np.append(np.uint64(0), np.cumsum(_mixed(histories.items)))
+    sums = np.append(np.uint64(0), np.cumsum(mixed(histories.items)))
     return np.diff(sums[histories.offsets])
 
 
-def _mixed(numbers: np.ndarray) -> np.ndarray:
+def mixed(numbers: np.ndarray) -> np.ndarray:
     """A hash of each number, such that sums of them seldom collide."""
     bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):
@@ -307,7 +307,7 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def _hashed(ids: Iterable[str]) -> np.ndarray:
+def hashed(ids: Iterable[str]) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in ids), np.uint64)
 
 
@@ -316,10 +316,9 @@ class Format1Fit(NamedTuple):
 
     digest: str | None
 
-    def recover(self, catalog: Catalog, log: Log) -> list[TrainedLog]:
+    def recover(self, catalog: Catalog, counts: np.ndarray, log: Log) -> list[TrainedLog]:
         """The parts of `log` that were trained on, going by the items' counts and the digest."""
-        counts = catalog.counts
-        numbers = np.array([catalog.numbers.get(item, -1) for item in log.items])
+        numbers = catalog.numbers_in(log)
         numbers[counts[numbers] == 0] = -1  # added after the fit
         whole, fit, digested = Histories(log.offsets, log.events), None, None
         for histories in _beginnings(whole, numbers >= 0, counts.sum()):
@@ -365,4 +364,6 @@ def digest(ids: Iterable[str], histories: Histories) -> str:
     total = xxhash.xxh3_64(json.dumps(list(ids)).encode())
     for array in (histories.offsets, histories.items):
         total.update(np.ascontiguousarray(array, "<i8").data)
+    for extra in (histories.times, histories.weights):
+        total.update(b"" if extra is None else extra.tobytes())
     return total.hexdigest()

@@ -23,7 +23,7 @@ from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._network import TABLE_KEY, TDM, Scorer, declare_tables
 from jaxfluid.tdm._sampler import TreeTables, draw_negatives, item_paths
 from jaxfluid.tdm._search import BeamLevel, ScoreFn, descend
-from jaxfluid.tdm.recommender._data import Histories
+from jaxfluid.tdm.recommender._histories import Histories
 from jaxfluid.tdm.tree import Tree
 
 _SCORER = "scorer."  # starts the keys of `Network.scorer`
@@ -32,7 +32,9 @@ NODES_KEY, INPUTS_KEY = _SCORER + TABLE_KEY, "inputs.weight"
 
 _ROWS = Normal(std=0.03)
 _QUERY_LENGTH = 8.0  # at the start; it is the softmax's inverse temperature
-_LEAST = {"branching": 2, "beam_negatives": 0}  # other whole settings start at 1
+_MOST_READ = 2**14  # the ranker numbers them and their neighbours in 16 bits
+RETURNING = 0.1  # the share of repeats from which seen items are recommended
+_LEAST = {"branching": 2, "beam_negatives": 0, "candidates": 0}  # other whole settings start at 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Settings:
     batch_size: int
     learning_rate: float
     epochs: int
+    # The defaults are those of a model in which the learnt score alone decides.
+    candidates: int = 0
+    memory: int = 32
+    exclude_seen: bool = True
 
     def __post_init__(self) -> None:
         if self.scorer not in ("dot", "tdm"):
@@ -58,11 +64,22 @@ class Settings:
             name, value = field.name, getattr(self, field.name)
             if field.type is int:
                 object.__setattr__(self, name, whole_number(name, value, _LEAST.get(name, 1)))
+            elif field.type is bool:
+                if not isinstance(value, bool | np.bool_):
+                    raise ArgumentError(f"{name} is {value!r}. Give True or False.")
+                object.__setattr__(self, name, bool(value))
             elif field.type is float:
                 is_number = isinstance(value, Real) and not isinstance(value, bool)
                 if not (is_number and 0 <= value < 1) or (name == "learning_rate" and value == 0):
                     raise ArgumentError(f"{name} is {value!r}. Give a number between 0 and 1.")
                 object.__setattr__(self, name, float(value))
+        if self.events_read > _MOST_READ:
+            raise ArgumentError(f"memory and history can be at most {_MOST_READ:,}. Give less.")
+
+    @property
+    def events_read(self) -> int:
+        """How many of a user's latest items any stage reads."""
+        return max(self.history, self.memory)
 
     @property
     def targets_per_row(self) -> int:
@@ -70,8 +87,13 @@ class Settings:
         return min(max(self.history, 16), self.batch_size)
 
     @classmethod
-    def derived(cls, histories: Histories, n_items: int, **given: Any) -> "Settings":
-        """The `given` values that are not None, and defaults that suit the log for the rest."""
+    def derived(
+        cls, histories: Histories, n_items: int, returning: float = 0, **given: Any
+    ) -> "Settings":
+        """The `given` values that are not None, and defaults that suit the log for the rest.
+
+        `returning` is the share of the likes that are of an item which their user had seen.
+        """
         given = {name: value for name, value in given.items() if value is not None}
         events, is_dot = len(histories.items), given.get("scorer", "dot") == "dot"
         layers = max(1, math.ceil(math.log2(n_items) / 5))  # of at most 32 children a node
@@ -81,7 +103,7 @@ class Settings:
             "dim": _power_of_two(events**0.5 / 3, 16, 128 if n_items < 2**18 and is_dot else 64),
             "history": _power_of_two(np.percentile(histories.lengths, 90), 4, 32),
             # The fewer events an item has, the more its rows overfit.
-            "dropout": float(np.clip(0.6 - 0.1 * math.log2(events / n_items / 16), 0.1, 0.6)),
+            "dropout": float(np.clip(0.7 - 0.12 * math.log2(events / n_items / 16), 0.1, 0.7)),
             "branching": max(2, math.ceil(n_items ** (1 / layers))),
             "beam": 50,
             "negatives": 512 if is_dot else 64,  # the network costs far more for each
@@ -92,6 +114,9 @@ class Settings:
                 np.clip(0.004 * (256 * batch_size / events) ** 0.5, 0.002, 0.03)
             ),
             "epochs": int(np.clip(round(2e7 / events), 3, 40)),
+            "candidates": 128,
+            "memory": _power_of_two(2 * np.percentile(histories.lengths, 90), 32, 1024),
+            "exclude_seen": bool(returning < RETURNING),
         }
         return cls(**defaults | given)
 
@@ -133,16 +158,20 @@ class Network(nn.Layer):
             rows = take_rows(table, jnp.where(nodes > 0, nodes, len(table)), sparse=True, fill=0)
             if tdm is not None:
                 return tdm.layer_logits(layer, rows @ tdm.node_weight(layer))
-            if len(rows) == 1:
+            if rows.shape[0] == 1:
                 return queries @ rows[0].T
             return jnp.einsum("bne,be->bn", rows, queries)
 
         return score
 
-    def __call__(self, recent: jax.Array, beam: int) -> list[BeamLevel]:
-        """The beam's way down for the latest items `[B, history]`, which start with -1 if few."""
-        queries = self.encode(jnp.maximum(recent, 0), (recent >= 0).sum(1, keepdims=True))
-        return list(descend(self.scorer.tables, self.score_fn(queries), beam))
+    def queries(self, history: jax.Array) -> jax.Array:
+        """`[B, E]` for the latest items `[B, history or more]`, which start with -1 if few."""
+        recent = history[:, -self.settings.history :]
+        return self.encode(jnp.maximum(recent, 0), (recent >= 0).sum(1, keepdims=True))
+
+    def __call__(self, history: jax.Array, beam: int) -> list[BeamLevel]:
+        """The beam's way down."""
+        return list(descend(self.scorer.tables, self.score_fn(self.queries(history)), beam))
 
 
 class _DotScorer(nn.Layer):
@@ -213,9 +242,18 @@ def tree_in(state_dict: nn.StateDict) -> Tree:
     return Tree.from_buffers({key.removeprefix(_SCORER): x for key, x in state_dict.items()})
 
 
-def layer_losses(net: Network, items: jax.Array, depths: jax.Array) -> list[jax.Array]:
+def layer_losses(
+    net: Network,
+    items: jax.Array,
+    weights: jax.Array,
+    depths: jax.Array,
+    baskets: jax.Array | None = None,
+) -> list[jax.Array]:
     """Each layer's mean cross-entropy, top first, over rows of `training_rows`."""
     tables, settings = net.scorer.tables, net.settings
+    if baskets is not None:  # The order within one means nothing, so it is drawn anew each time.
+        draws = jax.random.uniform(net.next_key(), items.shape)
+        _, _, items, weights = jax.lax.sort((baskets, draws, items, weights), num_keys=2)
     queries = net.encode(items[:, :-1], depths)
     paths = item_paths(tables, items[:, settings.history :].ravel())
     # The inner nodes learn to follow the encoder, but do not pull it away from what suits the
@@ -223,13 +261,16 @@ def layer_losses(net: Network, items: jax.Array, depths: jax.Array) -> list[jax.
     inner, leaves = net.score_fn(jax.lax.stop_gradient(queries)), net.score_fn(queries)
     shared = _shared_negatives(tables, paths, settings.negatives, net.next_key())
     close = _beam_negatives(tables, inner, settings.beam_negatives)
-    counted = depths.ravel() > 0  # a user's first event has no history
+    weights = jnp.where(
+        depths > 0, weights[:, settings.history :], 0
+    )  # a first event has no history
+    shares = weights.ravel() / jnp.maximum(weights.sum(), 1e-30)
     losses = []
     for layer, size in enumerate(tables.layer_sizes):
         score = leaves if layer == len(paths) - 1 else inner
         hard = close.get(layer) if len(shared[layer]) < size else None
         each = _cross_entropy(score, layer, size, paths[layer][:, None], shared[layer][None], hard)
-        losses.append(jnp.where(counted, each, 0).sum() / jnp.maximum(counted.sum(), 1))
+        losses.append((shares * each).sum())
     return losses
 
 

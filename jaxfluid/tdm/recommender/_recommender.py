@@ -1,45 +1,38 @@
-"""`Recommender`, which users hold, and the checkpoint that it is saved as."""
+"""`Recommender`, which users hold."""
 
 import dataclasses
 import inspect
-import json
-import time
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Self
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _atomic, checkpoint
+from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
-from jaxfluid.checkpoint import load_with_attachment, save_with_attachment
-from jaxfluid.errors import ArgumentError, ArgumentTypeError, FormatError, JaxfluidWarning
-from jaxfluid.tdm.log import read_log
-from jaxfluid.tdm.recommender._data import Catalog, Histories, Id, first_few, make_catalog
-from jaxfluid.tdm.recommender._evaluation import (
-    Evaluation,
-    Quality,
-    ValidationSplit,
-    hold_out_last_items,
-    recall_and_ndcg,
+from jaxfluid.errors import ArgumentError, ArgumentTypeError
+from jaxfluid.tdm.log import Log, Weights, checked_weights, read_item_features, read_log
+from jaxfluid.tdm.recommender._catalog import (
+    Id,
+    first_few,
+    in_chunks,
+    make_catalog,
+    warn_of_unknown,
 )
+from jaxfluid.tdm.recommender._evaluation import Evaluation, evaluate
+from jaxfluid.tdm.recommender._export import export
 from jaxfluid.tdm.recommender._fit import Fitter, RebuildReport, progress_prefix
-from jaxfluid.tdm.recommender._leakage import Format1Fit, TrainedLog, digest
-from jaxfluid.tdm.recommender._network import Settings, buffers_of, tree_in
-from jaxfluid.tdm.recommender._retriever import Retriever
+from jaxfluid.tdm.recommender._histories import Histories
+from jaxfluid.tdm.recommender._leakage import TrainedLog, digest
+from jaxfluid.tdm.recommender._model import Model, Weighting, check_described
+from jaxfluid.tdm.recommender._network import Settings
+from jaxfluid.tdm.recommender._update import updated
+from jaxfluid.tdm.recommender._validation import ValidationSplit
 from jaxfluid.tdm.tree import Tree
 
-_VERSION, _VERSION_KEY = 2, "recommender_version"
-
-
-class _Parts(NamedTuple):
-    """All of a recommender. `trained_on` has the logs of its fit and of its rebuilt trees."""
-
-    retriever: Retriever
-    catalog: Catalog
-    trained_on: tuple[TrainedLog, ...]
-    format_1: Format1Fit | None = None
+_Ids = Iterable[Id] | None
+_Scored = list[tuple[str, float]]
+_CHUNK = 2**16  # recommendations that a stream holds
 
 
 class Recommender:
@@ -55,14 +48,14 @@ class Recommender:
         [['milk'], ['jam']]
     """
 
-    def __init__(self, parts: _Parts | None = None, *args: object, **options: object) -> None:
-        if not isinstance(parts, _Parts) or args or options:
+    def __init__(self, model: Model | None = None, *args: object, **options: object) -> None:
+        if not isinstance(model, Model) or args or options:
             raise ArgumentTypeError(
                 "A Recommender is not made by calling the class. Open a saved one with "
                 "Recommender.load(path), or fit one with Recommender.fit(log, **settings)."
             )
-        self._parts = parts
-        self._retriever, self._catalog = parts.retriever, parts.catalog
+        self._model = model
+        self._searcher, self._catalog = model.searcher, model.catalog
 
     def __repr__(self) -> str:
         settings = self.settings
@@ -79,17 +72,17 @@ class Recommender:
     @property
     def tree(self) -> Tree:
         """The tree that is searched."""
-        return self._retriever.network.tree
+        return self._searcher.retriever.network.tree
 
     @property
     def settings(self) -> Settings:
         """What `fit` was given or derived."""
-        return self._retriever.network.settings
+        return self._searcher.retriever.network.settings
 
     @property
     def item_embeddings(self) -> np.ndarray:
         """The leaves' learnt rows, `[N, dim]`, in the order of `items`."""
-        return self._retriever.item_rows
+        return self._searcher.retriever.item_rows
 
     @classmethod
     def fit(
@@ -97,89 +90,118 @@ class Recommender:
         log: object,
         seed: int = 0,
         *,
+        weights: Weights | Literal[False] | None = None,
+        item_features: object = None,
         hold_out_last: bool = False,
+        hold_out_since: object = None,
         rebuild: bool = True,
         save_dir: _atomic.PathLike | None = None,
         resume: bool = False,
         quiet: bool = False,
         **options: Any,
     ) -> Self:
-        """Finds the best number of epochs on a validation split, then fits to all events.
+        """Chooses its epochs and trains its ranker on a validation split, then fits to all events.
 
         Args:
             log: A path, a data frame or histories.
             seed: Fixes the split, the tree, the weights and the order of training.
+            weights: For each event type, as in `{"buy": 3, "view": 1, "refund": -1}` or
+                `{"<3": 0, "*": 1}`; or "values" for the column's own numbers. 0 is no like, and a
+                negative weight also takes back the user's earlier events with that item.
+            item_features: What `read_item_features` reads. With it, items without events can be
+                recommended too.
             hold_out_last: Never look at each user's last item, so that `evaluate` can.
+            hold_out_since: Never look at the events from this date or time on.
             rebuild: Try a tree built from learnt embeddings, and keep it if it validates better.
             save_dir: Where to keep a checkpoint of each epoch and of an interruption.
             resume: Continue from `save_dir`, given the same log and settings.
             quiet: Print no progress.
             **options: The keywords of `read_log`, and these settings, whose defaults follow from
-                the log's size: `scorer` ("dot" or "tdm"), `dim`, `history` (items read), `dropout`,
-                `branching`, `beam`, `negatives`, `beam_negatives`, `batch_size`, `learning_rate`
-                and `epochs` (the most in one pass).
+                the log: `exclude_seen`, `scorer` ("dot" or "tdm"), `dim`, `history` and `memory`
+                (items read), `dropout`, `branching`, `beam`, `candidates`, `negatives`,
+                `beam_negatives`, `batch_size`, `learning_rate` and `epochs` (the most in one pass).
         """
-        seed = whole_number("seed", seed, 0)
+        seed, weights = whole_number("seed", seed, 0), checked_weights(weights)
         given = {f.name: options.pop(f.name, None) for f in dataclasses.fields(Settings)}
         if unknown := options.keys() - inspect.signature(read_log).parameters.keys():
             raise ArgumentTypeError(
                 f"fit has no keyword {first_few(unknown)}. Its settings are {', '.join(given)}."
             )
         log = read_log(log, **options)
-        histories = Histories(log.offsets, log.events)
-        if hold_out_last:
-            histories = histories.without_last()
-        trained_on = TrainedLog.of(log, histories)
-        catalog, histories = make_catalog(log, histories, seed)
-        settings = Settings.derived(histories, len(catalog.ids), **given)
-        recipe = repr((digest(catalog.ids, histories), settings, seed, bool(rebuild)))
+        features = None if item_features is None else read_item_features(item_features)
+        events = _without_held_out(log, weights, hold_out_last, hold_out_since)
+        catalog, likes = make_catalog(log, events.likes(), seed)
+        if features is not None:
+            check_described(features, len(catalog.numbers.keys() & features.items), catalog.ids)
+        returning = events.repeats[events.every_weight > 0].mean()
+        settings = Settings.derived(likes, len(catalog.ids), returning, **given)
+        fixed = sorted(name for name, value in given.items() if value is not None)
+        recipe = repr((digest(catalog.ids, likes), settings, seed, bool(rebuild), "beam" in fixed))
         fitter = Fitter(settings, seed, progress_prefix(save_dir, recipe, resume), resume, quiet)
         fitter.say(f"{log}; {settings}")
-        retriever = fitter.fit(histories, len(catalog.ids), rebuild)
-        return cls(_Parts(retriever, catalog, (trained_on,)))
+        if log.types is not None and weights is None and len(log.types.counts()) > 1:
+            fitter.say(
+                f"Every event counts as a like, but {log.types}. To weigh them, pass weights "
+                "(--weight)."
+            )
+        if given["exclude_seen"] is None and not settings.exclude_seen:
+            fitter.say(f"{returning:.0%} of the events are repeats, so seen items are recommended.")
+        searcher = fitter.fit(likes, len(catalog.ids), rebuild, fixed)
+        model = Model(searcher, catalog, (TrainedLog.of(log, events),), _weighting(log, weights))
+        return cls(model.with_features(features))
+
+    def update(
+        self,
+        log: object,
+        seed: int = 0,
+        *,
+        weights: Weights | Literal[False] | None = None,
+        item_features: object = None,
+        hold_out_last: bool = False,
+        hold_out_since: object = None,
+        quiet: bool = False,
+        **options: Any,
+    ) -> Self:
+        """A recommender that has also learnt the events, the users and the items of a newer log.
+
+        The log may hold only the new events, or the old ones too. The keywords are as for `fit`.
+        `weights` are the fit's by default; False makes every event a like.
+        """
+        log = read_log(log, **options)
+        features = None if item_features is None else read_item_features(item_features)
+        weights = self._weights_for(log, weights)
+        events = _without_held_out(log, weights, hold_out_last, hold_out_since)
+        fitter = Fitter(self.settings, whole_number("seed", seed, 0), quiet=quiet)
+        model = updated(self._model, log, events, fitter)
+        weighting = _weighting(log, weights) or model.weighting
+        return type(self)(model._replace(weighting=weighting).with_features(features))
 
     def save(self, path: _atomic.PathLike) -> None:
         """Writes one atomic checkpoint. `jf.load` opens it too, as a state dict."""
-        retriever, catalog, trained_on, format_1 = self._parts
-        attachment: dict[str, object] = {
-            "ids": np.frombuffer(json.dumps(catalog.ids).encode(), np.uint8),
-            "counts": catalog.counts,
-            "settings": dataclasses.asdict(retriever.network.settings),
-            "logs": [
-                [t.users, t.items, t.histories.offsets, t.histories.items] for t in trained_on
-            ],
-        }
-        if format_1 is not None:
-            attachment["trained_on"] = format_1.digest
-        state = retriever.params | retriever.buffers
-        save_with_attachment(state, attachment, path, metadata={_VERSION_KEY: _VERSION})
+        self._model.save(path)
 
     @classmethod
     def load(cls, path: _atomic.PathLike) -> Self:
         """Opens what `save` wrote."""
-        version = checkpoint.read_metadata(path).get(_VERSION_KEY)
-        if version is None:
-            raise FormatError(
-                f"{path} is a checkpoint, but not of a recommender. Open it with jf.load."
-            )
-        if version not in (1, _VERSION):
-            raise FormatError(
-                f"{path} has recommender format {version}, and this jaxfluid reads up to "
-                f"{_VERSION}. Upgrade jaxfluid."
-            )
-        state, attached, _ = load_with_attachment(path)
-        tree = tree_in(state)
-        tables = buffers_of(tree)
-        params = {key: jnp.asarray(value) for key, value in state.items() if key not in tables}
-        ids = tuple(json.loads(attached["ids"].tobytes()))
-        catalog = Catalog(ids, np.asarray(attached["counts"]))
-        retriever = Retriever.of(tree, Settings(**attached["settings"]), params)
-        logs = tuple(
-            TrainedLog(users, items, Histories(offsets, events))
-            for users, items, offsets, events in attached.get("logs", ())
-        )
-        format_1 = Format1Fit(attached["trained_on"]) if "trained_on" in attached else None
-        return cls(_Parts(retriever, catalog, logs, format_1))
+        return cls(Model.load(path))
+
+    def export(
+        self,
+        path: _atomic.PathLike,
+        k: int = 10,
+        *,
+        beam: int | None = None,
+        exclude_seen: bool | None = None,
+        allow: _Ids = None,
+        deny: _Ids = None,
+    ) -> None:
+        """Writes `recommend` as one program, which `jf.load_program` opens.
+
+        It takes int32 histories `[users, events]` of places in `items`, padded with -1, and gives
+        the items and the scores, `[users, k]`. It holds no training history.
+        """
+        options = self._options(k, beam, exclude_seen)
+        export(self._searcher, self.items, path, *options, self._catalog.allowed(allow, deny))
 
     def recommend(
         self,
@@ -187,22 +209,27 @@ class Recommender:
         k: int = 10,
         *,
         beam: int | None = None,
-        exclude_seen: bool = True,
+        exclude_seen: bool | None = None,
+        allow: _Ids = None,
+        deny: _Ids = None,
     ) -> list[list[str]]:
         """Finds the best `k` next items for each history.
 
-        Popular items answer an empty history, and fill up where the beam holds too few.
+        Popular items answer an empty history.
 
         Args:
             histories: Lists of item ids, oldest first. Unknown items are skipped with a warning.
             k: How many items to return for each.
-            beam: The search's width. The default is the model's own, or `k` if that is larger.
-            exclude_seen: Leave out the items that are in the history.
+            beam: The search's width, in place of the model's own. `len(items)` ranks every item.
+            exclude_seen: Leave out the items that are in the history. The default follows the log.
+            allow: Return only these items.
+            deny: Never return these items.
 
         Returns:
             For each history, item ids with the best first: fewer than `k` only if none is left.
         """
-        scored = self._scored(histories, k, beam, exclude_seen)
+        options = *self._options(k, beam, exclude_seen), self._catalog.allowed(allow, deny)
+        scored = self._scored(self._catalog.of_lists(histories), *options)
         return [[item for item, _ in found] for found in scored]
 
     def scored(
@@ -211,152 +238,217 @@ class Recommender:
         k: int = 10,
         *,
         beam: int | None = None,
-        exclude_seen: bool = True,
-    ) -> list[list[tuple[str, float]]]:
+        exclude_seen: bool | None = None,
+        allow: _Ids = None,
+        deny: _Ids = None,
+    ) -> list[_Scored]:
         """Like `recommend`, as `(item, score)`. Scores compare only within one list."""
-        return self._scored(histories, k, beam, exclude_seen)
+        options = *self._options(k, beam, exclude_seen), self._catalog.allowed(allow, deny)
+        return self._scored(self._catalog.of_lists(histories), *options)
+
+    def stream(
+        self,
+        histories: Iterable[Iterable[Id]] | Log,
+        k: int = 10,
+        *,
+        beam: int | None = None,
+        exclude_seen: bool | None = None,
+        allow: _Ids = None,
+        deny: _Ids = None,
+        weights: Weights | Literal[False] | None = None,
+    ) -> Iterator[_Scored]:
+        """Like `scored`, a list at a time, for any number of histories in bounded memory.
+
+        A `Log` gives a list for each of its users, with `weights` as for `update`.
+        """
+        options = *self._options(k, beam, exclude_seen), self._catalog.allowed(allow, deny)
+        chunks = self._chunks(histories, min(max(_CHUNK // options[0], 1), 4096), weights)
+        return itertools.chain.from_iterable(self._scored(chunk, *options) for chunk in chunks)
+
+    def similar_items(
+        self, items: Iterable[Id], k: int = 10, *, allow: _Ids = None, deny: _Ids = None
+    ) -> list[list[str]]:
+        """For each of `items`, the `k` others whose embeddings have the highest cosine with its."""
+        numbers, allowed = (
+            self._catalog.numbers_of(items, "items"),
+            self._catalog.allowed(allow, deny),
+        )
+        found = self._searcher.retriever.nearest(numbers, whole_number("k", k), allowed)
+        return [[self.items[item] for item in row] for row in found]
+
+    def query_vectors(
+        self,
+        histories: Iterable[Iterable[Id]] | Log,
+        *,
+        weights: Weights | Literal[False] | None = None,
+    ) -> np.ndarray:
+        """`[users, dim]`, whose products with `item_embeddings` are the learnt scores.
+
+        It takes histories as `stream` does. An empty one gives zeros.
+        """
+        parts = [
+            self._searcher.queries(chunk.likes())
+            for chunk in self._chunks(histories, 4096, weights)
+        ]
+        return np.concatenate([np.zeros((0, self.settings.dim), np.float32), *parts])
 
     def evaluate(
         self,
         log: object,
         k: int = 10,
         *,
+        since: object = None,
         beam: int | None = None,
-        exclude_seen: bool = True,
+        exclude_seen: bool | None = None,
+        weights: Weights | Literal[False] | None = None,
         fitted_to: object = None,
         **options: Any,
     ) -> Evaluation:
-        """Predicts the last item of each user who has two, from the items before it.
+        """Predicts each user's last item, or all their items since a date, from those before.
 
         Users whose last event the model was trained on are left out, and a log of only such users
         is refused.
 
         Args:
             log: A path, a data frame or histories.
-            k: A last item counts as found if it is among the first `k`.
+            k: A target counts as found if it is among the first `k`.
+            since: A date, its text, or a number like the log's times.
             beam: As for `recommend`.
             exclude_seen: As for `recommend`.
+            weights: As for `update`. Only likes are targets.
             fitted_to: The log of the fit, which only a model saved in format 1 may need.
             **options: The keywords of `read_log`.
         """
-        k, beam = self._checked(k, beam)
+        search = self._options(k, beam, exclude_seen)
         earlier = None if fitted_to is None else read_log(fitted_to, **options)
         log = read_log(log, **options)
-        histories, answers = hold_out_last_items(self._catalog, log)
-        logs, trained = [*self._parts.trained_on], np.zeros(len(answers), bool)
-        if self._parts.format_1 is not None:
-            logs += self._parts.format_1.recover(self._catalog, earlier or log)
-        for seen in logs:
-            trained |= seen.holds_last(log)
-        if trained.all():
-            raise ArgumentError(
-                "The model was trained on these last items, so its recall here would be too high. "
-                "Fit with hold_out_last=True (--hold-out-last), or evaluate on later events."
-            )
-        histories, answers = histories.select(np.flatnonzero(~trained)), answers[~trained]
-        if exclude_seen and (share := histories.count_holding(answers) / len(answers)) >= 0.1:
-            warnings.warn(
-                f"{share:.0%} of the last items are in their user's history too, and count as "
-                "misses because seen items are excluded. To allow them, pass exclude_seen=False "
-                "(--include-seen).",
-                JaxfluidWarning,
-                stacklevel=2,
-            )
-
-        def measure(width: int | None, nodes_scored: int) -> Quality:
-            self._rank(histories.select(_each_length(histories)), k, width, exclude_seen)
-            start = time.perf_counter()
-            found, _ = self._rank(histories, k, width, exclude_seen)
-            speed = len(answers) / (time.perf_counter() - start)
-            recall, ndcg = recall_and_ndcg(found, answers)
-            return Quality(float(recall), float(ndcg), nodes_scored, speed)
-
-        n_items = len(self.items)
-        return Evaluation(
-            k,
-            len(answers),
-            n_items,
-            beam=measure(beam, self._retriever.nodes_scored(beam)),
-            brute_force=measure(n_items, n_items),
-            popularity=measure(None, 0),
-            n_left_out=int(trained.sum()),
-        )
+        events = Histories.of_log(log, self._weights_for(log, weights))
+        return evaluate(self._model, log, events, since, *search, earlier)
 
     def rebuild(
         self,
         log: object,
         *,
         seed: int = 0,
+        weights: Weights | Literal[False] | None = None,
         hold_out_last: bool = False,
+        hold_out_since: object = None,
         quiet: bool = False,
         **options: Any,
     ) -> tuple[Self, RebuildReport]:
         """Builds a tree from the learnt embeddings, and keeps it if it finds more last items.
 
-        Only the new inner nodes are trained, on the log's other events. With `hold_out_last`, each
-        user's last item is dropped first, as in `fit`.
+        Only the new inner nodes are trained, on the log's other events. The keywords are as for
+        `update`.
         """
         log = read_log(log, **options)
-        histories, events = self._catalog.of_log(log), Histories(log.offsets, log.events)
-        if hold_out_last:
-            histories, events = histories.without_last(), events.without_last()
-        seed = whole_number("seed", seed, 0)
-        split = ValidationSplit.of(histories.where(histories.items >= 0), seed)
-        if not len(split.answers):
+        events = _without_held_out(
+            log, self._weights_for(log, weights), hold_out_last, hold_out_since
+        )
+        likes, seed = (
+            events.likes().renumbered(self._catalog.numbers_in(log)),
+            whole_number("seed", seed, 0),
+        )
+        split = ValidationSplit.of(likes.where(likes.items >= 0), seed)
+        if not len(split.held):
             raise ArgumentError("To compare two trees, the log needs users with three known items.")
-        retriever, report = Fitter(self.settings, seed, quiet=quiet).rebuild(self._retriever, split)
-        trained_on = self._parts.trained_on
+        old = self._searcher
+        retriever, report = Fitter(self.settings, seed, quiet=quiet).rebuild(old.retriever, split)
+        searcher, logs = dataclasses.replace(old, retriever=retriever), self._model.trained_on
+        if self.settings.beam >= old.retriever.widest:  # which goes on scoring every leaf
+            searcher = searcher.with_settings(beam=max(self.settings.beam, retriever.widest))
         if report.kept:
-            new = TrainedLog.of(log, events)
-            trained_on = (*(old for old in trained_on if not old.is_within(new)), new)
-        return type(self)(self._parts._replace(retriever=retriever, trained_on=trained_on)), report
+            new, own = TrainedLog.of(log, events), int(self._model.format_1 is None)
+            if not any(map(new.is_within, logs)):
+                logs = (*logs[:own], *(each for each in logs[own:] if not each.is_within(new)), new)
+        return type(self)(self._model._replace(searcher=searcher, trained_on=logs)), report
 
-    def add_items(self, similar: Mapping[Id, Iterable[Id]]) -> Self:
-        """A recommender that also has the keys of `similar`, each placed among its known items.
+    def add_items(
+        self, similar: Mapping[Id, Iterable[Id]] | None = None, *, item_features: object = None
+    ) -> Self:
+        """A recommender that also has some items without events.
 
         No existing embedding changes. A new item scores about as its similar items do.
+
+        Args:
+            similar: For each new id, known items that are like it.
+            item_features: As for `fit`, to find such items by.
         """
-        catalog, lists = self._catalog.with_items(similar)
-        if not lists:
-            return self
-        retriever = self._retriever.with_items(lists)
-        return type(self)(self._parts._replace(retriever=retriever, catalog=catalog))
+        model = self._model
+        if similar is not None or item_features is None:
+            model = model.with_items(self._catalog.new_items(similar))
+        if item_features is not None:
+            features = read_item_features(item_features)
+            model = model._replace(removed=model.removed - {*features.items}).with_features(
+                features
+            )
+        return self if model is self._model else type(self)(model)
 
     def remove_items(self, items: Iterable[Id]) -> Self:
         """A recommender without `items`, which then count as unknown in a history too."""
-        gone = self._catalog.numbers_of(items, "items")
-        retriever, catalog = self._retriever.without_items(gone), self._catalog.without_items(gone)
-        return type(self)(self._parts._replace(retriever=retriever, catalog=catalog))
+        return type(self)(self._model.without_items(self._catalog.numbers_of(items, "items")))
+
+    def _options(
+        self, k: int, beam: int | None, exclude_seen: bool | None
+    ) -> tuple[int, int | None, bool]:
+        beam = None if beam is None else whole_number("beam", beam)
+        return (
+            whole_number("k", k),
+            beam,
+            self.settings.exclude_seen if exclude_seen is None else bool(exclude_seen),
+        )
+
+    def _chunks(
+        self,
+        histories: Iterable[Iterable[Id]] | Log,
+        size: int,
+        weights: Weights | Literal[False] | None,
+    ) -> Iterator[Histories]:
+        if not isinstance(log := histories, Log):
+            if weights:
+                raise ArgumentError("Lists of ids have no event types to weigh. Pass a Log.")
+            return map(self._catalog.of_lists, in_chunks(log, size))
+        numbers = self._catalog.numbers_in(log)
+        events, users = Histories.of_log(log, self._weights_for(log, weights)), len(log.users)
+        unknown = np.unique(events.items[(numbers[events.items] < 0) & (events.every_weight > 0)])
+        warn_of_unknown([log.items[i] for i in unknown.tolist()], stacklevel=4)
+        parts = (events.select(np.arange(i, min(i + size, users))) for i in range(0, users, size))
+        return (part.where(numbers[part.items] >= 0).renumbered(numbers) for part in parts)
 
     def _scored(
-        self, histories: Iterable[Iterable[Id]], k: int, beam: int | None, exclude_seen: bool
-    ) -> list[list[tuple[str, float]]]:
-        k, beam = self._checked(k, beam)
-        known = self._catalog.of_lists(histories)
-        items, scores = self._rank(known, k, beam, exclude_seen)
+        self,
+        histories: Histories,
+        k: int,
+        beam: int | None,
+        exclude_seen: bool,
+        allowed: np.ndarray | None,
+    ) -> list[_Scored]:
+        (items, scores), ids = (
+            self._searcher.search(histories, k, beam, exclude_seen, allowed),
+            self.items,
+        )
         return [
-            [(self.items[item], score) for item, score in zip(*row, strict=True) if item >= 0]
+            [(ids[item], score) for item, score in zip(*row, strict=True) if item >= 0]
             for row in zip(items.tolist(), scores.tolist(), strict=True)
         ]
 
-    def _checked(self, k: int, beam: int | None) -> tuple[int, int]:
-        k = whole_number("k", k)
-        return k, max(self.settings.beam, k) if beam is None else whole_number("beam", beam)
-
-    def _rank(
-        self, histories: Histories, k: int, beam: int | None, exclude_seen: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Items and scores, `[U, k]`; by popularity alone if there is no `beam`."""
-        k = min(k, len(self.items))
-        if beam is None:
-            items, scores = np.full((len(histories), k), -1), np.zeros((len(histories), k))
-        else:
-            items, scores = self._retriever.search(histories, k, beam, exclude_seen)
-        self._catalog.fill(items, scores, histories, exclude_seen)
-        return items, scores
+    def _weights_for(self, log: Log, given: Weights | Literal[False] | None) -> Weights | None:
+        own = self._model.weighting
+        if given is not None or own is None or log.anonymous:
+            return checked_weights(given)
+        if log.types is None or log.types.column != own.column:
+            raise ArgumentError(
+                f"The model weighs events by the column {own.column!r}, which was not read from "
+                f"this log. Pass event_column={own.column!r} (--event-column), or other weights "
+                "(--weight), or weights=False (--no-weights) if every event is a like."
+            )
+        return own.weights
 
 
-def _each_length(histories: Histories) -> np.ndarray:
-    """A few users for every power of two in length, enough to compile every shape of block."""
-    sizes = np.ceil(np.log2(np.maximum(histories.lengths, 1)))
-    return np.concatenate([np.flatnonzero(sizes == size)[:5] for size in np.unique(sizes)])
+def _weighting(log: Log, weights: Weights | None) -> Weighting | None:
+    return None if weights is None or log.types is None else Weighting(log.types.column, weights)
+
+
+def _without_held_out(log: Log, weights: Weights | None, last: bool, since: object) -> Histories:
+    events = Histories.of_log(log, weights, None if since is None else ~log.since(since))
+    return events.without_last() if last else events

@@ -1,16 +1,14 @@
-"""A trained network with its weights: searching with it, and changing its items or its tree."""
+"""A trained network with its weights: what a search costs, and changing its items or its tree."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfluid import _faults, nn
-from jaxfluid.tdm._search import ACCELERATOR_ELEMENTS, Ranking, best_leaves
-from jaxfluid.tdm.recommender._data import Histories, query_blocks
+from jaxfluid import nn
 from jaxfluid.tdm.recommender._network import (
     INPUTS_KEY,
     NODES_KEY,
@@ -31,9 +29,6 @@ from jaxfluid.tdm.tree import (
     remove_leaves,
 )
 
-_CPU_ELEMENTS = 2**22  # of a block's temporaries, which page-fault on every call above 32 MB
-_MOST_PROGRAMS = 16
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Retriever:
@@ -51,9 +46,14 @@ class Retriever:
         return {key: jax.device_put(table) for key, table in buffers_of(self.network.tree).items()}
 
     @functools.cached_property
-    def _abstract(self) -> Network:
+    def abstract(self) -> Network:
         """The network without its tree's contents, which a search reads from the buffers."""
         return self.network.clone(tree=_AbstractTree(self.network.tree))
+
+    @property
+    def widest(self) -> int:
+        """The beam from which every leaf is scored."""
+        return max(self.network.tree.layer_sizes[:-1], default=0)
 
     @property
     def item_rows(self) -> np.ndarray:
@@ -72,19 +72,24 @@ class Retriever:
         jax.eval_shape(apply, self.params, self.buffers, recent)
         return sum(counts)
 
-    def search(
-        self, histories: Histories, k: int, beam: int, exclude_seen: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Items and logits, `[U, k]`. Empty slots, and all those of an empty history, have -1."""
-        items = np.full((len(histories), k), -1, np.int32)
-        logits = np.full(items.shape, -np.inf, np.float32)
-        window, size = self.network.settings.history, block_size(self.network, beam)
-        # The best k start any longer list, so one program serves many k.
-        program = _compiled_search(self._abstract, max(16, 1 << (k - 1).bit_length()), beam)
-        for users, recent, seen in query_blocks(histories, window, size, exclude_seen):
-            found = program(self.params, self.buffers, recent, seen)
-            items[users], logits[users] = (np.asarray(part)[:, :k] for part in found)
-        return items, logits
+    @functools.cached_property
+    def _directions(self) -> np.ndarray:
+        rows = self.item_rows
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
+
+    def nearest(
+        self, items: Sequence[int], k: int, allowed: np.ndarray | None
+    ) -> Iterator[list[int]]:
+        """For each of `items`, the `k` other `allowed` ones whose rows have the highest cosine."""
+        rows = self._directions
+        k, size = min(k, len(rows)), max(2**22 // len(rows), 1)
+        for start in range(0, len(items), size):
+            block = list(items[start : start + size])
+            apart = np.where(True if allowed is None else allowed, rows[block] @ -rows.T, np.inf)
+            apart[np.arange(len(block)), block] = np.inf
+            for each, best in zip(apart, np.argpartition(apart, k - 1)[:, :k], strict=True):
+                best = best[np.lexsort((best, each[best]))]
+                yield best[each[best] < np.inf].tolist()
 
     def with_items(self, similar: Sequence[Sequence[int]]) -> "Retriever":
         """Adds an item for each list in `similar`, with the mean rows of that list's items."""
@@ -152,37 +157,6 @@ def _without_top_layers(params: nn.StateDict, count: int) -> nn.StateDict:
         elif int(layer) >= count:
             kept[f"{name}.{int(layer) - count}"] = value
     return kept
-
-
-def block_size(network: Network, beam: int) -> int:
-    """How many queries to search for at once."""
-    tree, settings = network.tree, network.settings
-    is_product = settings.scorer == "dot" and beam >= max(tree.layer_sizes[:-1], default=0)
-    each = min(beam * tree.branching, tree.n_items) * (8 if is_product else settings.dim)
-    most = _CPU_ELEMENTS if jax.default_backend() == "cpu" else ACCELERATOR_ELEMENTS
-    return int(np.clip(most // each, 1, 256))
-
-
-def search_block(net: Network, recent: jax.Array, seen: jax.Array, k: int, beam: int) -> Ranking:
-    """`best_leaves` for one block of queries, on a bound network."""
-    return best_leaves(net(recent, beam), k, seen)
-
-
-@functools.lru_cache(_MOST_PROGRAMS)
-def _compiled_search(network: Network, k: int, beam: int) -> Callable[..., Ranking]:
-    """`search_block` under `jax.jit`, whose own cache would keep every network for good."""
-
-    def search(
-        params: nn.StateDict, buffers: nn.StateDict, recent: jax.Array, seen: jax.Array
-    ) -> Ranking:
-        # The items come from the catalog, so none is out of range, and no search need wait for
-        # the check's result.
-        (found, _), _ = _faults.collect(
-            lambda: nn.apply(network, params, buffers, recent, seen, k, beam, method=search_block)
-        )
-        return found
-
-    return jax.jit(search)
 
 
 class _AbstractTree(Tree):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm.recommender._data import Histories
+from jaxfluid.tdm.recommender._histories import Histories
 from jaxfluid.tdm.recommender._leakage import TrainedLog
 
 USERS = 120

@@ -1,6 +1,8 @@
 """A log with planted structure: each item is followed by one of two others in its own group."""
 
+import dataclasses
 import gc
+import json
 import os
 import signal
 import threading
@@ -14,7 +16,7 @@ import pytest
 
 import jaxfluid as jf
 from jaxfluid.tdm import Evaluation, Quality, Recommender
-from jaxfluid.tdm.recommender._retriever import _compiled_search
+from jaxfluid.tdm.recommender._search import _compiled
 
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
@@ -72,6 +74,34 @@ def plain_scores(recommender, path, history):
     )
 
 
+def ranked_scores(recommender, path, history):
+    """The same after the ranker, with a dense row for each item and no candidates."""
+    state = {key: np.asarray(value, float) for key, value in jf.load(path).items()}
+    past = [recommender.items.index(item) for item in history[::-1][:32]]
+    near, own, taste, last = (
+        np.zeros((61, 2, 3)),
+        np.zeros((60, 3)),
+        np.zeros((60, 3)),
+        np.zeros(60),
+    )
+    factors = state["signals.factors"]
+    for back, item in reversed([*enumerate(past)]):
+        votes = state["signals.strengths"][item, :, :, None] * np.exp(-back / np.array([1, 4, 32]))
+        near[state["signals.neighbours"][item].astype(int)] += votes
+        own[item] += np.exp(-back / np.array([4, 64, 1024]))
+        taste += np.outer(factors @ factors[item], np.exp(-back / np.array([2, 8, 512])))
+        last[item] = np.log(32 / (back + 1))
+    learnt = list(plain_scores(recommender, path, history).values())
+    whole = np.tile([np.log1p(len(past)), 1 - len(set(past)) / len(past)], (60, 1))
+    columns = learnt, np.log1p(8 * near[:60].reshape(60, 6)), np.log1p(4 * own), last
+    x = np.column_stack([*columns, state["signals.statistics"], np.arcsinh(10 * taste), whole])
+    x = (x - state["ranker.mean"]) * state["ranker.scale"]
+    within = x.clip(state["ranker.low"], state["ranker.high"])
+    hidden = np.tanh(within @ state["ranker.hidden.weight"] + state["ranker.hidden.bias"])
+    scores = x @ state["ranker.linear.weight"] + hidden @ state["ranker.out.weight"]
+    return dict(zip(recommender.items, scores, strict=True))
+
+
 def test_it_learns_what_follows_and_returns_ids_as_typed(fitted):
     assert sorted(fitted.items) == sorted(IDS)
     found = fitted.recommend([[item] for item in IDS], k=2)
@@ -81,7 +111,7 @@ def test_it_learns_what_follows_and_returns_ids_as_typed(fitted):
 
 @pytest.mark.parametrize("history", [["007"], LOG[0], IDS[5:45]], ids=["one", "five", "forty"])
 def test_a_full_beam_is_brute_force_without_the_seen_items(fitted, saved, history):
-    scores = plain_scores(fitted, saved, history)
+    scores = ranked_scores(fitted, saved, history)
     expected = sorted(scores.keys() - set(history), key=scores.get, reverse=True)[:6]
     (found,) = fitted.scored([history], 6, beam=60)
     assert [item for item, _ in found] == expected
@@ -116,6 +146,10 @@ def test_evaluation_matches_counting_by_hand(fitted):
     assert (result.n_users, result.n_items) == (201, 60)
     assert result.beam.recall == pytest.approx(len(ranks) / 201)
     assert result.beam.ndcg == pytest.approx(sum(1 / np.log2(r + 2) for r in ranks) / 201)
+    assert result.beam.recall_error == pytest.approx(
+        np.std(np.arange(201) < len(ranks), ddof=1) / 201**0.5
+    )
+    assert result.item_to_item.recall > 5 * result.popularity.recall > 0 == result.favourites.recall
     assert result.beam.nodes_scored == 8 + 3 * 8
     assert result.beam.recall >= 0.9 * result.brute_force.recall > 5 * result.popularity.recall
 
@@ -136,7 +170,7 @@ def test_jax_integers_are_ids(fitted):
         assert fitted.add_items({7: ["001"]}).recommend(histories, jnp.int32(2)) == expected
 
 
-def test_reloading_and_a_new_k_compile_nothing_and_keep_no_tree(fitted, saved):
+def test_reloading_and_a_new_k_length_or_filter_compile_nothing_and_keep_no_tree(fitted, saved):
     expected, compiles = fitted.recommend([["007"]], 9, beam=3)[0], []
 
     def listen(name, *_, **__):
@@ -146,6 +180,7 @@ def test_reloading_and_a_new_k_compile_nothing_and_keep_no_tree(fitted, saved):
     for k in (1, 3, 9):
         loaded = Recommender.load(saved)
         assert loaded.recommend([["007"]], k, beam=3) == [expected[:k]]
+    assert len(loaded.recommend([IDS[:9] * 500], 1000, deny=["020"])[0]) == 50
     jax.monitoring.unregister_event_duration_listener(listen)
     assert compiles == []
     loaded.recommend([["007"]], 2, beam=5)
@@ -157,12 +192,12 @@ def test_reloading_and_a_new_k_compile_nothing_and_keep_no_tree(fitted, saved):
 
 def test_a_search_that_is_out_of_use_is_freed(saved):
     loaded = Recommender.load(saved)
-    _compiled_search.cache_clear()
+    _compiled.cache_clear()
     loaded.recommend([["007"]], 2)
-    kept = weakref.ref(loaded._retriever._abstract)
+    kept = weakref.ref(loaded._searcher.retriever.abstract)
     del loaded
     for k in range(16):
-        _compiled_search(None, k, k)
+        _compiled(None, None, k)
     gc.collect()
     assert kept() is None
 
@@ -184,13 +219,13 @@ def test_a_load_during_saves_gives_one_whole_version(fitted, tmp_path):
 
 def test_reprs(fitted):
     assert repr(fitted) == "Recommender(60 items, scorer='dot', dim=16, layers=[8, 60], beam=3)"
-    rows = [Quality(0.5, 0.25, 1200, 3456.7), Quality(0.75, 0.5, 5000, 12), Quality(0, 0, 0, 1e6)]
-    assert repr(Evaluation(10, 1500, 5000, *rows)).splitlines() == [
+    rows = [Quality(0.5, 0.25, 1200, 3456.7, 0.01, 0.02)] * 2 + [Quality(0, 0, 0, 1e6, 0, 0)] * 3
+    assert repr(Evaluation(10, 1500, 5000, *rows)).splitlines()[:5] == [
         "The last item of 1,500 users, among 5,000 items:",
-        "             Recall@10  NDCG@10  nodes scored  queries/s",
-        "beam search  0.5000     0.2500   1,200         3,457",
-        "brute force  0.7500     0.5000   5,000         12",
-        "popularity   0.0000     0.0000   0             1,000,000",
+        "              Recall@10  s.e.    NDCG@10  s.e.    nodes scored  queries/s",
+        "beam search   0.5000     0.0100  0.2500   0.0200  1,200         3,457",
+        "brute force   0.5000     0.0100  0.2500   0.0200  1,200         3,457",
+        "item-to-item  0.0000     0.0000  0.0000   0.0000  0             1,000,000",
     ]
 
 
@@ -229,8 +264,14 @@ def test_saving_and_loading(fitted, saved, tmp_path):
         Recommender.load(tmp_path / "other")
 
 
-def test_format_version_1_opens():
-    assert set(Recommender.load(VERSION_1).recommend([["055"]], 2)[0]) == {"056", IDS[57]}
+def test_format_version_1_gives_the_answers_that_its_release_gave():
+    old = Recommender.load(VERSION_1)
+    for case in json.loads(VERSION_1.with_name("version-1-answers.json").read_text()):
+        (found,) = old.scored([case["history"]], **case["options"])
+        assert [item for item, _ in found] == case["items"]
+        np.testing.assert_allclose([score for _, score in found], case["scores"], atol=1e-3)
+    with pytest.raises(jf.JaxfluidError, match="format 1.*Fit it again"):
+        old.update(LOG)
 
 
 def test_format_version_1_evaluates_only_what_it_can_vouch_for(tmp_path):
@@ -277,7 +318,10 @@ def test_removed_items_never_come_back(fitted):
 
 def test_rebuilding_reports_recall_and_keeps_the_better_tree(fitted):
     rebuilt, report = fitted.rebuild(LOG, hold_out_last=True, quiet=True)
-    found = fitted.recommend([history[:-2] for history in LOG], beam=3)
+    plain = Recommender(
+        fitted._model._replace(searcher=dataclasses.replace(fitted._searcher, ranker=None))
+    )
+    found = plain.recommend([history[:-2] for history in LOG], beam=3)
     hits = [history[-2] in items for history, items in zip(LOG, found, strict=True)]
     assert report.before == pytest.approx(np.mean(hits))
     assert report.kept == (report.after > report.before) == (rebuilt.tree is not fitted.tree)
@@ -289,7 +333,7 @@ def test_a_rebuild_owns_up_to_the_last_items_unless_they_are_held_out(fitted, mo
     answers = []
 
     def kept(fitter, old, split):
-        answers.append([fitted.items[item] for item in split.answers])
+        answers.append([fitted.items[item] for item in split.likes.items[split.held]])
         return old, jf.tdm.RebuildReport(0.1, 0.2, True)
 
     monkeypatch.setattr(jf.tdm.recommender._fit.Fitter, "rebuild", kept)

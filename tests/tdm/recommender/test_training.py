@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm.recommender._data import Histories, query_blocks, training_rows
-from jaxfluid.tdm.recommender._evaluation import ValidationSplit
 from jaxfluid.tdm.recommender._fit import _linear_decay
+from jaxfluid.tdm.recommender._histories import Histories, training_rows
 from jaxfluid.tdm.recommender._network import NODES_KEY, Network, Settings, buffers_of, layer_losses
 from jaxfluid.tdm.recommender._retriever import Retriever
+from jaxfluid.tdm.recommender._validation import ValidationSplit
 from tests.tdm.trees import random_params
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -18,7 +18,7 @@ LISTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 10], [11, 12, 13]]
 
 
 def test_packing_gives_every_event_its_own_history_once():
-    items, depths = training_rows(Histories.of(LISTS), window=3, targets=5, seed=0)
+    items, _, depths = training_rows(Histories.of(LISTS), window=3, targets=5, seed=0)
     found = [
         row[3 + t - min(depth, 3) : 4 + t].tolist()
         for row, row_depths in zip(items, depths, strict=True)
@@ -37,10 +37,13 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
     network = Network(jf.tdm.Tree.balanced(100, 10), Settings.derived(histories, 100, **given))
     params, buffers = random_params(network), buffers_of(network.tree)
     params["encoder.log_length"] = np.float32(2)
-    items, depths = training_rows(histories, 3, 5, 0)
+    items, _, depths = training_rows(histories, 3, 5, 0)
+    weights = np.float32(1 + items % 3)
 
     def total(params, key):
-        losses, _ = jf.apply(network, params, buffers, items, depths, method=layer_losses, key=key)
+        losses, _ = jf.apply(
+            network, params, buffers, items, weights, depths, method=layer_losses, key=key
+        )
         return sum(losses)
 
     keys = jax.random.split(jax.random.key(1), 50)
@@ -52,7 +55,9 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
         np.log(np.exp(logits[:, nodes]).sum(1)) - logits[np.arange(len(logits)), path.ravel()]
         for nodes, path in zip(network.tree.layers, paths.transpose(2, 0, 1), strict=True)
     )
-    np.testing.assert_allclose(estimate, exact[depths.ravel() > 0].mean(), rtol=0.01)
+    np.testing.assert_allclose(
+        estimate, np.average(exact, weights=(weights[:, 3:] * (depths > 0)).ravel()), rtol=0.01
+    )
     _, gradients = jax.eval_shape(jf.value_and_grad(total), params, keys[0])
     sparse = {key for key, value in gradients.items() if isinstance(value, jf.SelectedRows)}
     assert sparse == {NODES_KEY, "inputs.weight"}
@@ -60,18 +65,24 @@ def test_the_loss_estimates_each_layers_full_softmax_and_is_sparse(negatives, fr
 
 def test_few_users_give_several_answers_each_and_many_give_one():
     split = ValidationSplit.of(Histories.of([range(600), [600, 601], range(700, 705)]), seed=0)
-    assert split.answers.tolist() == [*range(540, 600), 704]
+    before, answers = split.events(1000, read=512)
+    assert answers.tolist() == [*range(540, 600), 704]
     assert split.train.items.tolist() == [*range(540), 600, 601, *range(700, 704)]
-    assert split.validated.latest(1)[:, 0].tolist() == (split.answers - 1).tolist()
-    assert split.validated.lengths.tolist() == [512] * 60 + [4]
-    assert (
-        ValidationSplit.of(Histories.of([range(30)] * 1000), seed=0).answers.tolist() == [29] * 1000
-    )
+    assert before.latest(1)[:, 0].tolist() == (answers - 1).tolist()
+    assert before.lengths.tolist() == [512] * 60 + [4]
+    many = ValidationSplit.of(Histories.of([range(30)] * 20_000), seed=0)
+    assert many.events(1000, 4)[1].tolist() == [29] * 1000
 
 
-def test_long_histories_are_searched_in_small_blocks():
-    blocks = list(query_blocks(Histories.of([range(9000)] * 5), 4, 256, exclude_seen=True))
-    assert [block.users.tolist() for block in blocks] == [[0, 1], [2, 3], [4, 4]]
+def test_a_basket_is_held_out_whole_unless_its_time_is_only_a_day():
+    seconds = np.arange(40) // 3 * 60.0
+    history = Histories(np.array([0, 40]), np.arange(40), np.where(seconds == 660, 720, seconds))
+    before, answers = ValidationSplit.of(history, 0).baskets(64)
+    assert before.lengths.tolist() == [33, 39]
+    assert answers.items.tolist() == [*range(33, 40), 39]
+    assert answers.weights.tolist() == [1] * 6 + [0.5, 1]
+    days = Histories(history.offsets, history.items, seconds * 1440 + 3600)
+    assert ValidationSplit.of(days, 0).baskets(64)[0].lengths.tolist() == [36, 37, 38, 39]
 
 
 @pytest.mark.parametrize(("items", "layers"), [(28, (4, 16, 28)), (27, (3, 9, 27)), (8, (3, 8))])
