@@ -42,6 +42,7 @@ nav:
       - ops.md
   - Retrieval:
       - recommender.md
+      - serving.md
       - logs.md
       - tdm.md
       - configs.md

@@ -102,8 +102,8 @@ def movielens(events: Events, seed: int) -> Figures:
 
 
 def groceries(events: Events, seed: int) -> Figures:
-    """400 households for 20 weeks, and then what they buy in 14 days."""
-    chosen = np.random.default_rng(0).choice(events.users.max() + 1, 400, replace=False)
+    """400 households, drawn for each seed, for 20 weeks, and then what they buy in 14 days."""
+    chosen = np.random.default_rng(seed).choice(events.users.max() + 1, 400, replace=False)
     end = events.times.min() + 140 * DAY
     events = events.where(np.isin(events.users, chosen) & (events.times < end + 14 * DAY))
     events = events._replace(items=np.unique(events.items, return_inverse=True)[1])

@@ -38,7 +38,7 @@ _CHECKED = 10_000  # answers; recall then has a standard error of 0.005 at most
 _PATIENCE = 3
 _ROUTING_EPOCHS = 2
 _UPDATE_PASSES, _MOST_PASSES = 3, 1.5  # over the rows with new events, and over all rows
-_SMALL, _GATHERING = 2**14, 16
+_SMALL, _GATHERING = 2**15, 16
 # The share of the exact list to keep in a sample of users, with room for the sample's error.
 _OVERLAP, _SAMPLE, _MOST_CANDIDATES = 0.975, 400, 1024
 
@@ -169,7 +169,7 @@ class Fitter:
         settings, n_items = self.settings, len(searcher.counts)
         searcher = dataclasses.replace(searcher, signals=Signals.of(split.train, n_items))
         histories, answers = split.baskets(settings.events_read)
-        is_cheap = settings.scorer == "dot" and n_items <= 8 * _SMALL and not has_beam
+        is_cheap = settings.scorer == "dot" and n_items <= 4 * _SMALL and not has_beam
         beam = searcher.retriever.widest if is_cheap else settings.beam
         plan, parts = Plan(beam, settings.candidates, K), []
         scope = searcher.scope(None, settings.exclude_seen)

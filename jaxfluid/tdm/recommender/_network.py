@@ -21,7 +21,7 @@ from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import take_rows
 from jaxfluid.nn.initializer import Constant, Normal
 from jaxfluid.tdm._network import TABLE_KEY, TDM, Scorer, declare_tables
-from jaxfluid.tdm._sampler import TreeTables, draw_negatives, item_paths
+from jaxfluid.tdm._sampler import TreeTables, item_paths
 from jaxfluid.tdm._search import BeamLevel, ScoreFn, descend
 from jaxfluid.tdm.recommender._histories import Histories
 from jaxfluid.tdm.tree import Tree
@@ -259,7 +259,7 @@ def layer_losses(
     # The inner nodes learn to follow the encoder, but do not pull it away from what suits the
     # leaves. So the quality of brute force does not depend on the tree.
     inner, leaves = net.score_fn(jax.lax.stop_gradient(queries)), net.score_fn(queries)
-    shared = _shared_negatives(tables, paths, settings.negatives, net.next_key())
+    shared = _shared_negatives(tables, settings.negatives, net.next_key())
     close = _beam_negatives(tables, inner, settings.beam_negatives)
     weights = jnp.where(
         depths > 0, weights[:, settings.history :], 0
@@ -274,16 +274,15 @@ def layer_losses(
     return losses
 
 
-def _shared_negatives(
-    tables: TreeTables, paths: jax.Array, count: int, key: jax.Array
-) -> list[jax.Array]:
+def _shared_negatives(tables: TreeTables, count: int, key: jax.Array) -> list[jax.Array]:
     """For each layer, negatives for the whole batch: `count` uniform draws, or all its nodes."""
-    each = -(-count // paths.shape[1])
-    counts = [each if size > 2 * count else 0 for size in tables.layer_sizes]
-    drawn = draw_negatives(tables, paths, counts, key)[0] if any(counts) else None
+    starts, sizes = tables.layer_starts, tables.layer_sizes
+    bits = jax.random.bits(key, (len(sizes), count), jnp.uint32)
     return [
-        drawn[layer].ravel()[:count] if drawn is not None and wide else tables.nodes_on([layer])
-        for layer, wide in enumerate(counts)
+        tables.nodes[starts[layer] + (bits[layer] % size).astype(jnp.int32)]
+        if size > 2 * count
+        else tables.nodes_on([layer])
+        for layer, size in enumerate(sizes)
     ]
 
 
