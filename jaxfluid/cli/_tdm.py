@@ -95,6 +95,7 @@ def fit(
             beam=beam,
             exclude_seen=excludes(include_seen),
             **fitting,
+            **reading,
             **weighing,
         )
         recommender.save(output)
@@ -161,6 +162,7 @@ def evaluate(
                 beam=beam,
                 exclude_seen=excludes(include_seen),
                 **fitting,
+                **reading,
                 **weighing,
             )
     print(

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +16,15 @@ from jaxfluid._atomic import PathLike
 from jaxfluid.data import tables
 from jaxfluid.data.tables import NUMBER, TEXT, Table, Text
 from jaxfluid.errors import ArgumentTypeError, FormatError
-from jaxfluid.tdm.log import _columns
+from jaxfluid.tdm.log import _columns, _times
 from jaxfluid.tdm.log._log import MISSING_MARKS
 from jaxfluid.tdm.log._options import Column
 
 _BETWEEN_WORDS = r"""[\s|,;，、\[\]"]+|^'|'$|'[\s,\]]+'?|\['"""  # noqa: RUF001
-_CODE = re.compile(
-    r".*(id|code|编号|编码)|zip|category|class|type"
-)  # numbers that only name something
+# Numbers that only name something.
+_CODE = re.compile(r".*((?<!pa)(?<!val)(?<!^b)id|code|编号|编码)|zip|category|class|type")
+_UNIT = r"^[$€£¥]\s*|\s*[$€£¥%元]$"
+_TOTALS = {"total", "totals", "grand total", "合计", "总计"}
 _ROW_NUMBERS = "unnamed", "indexlevel"  # as pandas saves its index
 _FRACTION = r"-?\d+\.\d*(e[-+]?\d+)?"
 _VECTOR = r"^\[?\s*(-?[\d.e+-]+[,\s]\s*){1,}-?[\d.e+-]+\s*\]?$"
@@ -76,7 +79,7 @@ def read_item_features(
     """Reads a row of features for each item.
 
     Text is split into words, each of which is a category. Numbers are quantities, unless the
-    column's name ends in "id" or "code". A list of fractions is a vector.
+    column's name ends in "id" or "code". A list of such numbers is a vector.
 
     Args:
         source: A CSV, TSV, JSON or Parquet file with a header; a data frame, a dict of columns or a
@@ -96,6 +99,10 @@ def read_item_features(
     table = _table(source, item_column, delimiter, encoding)
     key = _id_column(table, item_column)
     ids = table.ids(key).fill_null("").to_pylist()
+    if ids and ids[-1].lower().rstrip(":") in _TOTALS:  # a spreadsheet's last row
+        ids[-1] = ""
+    fetch = table.fetch
+    table = dataclasses.replace(table, fetch=lambda index: _unmixed(fetch(index)))
     rows: dict[str, int] = {}
     for row, item in enumerate(ids):
         if item and rows.setdefault(item, row) != row:
@@ -110,10 +117,10 @@ def read_item_features(
             continue
         if len(column := table.column(index)) != len(ids):
             raise FormatError(f"{table.label(index)} is not as long as the ids. Make them equal.")
-        if (vectors := _as_vectors(table, index)) is not None:
-            numbers |= {f"{name}[{i}]": each for i, each in enumerate(vectors.T)}
-        elif not _CODE.fullmatch(name) and (values := _as_numbers(column)) is not None:
+        if not _CODE.fullmatch(name) and (values := _as_numbers(column)) is not None:
             numbers[name] = values
+        elif (vectors := _as_vectors(table, index)) is not None:
+            numbers |= {f"{name}[{i}]": each for i, each in enumerate(vectors.T)}
         else:
             found, matrix = _as_words(table, index)
             words += [f"{name}={word}" for word in found]
@@ -130,7 +137,12 @@ def read_item_ids(path: PathLike) -> list[str]:
     """The ids in a file: one on each line, or under `item` or `id` in a table."""
     content = tables.read_file(path)
     if not isinstance(content, Table):
-        text = Text(os.fsdecode(path), content, None)
+        try:
+            text = Text(os.fsdecode(path), content, None)
+        except FormatError as error:
+            raise FormatError(f"{path} is not text in UTF-8. Save it as such.") from error
+        if re.match(rb"\s*\[[^\[{]*\]\s*$", text.data):
+            return [*map(str, cast(list[object], tables.read_json(text, any)))]
         lines = [line for each in text.lines() if (line := each.strip().rstrip(",;\t"))]
         if not any(
             re.search(r"[,;\t|]|^[\[{]", re.sub(r'^=?"[^"]*"$', "", line))
@@ -153,9 +165,10 @@ def _id_column(table: Table, asked: Column | None) -> int:
 
 
 def _named_id(names: Sequence[str]) -> str | None:
-    return (
-        "id" if not _columns.named(names, "item") and _columns.named(names, "item", "id") else None
-    )
+    """Beside a column `id`, one such as `movie` holds titles."""
+    items = [_columns.plain(names[index]) for index in _columns.named(names, "item")]
+    is_surer = any(name.endswith(("id", "item")) for name in items)
+    return "id" if _columns.named(names, "item", "id") and not is_surer else None
 
 
 def _table(
@@ -200,7 +213,16 @@ def _holds_columns(
 
 
 def _listed(row: object) -> object:
-    return row.tolist() if hasattr(row, "tolist") else row
+    values = row.tolist() if hasattr(row, "tolist") else row
+    is_vector = isinstance(values, list | tuple) and all(isinstance(x, Real) for x in values)
+    return [*map(float, values)] if is_vector else values  # type: ignore[arg-type]
+
+
+def _unmixed(column: object) -> object:
+    """Numbers among words, such as "N/A", as the text that a file would have."""
+    if isinstance(column, list) and any(isinstance(value, str) for value in column):
+        return [str(value) if isinstance(value, float) else value for value in column]
+    return column
 
 
 def _cells(column: pa.Array) -> pa.Array:
@@ -214,23 +236,29 @@ def _as_numbers(column: pa.Array) -> np.ndarray | None:
     """Where a few cells, such as "unknown", are no numbers, they count as missing."""
     if pa.types.is_nested(column.type):
         return None
-    cells = _cells(column)
-    fits = pc.match_substring_regex(cells, f"^(?:{NUMBER.pattern})$".replace(r"\u2212", "\u2212"))
+    cells = pc.replace_substring_regex(_cells(column), _UNIT, "")
+    cells = pc.replace_substring(cells, "\u2212", "-")
+    plain = pc.match_substring_regex(cells, rf"^(?:{NUMBER.pattern})$".replace(r"\u2212", ""))
+    fits = pc.or_(plain, pc.match_substring_regex(cells, r"^-?\d{1,3}([.,'\pZ]\d{3})+([.,]\d+)?$"))
     if (pc.mean(fits).as_py() or 0) < 0.9:
         return None
-    plain = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
-    return pc.if_else(fits, plain, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    rows, values = np.asarray(fits.fill_null(False)), np.full(len(cells), np.nan)
+    if (numbers := _times.written_numbers(cells.filter(rows))) is None:
+        if not pc.all(plain.filter(rows)).as_py():
+            return None
+        numbers = pc.replace_substring(cells.filter(rows), ",", ".").cast(pa.float64())
+    values[rows] = numbers
+    return values
 
 
 def _as_vectors(table: Table, index: int) -> np.ndarray | None:
     lists = table.column(index)
     if lists.type == TEXT:
         cells = _cells(lists)
-        some = tables.sample(cells.drop_null())
-        if tables.share(some, _VECTOR) < 1 or tables.share(some, _FRACTION) < 0.5:
+        if tables.share(tables.sample(cells.drop_null()), _VECTOR) < 1:
             return None
         lists = pc.split_pattern_regex(pc.utf8_trim(cells, "[] "), r"[,\s]+")
-    elif not (tables.is_list(lists.type) and pa.types.is_floating(lists.type.value_type)):
+    if not (tables.is_list(lists.type) and _holds_vectors(tables.sample(lists.drop_null()))):
         return None
     widths = np.asarray(pc.list_value_length(lists).fill_null(0))
     values = _as_numbers(lists.flatten()) if lists.type.value_type == TEXT else lists.flatten()
@@ -243,6 +271,19 @@ def _as_vectors(table: Table, index: int) -> np.ndarray | None:
     vectors = np.full((len(widths), widths.max()), np.nan, np.float32)
     vectors[widths > 0] = np.asarray(values, np.float32).reshape(-1, max(widths.max(), 1))
     return vectors
+
+
+def _holds_vectors(lists: pa.Array) -> bool:
+    """Whole numbers could be the ids of tags, but those would not repeat within a list."""
+    kind, rows = lists.type.value_type, lists.to_pylist()
+    if pa.types.is_floating(kind):
+        return True
+    if not (kind == TEXT or pa.types.is_integer(kind)):
+        return False
+    words = lists.flatten().cast(TEXT)
+    repeat = len({*map(len, rows)}) == 1 and any(len({*row}) < len(row) for row in rows)
+    is_numeric = tables.share(words, r"^-?[\d.]+([eE][-+]?\d+)?$") == 1
+    return is_numeric and (repeat or tables.share(words, _FRACTION) > 0)
 
 
 def _as_words(table: Table, index: int) -> tuple[list[str], scipy.sparse.csr_array]:

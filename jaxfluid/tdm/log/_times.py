@@ -111,7 +111,7 @@ def kind(cells: pa.Array) -> Kind:
     if share(cells, SERIAL_DAY + r"([.,]\d+)?$") == 1 and share(cells, r"[.,]\d{3}") > 0.5:
         return "unix"  # a number that plainly is a moment
     numeric = cells.filter(pc.match_substring_regex(cells, r"^-?[\d.,'\x{2019}\pZ]+([eE].?\d+)?$"))
-    if 2 * len(numeric) > len(cells) and (numbers := _written_numbers(numeric)) is not None:
+    if 2 * len(numeric) > len(cells) and (numbers := written_numbers(numeric)) is not None:
         low, high = _USUAL_SECONDS
         usual = [(low * unit < numbers) & (numbers < high * unit) for unit in (1, 1e3, 1e6, 1e9)]
         return "unix" if np.any(usual, axis=0).mean() > 0.9 else "number"
@@ -224,7 +224,7 @@ def _as_moments(times: np.ndarray, source: pa.Array) -> np.ndarray:
             return np.round(micro * (10**6 // unit) if unit < 10**9 else micro // 1000).astype(
                 "M8[us]"
             )
-    if seems == "unix":  # a spreadsheet's serial days
+    if share(sample_text(source), SERIAL_DAY + r"([.,]\d+)?$") == 1:
         return np.datetime64("1899-12-30", "us") + np.round(times * 86_400).astype("m8[s]")
     return times
 
@@ -281,7 +281,7 @@ def _readings(times: pa.Array, day_first: bool | None, place: _Place) -> list[np
             times[:100].cast(kind)  # A cast that fails is slow, as it goes on to the end.
             values = np.asarray(times.cast(kind))
             return [values if pa.types.is_temporal(kind) else _in_one_unit(values)]
-    if (numbers := _written_numbers(times)) is not None:
+    if (numbers := written_numbers(times)) is not None:
         return [_in_one_unit(numbers)]
     if _all_match(times, _CLOCK):
         raise FormatError(
@@ -303,7 +303,7 @@ def _all_match(text: pa.Array, pattern: str) -> bool:
     return all(pc.all(pc.match_substring_regex(t, pattern)).as_py() for t in (text[:100], text))
 
 
-def _written_numbers(text: pa.Array) -> np.ndarray | None:
+def written_numbers(text: pa.Array) -> np.ndarray | None:
     """Numbers with grouped thousands or a decimal comma, as spreadsheets write them."""
     for group, point in ((",", "."), (".", ",")):
         marks = rf"[{group}'\x{{2019}}\pZ]"

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import difflib
 import math
 import operator
 import re
@@ -53,6 +54,7 @@ class EventTypes:
         """The weight of each event, from what `checked_weights` returned."""
         values = np.zeros(len(self.names), np.float32)
         rules = {} if isinstance(weights, str) else {_normal(k): w for k, w in weights.items()}
+        occur = set(map(_normal, self.names))
         for code in np.unique(self.codes):
             name = _normal(self.names[code])
             if isinstance(weights, str):
@@ -66,6 +68,8 @@ class EventTypes:
                     f"{self.names[code]!r}, and {self}. {advice}"
                 )
             values[code] = found[0]
+            if found == [rules.get("*")] and name not in rules:
+                _check_spelling(name, [key for key in rules if key not in occur], self)
         return values[self.codes]
 
 
@@ -91,6 +95,20 @@ def checked_weights(weights: object) -> Weights | None:
 def _normal(name: object) -> str | float:
     text = str(name).strip().casefold()
     return as_float(text) if NUMBER.fullmatch(text) and math.isfinite(as_float(text)) else text
+
+
+def _check_spelling(name: str | float, unused: list[str | float], types: EventTypes) -> None:
+    """Refuses a key that was probably meant for `name`, which would count as any other type."""
+    words = [key for key in unused if isinstance(key, str) and key != "*"]
+    if isinstance(name, float):
+        meant = [key for key in words if re.search(r"\d", key) and not _RANGE.fullmatch(key)]
+    else:
+        meant = difflib.get_close_matches(name, words, cutoff=0.85)
+    if meant:
+        raise ArgumentError(
+            f"weights (--weight) has the key {meant[0]!r}, which is no type: {types}. Correct it, "
+            f"or give {name!r} a weight of its own. A range is written as '<=2'."
+        )
 
 
 def _matches(rules: Mapping[str | float, float], name: str | float) -> list[float]:

@@ -81,7 +81,7 @@ def _writer(path: _atomic.PathLike) -> Callable[[BinaryIO, _Chunks], None]:
 def _chunks(users: Sequence[str], scored: Iterator[Scored]) -> _Chunks:
     count = 0
     while rows := list(itertools.islice(scored, _CHUNK)):
-        yield list(zip(users[count : count + len(rows)], rows, strict=False))
+        yield list(zip(map(str, users[count : count + len(rows)]), rows, strict=False))
         count += len(rows)
     if count != len(users):
         raise ArgumentError(f"There are {len(users)} users but {count} lists of items.")

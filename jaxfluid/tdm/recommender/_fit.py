@@ -37,7 +37,7 @@ _LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance
 _CHECKED = 10_000  # answers; recall then has a standard error of 0.005 at most
 _PATIENCE = 3
 _ROUTING_EPOCHS = 2
-_UPDATE_PASSES, _MOST_PASSES = 3, 1.5  # over the rows with new events, and over all rows
+_UPDATE_PASSES, _MOST_PASSES = 2, 1.5  # over the rows with new events, and over all rows
 _SMALL, _GATHERING = 2**15, 16
 # The share of the exact list to keep in a sample of users, with room for the sample's error.
 _OVERLAP, _SAMPLE, _MOST_CANDIDATES = 0.975, 400, 1024
@@ -140,7 +140,7 @@ class Fitter:
                 new.network,
                 _routing_loss,
                 self.rows(split.train),
-                min(_ROUTING_EPOCHS, self.settings.epochs),
+                min(_epochs_for(split.train, _ROUTING_EPOCHS), self.settings.epochs),
                 decays=True,
                 frozen=[key for key in new.params if key != NODES_KEY],
                 params=new.params,
@@ -240,7 +240,7 @@ class Fitter:
             eval_data=[(history[i : i + size], answers[i : i + size]) for i in starts],
             monitor=f"ndcg@{K}",
             mode="max",
-            patience=_PATIENCE,
+            patience=_epochs_for(split.train, _PATIENCE),
         )
         checks = [record for record in records if record["kind"] == "eval"]
         return retriever, 1 + max(checks, key=lambda record: record[f"ndcg@{K}"])["epoch"]
@@ -304,6 +304,11 @@ def progress_prefix(save_dir: _atomic.PathLike | None, recipe: str, resume: bool
             "those, or delete the folder to start again."
         )
     return prefix
+
+
+def _epochs_for(likes: Histories, most: int) -> int:
+    """One epoch of a large log tells as much as several of a small one."""
+    return int(np.clip(round(2**20 / len(likes.items)), 1, most))
 
 
 def _linear_decay(rate: float, steps: int) -> Callable[[jax.Array], jax.Array]:

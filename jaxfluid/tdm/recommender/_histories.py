@@ -48,7 +48,7 @@ class Histories:
             )
         each = None if weights is None or log.types is None else log.types.weighed(weights)
         whole = cls(log.offsets, log.events, times, each)
-        return (whole if keep is None else whole.where(keep)).taken_back()
+        return whole if keep is None else whole.where(keep)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -95,18 +95,19 @@ class Histories:
         starts = (self.depths == 0) | (np.diff(self.times, prepend=np.nan) != 0)
         return np.maximum.accumulate(np.where(starts, places, 0))
 
-    def likes(self) -> "Histories":
-        return self if self.weights is None else self.where(self.weights > 0)
-
-    def taken_back(self) -> "Histories":
-        """With a weight of 0 for the likes that a later event with a negative weight undoes."""
-        if self.weights is None or not (negative := self.weights < 0).any():
-            return self
+    @property
+    def is_like(self) -> np.ndarray:
+        """For each event, whether it has a weight that no later, negative one takes back."""
+        weights = self.every_weight
+        if not (negative := weights < 0).any():
+            return weights > 0
         _, pairs = np.unique(self.user_items, return_inverse=True)
         last = np.zeros(len(pairs), np.int64)
         np.maximum.at(last, pairs[negative], np.flatnonzero(negative))
-        undone = ~negative & (np.arange(len(pairs)) < last[pairs])
-        return dataclasses.replace(self, weights=np.where(undone, 0, self.weights))
+        return (weights > 0) & (np.arange(len(pairs)) >= last[pairs])
+
+    def likes(self) -> "Histories":
+        return self if self.weights is None else self.where(self.is_like)
 
     def renumbered(self, numbers: np.ndarray) -> "Histories":
         return dataclasses.replace(self, items=numbers.astype(np.int32)[self.items])
@@ -140,7 +141,7 @@ class Histories:
 
     def last_likes(self) -> tuple[np.ndarray, np.ndarray]:
         """The users with two likes, and how many events precede the last of them."""
-        likes = np.flatnonzero(self.every_weight > 0)
+        likes = np.flatnonzero(self.is_like)
         ends = np.searchsorted(likes, self.offsets)
         users = np.flatnonzero(np.diff(ends) > 1)
         return users, likes[ends[users + 1] - 1] - self.offsets[users]

@@ -87,7 +87,7 @@ class Model(NamedTuple):
         counts = np.where(numbers >= 0, self.searcher.counts[numbers], 0)
         known = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         lacking = np.flatnonzero((numbers < 0) & [i not in self.removed for i in features.items])
-        if not len(lacking):
+        if not len(lacking) or (new is None and len(known) < 2):
             return self._replace(features=features)
         check_described(features, len(known), self.catalog.ids)
         rows = self.searcher.retriever.item_rows[numbers[known]]

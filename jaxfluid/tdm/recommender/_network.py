@@ -108,7 +108,7 @@ class Settings:
             "beam": 50,
             "negatives": 512 if is_dot else 64,  # the network costs far more for each
             # Uniform draws seldom hit a close negative once they are a tiny share of the items.
-            "beam_negatives": 8 if n_items > 2**15 else 0,
+            "beam_negatives": 8 if n_items > 2**17 else 0,
             "batch_size": batch_size,
             "learning_rate": float(
                 np.clip(0.004 * (256 * batch_size / events) ** 0.5, 0.002, 0.03)

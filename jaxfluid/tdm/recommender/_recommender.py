@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -11,7 +12,14 @@ import numpy as np
 from jaxfluid import _atomic
 from jaxfluid._checks import whole_number
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
-from jaxfluid.tdm.log import Log, Weights, checked_weights, read_item_features, read_log
+from jaxfluid.tdm.log import (
+    ItemFeatures,
+    Log,
+    Weights,
+    checked_weights,
+    read_item_features,
+    read_log,
+)
 from jaxfluid.tdm.recommender._catalog import (
     Id,
     first_few,
@@ -128,12 +136,12 @@ class Recommender:
                 f"fit has no keyword {first_few(unknown)}. Its settings are {', '.join(given)}."
             )
         log = read_log(log, **options)
-        features = None if item_features is None else read_item_features(item_features)
+        features = _features(item_features, options)
         events = _without_held_out(log, weights, hold_out_last, hold_out_since)
         catalog, likes = make_catalog(log, events.likes(), seed)
         if features is not None:
             check_described(features, len(catalog.numbers.keys() & features.items), catalog.ids)
-        returning = events.repeats[events.every_weight > 0].mean()
+        returning = events.repeats[events.is_like].mean()
         settings = Settings.derived(likes, len(catalog.ids), returning, **given)
         fixed = sorted(name for name, value in given.items() if value is not None)
         recipe = repr((digest(catalog.ids, likes), settings, seed, bool(rebuild), "beam" in fixed))
@@ -168,12 +176,15 @@ class Recommender:
         `weights` are the fit's by default; False makes every event a like.
         """
         log = read_log(log, **options)
-        features = None if item_features is None else read_item_features(item_features)
+        features = _features(item_features, options)
         weights = self._weights_for(log, weights)
         events = _without_held_out(log, weights, hold_out_last, hold_out_since)
         fitter = Fitter(self.settings, whole_number("seed", seed, 0), quiet=quiet)
-        model = updated(self._model, log, events, fitter)
-        weighting = _weighting(log, weights) or model.weighting
+        own = self._model.weighting
+        model = updated(
+            self._model, log, events, fitter, by_weight=weights == (own and own.weights)
+        )
+        weighting = _weighting(log, weights) or own
         return type(self)(model._replace(weighting=weighting).with_features(features))
 
     def save(self, path: _atomic.PathLike) -> None:
@@ -404,13 +415,15 @@ class Recommender:
         size: int,
         weights: Weights | Literal[False] | None,
     ) -> Iterator[Histories]:
+        if isinstance(histories, str | os.PathLike) or hasattr(histories, "columns"):
+            raise ArgumentTypeError("For the users of a file or a frame, pass read_log(source).")
         if not isinstance(log := histories, Log):
             if weights:
                 raise ArgumentError("Lists of ids have no event types to weigh. Pass a Log.")
             return map(self._catalog.of_lists, in_chunks(log, size))
         numbers = self._catalog.numbers_in(log)
         events, users = Histories.of_log(log, self._weights_for(log, weights)), len(log.users)
-        unknown = np.unique(events.items[(numbers[events.items] < 0) & (events.every_weight > 0)])
+        unknown = np.unique(events.items[(numbers[events.items] < 0) & events.is_like])
         warn_of_unknown([log.items[i] for i in unknown.tolist()], stacklevel=4)
         parts = (events.select(np.arange(i, min(i + size, users))) for i in range(0, users, size))
         return (part.where(numbers[part.items] >= 0).renumbered(numbers) for part in parts)
@@ -452,3 +465,8 @@ def _weighting(log: Log, weights: Weights | None) -> Weighting | None:
 def _without_held_out(log: Log, weights: Weights | None, last: bool, since: object) -> Histories:
     events = Histories.of_log(log, weights, None if since is None else ~log.since(since))
     return events.without_last() if last else events
+
+
+def _features(source: object, options: Mapping[str, Any]) -> ItemFeatures | None:
+    """A file of features is taken to be in the log's encoding."""
+    return None if source is None else read_item_features(source, encoding=options.get("encoding"))

@@ -13,21 +13,30 @@ from jaxfluid.tdm.recommender._model import Model
 from jaxfluid.tdm.recommender._search import Searcher
 from jaxfluid.tdm.recommender._signals import Signals
 
+_DATES = 1e8  # seconds, from which times are taken for dates
 _NEAR = 8  # events, from whose items a new item starts
 
 
-def updated(model: Model, log: Log, histories: Histories, fitter: Fitter) -> Model:
-    """`histories` are the parts of those of `log` to learn from. Items without events come last."""
+def updated(model: Model, log: Log, histories: Histories, fitter: Fitter, by_weight: bool) -> Model:
+    """`histories` are the parts of those of `log` to learn from.
+
+    `by_weight` says that they are weighed as before, so that a weight tells two events apart.
+    """
     if model.format_1 is not None:
         raise ArgumentError(
             "The model was saved in format 1, which does not hold the events that an update goes "
             "on from. Fit it again."
         )
-    whole, is_new = joined(model.trained_on[0], TrainedLog.of(log, histories), log.anonymous)
+    if not len(histories.items):
+        raise ArgumentError("Every event of the log is held out, so there is nothing to learn.")
+    _check_times(model.trained_on[0].histories.times, histories.times)
+    whole, is_new = joined(
+        model.trained_on[0], TrainedLog.of(log, histories), log.anonymous, by_weight
+    )
     fitter.say(f"{log}, of whose events {np.count_nonzero(is_new):,} are new.")
     if not is_new.any():
         return model
-    is_like = whole.histories.every_weight > 0
+    is_like = whole.histories.is_like
     likes, is_new = whole.histories.where(is_like), is_new[is_like]
     is_liked = np.bincount(likes.items, minlength=len(whole.items) + 1) > 0
 
@@ -66,6 +75,16 @@ def updated(model: Model, log: Log, histories: Histories, fitter: Fitter) -> Mod
     return model.with_items({item: [numbers[i] for i in like] for item, like in stay.items()})
 
 
+def _check_times(ours: np.ndarray | None, theirs: np.ndarray | None) -> None:
+    """Without times of the same kind, an event could count twice or in the wrong place."""
+    if ours is not None and (theirs is None or (ours.max() > _DATES) != (theirs.max() > _DATES)):
+        raise ArgumentError(
+            "The model's events have times, and this log has none of the same kind. Give it "
+            "such a time_column (--time-column) or, if its dates could be read both ways, pass "
+            "day_first (--day-first, --no-day-first)."
+        )
+
+
 def _near(likes: Histories, counts: np.ndarray, n_new: int) -> list[list[int]]:
     """For each new item, some known ones that its users had next to it, or else the rarest."""
     events, near = np.flatnonzero(likes.items >= len(counts)), [[] for _ in range(n_new)]  # type: ignore[var-annotated]
@@ -81,7 +100,9 @@ def _near(likes: Histories, counts: np.ndarray, n_new: int) -> list[list[int]]:
     return [items[:_NEAR] or [rarest] for items in near]
 
 
-def joined(old: TrainedLog, new: TrainedLog, anonymous: bool) -> tuple[TrainedLog, np.ndarray]:
+def joined(
+    old: TrainedLog, new: TrainedLog, anonymous: bool, by_weight: bool = True
+) -> tuple[TrainedLog, np.ndarray]:
     """The events of both, with those that both have counted once; and which of them are new.
 
     Users who are `anonymous` are the same only if their history goes on from their namesake's.
@@ -103,7 +124,8 @@ def joined(old: TrainedLog, new: TrainedLog, anonymous: bool) -> tuple[TrainedLo
     size, times = len(ours.items), None
     if ours.times is not None and theirs.times is not None:
         times = np.concatenate([ours.times, theirs.times])
-        keys = mixed(mixed((users << 32) + events) + times.view(np.uint64)) + (weights < 0)
+        keys = mixed(mixed((users << 32) + events) + times.view(np.uint64))
+        keys += weights.astype(np.float32).view(np.uint32) if by_weight else weights < 0
         again = paired(keys[size:], keys[:size])
     else:
         again = theirs.depths < starts[theirs.owners]
@@ -113,7 +135,7 @@ def joined(old: TrainedLog, new: TrainedLog, anonymous: bool) -> tuple[TrainedLo
     unsorted = dataclasses.replace(
         ours, items=events, times=times, weights=weights if is_weighted else None
     )
-    histories = unsorted.take(np.append(0, np.bincount(users[kept]).cumsum()), kept).taken_back()
+    histories = unsorted.take(np.append(0, np.bincount(users[kept]).cumsum()), kept)
     return TrainedLog(np.append(old.users, names[strangers]), items, histories), kept >= size
 
 

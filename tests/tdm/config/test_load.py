@@ -322,3 +322,12 @@ def test_infer_follows_mode(tmp_path):
     ]
     (run,) = load_config(write_config(tmp_path, config), task="infer").runs
     assert (run.name, run.model.path) == ("second", Path("newer"))
+
+
+def test_a_config_of_paddlerec_2_gets_one_message_that_says_what_is_read(tmp_path):
+    (tmp_path / "config.yaml").write_text("runner:\n  epochs: 1\nhyper_parameters:\n  x: 1\n")
+    with pytest.raises(
+        ArgumentError, match=r"PaddleRec 2.x.*reads the configs of PaddleRec 1.8.5"
+    ) as error:
+        load_config(tmp_path / "config.yaml")
+    assert "\n" not in str(error.value)

@@ -54,6 +54,31 @@ def test_every_form_gives_the_same_features(tmp_path):
     assert described({7: np.float32([1, 2])}) == {"7": {("features[0]", 1), ("features[1]", 2)}}
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("1,200.5", "950"),
+        ("1.200,5", "950"),
+        ("$1 200.50", "$950"),
+        (1200.5, 950),
+        ("1200,5", "950"),
+    ],
+)
+def test_numbers_as_people_write_them(cells):
+    columns = {"id": ["a", "b", "c", "Total"], "movie": list("wxyz")}
+    found = jf.tdm.read_item_features(columns | {"price_paid": [*cells, "N/A", None]})
+    assert found.items == ["a", "b", "c"]
+    np.testing.assert_array_equal(found.values[:, 0], [1200.5, 950, np.nan])
+
+
+def test_whole_numbers_are_a_vector_unless_they_could_be_tags():
+    source = {"id": ["a", "b"], "hot": [[1, 0, 0], [0, 0, 1]], "tags": [[3, 4], [4, 5]]}
+    found = jf.tdm.read_item_features(source)
+    assert found.values.tolist() == source["hot"]
+    assert found.words == ["tags=3", "tags=4", "tags=5"]
+    assert jf.tdm.read_item_features({"a": [3, 4]}).values.tolist() == [[3, 4]]
+
+
 def test_newer_features_replace_those_of_the_same_items():
     old, new = map(jf.tdm.read_item_features, (RECORDS, {"b": {"size": 2}, "c": {"genre": "folk"}}))
     assert described(old.merged(new)) == described(old) | described(new)
@@ -75,7 +100,13 @@ def test_refusals(source, words):
 
 
 @pytest.mark.parametrize(
-    "text", ["007\nNew York\n", '\ufeff\'007,\r\n\r\n"New York"', "why,SKU\nold,007\n,New York"]
+    "text",
+    [
+        '["007", "New York"]',
+        "007\nNew York\n",
+        '\ufeff\'007,\r\n\r\n"New York"',
+        "why,SKU\nold,007\n,New York",
+    ],
 )
 def test_a_list_of_ids(tmp_path, text):
     (tmp_path / "ids.csv").write_text(text)

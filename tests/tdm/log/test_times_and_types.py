@@ -67,6 +67,12 @@ def test_types_follow_their_events_and_take_weights_in_any_spelling(tmp_path):
     stars = jf.tdm.read_log(tmp_path / "u.data").types
     assert stars.weighed(checked_weights({"<3": 0, 3.0: 1, ">=3": 2})).tolist() == [0, 2, 1]
     assert stars.weighed("values").tolist() == [1, 4.5, 3]
-    for weights, words in [({1: 0}, "no weights for '3'"), ({"<4": 0, ">2": 1}, "several")]:
+    with pytest.raises(jf.JaxfluidError, match="key 'refnd', which is no type"):
+        log.types.weighed({"refnd": -1, "*": 1})
+    for weights, words in [
+        ({"1-2": 0, "*": 1}, "no type"),
+        ({1: 0}, "no weights for '3'"),
+        ({"<4": 0, ">2": 1}, "several"),
+    ]:
         with pytest.raises(jf.JaxfluidError, match=words):
             stars.weighed(checked_weights(weights))

@@ -205,6 +205,24 @@ def test_logs_without_times_are_joined_by_their_histories(old, new, expected):
     assert is_new.sum() == len(truth.items) - len(old.events)
 
 
+def test_an_update_tells_events_of_one_day_apart_and_needs_their_times(model):
+    row = {"user": 1, "item": "a", "date": "2024-01-31"}
+    logs = [jf.tdm.read_log([row | {"event": e} for e in kinds]) for kinds in (["view"], ["buy"])]
+    old, new = (TrainedLog.of(log, Histories.of_log(log, WEIGHTS)) for log in logs)
+    assert joined(old, new, False)[0].histories.weights.tolist() == [0, 1]
+    for time in ("03/04/2024", 7):
+        with pytest.raises(jf.JaxfluidError, match="none of the same kind"):
+            model.update([row | {"date": time, "event": "buy"}])
+    with pytest.raises(jf.JaxfluidError, match="nothing to learn"):
+        model.update(ROWS, hold_out_since="2020-01-01")
+
+
+def test_a_refund_takes_back_only_what_comes_before_it_and_only_once_it_is_known():
+    events = Histories(np.array([0, 4]), np.array([1, 2, 1, 1]), None, np.float32([1, 1, -1, 2]))
+    assert events.is_like.tolist() == [False, True, False, True]
+    assert events.first(np.array([2])).likes().items.tolist() == [1, 2]
+
+
 def test_neighbours_match_counting_every_pair(monkeypatch):
     monkeypatch.setattr(jf.tdm.recommender._signals, "_MOST_PAIRS", 500)
     random = np.random.default_rng(0)
