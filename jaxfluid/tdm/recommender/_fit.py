@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,19 +27,16 @@ from jaxfluid.tdm.recommender._ranker import Scope
 from jaxfluid.tdm.recommender._retriever import Retriever
 from jaxfluid.tdm.recommender._search import Plan, Searcher, block_size, features
 from jaxfluid.tdm.recommender._signals import Signals
+from jaxfluid.tdm.recommender._sizing import SMALL, K, sized
 from jaxfluid.tdm.recommender._validation import ValidationSplit
 from jaxfluid.tdm.tree import Tree, build_tree, item_vectors
 from jaxfluid.trainer import Trainer
 
-K = 10
 _LEAST_ANSWERS = 50  # to validate on; fewer would stop a fit by chance
 _CHECKED = 10_000  # answers; recall then has a standard error of 0.005 at most
 _PATIENCE = 3
 _ROUTING_EPOCHS = 2
 _UPDATE_PASSES, _MOST_PASSES = 2, 1.5  # over the rows with new events, and over all rows
-_SMALL, _GATHERING = 2**15, 16
-# The share of the exact list to keep in a sample of users, with room for the sample's error.
-_OVERLAP, _SAMPLE, _MOST_CANDIDATES = 0.975, 400, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +76,7 @@ class Fitter:
         vectors = item_vectors(split.train.offsets, split.train.items, n_items, seed=self.seed)
         tree = build_tree(vectors, self.settings.branching, seed=self.seed)
         counts = np.bincount(likes.items, minlength=n_items)
-        # Below this size no beam is quicker than one product with the whole table.
-        is_small = self.settings.scorer == "dot" and n_items <= _SMALL and "beam" not in fixed
+        is_small = self.settings.scorer == "dot" and n_items <= SMALL and "beam" not in fixed
         if is_small:
             widest = max(tree.layer_sizes[:-1], default=1)
             self = dataclasses.replace(
@@ -103,12 +98,16 @@ class Fitter:
         self.say(f"Fitting to all events for {epochs} epochs.")
         network = network_for(tree, self.settings)
         retriever, _ = self.train("final", network, _loss, self.rows(likes), epochs, decays=True)
-        searcher = Searcher(
-            retriever, counts, Signals.of(likes, n_items) if ranker else None, ranker
-        )
-        return self._sized(
-            searcher if ranker else searcher.with_settings(candidates=0), likes, fixed
-        )
+        if ranker is None:
+            searcher = Searcher(retriever, counts).with_settings(candidates=0)
+        else:
+            searcher = Searcher(retriever, counts, Signals.of(likes, n_items), ranker)
+        if "beam" not in fixed:
+            searcher, share = sized(searcher, likes, self.seed, "candidates" in fixed)
+            beam = searcher.settings.beam
+            how = f"A beam of {beam}" if beam < retriever.widest else "Scoring every leaf"
+            self.say(f"{how} keeps {share:.1%} of the exact top {K}.")
+        return searcher
 
     def update(self, retriever: Retriever, likes: Histories, is_new: np.ndarray) -> Retriever:
         """Trains on the new events, among as many old ones, so that those are not forgotten."""
@@ -169,7 +168,7 @@ class Fitter:
         settings, n_items = self.settings, len(searcher.counts)
         searcher = dataclasses.replace(searcher, signals=Signals.of(split.train, n_items))
         histories, answers = split.baskets(settings.events_read)
-        is_cheap = settings.scorer == "dot" and n_items <= 4 * _SMALL and not has_beam
+        is_cheap = settings.scorer == "dot" and n_items <= 4 * SMALL and not has_beam
         beam = searcher.retriever.widest if is_cheap else settings.beam
         plan, parts = Plan(beam, settings.candidates, K), []
         scope = searcher.scope(None, settings.exclude_seen)
@@ -182,47 +181,6 @@ class Fitter:
         if np.count_nonzero(targets) < _LEAST_ANSWERS // 2:
             return None
         return _ranker.train(inputs, there, targets, self.seed)
-
-    def _sized(self, searcher: Searcher, likes: Histories, fixed: Collection[str]) -> Searcher:
-        """With the fewest candidates and the narrowest beam that keep the exact best items."""
-        settings, retriever, n_items = searcher.settings, searcher.retriever, len(searcher.counts)
-        if "beam" in fixed:
-            return searcher
-        searcher = searcher.with_settings(beam=max(retriever.widest, 1))
-        # A node that a beam gathers costs several of those in one product.
-        cost = _GATHERING if settings.scorer == "dot" else 1
-        beams = (settings.beam << doubled for doubled in range(32))
-        quicker = list(
-            itertools.takewhile(
-                lambda b: b < retriever.widest and cost * retriever.nodes_scored(b) < n_items, beams
-            )
-        )
-        if not quicker and searcher.plan(K, None).candidates in (0, n_items):
-            return searcher
-        users = np.random.default_rng(self.seed).permutation(np.flatnonzero(likes.lengths))
-        sample = likes.select(users[:_SAMPLE])
-        exact, _ = searcher.search(sample, K, n_items, settings.exclude_seen)
-
-        def overlap(searcher: Searcher) -> float:
-            found, _ = searcher.search(sample, K, None, settings.exclude_seen)
-            return float((exact[..., None] == found[:, None]).any(-1).mean())
-
-        kept = overlap(searcher)
-        while (
-            kept < _OVERLAP
-            and 0 < (count := searcher.settings.candidates) < _MOST_CANDIDATES
-            and "candidates" not in fixed
-        ):
-            searcher = searcher.with_settings(candidates=2 * count)
-            kept = overlap(searcher)
-        for beam in quicker:
-            if (share := overlap(narrow := searcher.with_settings(beam=beam))) >= min(
-                _OVERLAP, kept
-            ):
-                self.say(f"A beam of {beam} keeps {share:.1%} of the exact top {K}.")
-                return narrow
-        self.say(f"The search scores every leaf, and keeps {kept:.1%} of the exact top {K}.")
-        return searcher
 
     def tune(self, tree: Tree, split: ValidationSplit) -> tuple[Retriever, int]:
         """Trains until validation stops improving. Also gives the number of epochs to its best."""

@@ -240,8 +240,8 @@ def test_neighbours_match_counting_every_pair(monkeypatch):
 
 
 def test_the_default_search_keeps_the_exact_list(monkeypatch):
-    monkeypatch.setattr(jf.tdm.recommender._fit, "_SMALL", 0)
-    monkeypatch.setattr(jf.tdm.recommender._fit, "_GATHERING", 0)
+    monkeypatch.setattr(jf.tdm.recommender._fit, "SMALL", 0)
+    monkeypatch.setattr(jf.tdm.recommender._sizing, "_GATHERING", 0.01)
     options = OPTIONS | {"beam": None, "candidates": 0, "branching": 4, "rebuild": False}
     model, histories = Recommender.fit(EARLY, weights=WEIGHTS, **options), bought(EARLY)
     pairs = zip(model.recommend(histories), model.recommend(histories, beam=10**6), strict=True)

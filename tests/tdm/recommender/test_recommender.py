@@ -274,6 +274,17 @@ def test_format_version_1_gives_the_answers_that_its_release_gave():
         old.update(LOG)
 
 
+def test_format_version_2_opens_whole():
+    old = Recommender.load(VERSION_1.with_name("version-2"))
+    assert old.recommend([["3"], ["9"]], 1, deny=["new"]) == [["4"], ["10"]]
+    assert old.similar_items(["new"], 1) == [["4"]]
+    assert old.add_items(item_features={"newer": {"kind": "k7"}}).similar_items(["newer"], 1) == [
+        ["7"]
+    ]
+    again = {"user": [0], "item": [0], "time": [1_700_000_000], "event": ["buy"]}
+    assert old.update(again, quiet=True).item_embeddings.tolist() == old.item_embeddings.tolist()
+
+
 def test_format_version_1_evaluates_only_what_it_can_vouch_for(tmp_path):
     Recommender.load(VERSION_1).save(tmp_path / "again")
     old, earlier = Recommender.load(tmp_path / "again"), [history[:-1] for history in LOG]
