@@ -336,6 +336,7 @@ from jaxfluid.functional._vision import (
     resize,
     unfold,
 )
+from jaxfluid.functional._vocabulary import linear_cross_entropy
 from jaxfluid.functional._weight_only import llm_int8_linear, weight_dequantize, weight_quantize
 from jaxfluid.functional._windows import (
     fold,
@@ -459,6 +460,7 @@ __all__ = [
     "leaky_relu",
     "lerp",
     "linear",
+    "linear_cross_entropy",
     "linear_chain_crf",
     "local_response_norm",
     "locality_aware_nms",

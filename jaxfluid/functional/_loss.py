@@ -49,7 +49,7 @@ def cross_entropy(
         # Without weights a row counts once, even if its labels do not add up to 1.
         shares = jnp.ones_like(shares) if weight is None else shares
     else:
-        ids, counted, keep_axis = _hard_labels(label, jnp.shape(input), axis, ignore_index)
+        ids, counted, keep_axis = hard_labels(label, jnp.shape(input), axis, ignore_index)
         shares = jnp.take(scale, ids, mode="fill")  # NaN for a label that is no class
         if label_smoothing:
             target = _one_hot(ids, classes)
@@ -87,7 +87,7 @@ def nll_loss(
 ) -> jax.Array:
     """`cross_entropy` of log-probabilities `[batch, classes, ...]` and labels `[batch, ...]`."""
     x = jnp.moveaxis(widened(input), 1, -1)
-    ids, counted, _ = _hard_labels(label, jnp.shape(input), 1, ignore_index)
+    ids, counted, _ = hard_labels(label, jnp.shape(input), 1, ignore_index)
     shares = jnp.take(_class_weights(weight, x.shape[-1]), ids, mode="fill")
     return _weighted(-_pick(x, ids), shares, counted, reduction)
 
@@ -102,7 +102,7 @@ def accuracy(
     x = jnp.asarray(input)
     if not 1 <= k <= x.shape[-1]:
         raise ArgumentError(f"k must be from 1 to the number of classes, {x.shape[-1]}, got {k}.")
-    ids, _, _ = _hard_labels(label, x.shape, -1, None)
+    ids, _, _ = hard_labels(label, x.shape, -1, None)
     own = _pick(widened(x), ids)[..., None]
     earlier = jax.lax.broadcasted_iota(ids.dtype, x.shape, x.ndim - 1) < ids[..., None]
     hits = (jnp.where(earlier, x >= own, x > own).sum(-1) < k) & ~jnp.isnan(own[..., 0])
@@ -281,19 +281,20 @@ def _spread_loss(
 
 @jax.custom_jvp
 def _softmax_loss(logits: jax.Array, ids: jax.Array) -> jax.Array:
-    return _softmax_terms(logits, ids)[0]
+    return softmax_terms(logits, ids)[0]
 
 
 @_softmax_loss.defjvp
 def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # The backward pass is one loop over the logits; autodiff adds a scatter into a second copy.
     logits, ids = primals
-    losses, exps, total = _softmax_terms(logits, ids)
+    losses, exps, total = softmax_terms(logits, ids)
     slopes = exps * (1 / total) - _one_hot(ids, logits.shape[-1])
     return losses, (slopes * tangents[0]).sum(-1)
 
 
-def _softmax_terms(logits: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def softmax_terms(logits: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The losses of rows of logits, and the numerators and denominators of their softmax."""
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     exps = jnp.exp(logits - top)
     total = exps.sum(-1, keepdims=True)
@@ -308,7 +309,7 @@ def _one_hot(ids: jax.Array, classes: int) -> jax.Array:
     return jax.nn.one_hot(ids, classes, dtype=jnp.float32)
 
 
-def _hard_labels(
+def hard_labels(
     label: Any, shape: tuple[int, ...], axis: int, ignore_index: int | None
 ) -> tuple[jax.Array, Any, bool]:
     """The ids without a class axis, which of them count, and whether `label` had that axis."""

@@ -2,6 +2,7 @@
 
 from jaxfluid.tdm._checkpoints import from_paddle
 from jaxfluid.tdm._demo import DemoResult, demo
+from jaxfluid.tdm._index import SearchIndex
 from jaxfluid.tdm._infer import SearchReport, infer
 from jaxfluid.tdm._network import TDM
 from jaxfluid.tdm._sampler import TreeTables, tdm_child, tdm_sampler
@@ -22,6 +23,7 @@ __all__ = [
     "Quality",
     "RebuildReport",
     "Recommender",
+    "SearchIndex",
     "SearchReport",
     "TdmTrainer",
     "Tree",

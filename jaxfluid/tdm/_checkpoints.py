@@ -58,7 +58,8 @@ def from_paddle(
         neg_sampling_list = recorded.get("neg_sampling_list")
     if output_positive is None:
         output_positive = recorded.get("output_positive", TDM.output_positive)
-    model = TDM(tree, *widths, neg_sampling_list, output_positive, activation_for(folder, act))
+    act, share = activation_for(folder, act), recorded.get("share_negatives", TDM.share_negatives)
+    model = TDM(tree, *widths, neg_sampling_list, output_positive, act, share)
     return model, *from_state_dict(model, weights)
 
 

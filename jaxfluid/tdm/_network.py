@@ -19,6 +19,7 @@ from jaxfluid.functional import activation, checked_ids, take_rows
 from jaxfluid.tdm._sampler import (
     TreeTables,
     draw_negatives,
+    draw_shared_negatives,
     item_paths,
     negative_counts,
     sorted_positions,
@@ -26,7 +27,7 @@ from jaxfluid.tdm._sampler import (
 from jaxfluid.tdm.tree import INFO_KEY, LAYER, LAYER_KEY, TRAVEL_KEY, Tree
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
-_FIELDS = ("tree", "input_emb_size", "node_emb_size", "neg_sampling_list", "output_positive", "act")
+_FIELDS = ("tree", "input_emb_size", "node_emb_size", "neg_sampling_list", "output_positive", "act", "share_negatives")
 
 
 class TDM(nn.Layer):
@@ -48,6 +49,8 @@ class TDM(nn.Layer):
             a smaller layer can give.
         output_positive: Whether the nodes on an item's path are among the samples.
         act: The name of the activation.
+        share_negatives: How many neighbouring queries of a batch share each draw of negatives.
+            The expected loss is the same, and a step touches fewer rows. With 1, each draws alone.
 
     Example:
         >>> model = jf.tdm.TDM(jf.tdm.Tree.balanced(4), input_emb_size=3, node_emb_size=8)
@@ -65,11 +68,12 @@ class TDM(nn.Layer):
     neg_sampling_list: Sequence[int] | None = None
     output_positive: bool = True
     act: str = "tanh"
+    share_negatives: int = 8
 
     def __post_init__(self) -> None:
         if not isinstance(self.tree, Tree):
             raise ArgumentTypeError(f"tree must be a jf.tdm.Tree, not {type(self.tree).__name__}.")
-        for name in ("input_emb_size", "node_emb_size"):
+        for name in ("input_emb_size", "node_emb_size", "share_negatives"):
             whole_number(name, getattr(self, name))
         activation(self.act)
         self.neg_sampling_list = negative_counts(self.tree.layer_sizes, self.neg_sampling_list)
@@ -159,6 +163,16 @@ class _PerLayerLinear(nn.Layer):
         )
 
 
+def checked_queries(queries: ArrayLike, width: int) -> jax.Array:
+    """`queries`, which must be `[B, width]`."""
+    queries = jnp.asarray(queries)
+    if queries.shape[1:] != (width,):
+        raise ArgumentError(
+            f"queries must have shape [batch, {width}] (input_emb_size), got {queries.shape}."
+        )
+    return queries
+
+
 class Scorer:
     """A bound `TDM` with queries `[B, I]` fed in, ready to score nodes.
 
@@ -167,12 +181,7 @@ class Scorer:
     """
 
     def __init__(self, net: TDM, queries: ArrayLike) -> None:
-        queries = jnp.asarray(queries)
-        if queries.shape[1:] != (net.input_emb_size,):
-            raise ArgumentError(
-                f"queries must have shape [batch, {net.input_emb_size}] (input_emb_size), "
-                f"got {queries.shape}."
-            )
+        queries = checked_queries(queries, net.input_emb_size)
         layer_fc, concat_fc, head = net.trans["layer_fc"], net.cls["concat_fc"], net.tdm["cls_fc"]
         self.query = net.trans["input_fc"](queries)
         self.batch_size, self.width = self.query.shape
@@ -196,11 +205,16 @@ class Scorer:
         """The nodes' half of `concat_fc` on one layer, `[E, E]`."""
         return self.concat_weights[layer][self.width :]
 
+    def head(self) -> tuple[jax.Array, jax.Array]:
+        """The weight `[E]` and the bias that give the log-odds."""
+        # A softmax over two logits is the sigmoid of their difference.
+        weight, bias = self.head_weight, self.head_bias
+        return weight[:, 1] - weight[:, 0], bias[1] - bias[0]
+
     def logits(self, joined: jax.Array) -> jax.Array:
         """From the output of `concat_fc`, `[..., E]`, to the log-odds `[...]`."""
-        # A softmax over two logits is the sigmoid of their difference.
-        weight = self.head_weight[:, 1] - self.head_weight[:, 0]
-        return self.act(joined) @ weight + (self.head_bias[1] - self.head_bias[0])
+        weight, bias = self.head()
+        return self.act(joined) @ weight + bias
 
     def layer_logits(self, layer: int, node_terms: jax.Array) -> jax.Array:
         """The log-odds `[B, n]` of one layer's nodes, from their terms `[B or 1, n, E]`."""
@@ -214,40 +228,84 @@ def _score_samples(net: TDM, scorer: Scorer, paths: jax.Array) -> tuple[jax.Arra
 
     Consecutive layers of one kind are scored in one batched product.
     """
-    table, tables, output_positive = net.table, net.tables, net.output_positive
-    counts = net.neg_sampling_list
+    tables, counts, batch = net.tables, net.neg_sampling_list, scorer.batch_size
     assert counts is not None
+    draws, positive = -(-batch // net.share_negatives), int(net.output_positive)
 
     def kind(layer: int) -> int | None:
         """None for a narrow layer, with fewer nodes than samples; else its count of negatives."""
-        samples = (counts[layer] + output_positive) * scorer.batch_size
+        samples = counts[layer] * draws + positive * batch
         return None if tables.layer_sizes[layer] < samples else counts[layer]
 
-    negatives = draw_negatives(tables, paths, counts, net.next_key())
+    if is_shared := draws < batch:
+        negatives = draw_shared_negatives(tables, draws, counts, net.next_key())
+    else:
+        negatives = draw_negatives(tables, paths, counts, net.next_key())
     parts = []
     for count, group in groupby(range(len(counts)), kind):
-        layers = list(group)
-        span = slice(layers[0], layers[-1] + 1)
-        nodes, positions = (part[span, : max(counts[span])] for part in negatives)
-        wanted = np.arange(-output_positive, max(counts[span])) < np.array(counts[span])[:, None]
-        positives = paths[span, None]
-        mask = (positives > 0) & wanted[..., None]
-        if output_positive:
-            nodes = jnp.concatenate([positives, nodes], axis=1)
-        if count is None:
-            if output_positive:
-                own = _path_positions(tables, layers, paths)
-                positions = jnp.concatenate([own[:, None], positions], axis=1)
-            terms = _narrow_terms(net, scorer, layers, positions, mask)
-        else:
-            rows = take_rows(table, jnp.where(mask, nodes, len(table)), sparse=True, fill=0)
-            weights = jnp.stack([scorer.node_weight(layer) for layer in layers])
-            terms = jnp.einsum("gkbe,gef->gkbf", rows, weights)
-        logits = scorer.logits(terms + scorer.query_terms(layers)[:, None])
-        parts.append(
-            [jax.lax.collapse(x, 0, 2) for x in (logits, mask & (nodes == positives), mask)]
-        )
+        layers = _Layers(net, scorer, list(group), count is None, paths)
+        most = max(counts[layers.span])
+        turns = np.arange(-positive, most)
+        mask = (layers.positives > 0) & (turns < np.array(counts[layers.span])[:, None])[..., None]
+        drawn = (part[layers.span, : most + is_shared] for part in negatives)
+        logits = (layers.shared_logits if is_shared else layers.logits)(mask, *drawn)
+        labels = mask & (turns < 0)[None, :, None]
+        parts.append([jax.lax.collapse(x, 0, 2) for x in (logits, labels, mask)])
     return tuple(map(jnp.concatenate, zip(*parts, strict=True)))
+
+
+class _Layers:
+    """G consecutive layers of one kind, on which each of B queries has K samples."""
+
+    def __init__(
+        self, net: TDM, scorer: Scorer, layers: Sequence[int], is_narrow: bool, paths: jax.Array
+    ) -> None:
+        self.net, self.scorer, self.layers, self.is_narrow = net, scorer, layers, is_narrow
+        self.span = slice(layers[0], layers[-1] + 1)
+        self.positives = paths[self.span, None]
+        # What `_terms` knows the positives by, if they are among the samples: `[G, 1 or 0, B]`.
+        own = _path_positions(net.tables, layers, paths)[:, None] if is_narrow else self.positives
+        self.own = own[:, : int(net.output_positive)]
+
+    def logits(self, mask: jax.Array, nodes: jax.Array, positions: jax.Array) -> jax.Array:
+        """`[G, K, B]`, from what `draw_negatives` gave."""
+        samples = jnp.concatenate([self.own, positions if self.is_narrow else nodes], axis=1)
+        queries = self.scorer.query_terms(self.layers)[:, None]
+        return self.scorer.logits(self._terms(samples, mask) + queries)
+
+    def shared_logits(self, mask: jax.Array, nodes: jax.Array, positions: jax.Array) -> jax.Array:
+        """`[G, K, B]`, from what `draw_shared_negatives` gave."""
+        (count, positive, batch), draws = self.own.shape, nodes.shape[2]
+        share = min(self.net.share_negatives, batch)
+
+        def by_draw(x: jax.Array) -> jax.Array:  # from `[G, k, B, ...]` to `[G, k, D, share, ...]`
+            room = [(0, draws * share - batch if axis == 2 else 0) for axis in range(x.ndim)]
+            return jnp.pad(x, room).reshape(*x.shape[:2], draws, share, *x.shape[3:])
+
+        wanted = by_draw(mask[:, positive:])
+        hits = wanted & (nodes[:, 1:, :, None] == by_draw(self.positives))
+        used = jnp.concatenate([hits.any(1, keepdims=True), wanted & ~hits], axis=1).any(-1)
+        pairs = (self.own, positions if self.is_narrow else nodes), (mask[:, :positive], used)
+        samples, live = (
+            jnp.concatenate([jax.lax.collapse(x, 1) for x in pair], axis=1) for pair in pairs
+        )
+        own, shared = jnp.split(self._terms(samples[:, None], live[:, None]), [positive * batch], 2)
+        queries = self.scorer.query_terms(self.layers)[:, None]
+        shared = shared.reshape(count, -1, draws, 1, self.scorer.width)
+        drawn = self.scorer.logits(shared + by_draw(queries))
+        logits = jax.lax.collapse(jnp.where(hits, drawn[:, :1], drawn[:, 1:]), 2)[..., :batch]
+        if not positive:
+            return logits
+        return jnp.concatenate([self.scorer.logits(own + queries), logits], axis=1)
+
+    def _terms(self, samples: jax.Array, mask: jax.Array) -> jax.Array:
+        """The nodes' part of `concat_fc`, for positions on narrow layers and for ids on others."""
+        if self.is_narrow:
+            return _narrow_terms(self.net, self.scorer, self.layers, samples, mask)
+        table = self.net.table
+        rows = take_rows(table, jnp.where(mask, samples, len(table)), sparse=True, fill=0)
+        weights = jnp.stack([self.scorer.node_weight(layer) for layer in self.layers])
+        return jnp.einsum("gkbe,gef->gkbf", rows, weights)
 
 
 def _narrow_terms(

@@ -152,12 +152,36 @@ def draw_negatives(
     """
     starts = np.array(tables.layer_starts[:-1])[:, None, None]
     last = np.array(tables.layer_sizes)[:, None, None] - 1
+    positions = _draw_positions(last, counts, paths.shape[1], key)
+    # The last node stands in for the positive, whose position therefore need not be known.
+    positions = jnp.where(tables.nodes[starts + positions] == paths[:, None], last, positions)
+    return tables.nodes[starts + positions], positions
+
+
+def draw_shared_negatives(
+    tables: TreeTables, draws: int, counts: Sequence[int], key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """As `draw_negatives`, for any paths: `[L, 1 + largest count, draws]`.
+
+    Row 0 is the layer's last node, which a query must take in place of a draw that is its positive.
+    """
+    starts = np.array(tables.layer_starts[:-1])[:, None, None]
+    last = np.array(tables.layer_sizes, np.int32)[:, None, None] - 1
+    spare = np.broadcast_to(last, (len(last), 1, draws))
+    positions = jnp.concatenate([spare, _draw_positions(last, counts, draws, key)], axis=1)
+    return tables.nodes[starts + positions], positions
+
+
+def _draw_positions(
+    last: np.ndarray, counts: Sequence[int], draws: int, key: jax.Array
+) -> jax.Array:
+    """Distinct positions before each layer's `last` (`[L, 1, 1]`): `[L, largest count, draws]`."""
     turn = np.arange(max(counts))[None, :, None]
 
     # Floyd's algorithm over all positions but the last: draw i may repeat an earlier one, and
     # then takes the top of its own range, which no earlier draw could reach.
     tops = np.minimum(last - np.array(counts)[:, None, None] + turn, last).astype(np.int32)
-    shape = (len(counts), max(counts), paths.shape[1])
+    shape = (len(counts), max(counts), draws)
     positions = jax.random.randint(key, shape, 0, tops + 1, jnp.int32)
 
     def resolve(i: jax.Array, positions: jax.Array) -> jax.Array:
@@ -170,10 +194,7 @@ def draw_negatives(
         loop = functools.partial(jax.lax.fori_loop, 1, max(counts), resolve)
         unrolled = functools.partial(loop, unroll=_MOST_UNROLLED)
         positions = jax.lax.platform_dependent(positions, cpu=loop, default=unrolled)
-
-    # The last node stands in for the positive, whose position therefore need not be known.
-    positions = jnp.where(tables.nodes[starts + positions] == paths[:, None], last, positions)
-    return tables.nodes[starts + positions], positions
+    return positions
 
 
 def sorted_positions(ordered: jax.Array, ids: jax.Array) -> jax.Array:

@@ -64,11 +64,7 @@ def search(
         >>> items.shape
         (5, 2)
     """
-    k = whole_number("k", k)
-    beam = k if beam is None else whole_number("beam", beam)
-    if beam < k:
-        raise ArgumentError(f"A search needs k <= beam, but k is {k} and beam is {beam}.")
-    found = _search(model, params, buffers, _as_array(queries), k, beam)
+    found = _search(model, params, buffers, as_array(queries), *checked_widths(k, beam))
     sharding.block_on_cpu_devices(found)
     return found
 
@@ -86,7 +82,7 @@ def beam_path(
     `nodes[b, l]` are from `model.tree.layers[l]`, best first. Empty slots have node 0 and score 0.
     An item is lost on the first layer that lacks its node in `model.tree.travel[item]`.
     """
-    found = _beam_path(model, params, buffers, _as_array(queries), whole_number("beam", beam))
+    found = _beam_path(model, params, buffers, as_array(queries), whole_number("beam", beam))
     sharding.block_on_cpu_devices(found)
     return found
 
@@ -97,8 +93,17 @@ def beam_search(net: TDM, queries: jax.Array, k: int, beam: int) -> Ranking:
     return items, jax.nn.sigmoid(logits)
 
 
-def _as_array(queries: ArrayLike) -> ArrayLike:
-    # jit would take each number in a list for an argument of its own.
+def checked_widths(k: int, beam: int | None) -> tuple[int, int]:
+    """`k` and `beam`, which defaults to `k`."""
+    k = whole_number("k", k)
+    beam = k if beam is None else whole_number("beam", beam)
+    if beam < k:
+        raise ArgumentError(f"A search needs k <= beam, but k is {k} and beam is {beam}.")
+    return k, beam
+
+
+def as_array(queries: ArrayLike) -> ArrayLike:
+    """jit would take each number in a list for an argument of its own."""
     return jnp.asarray(queries) if isinstance(queries, list | tuple) else queries
 
 
@@ -113,21 +118,30 @@ def _search(
         found, _ = nn.apply(model, params, buffers, block, k, beam, method=beam_search)
         return sharding.constrain_sharding(found, mesh)
 
-    def in_blocks(size: int) -> Ranking:
+    tree = model.tree
+    candidates = min(beam * tree.branching, max(tree.layer_sizes))
+    return in_blocks(search_block, queries, candidates * model.node_emb_size)
+
+
+def in_blocks(
+    search_block: Callable[[jax.Array], Ranking], queries: jax.Array, elements: int
+) -> Ranking:
+    """Searches block by block. A query's candidates on one layer have at most `elements`."""
+
+    def by(size: int) -> Ranking:
         count, width = queries.shape
         if count <= size:
             return search_block(queries)
         blocks = jnp.pad(queries, ((0, -count % size), (0, 0))).reshape(-1, size, width)
-        items, scores = (part.reshape(-1, k)[:count] for part in jax.lax.map(search_block, blocks))
-        return items, scores
+        items, scores = (jax.lax.collapse(x, 0, 2) for x in jax.lax.map(search_block, blocks))
+        return items[:count], scores[:count]
 
     if queries.ndim != 2 or is_symbolic_dim(queries.shape[0]) or len(queries) <= 2 * _CPU_BLOCK:
         return search_block(queries)
-    candidates = min(beam * model.tree.branching, max(model.tree.layer_sizes))
-    blocks = math.ceil(len(queries) * candidates * model.node_emb_size / ACCELERATOR_ELEMENTS)
+    blocks = math.ceil(len(queries) * elements / ACCELERATOR_ELEMENTS)
     multiple = math.ceil(len(queries) / (blocks * _CPU_BLOCK))
     return jax.lax.platform_dependent(
-        cpu=lambda: in_blocks(_CPU_BLOCK), default=lambda: in_blocks(multiple * _CPU_BLOCK)
+        cpu=lambda: by(_CPU_BLOCK), default=lambda: by(multiple * _CPU_BLOCK)
     )
 
 

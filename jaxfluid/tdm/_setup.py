@@ -108,6 +108,7 @@ def _model(
             settings.neg_sampling_list,
             settings.output_positive,
             TDM.act if act is None else act,
+            settings.share_negatives or TDM.share_negatives,
         )
 
 

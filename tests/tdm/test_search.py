@@ -1,10 +1,11 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 import jaxfluid as jf
-from jaxfluid.tdm import TDM, Tree, beam_path, search
+from jaxfluid.tdm import TDM, SearchIndex, Tree, beam_path, search
 from tests.tdm.trees import ragged_tree, random_params, score
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -43,6 +44,21 @@ def test_search_matches_a_plain_beam(name, k, beam, batch):
     )
     np.testing.assert_array_equal(items, expected[..., 1])
     np.testing.assert_allclose(scores, expected[..., 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_an_index_matches_a_plain_beam_after_its_weights_are_gone(name):
+    model, params, buffers = prepared(TREES[name])
+    on_device = jax.tree.map(jax.numpy.array, (params, buffers))
+    index = SearchIndex(model, *on_device)
+    for array in jax.tree.leaves(on_device):
+        array.delete()
+    items, scores = index.search(np.tile(QUERIES, (60, 1)), k=2, beam=3)
+    expected = np.array([plain_beam_search(model.tree, params, q, 2, 3) for q in QUERIES] * 60)
+    np.testing.assert_array_equal(items, expected[..., 1])
+    np.testing.assert_allclose(scores, expected[..., 0], atol=1e-5)
+    with pytest.raises(jf.JaxfluidError, match=r"\[batch, 6\]"):
+        index.search(QUERIES[0])
 
 
 @pytest.mark.parametrize("name", TREES)

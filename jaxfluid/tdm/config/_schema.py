@@ -132,6 +132,7 @@ class HyperParameters(Section):
     node_emb_size: PositiveInt | None = None
     neg_sampling_list: tuple[NonNegativeInt, ...] | None = None
     output_positive: bool = True
+    share_negatives: PositiveInt | None = None
     top_k: PositiveInt = Field(1, alias="topK")
     act: str | None = None
     learning_rate: NonNegativeFloat = 0.001

@@ -61,6 +61,7 @@ class ModelConfig:
     node_emb_size: int | None
     neg_sampling_list: tuple[int, ...] | None
     output_positive: bool
+    share_negatives: int | None
     act: str | None
     top_k: int
     beam: int | None
