@@ -68,6 +68,11 @@ $(VENV)/.lac-models: $(VENV)/.installed-test
 	$(BIN)/python -m pip install -q --no-deps --no-build-isolation -r $@.txt
 	touch $@
 
+# Without its dependencies, which are NumPy and a package that sends telemetry.
+$(VENV)/.openvino: $(VENV)/.installed
+	$(BIN)/python -m pip install -q --no-deps "openvino>=2026.5,<2027"
+	touch $@
+
 # The first of these Python versions that runs, on PATH or in pyenv; empty if none does.
 find-python = $(shell for v in $(1); do \
 	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v.*/bin/python; do \
@@ -112,11 +117,11 @@ test-paddle: $(VENV)/.installed-test $(VENV)/.lac-models
 # make bench [ONLY="tdm storage"] [ROUNDS=1] [RECORD=1]; see docs/benchmarks.md.
 # The Paddles that ONLY calls for are installed, unless JAXFLUID_PADDLE_PYTHONS names others.
 BENCH_PADDLES = $(if $(JAXFLUID_PADDLE_PYTHONS),,$(filter $(PADDLES), \
-	$(if $(filter tdm lac,$(or $(ONLY),tdm)),.venv-paddle18) \
+	$(if $(filter tdm recall lac,$(or $(ONLY),tdm)),.venv-paddle18) \
 	$(if $(filter programs detector lac,$(or $(ONLY),programs)),.venv-paddle26) \
-	$(if $(filter-out tdm nnx,$(or $(ONLY),all)),.venv-paddle33)))
+	$(if $(filter-out tdm recall nnx,$(or $(ONLY),all)),.venv-paddle33)))
 
-bench: $(VENV)/.installed-bench $(VENV)/.ocr-models $(VENV)/.lac-models
+bench: $(VENV)/.installed-bench $(VENV)/.ocr-models $(VENV)/.lac-models $(VENV)/.openvino
 	$(if $(BENCH_PADDLES),$(MAKE) $(BENCH_PADDLES:=/.installed))
 	JAXFLUID_PADDLE_PYTHONS="$(or $(JAXFLUID_PADDLE_PYTHONS),$(subst $() ,:,$(BENCH_PADDLES:=/bin/python)))" \
 		$(BIN)/python -m benchmarks $(ONLY) $(ROUNDS:%=--rounds %) $(if $(filter 1,$(RECORD)),--record)

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
-from benchmarks import detector, lac, nnx, programs, storage, tdm, training, weights, zoo
+from benchmarks import detector, lac, nnx, programs, recall, storage, tdm, training, weights, zoo
 from benchmarks.harness import hardware, keep_to_cores
 from benchmarks.paddles import RELEASES, THREADS, Paddle, find_paddles
 from benchmarks.page import rewritten
@@ -25,6 +25,7 @@ from benchmarks.results import Detail, Result, Row, keep_result, read_results
 # Each has PADDLES (major versions), ROUNDS, and `run(paddles, rounds)`, which yields its figures.
 BENCHMARKS = {
     "tdm": tdm,
+    "recall": recall,
     "training": training,
     "nnx": nnx,
     "zoo": zoo,

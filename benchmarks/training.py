@@ -47,6 +47,7 @@ def run(paddles: Mapping[int, Paddle], rounds: int) -> Iterator[Row | Detail]:
             contenders = {name: partial(step, count=count) for name, step in steps.items()}
             yield Row.of(f"Adam step, {model}", interleave(contenders, rounds))
         yield calls(workers["jaxfluid"], rounds)
+        yield vocabulary(workers["jaxfluid"], min(rounds, 3))
 
 
 def write_batches(folder: Path) -> None:
@@ -73,6 +74,16 @@ def first_steps(model: str, workers: Mapping[str, Worker]) -> Detail:
     names = {"jaxfluid": "jaxfluid", "flax": "flax", "to_static": "Paddle's to_static"}
     seconds = tuple(f"{names[mode]} {s:.1f} s" for mode, (s, _) in started.items() if mode in names)
     return Detail(f"{model}'s first step, with compilation", seconds)
+
+
+def vocabulary(ours: Worker, rounds: int) -> Detail:
+    found = {mode: ours("prepare_vocabulary", mode=mode) for mode in ("in chunks", "whole")}
+    check_close("The gradient of a loss in chunks", *(rows for _, rows in found.values()), 1e-4)
+    seconds = interleave(
+        {mode: partial(ours, "call", mode=mode, count=1) for mode in found}, rounds
+    )
+    phrases = (f"{m} {seconds[m]:.2f} s and {found[m][0] / 2**20:.0f} MiB" for m in found)
+    return Detail("Time and temporaries of a large vocabulary's loss", tuple(phrases))
 
 
 def calls(ours: Worker, rounds: int) -> Row:

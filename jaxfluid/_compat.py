@@ -39,6 +39,15 @@ is_untraced = trace_state_clean  # whether no transformation of JAX is running
 ir_context = mlir.make_ir_context
 
 
+# Compiler options, which only an outermost jit may have; see `runs_directly_on_cpu`.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def runs_directly_on_cpu() -> bool:
+    """Whether a jitted function that is called now is compiled by itself, and for a CPU."""
+    return is_untraced() and jax.default_backend() == "cpu"
+
+
 def weaken(array: jax.Array) -> jax.Array:
     """The same values and dtype, weakly typed."""
     return jax.lax.convert_element_type_p.bind(

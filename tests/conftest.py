@@ -10,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # Many tests compile with less optimisation, to save time. This has them compile as users do.
 OPTIMISED = os.environ.get("JAXFLUID_TEST_OPTIMISED") == "1"
+os.environ["JAXFLUID_CACHE"] = ""  # Commands that tests start leave the user's cache alone.
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The package must work for users who forbid implicit broadcasts between ranks.

@@ -73,7 +73,8 @@ def train(work: str, ours: Training, theirs: Training, rounds: int) -> dict[Cont
 
 def tdm(depth: int, rounds: int) -> Iterator[Row]:
     rng, k = np.random.default_rng(0), JOB["k"]
-    model = jf.tdm.TDM(jf.tdm.Tree.balanced(2**depth), JOB["query_width"], JOB["node_width"])
+    widths = JOB["query_width"], JOB["node_width"]
+    model = jf.tdm.TDM(jf.tdm.Tree.balanced(2**depth), *widths, share_negatives=1)  # as flax's
     peer, weights = flax_tdm.TDM(depth, JOB["node_width"]), jf.init(model, jax.random.key(0))
     # A new table is so near zero that every search would be a tie.
     table = weights[0]["TDM_Tree_Emb"]

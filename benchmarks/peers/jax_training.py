@@ -8,7 +8,7 @@ from pathlib import Path
 import flax_models
 import jax
 import numpy as np
-from measures import mean_seconds
+from measures import mean_seconds, sample
 from training_models import LAYERS, LEARNING_RATE, logits
 from worker import serve
 
@@ -76,9 +76,26 @@ def prepare_calls():
     return [function()[0].tolist() for function in calls.values()]
 
 
+def prepare_vocabulary(mode):
+    """The bytes of the gradient's temporaries, and a sample of the weight's."""
+    rng = np.random.default_rng(0)
+    x, weight = (
+        rng.standard_normal(shape, np.float32) / 4 for shape in [(2048, 128), (128, 50_000)]
+    )
+    arguments = jax.device_put((x, weight, np.zeros(50_000, "f"), rng.integers(0, 50_000, 2048)))
+
+    def whole(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias), labels)
+
+    loss = whole if mode == "whole" else F.linear_cross_entropy
+    compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*arguments).compile()
+    calls[mode] = partial(compiled, *arguments)
+    return compiled.memory_analysis().temp_size_in_bytes, sample(calls[mode]()[1])
+
+
 def call(mode, count):
     function = calls[mode]
     return mean_seconds(lambda: function()[0].block_until_ready(), count)
 
 
-serve(start, train, prepare_calls, call)
+serve(start, train, prepare_calls, prepare_vocabulary, call)

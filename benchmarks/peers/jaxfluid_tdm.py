@@ -2,12 +2,12 @@
 
 import functools
 import json
-import resource
 import sys
 import time
 from pathlib import Path
 
 import jax
+import measures
 import numpy as np
 from measures import mean_seconds
 from worker import serve
@@ -22,22 +22,28 @@ make_tree = jf.tdm.Tree.balanced  # Looking the name up imports its modules.
 jax.numpy.zeros(()).block_until_ready()
 
 
-def peak_memory():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-interpreter = peak_memory()
-tree = make_tree(job["layer_sizes"][-1])
+interpreter = measures.memory("VmRSS")
+tree, index = make_tree(job["layer_sizes"][-1]), None
 model = jf.tdm.TDM(tree, job["query_width"], job["node_width"], job["negatives"])
-params, buffers = jf.init(model, jax.random.key(0))
-state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(1), copy=False)
 
 
-def loss_fn(net, queries, items):
-    return net.loss(queries, items)
+def restart():
+    global state
+    params, buffers = jf.init(model, jax.random.key(0))
+    state = jf.TrainState.create(params, buffers, optimizer, jax.random.key(1), copy=False)
 
 
-step = jf.minimize(model, loss_fn, optimizer)
+restart()
+
+
+def default_share():
+    return model.share_negatives
+
+
+@functools.cache
+def step_for(share):
+    sharing = model.clone(share_negatives=share)
+    return jf.minimize(sharing, lambda net, queries, items: net.loss(queries, items), optimizer)
 
 
 def watched_rows():
@@ -66,11 +72,11 @@ def mean_loss():
     return float(np.mean(losses))
 
 
-def train():
+def train(share=model.share_negatives, part=0):
     global state
-    size = job["batch_size"]
+    step, size, length = step_for(share), job["batch_size"], job["pass_size"]
     begin = time.perf_counter()
-    for row in range(0, len(items), size):
+    for row in range(part * length, (part + 1) * length, size):
         state, _ = step(state, queries[row : row + size], items[row : row + size])
     jax.block_until_ready(state)
     return time.perf_counter() - begin
@@ -109,11 +115,30 @@ def train_from_text():
     return len(items) / text_trainer().history[-1]["samples_per_s"]
 
 
-def search_batches(batch, count):
+def make_index():
+    """Seconds, with compilation."""
+    global index
+    begin, index = time.perf_counter(), jf.tdm.SearchIndex(model, state.params, state.buffers)
+    jax.block_until_ready(jax.live_arrays())
+    return time.perf_counter() - begin
+
+
+def drop_index():
+    global index
+    index = None
+    measures.reset_peak()
+
+
+def recall(count):
+    """Of the last `count` samples."""
+    found, _ = jf.tdm.search(model, state.params, state.buffers, queries[-count:], k=job["k"])
+    return float((np.asarray(found) == items[-count:, None]).any(axis=1).mean())
+
+
+def search_batches(batch, count, indexed=True):
+    plain = functools.partial(jf.tdm.search, model, state.params, state.buffers)
     for row in range(0, count, batch):
-        found = jf.tdm.search(
-            model, state.params, state.buffers, queries[row : row + batch], k=job["k"]
-        )
+        found = (index.search if indexed else plain)(queries[row : row + batch], k=job["k"])
         yield tuple(map(np.asarray, found))
 
 
@@ -123,17 +148,22 @@ def search(batch, count):
     return tree.travel[found, -1].tolist(), scores.tolist()
 
 
-def time_search(batch, count):
-    return mean_seconds(lambda: list(search_batches(batch, count)), 1)
+def time_search(**setting):
+    return mean_seconds(lambda: list(search_batches(**setting)), 1)
 
 
 def memory():
     """Bytes: the peak so far above the interpreter with JAX, and table, moments and tree."""
     needed = 3 * state.params["TDM_Tree_Emb"].nbytes + sum(b.nbytes for b in state.buffers.values())
-    return peak_memory() - interpreter, needed
+    return measures.memory("VmHWM") - interpreter, needed
 
 
 serve(
+    restart,
+    default_share,
+    make_index,
+    drop_index,
+    recall,
     export_state,
     mean_loss,
     rows_changed,

@@ -124,19 +124,35 @@ def mean_loss():
     return float(executor.run(loss_program, feed, [loss], scope=train_scope)[0])
 
 
-def train(threads):
+def train(threads, part=0):
     """Seconds for one pass over data that is already parsed and in memory."""
-    if threads not in datasets:
-        dataset = datasets[threads] = fluid.DatasetFactory().create_dataset("InMemoryDataset")
+    if (threads, part) not in datasets:
+        dataset = datasets[threads, part] = fluid.DatasetFactory().create_dataset("InMemoryDataset")
         dataset.set_use_var(feeds)
         dataset.set_batch_size(job["batch_size"])
         dataset.set_thread(threads)
-        dataset.set_filelist(sorted(map(str, (folder / "slots").iterdir())))
+        dataset.set_filelist(sorted(map(str, (folder / f"slots-{part}").iterdir())))
         dataset.load_into_memory()
     fluid.core.set_num_threads(2 // threads)
     begin = time.perf_counter()
-    executor.train_from_dataset(train_program, datasets[threads], train_scope, threads)
+    executor.train_from_dataset(train_program, datasets[threads, part], train_scope, threads)
     return time.perf_counter() - begin
+
+
+def recall(count):
+    """Of the last `count` samples, with the trained weights."""
+    for parameter in search_program.global_block().all_parameters():
+        trained = train_scope.find_var(parameter.name)
+        if trained is not None:
+            tensor = search_scope.find_var(parameter.name).get_tensor()
+            tensor.set(np.array(trained.get_tensor()), fluid.CPUPlace())
+    first_nodes = np.tile(start_nodes, (64, 1))
+    found = [
+        run_search({"queries": queries, "start": first_nodes}, "executor", 2)[0]
+        for queries in np.split(samples["queries"][-count:], count // 64)
+    ]
+    leaves = samples["items"][-count:, None] + NODES - SIZES[-1]
+    return float((np.concatenate(found) == leaves).any(axis=1).mean())
 
 
 def run_search(feed, engine, threads):
@@ -178,4 +194,4 @@ def time_search(**setting):
     return mean_seconds(lambda: list(search_batches(**setting)), 1)
 
 
-serve(mean_loss, rows_changed, train, search, time_search)
+serve(mean_loss, rows_changed, train, recall, search, time_search)

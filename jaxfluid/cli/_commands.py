@@ -17,6 +17,7 @@ from rich.filesize import decimal
 
 import jaxfluid as jf
 from jaxfluid.cli import _tdm
+from jaxfluid.cli._cache import use_compilation_cache
 from jaxfluid.cli._terminal import Force, Quiet, Resume, aligned, printable, resumable, typed
 from jaxfluid.errors import JaxfluidError, JaxfluidWarning
 
@@ -108,6 +109,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _before_any_command(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option(
@@ -116,6 +118,8 @@ def _before_any_command(
     ] = False,
 ) -> None:
     """Train and search tree-based retrieval (TDM) models; inspect and convert weights."""
+    if context.invoked_subcommand not in ("inspect", "convert"):
+        use_compilation_cache()
 
 
 @app.command()

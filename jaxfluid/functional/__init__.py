@@ -69,7 +69,6 @@ from jaxfluid.functional._conv import (
     conv3d_transpose,
     conv_transpose,
 )
-from jaxfluid.functional._conv_cpu import stored
 from jaxfluid.functional._crf import crf_decoding, linear_chain_crf, viterbi_decode
 from jaxfluid.functional._detection import focal_loss_by_class, yolo_box, yolo_loss
 from jaxfluid.functional._diagonals import (
@@ -121,6 +120,7 @@ from jaxfluid.functional._linalg import (
     matmul,
     renorm,
 )
+from jaxfluid.functional._loops_cpu import stored
 from jaxfluid.functional._loss import (
     accuracy,
     bce_loss,
@@ -460,8 +460,8 @@ __all__ = [
     "leaky_relu",
     "lerp",
     "linear",
-    "linear_cross_entropy",
     "linear_chain_crf",
+    "linear_cross_entropy",
     "local_response_norm",
     "locality_aware_nms",
     "log_loss",

@@ -18,7 +18,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxfluid.functional import _winograd
 from jaxfluid.functional._arrays import chosen_precision, widened
+from jaxfluid.functional._loops_cpu import pairwise_sum, stored
 from jaxfluid.functional._spatial import Steps, is_static, shifted
 
 # From `[N, in, *spatial]`, `[out, in / groups, *kernel]` and `[out]` to `[N, out, *spatial]`.
@@ -44,6 +46,9 @@ def convolve(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Ste
     if not is_grouped and math.prod(kernel) == 1:
         return _by_pixel(x, weight, bias, steps)
     lowering: Lowering = _channels_last
+    shapes = (x.shape[0], *x.shape[2:], channels), (*kernel, *weight.shape[1::-1])
+    if is_static(x.shape) and x.dtype == np.float32 and _winograd.is_faster(*shapes, steps):
+        return lowering(x, weight, bias, steps)
     if is_static(x.shape) and sum(kernel) <= _MOST_SLICES:
         patches = math.prod([len(x), channels, *kernel, *steps.output_sizes(x.shape[2:], kernel)])
         if is_grouped or weight.size >= _LEAST_WEIGHTS:
@@ -99,13 +104,18 @@ def _native(x: jax.Array, weight: jax.Array, steps: Steps) -> jax.Array:
 
 def _dense(a: jax.Array, b: jax.Array, wanted: str, geometry: "_Geometry") -> jax.Array:
     """As `_compute`. XLA's own gradient of the weight can run as a plain loop, 30 times slower."""
+    steps = geometry.steps
     if wanted == "y":
-        return _native(a, b, geometry.steps)
+        is_faster = _winograd.is_faster(a.shape, b.shape, steps)
+        return _winograd.convolve(a, b, steps.pairs) if is_faster else _native(a, b, steps)
     if wanted == "x":
         x = jax.ShapeDtypeStruct((len(b), *geometry.sizes, a.shape[-2]), b.dtype)
-        return jax.linear_transpose(lambda x: _native(x, a, geometry.steps), x)(b)[0]
+        if _winograd.is_faster(x.shape, a.shape, steps):
+            pairs = tuple((2 - before, 2 - after) for before, after in steps.pairs)
+            return _winograd.convolve(b, a[::-1, ::-1].swapaxes(2, 3), pairs)
+        return jax.linear_transpose(lambda x: _native(x, a, steps), x)(b)[0]
     y = b.reshape(-1, b.shape[-1]).T
-    taps = _padded_taps(a, geometry.kernel, geometry.steps)
+    taps = _padded_taps(a, geometry.kernel, steps)
     sums = [(y @ tap.reshape(-1, a.shape[-1])).T for tap in taps]
     return jnp.stack(sums).reshape(*geometry.kernel, a.shape[-1], b.shape[-1])
 
@@ -312,27 +322,9 @@ batching.primitive_batchers[_product] = _batch
 mlir.register_lowering(_product, mlir.lower_fun(_compute, multiple_results=False))
 
 
-def stored(x: jax.Array) -> jax.Array:
-    """`x`, computed once into memory instead of anew inside each loop that reads it.
-
-    JAX 0.10 fuses across an `optimization_barrier`, but never across a scatter. This one works in
-    place and writes nothing. It has two indices, since XLA rewrites a scatter of one as a slice.
-    """
-    if 0 in x.shape:
-        return x
-    beyond = np.iinfo(np.int32).max - np.arange(2, dtype=np.int32)
-    return x.at[(0, beyond, *(0,) * (x.ndim - 2)) if x.ndim > 1 else beyond].set(0, mode="drop")
-
-
 def _weighted_sum(taps: Sequence[jax.Array], weight: jax.Array) -> jax.Array:
     """The sum of each `[..., C or 1]` tap times its row of `[*taps, C]`, as a loop of its own."""
-    rows = stored(weight.reshape(len(taps), *(1,) * (taps[0].ndim - 1), weight.shape[-1]))
-    return stored(_pairwise_sum([tap * rows[i] for i, tap in enumerate(taps)]))
-
-
-def _pairwise_sum(terms: Sequence[jax.Array]) -> jax.Array:
-    """In a chain, each addition would wait for the one before it."""
-    if len(terms) <= 4:
-        return sum(terms[1:], terms[0])
-    half = len(terms) // 2
-    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:])
+    rows = stored(weight.reshape(len(taps), *(1,) * (taps[0].ndim - 2), weight.shape[-1]))
+    # `lax` traces and lowers in a fraction of the time of `jnp`, and there are hundreds of these.
+    products = [lax.mul(tap, lax.slice_in_dim(rows, i, i + 1)) for i, tap in enumerate(taps)]
+    return stored(pairwise_sum(products))

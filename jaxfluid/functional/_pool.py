@@ -1,8 +1,8 @@
 """Max and average pooling, by a sliding window or to a given size, over one to three axes."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,11 @@ from jax.typing import ArrayLike
 from jaxfluid.errors import ArgumentError
 from jaxfluid.functional import _spatial
 from jaxfluid.functional._arrays import widened
+from jaxfluid.functional._loops_cpu import stored
 from jaxfluid.functional._spatial import Padding, Pairs, Sizes, Steps, is_static, per_axis
 
 OutputSize = int | Sequence[int | None]
+_MOST_TAPS = 25
 
 
 class _Windows(NamedTuple):
@@ -220,13 +222,19 @@ def _maximum(x: jax.Array, windows: _Windows) -> jax.Array:
         return windows.reduce(x, -np.inf, lax.max)
 
     is_unpadded = not any(side != 0 for pair in windows.reach for side in pair)
+    on_cpu: Callable[[jax.Array], jax.Array] = native
     if is_unpadded and windows.kernel == windows.stride and is_static(x.shape[2:]):
-        tiled = partial(_max_of_tiles, kernel=windows.kernel)
-        return lax.platform_dependent(x, cpu=tiled, default=native)
+        on_cpu = partial(_max_of_tiles, kernel=windows.kernel)
+    is_small = is_static(x.shape) and math.prod(windows.kernel) <= _MOST_TAPS
+    if is_small and x.dtype == np.float32 and x.size and jax.eval_shape(native, x).size:
+        by_taps = jax.custom_jvp(partial(_max_of_taps, windows=windows))
+        by_taps.defjvp(partial(jax.jvp, on_cpu))
+        on_cpu = by_taps
+    y = native(x) if on_cpu is native else lax.platform_dependent(x, cpu=on_cpu, default=native)
     if is_unpadded:
-        return native(x)
+        return y
     # A window that holds only padding gives the lowest finite float32, as in Paddle.
-    y, lowest = native(x), jnp.finfo(np.float32 if x.dtype == np.float64 else x.dtype).min
+    lowest = jnp.finfo(np.float32 if x.dtype == np.float64 else x.dtype).min
     return jnp.where(_counts(x, y, windows, ((0, 0),) * (x.ndim - 2)), y, lowest)
 
 
@@ -283,6 +291,14 @@ def _bins(x: jax.Array, axis: int, size: int) -> tuple[jax.Array, jax.Array | No
     inside = slots * size < (bins + 1) * n
     values = jnp.take(x, slots, axis=-1, mode="clip")
     return values, jnp.broadcast_to(inside, values.shape)
+
+
+def _max_of_taps(x: jax.Array, windows: _Windows) -> jax.Array:
+    """The maximum of shifted slices, with the channels last. XLA:CPU's own is not vectorised."""
+    steps = Steps(windows.stride, windows.reach, (1,) * len(windows.kernel))
+    edges = [(0, 0, 0), *((*pair, 0) for pair in windows.reach), (0, 0, 0)]
+    padded = stored(lax.pad(jnp.moveaxis(x, 1, -1), np.float32(-np.inf), edges))
+    return jnp.moveaxis(stored(reduce(lax.max, steps.taps(padded, 1, windows.kernel))), -1, 1)
 
 
 def _max_of_tiles(x: jax.Array, kernel: Sequence[int]) -> jax.Array:

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxfluid.errors import ArgumentError, CaptureError
 from jaxfluid.functional._arrays import array, axis_of, cast, is_float, is_integer, namespace
-from jaxfluid.functional._conv_cpu import stored, types_have_axes
+from jaxfluid.functional._conv_cpu import types_have_axes
+from jaxfluid.functional._loops_cpu import stored
 from jaxfluid.functional._math import truncated_divide
 from jaxfluid.functional._spatial import is_static
 

@@ -97,8 +97,11 @@ def _total_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[jax.
     def add(sums: Any, chunk: Any) -> Any:
         loss, slopes = _chunk(weight, bias, *chunk)
         narrow = slopes.astype(jnp.result_type(chunk[0], weight))
-        by_weight = jnp.matmul(chunk[0].T, narrow, preferred_element_type=slopes.dtype)
-        return (sums[0] + by_weight, sums[1] + slopes.sum(0)), (loss, widened(narrow @ weight.T))
+        by_weight = jnp.einsum("rw,rc->wc", chunk[0], narrow, preferred_element_type=slopes.dtype)
+        return (sums[0] + by_weight, sums[1] + slopes.sum(0)), (
+            loss,
+            widened(jnp.einsum("rc,wc->rw", narrow, weight)),
+        )
 
     dtype = jnp.result_type(samples[0], weight, bias, jnp.float32)
     zeros = jnp.zeros(weight.shape, dtype), jnp.zeros(bias.shape, dtype)

@@ -16,5 +16,6 @@ from jaxfluid.jit._program import (
     trains_in_train_mode,
     with_model,
 )
+from jaxfluid.jit._transposes import with_fewer_transposes
 
 __all__ = ["PartialProgram", "declarative", "enable_to_static", "to_static"]

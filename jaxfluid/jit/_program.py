@@ -21,6 +21,7 @@ from jaxfluid.errors import ArgumentError, ArgumentTypeError, CaptureError, Jaxf
 from jaxfluid.jit import flow
 from jaxfluid.jit._arguments import Split, join, split
 from jaxfluid.jit._guards import Guards, is_tracing_for_jit
+from jaxfluid.jit._transposes import with_fewer_transposes
 from jaxfluid.sharding import block_on_cpu_devices, constrain_sharding, mesh_of, share_batch, unpad
 
 # Gives a function with its control flow converted, if the capture needs that.
@@ -71,6 +72,7 @@ class PartialProgram:
         self._log = _TraceLog(name, argument_names(self), warns=not self._is_partial)
         self._guards = Guards(target, method)
         self._compiled = jax.jit(self._trace, static_argnums=(0, 1))
+        self._direct = _for_direct_calls(self._compiled)
 
     def __repr__(self) -> str:
         name = self._name
@@ -160,6 +162,8 @@ class PartialProgram:
         if nested or not _settings["compile"]:
             with nn.training_mode(None), compiling():
                 output, changed, fault = self._compiled(*arguments)
+        elif self._stored is not None and _compat.runs_directly_on_cpu():
+            output, changed, fault = self._direct(*arguments)
         else:
             output, changed, fault = self._compiled(*arguments)
         block_on_cpu_devices(output)
@@ -226,6 +230,16 @@ class PartialProgram:
             named = dict(zip(("params", "buffers", "key"), state or (), strict=False))
             self._log.record(args, {"training": training} | kwargs | named, read)
         return split(output, is_result=True), changed, constrain_sharding(fault, mesh)
+
+
+def _for_direct_calls(compiled: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`compiled`, tuned for a CPU in ways that JAX allows only outside any transformation."""
+
+    def program(training: bool, version: int, state: PyTree, inputs: Split) -> PyTree:
+        run = functools.partial(compiled, training, version, state, inputs)
+        return with_fewer_transposes(run, is_final=True) if mesh_of(state) is None else run()
+
+    return jax.jit(program, static_argnums=(0, 1), compiler_options=_compat.WIDE_VECTORS)
 
 
 @overload

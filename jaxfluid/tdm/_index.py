@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxfluid import nn, sharding
+from jaxfluid import _compat, nn, sharding
 from jaxfluid._pytrees import PyTree
 from jaxfluid.errors import ArgumentError, ArgumentTypeError
 from jaxfluid.functional import activation, take_rows
@@ -57,7 +57,8 @@ class SearchIndex:
         self, queries: ArrayLike, k: int = 50, *, beam: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """`(items, scores)`, both `[B, k]`, for `queries` (`[B, I]`); see `jf.tdm.search`."""
-        return _search(self._prepared, as_array(queries), self._act, *checked_widths(k, beam))
+        search = _on_cpu if _compat.runs_directly_on_cpu() else _anywhere
+        return search(self._prepared, as_array(queries), self._act, *checked_widths(k, beam))
 
 
 class _Prepared(NamedTuple):
@@ -94,7 +95,6 @@ def _prepare(model: TDM, params: nn.StateDict, buffers: nn.StateDict) -> _Prepar
     return nn.apply(model, params, buffers, method=prepare)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _search(prepared: _Prepared, queries: jax.Array, act_name: str, k: int, beam: int) -> Ranking:
     tables, node_terms, input_fc, layer_fc, concat_fc, head = prepared
     act, (width_in, width) = activation(act_name), input_fc[0].shape
@@ -113,3 +113,7 @@ def _search(prepared: _Prepared, queries: jax.Array, act_name: str, k: int, beam
 
     candidates = min(beam * (tables.info.shape[1] - CHILDREN), max(tables.layer_sizes))
     return in_blocks(search_block, checked_queries(queries, width_in), candidates * width)
+
+
+_anywhere = jax.jit(_search, static_argnums=(2, 3, 4))
+_on_cpu = jax.jit(_search, static_argnums=(2, 3, 4), compiler_options=_compat.WIDE_VECTORS)

@@ -1,8 +1,9 @@
 """The TDM network, under PaddleRec's parameter names, and its training loss."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as linen
 import jax
@@ -27,7 +28,16 @@ from jaxfluid.tdm._sampler import (
 from jaxfluid.tdm.tree import INFO_KEY, LAYER, LAYER_KEY, TRAVEL_KEY, Tree
 
 TABLE_KEY, INPUT_KEY = "TDM_Tree_Emb", "trans.input_fc.weight"
-_FIELDS = ("tree", "input_emb_size", "node_emb_size", "neg_sampling_list", "output_positive", "act", "share_negatives")
+_MOST_SLICES = 16
+_FIELDS = (
+    "tree",
+    "input_emb_size",
+    "node_emb_size",
+    "neg_sampling_list",
+    "output_positive",
+    "act",
+    "share_negatives",
+)
 
 
 class TDM(nn.Layer):
@@ -196,7 +206,7 @@ class Scorer:
         def stack(arrays: Sequence[jax.Array]) -> jax.Array:
             return jnp.stack([arrays[layer] for layer in layers])
 
-        query = jnp.broadcast_to(self.query, (len(layers), *self.query.shape))
+        query = _repeated(self.query[None], 0, len(layers))
         own = self.act(query @ stack(self.layer_weights) + stack(self.layer_biases)[:, None])
         top = jnp.stack([self.concat_weights[layer][: self.width] for layer in layers])
         return own @ top + stack(self.concat_biases)[:, None]
@@ -292,7 +302,9 @@ class _Layers:
         own, shared = jnp.split(self._terms(samples[:, None], live[:, None]), [positive * batch], 2)
         queries = self.scorer.query_terms(self.layers)[:, None]
         shared = shared.reshape(count, -1, draws, 1, self.scorer.width)
-        drawn = self.scorer.logits(shared + by_draw(queries))
+        drawn = self.scorer.logits(
+            _repeated(shared, 3, share) + _repeated(by_draw(queries), 1, shared.shape[1])
+        )
         logits = jax.lax.collapse(jnp.where(hits, drawn[:, :1], drawn[:, 1:]), 2)[..., :batch]
         if not positive:
             return logits
@@ -306,6 +318,20 @@ class _Layers:
         rows = take_rows(table, jnp.where(mask, samples, len(table)), sparse=True, fill=0)
         weights = jnp.stack([self.scorer.node_weight(layer) for layer in self.layers])
         return jnp.einsum("gkbe,gef->gkbf", rows, weights)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _repeated(x: jax.Array, axis: int, count: int) -> jax.Array:
+    """`x`, broadcast along `axis`. Its gradient adds slices, which a CPU does faster than a sum."""
+    return jnp.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+@_repeated.defjvp
+def _repeated_jvp(axis: int, count: int, primals: Any, tangents: Any) -> Any:
+    y = _repeated(primals[0], axis, count)
+    if count > _MOST_SLICES:
+        return y, jnp.broadcast_to(tangents[0], y.shape)
+    return y, jnp.concatenate([tangents[0]] * count, axis)
 
 
 def _narrow_terms(

@@ -23,7 +23,7 @@ from jaxfluid._jaxprs import bind, interpret
 from jaxfluid._pytrees import Packed, PyTree
 from jaxfluid._repr import counted, outline
 from jaxfluid.errors import ArgumentError, ArgumentTypeError, JaxfluidError, JaxfluidWarning
-from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit
+from jaxfluid.jit import Convert, Guards, compiling, flow, is_tracing_for_jit, with_fewer_transposes
 from jaxfluid.nn import StateDict, checked_inputs, run, upgrade_keys
 from jaxfluid.optimizer import (
     OptimizerState,
@@ -37,7 +37,6 @@ from jaxfluid.training import _accumulate
 from jaxfluid.training._accumulate import Part, Reached
 from jaxfluid.training._loss import Loss, with_method
 from jaxfluid.training._state import TrainState, check_optimizer, was_donated
-from jaxfluid.training._transposes import with_fewer_transposes
 
 # What a call passes to the loss function, by position and by name.
 _Batch = tuple[tuple[PyTree, ...], dict[str, PyTree]]

@@ -26,6 +26,7 @@ CASES = {
     "narrow patches": ((2, 6, 6, 5), (3, 6, 3, 2), (2, 1), [(1, 0), (2, 1)], (1, 2)),
     "groups": ((2, 4, 6, 5), (6, 2, 3, 2), (2, 1), [(1, 0), (2, 1)], (1, 2)),
     "a large weight": ((1, 256, 3, 2), (512, 256, 2, 2), (1, 1), [(0, 0), (1, 0)], (1, 1)),
+    "winograd": ((2, 64, 19, 22), (65, 64, 3, 3), (1, 1), [(1, 0), (3, 1)], (1, 1)),
     "channels last": ((2, 9, 6, 5), (3, 9, 3, 2), (2, 1), [(1, 0), (2, 1)], (1, 2)),
 }
 
@@ -61,6 +62,13 @@ def assert_close(ours, plain):
 def test_outputs_and_gradients(case):
     *functions, args = both(case)
     assert_close(*(jax.jit(lambda *a, f=f: (f(*a), gradient(f)(*a)))(*args) for f in functions))
+
+
+def test_winograd_is_chosen_and_keeps_five_digits():
+    ours, plain, args = both("winograd")
+    assert "convolution" not in jax.jit(ours).lower(*args).as_text()
+    expected = plain(*args)
+    assert abs(ours(*args) - expected).max() < 1e-5 * abs(expected).max()
 
 
 @pytest.mark.parametrize("case", ["depthwise with a multiplier", "channels last"])

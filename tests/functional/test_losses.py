@@ -61,3 +61,23 @@ def test_binary_losses_are_finite_and_check_their_labels():
         F.binary_cross_entropy_with_logits(np.zeros(2), np.array([1, -1]))
     with pytest.raises(jf.JaxfluidError, match="Reshape"):
         F.l1_loss(np.zeros((2, 1)), np.zeros(2))
+
+
+@pytest.mark.parametrize(("reduction", "chunk_size"), [("mean", 4), ("sum", None)])
+def test_a_loss_in_chunks_matches_the_whole_one(reduction, chunk_size):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(2, 5, 3), (3, 7), (7,)]]
+    labels = np.array([[0, 6, -100, 2, 2], [1, 5, 4, -100, 3]])
+
+    def chunked(*arrays):
+        return F.linear_cross_entropy(*arrays, labels, reduction=reduction, chunk_size=chunk_size)
+
+    def whole(x, weight, bias):
+        logs = jax.nn.log_softmax(x @ weight + bias[None, None])
+        return getattr(-logs[labels >= 0, labels[labels >= 0]], reduction)()
+
+    np.testing.assert_allclose(chunked(*arrays), whole(*arrays), rtol=1e-5)
+    found = [jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*arrays) for f in (chunked, whole)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), *found)
+    with pytest.raises(jf.JaxfluidError, match="label"):
+        F.linear_cross_entropy(*arrays, labels + 1)

@@ -1,8 +1,8 @@
 """Putting off transposes until something needs them, so that those between convolutions cancel.
 
-XLA:CPU convolves with the channels last and keeps every array in row-major order. In a training
-step, batch norm's sums and the arrays that the backward pass keeps stand between one convolution's
-transpose and the next one's, and XLA would copy each activation there and back.
+XLA:CPU convolves with the channels last and keeps every array in row-major order. Pools, batch
+norm's sums and the arrays that a backward pass keeps stand between one convolution's transpose and
+the next one's, and XLA would copy each activation there and back.
 """
 
 import functools
@@ -41,8 +41,11 @@ class _Transposed(NamedTuple):
     order: tuple[int, ...]
 
 
-def with_fewer_transposes(function: Callable[[], Any]) -> Any:
-    """What `function` returns, which is a pytree of arrays. Only a CPU runs it differently."""
+def with_fewer_transposes(function: Callable[[], Any], *, is_final: bool = False) -> Any:
+    """What `function` returns, which is a pytree of arrays. Only a CPU runs it differently.
+
+    `is_final` says that the trace will be neither differentiated nor exported, which saves time.
+    """
     if jax.default_backend() != "cpu" or jax.config.values["jax_disable_jit"]:
         return function()
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
@@ -55,9 +58,10 @@ def with_fewer_transposes(function: Callable[[], Any]) -> Any:
         lambda *consts: lax.platform_dependent(*consts, cpu=rewritten, default=as_traced)
     )
     chosen.defjvp(functools.partial(jax.jvp, as_traced))  # `_rule` drops custom derivatives
-    results = (chosen if _convolves(traced.jaxpr) and not traced.effects else as_traced)(
-        *traced.consts
-    )
+    if traced.effects or not _convolves(traced.jaxpr):
+        results = as_traced(*traced.consts)
+    else:
+        results = (rewritten if is_final else chosen)(*traced.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
