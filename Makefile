@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/jaxfluid demo
 
+# Many tests start a Python, and each would compile the package anew where it may not keep bytecode.
 test-environment: $(VENV)/.installed-test $(VENV)/.ocr-models
+	$(BIN)/python -m compileall -q jaxfluid
 
 test: test-environment
 	$(BIN)/python -m pytest -q -n 2 -m "not examples and not slow"
