@@ -50,7 +50,7 @@ def classifiers() -> Iterator[Work]:
 def works() -> Iterator[Work]:
     yield from classifiers()
     rng = np.random.default_rng(0)
-    tdm = jf.tdm.TDM(jf.tdm.Tree.balanced(1 << 18), 128, 64)
+    tdm = jf.tdm.TDM(jf.tdm.Tree.balanced(1 << 18), 128, 64, share_negatives=1)
     batch = rng.random((256, 128), np.float32), rng.integers(0, 1 << 18, 256)
     yield "TDM", tdm, lambda net, *batch: net.loss(*batch), batch, 5
 

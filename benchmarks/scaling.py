@@ -28,7 +28,10 @@ def device_bytes(tree: object) -> int:
 
 def measure(tree: jf.tdm.Tree, layout: jf.sharding.Layout) -> list[int]:
     """Bytes on one device: weights and moments, tree tables, temporaries, collectives' results."""
-    model, optimizer = jf.tdm.TDM(tree, QUERY_WIDTH, NODE_WIDTH), jf.optimizer.Adam()
+    model, optimizer = (
+        jf.tdm.TDM(tree, QUERY_WIDTH, NODE_WIDTH, share_negatives=1),
+        jf.optimizer.Adam(),
+    )
 
     def create(key: jax.Array) -> jf.TrainState:
         return jf.TrainState.create(*jf.init(model, key), optimizer, key)

@@ -9,6 +9,7 @@ _DEFAULTS = {
     "JAX_COMPILATION_CACHE_MAX_SIZE": str(2**30),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
 }
+_in_use: list[Path] = []
 
 
 def use_compilation_cache() -> None:
@@ -26,3 +27,15 @@ def use_compilation_cache() -> None:
         is_private = os.name == "nt" or (status.st_uid == os.getuid() and not status.st_mode & 0o77)
         if is_private and os.access(path, os.W_OK):
             os.environ.update(_DEFAULTS | os.environ | {"JAX_COMPILATION_CACHE_DIR": str(path)})
+            _in_use.append(path)
+
+
+def mends_cache(warning: str) -> bool:
+    """Empties our cache if `warning` is about it, since JAX never replaces a damaged entry."""
+    if not _in_use or "persistent compilation cache entry" not in warning:
+        return False
+    with contextlib.suppress(OSError):
+        for entry in [*_in_use[0].glob("*-cache"), *_in_use[0].glob("*-atime")]:
+            entry.unlink(missing_ok=True)
+        return True
+    return False

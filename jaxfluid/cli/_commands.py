@@ -17,7 +17,7 @@ from rich.filesize import decimal
 
 import jaxfluid as jf
 from jaxfluid.cli import _tdm
-from jaxfluid.cli._cache import use_compilation_cache
+from jaxfluid.cli._cache import mends_cache, use_compilation_cache
 from jaxfluid.cli._terminal import Force, Quiet, Resume, aligned, printable, resumable, typed
 from jaxfluid.errors import JaxfluidError, JaxfluidWarning
 
@@ -96,7 +96,8 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
-    print("warning:", *map(printable, str(message).splitlines()), file=sys.stderr)
+    if not mends_cache(str(message)):
+        print("warning:", *map(printable, str(message).splitlines()), file=sys.stderr)
 
 
 def _print_version(asked: bool) -> None:

@@ -96,7 +96,9 @@ def _total_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[jax.
 
     def add(sums: Any, chunk: Any) -> Any:
         loss, slopes = _chunk(weight, bias, *chunk)
-        narrow = slopes.astype(jnp.result_type(chunk[0], weight))
+        # No loss scale has reached the slopes yet, so in float16 they would underflow.
+        given = jnp.result_type(chunk[0], weight)
+        narrow = slopes if given == jnp.float16 else slopes.astype(given)
         by_weight = jnp.einsum("rw,rc->wc", chunk[0], narrow, preferred_element_type=slopes.dtype)
         return (sums[0] + by_weight, sums[1] + slopes.sum(0)), (
             loss,

@@ -47,18 +47,19 @@ class SearchIndex:
                 "A SearchIndex lives on one device, and these weights are on several. Use "
                 "jf.tdm.search, or load the weights on one device."
             )
-        self._tree, self._act = model.tree, model.act
+        self._model = model
         self._prepared = _prepare(model, params, buffers)
 
     def __repr__(self) -> str:
-        return f"SearchIndex({self._tree})"
+        return f"SearchIndex({self._model.tree})"
 
     def search(
         self, queries: ArrayLike, k: int = 50, *, beam: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """`(items, scores)`, both `[B, k]`, for `queries` (`[B, I]`); see `jf.tdm.search`."""
         search = _on_cpu if _compat.runs_directly_on_cpu() else _anywhere
-        return search(self._prepared, as_array(queries), self._act, *checked_widths(k, beam))
+        settings = self._model.act, self._model.compute_dtype is not None
+        return search(self._prepared, as_array(queries), *settings, *checked_widths(k, beam))
 
 
 class _Prepared(NamedTuple):
@@ -95,12 +96,15 @@ def _prepare(model: TDM, params: nn.StateDict, buffers: nn.StateDict) -> _Prepar
     return nn.apply(model, params, buffers, method=prepare)[0]
 
 
-def _search(prepared: _Prepared, queries: jax.Array, act_name: str, k: int, beam: int) -> Ranking:
+def _search(
+    prepared: _Prepared, queries: jax.Array, act_name: str, casts: bool, k: int, beam: int
+) -> Ranking:
     tables, node_terms, input_fc, layer_fc, concat_fc, head = prepared
     act, (width_in, width) = activation(act_name), input_fc[0].shape
 
     def search_block(block: jax.Array) -> Ranking:
-        query = block.astype(input_fc[0].dtype) @ input_fc[0] + input_fc[1][None]
+        block = block.astype(input_fc[0].dtype) if casts else block
+        query = block @ input_fc[0] + input_fc[1][None]
         query = jnp.broadcast_to(query, (len(tables.layer_sizes), *query.shape))
         query_terms = act(query @ layer_fc[0] + layer_fc[1]) @ concat_fc[0] + concat_fc[1]
 
@@ -115,5 +119,5 @@ def _search(prepared: _Prepared, queries: jax.Array, act_name: str, k: int, beam
     return in_blocks(search_block, checked_queries(queries, width_in), candidates * width)
 
 
-_anywhere = jax.jit(_search, static_argnums=(2, 3, 4))
-_on_cpu = jax.jit(_search, static_argnums=(2, 3, 4), compiler_options=_compat.WIDE_VECTORS)
+_anywhere = jax.jit(_search, static_argnums=(2, 3, 4, 5))
+_on_cpu = jax.jit(_search, static_argnums=(2, 3, 4, 5), compiler_options=_compat.WIDE_VECTORS)

@@ -56,7 +56,7 @@ class Trainer:
     from them.
 
     Args:
-        model: A layer, any linen module, or a program.
+        model: A layer, a linen, NNX or Equinox module, or a program.
         loss_fn: `loss_fn(net, *batch)` gives the loss, or `(loss, {name: scalar or Metric})`.
         optimizer: One of `jf.optimizer`, or any optax transform. If it is
             `jf.optimizer.averaged`, evaluation and exports use the average of the weights.

@@ -6,29 +6,35 @@ import sys
 
 import pytest
 
-from jaxfluid.cli._cache import use_compilation_cache
+from jaxfluid.cli import _cache
+from jaxfluid.cli._cache import mends_cache, use_compilation_cache
 
 
 @pytest.fixture
 def environment(monkeypatch, tmp_path):
+    monkeypatch.setattr(_cache, "_in_use", [])
     monkeypatch.delitem(sys.modules, "jax")
     monkeypatch.setattr(os, "environ", {"JAXFLUID_CACHE": str(tmp_path / "cache")})
     return os.environ
 
 
-def test_a_second_process_compiles_nothing_and_the_folder_is_private(environment, tmp_path):
+def test_the_cache_is_private_serves_a_second_process_and_mends_itself(environment, tmp_path):
     use_compilation_cache()
     assert (tmp_path / "cache" / "compiled").stat().st_mode & 0o777 == 0o700
     script = "import jax; print(jax.jit(lambda x: x * 3)(2))"
     verbose = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_LOG_COMPILES": "1"}
-    for is_second in (False, True):
-        done = subprocess.run(
-            [sys.executable, "-c", script],
-            env=environment | verbose,
-            capture_output=True,
-            text=True,
-        )
-        assert (done.stdout, "cache hit" in done.stderr) == ("6\n", is_second)
+
+    def run():
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, env=environment | verbose, capture_output=True, text=True)
+        assert done.stdout == "6\n"
+        return done.stderr
+
+    assert not mends_cache(first := run())
+    assert "cache hit" not in first and "cache hit" in run()
+    (entry,) = tmp_path.glob("cache/compiled/*-cache")
+    entry.write_bytes(entry.read_bytes()[:50])
+    assert mends_cache(run()) and not entry.exists()
 
 
 @pytest.mark.parametrize("case", ["off", "the user's own", "open to others", "a file"])

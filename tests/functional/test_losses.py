@@ -81,3 +81,9 @@ def test_a_loss_in_chunks_matches_the_whole_one(reduction, chunk_size):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), *found)
     with pytest.raises(jf.JaxfluidError, match="label"):
         F.linear_cross_entropy(*arrays, labels + 1)
+
+
+def test_a_scaled_loss_in_chunks_keeps_its_small_float16_gradients():
+    x, weight, labels = np.ones((4096, 1), "f2"), np.zeros((1, 10_000), "f2"), np.zeros(4096, int)
+    gradient = jax.grad(lambda w: 1024 * F.linear_cross_entropy(x, w, None, labels))
+    np.testing.assert_allclose(jax.jit(gradient)(weight)[0, 1:], 1024 / 10_000, rtol=2e-3)

@@ -61,6 +61,17 @@ def test_an_index_matches_a_plain_beam_after_its_weights_are_gone(name):
         index.search(QUERIES[0])
 
 
+@pytest.mark.parametrize(("stored", "computed"), [("bfloat16", None), ("float32", "bfloat16")])
+def test_an_index_rounds_as_the_search_does(stored, computed):
+    model = TDM(Tree.balanced(4), 6, 4, compute_dtype=computed)
+    params = jax.tree.map(lambda x: jax.numpy.asarray(x, stored), random_params(model))
+    weights = params, model.tree.buffers()
+    ours = SearchIndex(model, *weights).search(QUERIES, k=4)[1]
+    expected = search(model, *weights, QUERIES, k=4)[1]
+    assert ours.dtype == expected.dtype
+    np.testing.assert_allclose(ours.astype("f"), expected.astype("f"), atol=0.02)
+
+
 @pytest.mark.parametrize("name", TREES)
 def test_a_beam_as_wide_as_the_tree_is_brute_force(name):
     tree = TREES[name]
