@@ -139,5 +139,5 @@ def _strongest(pairs: scipy.sparse.csr_array, count: int) -> tuple[np.ndarray, n
     for row in np.flatnonzero(sizes > count):
         start, end = pairs.indptr[row : row + 2]
         chosen[row] = start + np.argpartition(weakness[start:end], count)[:count]
-    strengths = np.append(pairs.data, 0).astype(np.complex64)[chosen, None].view(np.float32)
-    return np.append(pairs.indices, -1).astype(np.int32)[chosen], strengths
+    strengths = np.pad(pairs.data, (0, 1)).astype(np.complex64)[chosen, None].view(np.float32)
+    return np.pad(pairs.indices, (0, 1), constant_values=-1).astype(np.int32)[chosen], strengths
