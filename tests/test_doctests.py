@@ -23,6 +23,7 @@ MODULES = [
 
 @pytest.mark.usefixtures("compile_quickly")
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.slow
 def test_the_examples_print_what_they_show(name, tmp_path_factory, monkeypatch):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for example in doctest.DocTestFinder().find(importlib.import_module(name), globs=IMPORTS):

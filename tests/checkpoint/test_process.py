@@ -12,6 +12,7 @@ from jaxfluid import checkpoint
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_a_save_makes_no_copy_and_a_load_copies_one_array_at_a_time(run_python, tmp_path):
     script = """
         import ctypes
@@ -42,6 +43,7 @@ def test_a_save_makes_no_copy_and_a_load_copies_one_array_at_a_time(run_python, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_inspect_and_convert_start_no_backend_and_hold_little(run_python, tmp_path):
     jf.save({f"w{i}": jnp.full(2**20, i) for i in range(64)}, tmp_path / "large")
     jf.save({"key": jax.random.key(0), "w": jnp.ones(2)}, tmp_path / "small")

@@ -18,6 +18,7 @@ def environment(monkeypatch, tmp_path):
     return os.environ
 
 
+@pytest.mark.slow
 def test_the_cache_is_private_serves_a_second_process_and_mends_itself(environment, tmp_path):
     use_compilation_cache()
     assert (tmp_path / "cache" / "compiled").stat().st_mode & 0o777 == 0o700

@@ -47,6 +47,7 @@ def test_infer_before_training(run, tmp_path):
     assert "train.save.increment.dirname: There is no checkpoint in saved. Train first" in err
 
 
+@pytest.mark.slow
 def test_train_interrupted_then_resumed_then_infer(run, tmp_path, monkeypatch):
     config = write_project(tmp_path, "fleetrec")
 

@@ -8,6 +8,7 @@ from jaxfluid.tdm import _demo
 pytestmark = pytest.mark.usefixtures("compile_once", "compile_quickly")
 
 
+@pytest.mark.slow
 def test_the_demo_beats_popularity_and_leaves_nothing_behind(run, monkeypatch):
     # At its full size, it runs with the examples.
     for name, value in {"_ITEMS": 256, "_BRANCHING": 16, "_TRAIN_LINES": 3840}.items():

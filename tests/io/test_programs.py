@@ -140,6 +140,7 @@ def test_transforms_that_an_export_lacks_say_so(tmp_path):
         jax.grad(jax.grad(f))(x)
 
 
+@pytest.mark.slow
 def test_fine_tuning_needs_no_source(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     script = """

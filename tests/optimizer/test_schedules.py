@@ -87,6 +87,7 @@ def test_rates_follow_the_reference_traces(shared_data):
         np.testing.assert_allclose(rates, expected, rtol=2e-6, atol=1e-8, err_msg=str(schedule))
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_every_schedule_bit_for_bit(tmp_path):
     expressions = [*SCHEDULES, "lambda n: 0.1 / (1 + n)"]
     optimizers = {e: O.Adam(build(e)) for e in expressions}

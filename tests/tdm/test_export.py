@@ -11,6 +11,7 @@ from tests.tdm.trees import random_params
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
 
+@pytest.mark.slow
 def test_a_config_exports_the_search(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = ["dirname=served", "epoch_interval=4", "feed_varnames=[q]", "fetch_varnames=[id, p]"]

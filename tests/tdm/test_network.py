@@ -95,6 +95,7 @@ def test_calling_the_model_scores_nodes_of_any_layer():
     np.testing.assert_allclose(scores[0], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_step_bakes_in_no_tree_and_copies_no_table():
     tree, optimizer = Tree.balanced(2**18, branching=64), jf.optimizer.Adam()
     model = TDM(tree, 4, 8)

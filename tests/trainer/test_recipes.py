@@ -49,6 +49,7 @@ def test_groups_from_a_dataset_train_as_large_batches_from_arrays():
     assert records(small) == [pytest.approx(record, abs=1e-6) for record in records(large)]
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit_and_reads_only_what_is_left():
     def make(data, **options):
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1D(3), nn.Dropout(0.2))
@@ -67,6 +68,7 @@ def test_a_stopped_run_resumes_bit_for_bit_and_reads_only_what_is_left():
     assert len(data.read) == 1 + len(X) - 12  # the one is compared
 
 
+@pytest.mark.slow
 def test_evaluation_and_exports_use_the_average_and_a_resume_may_switch_to_bfloat16():
     def make(rate=0.5, **options):
         optimizer = opt.averaged(optax.inject_hyperparams(opt.SGD)(rate), 0.9)

@@ -59,6 +59,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_another_experiment_is_refused_and_the_same_one_in_other_words_goes_on():
     def renamed(model, batch):
         out = model(batch)

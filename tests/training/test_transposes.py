@@ -28,6 +28,7 @@ class Net(nn.Layer):
         return jnp.sin(self.last(F.hardswish(y)).sum(2).mean(0) * jnp.arange(7.0)[None]).sum()
 
 
+@pytest.mark.slow
 def test_a_step_and_its_own_derivative_are_the_models():
     params, buffers = jf.init(Net(), KEY)
     step = jf.minimize(Net(), lambda net, x: net(x), OPTIMIZER, donate=False)

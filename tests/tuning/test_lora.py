@@ -135,6 +135,7 @@ for name, array in ends[0].items():
 """
 
 
+@pytest.mark.slow
 def test_two_devices_train_as_one_does():
     flags = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     subprocess.run([sys.executable, "-c", ON_A_MESH], env=os.environ | flags, check=True)

@@ -109,6 +109,7 @@ def random_sentences(random, count):
     return [random.integers(0, 12, (n, 1)) for n in random.integers(0, 9, count)]
 
 
+@pytest.mark.slow
 def test_a_tagger_compiles_a_few_times_for_200_batches(folder):
     (program, params, buffers), *_ = load(folder, "v18/tagger")
     w, random = jax.device_get(params), np.random.default_rng(0)

@@ -51,6 +51,7 @@ def assert_same(ours, paddles, message):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_outputs_have_paddles_shapes_and_values(folder, model):
     program, params, buffers = jf.load_program(folder / model)
     for number, case in enumerate(cases_of(folder / model)):

@@ -61,6 +61,7 @@ def test_pp_ocr_reads_drawn_text(ocr):
         assert "".join(alphabet[index] for index in changes).strip() == text
 
 
+@pytest.mark.slow
 def test_pp_ocr_learns_the_opposite_of_its_labels(ocr):
     """It tells upright text (class 0) from text that is upside down."""
     program, params, buffers = jf.load_program(ocr / "models/ch_ppocr_mobile_v2_cls_infer")

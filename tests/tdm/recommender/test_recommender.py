@@ -229,6 +229,7 @@ def test_reprs(fitted):
     ]
 
 
+@pytest.mark.slow
 def test_held_out_items_and_an_interruption_leave_no_trace(fitted, tmp_path, monkeypatch, request):
     handler = signal.signal(signal.SIGTERM, lambda *_: None)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, handler))
@@ -363,6 +364,7 @@ def test_evaluating_users_who_return_to_their_items_warns(fitted):
     assert seen[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_the_tdm_network_with_negatives_from_the_beam():
     options = OPTIONS | {"scorer": "tdm", "beam_negatives": 2, "hold_out_last": False, "epochs": 12}
     pairs = [history[i : i + 2] for history in LOG for i in range(4)]  # too short to validate on
