@@ -46,9 +46,6 @@ def convolve(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Ste
     if not is_grouped and math.prod(kernel) == 1:
         return _by_pixel(x, weight, bias, steps)
     lowering: Lowering = _channels_last
-    shapes = (x.shape[0], *x.shape[2:], channels), (*kernel, *weight.shape[1::-1])
-    if is_static(x.shape) and x.dtype == np.float32 and _winograd.is_faster(*shapes, steps):
-        return lowering(x, weight, bias, steps)
     if is_static(x.shape) and sum(kernel) <= _MOST_SLICES:
         patches = math.prod([len(x), channels, *kernel, *steps.output_sizes(x.shape[2:], kernel)])
         if is_grouped or weight.size >= _LEAST_WEIGHTS:
@@ -57,6 +54,9 @@ def convolve(x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Ste
             lowering = _by_narrow_patches
     if not is_grouped and channels * math.prod(kernel) <= _MOST_SLICES:
         return _by_tap(x, weight, bias, steps, lowering, chosen_precision())
+    shapes = (x.shape[0], *x.shape[2:], channels), (*kernel, *weight.shape[1::-1])
+    if is_static(x.shape) and x.dtype == np.float32 and _winograd.is_faster(*shapes, steps):
+        return _by_winograd(x, weight, bias, steps, lowering, chosen_precision())
     return lowering(x, weight, bias, steps)
 
 
@@ -71,14 +71,14 @@ def by_tiles(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _channels_last(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, steps: Steps, by_winograd: bool = False
 ) -> jax.Array:
     """XLA's own convolution, in the order of axes that it runs in."""
     operands = jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
     is_plain = is_static([*x.shape, *weight.shape]) and x.shape[1] == weight.shape[1]
     is_plain = is_plain and x.size > 0 and 0 < math.prod(weight.shape[2:]) <= _MOST_SLICES
     if is_plain and x.dtype == np.float32 and not types_have_axes():
-        geometry = _Geometry(x.shape[2:], weight.shape[2:], steps, is_dense=True)
+        geometry = _Geometry(x.shape[2:], weight.shape[2:], steps, True, by_winograd)
         y = _product.bind(*operands, wanted="y", geometry=geometry)
     else:
         y = _native(*operands, steps)
@@ -106,13 +106,11 @@ def _dense(a: jax.Array, b: jax.Array, wanted: str, geometry: "_Geometry") -> ja
     """As `_compute`. XLA's own gradient of the weight can run as a plain loop, 30 times slower."""
     steps = geometry.steps
     if wanted == "y":
-        is_faster = _winograd.is_faster(a.shape, b.shape, steps)
-        return _winograd.convolve(a, b, steps.pairs) if is_faster else _native(a, b, steps)
+        if geometry.by_winograd:
+            return _winograd.convolve(a, b, steps.pairs)
+        return _native(a, b, steps)
     if wanted == "x":
         x = jax.ShapeDtypeStruct((len(b), *geometry.sizes, a.shape[-2]), b.dtype)
-        if _winograd.is_faster(x.shape, a.shape, steps):
-            pairs = tuple((2 - before, 2 - after) for before, after in steps.pairs)
-            return _winograd.convolve(b, a[::-1, ::-1].swapaxes(2, 3), pairs)
         return jax.linear_transpose(lambda x: _native(x, a, steps), x)(b)[0]
     y = b.reshape(-1, b.shape[-1]).T
     taps = _padded_taps(a, geometry.kernel, steps)
@@ -151,12 +149,28 @@ def _by_tap(
     return shifted(jnp.moveaxis(y, -1, 1).astype(x.dtype), bias)
 
 
-@_by_tap.defjvp
-def _by_tap_jvp(
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4, 5))
+def _by_winograd(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    steps: Steps,
+    other: Lowering,
+    precision: str | None,
+) -> jax.Array:
+    """Gradients go by `other`, since a kink or a near tie would magnify this one's rounding."""
+    return _channels_last(x, weight, bias, steps, by_winograd=True)
+
+
+def _jvp_by_other(
     steps: Steps, other: Lowering, precision: str | None, primals: Any, tangents: Any
 ) -> Any:
     with jax.default_matmul_precision(precision):
         return jax.jvp(lambda x, weight, bias: other(x, weight, bias, steps), primals, tangents)
+
+
+_by_tap.defjvp(_jvp_by_other)
+_by_winograd.defjvp(_jvp_by_other)
 
 
 def _by_wide_patches(
@@ -198,6 +212,7 @@ class _Geometry:
     kernel: tuple[int, ...]
     steps: Steps
     is_dense: bool = False
+    by_winograd: bool = False
 
 
 def _depthwise(x: jax.Array, weight: jax.Array, steps: Steps) -> jax.Array:

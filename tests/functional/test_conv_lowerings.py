@@ -64,9 +64,10 @@ def test_outputs_and_gradients(case):
     assert_close(*(jax.jit(lambda *a, f=f: (f(*a), gradient(f)(*a)))(*args) for f in functions))
 
 
-def test_winograd_is_chosen_and_keeps_five_digits():
+def test_winograd_is_chosen_only_without_gradients_and_keeps_five_digits():
     ours, plain, args = both("winograd")
     assert "convolution" not in jax.jit(ours).lower(*args).as_text()
+    assert "convolution" in jax.jit(gradient(ours)).lower(*args).as_text()
     expected = plain(*args)
     assert abs(ours(*args) - expected).max() < 1e-5 * abs(expected).max()
 
