@@ -51,14 +51,10 @@ def convolve(x: jax.Array, weight: jax.Array, pairs: Pairs) -> jax.Array:
     rows, columns = (-(-n // _TILE) for n in sizes)
     edges = [(a, b + -n % _TILE, 0) for n, (a, b) in zip(sizes, pairs, strict=True)]
     padded = stored(lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)]))
-
-    def taps(x: jax.Array, axis: int, tiles: int) -> list[jax.Array]:
-        reach = (tiles - 1) * _TILE + 1
-        return [lax.slice_in_dim(x, i, i + reach, _TILE, axis) for i in range(_PATCH)]
-
+    by_tile = Steps((_TILE,), ((0, 0),), (1,))
     # Each new axis lies where the loop finds its operands in the cache as it reads them again.
-    across = _mixed(_INPUT, taps(padded, 2, columns), 2)  # [N, H, 6, columns, in]
-    patches = _mixed(_INPUT, taps(jnp.moveaxis(across, 2, 0), 2, rows), 1)
+    across = _mixed(_INPUT, by_tile.taps(padded, 2, [_PATCH]), 2)  # [N, H, 6, columns, in]
+    patches = _mixed(_INPUT, by_tile.taps(jnp.moveaxis(across, 2, 0), 2, [_PATCH]), 1)
     kernels = weight.transpose(3, 2, 0, 1).reshape(-1, 9)  # Paddle's order, so nothing moves
     matrices = (after(patches, jnp.asarray(_WEIGHT)) @ kernels.T).reshape(_PATCH**2, -1, x.shape[3])
     y = jnp.einsum("ptc,pkc->ptk", patches.reshape(_PATCH**2, -1, x.shape[3]), matrices)
